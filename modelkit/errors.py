@@ -1,0 +1,93 @@
+"""The errors that modelkit raises, and the wording that they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import onnx.parser
+
+FieldPath = tuple[str | int, ...]
+"""A place in a proto, as field names and indices: `("graph", "node", 3)`."""
+
+
+class ModelkitError(Exception):
+    """The base of every error that modelkit raises."""
+
+
+class BuildError(ModelkitError):
+    """A graph, or a part of one, cannot be made as asked."""
+
+
+class BuildValueError(BuildError, ValueError):
+    """An argument has the right kind but a wrong value."""
+
+
+class BuildTypeError(BuildError, TypeError):
+    """An argument has the wrong kind."""
+
+
+class BuildIndexError(BuildError, IndexError):
+    """An index or an axis is out of range."""
+
+
+class BuildAttributeError(BuildError, AttributeError):
+    """There is no such operator or member. `hasattr` relies on this being an `AttributeError`."""
+
+
+class StorageError(ModelkitError):
+    """A model or its data cannot be read or written."""
+
+
+class Problem(NamedTuple):
+    """One fault in a model, and the part of the proto that holds it."""
+
+    message: str
+    path: FieldPath = ()
+
+
+class CheckError(ModelkitError):
+    """A model is not valid. `problems` lists every fault that was found."""
+
+    def __init__(self, problems: str | Sequence[Problem]) -> None:
+        super().__init__(problems)
+        self.problems = [Problem(problems)] if isinstance(problems, str) else list(problems)
+
+    def __str__(self) -> str:
+        return "\n".join(problem.message for problem in self.problems)
+
+
+class RunError(ModelkitError):
+    """A model cannot be run, or not on these inputs."""
+
+
+class ParseError(ModelkitError, onnx.parser.ParseError):
+    """Text is not valid ONNX text. `line` and `column` count from 1."""
+
+    def __init__(self, message: str, line: int = 1, column: int = 1) -> None:
+        super().__init__(message)
+        self.line = line
+        self.column = column
+
+
+class VerificationError(ModelkitError, AssertionError):
+    """Two runs disagree. `report` says where."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    """A suggestion to end a message with, or nothing when no option is close."""
+    by_folded = {option.lower(): option for option in sorted(options)}
+    close = difflib.get_close_matches(word.lower(), by_folded, n=1)
+    return f"; did you mean {printable(by_folded[close[0]])}?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Text from a model, with the characters that would act on a terminal spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

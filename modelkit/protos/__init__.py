@@ -1,0 +1,1 @@
+"""Types, tensors, attributes, schemas and versions: the vocabulary of ONNX protos."""

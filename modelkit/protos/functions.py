@@ -1,0 +1,94 @@
+"""Calls to functions: local ones, and the bodies that schemas give to operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from onnx import AttributeProto, FunctionProto, NodeProto
+
+from modelkit.errors import CheckError, printable
+from modelkit.protos.schemas import Operator, canonical_domain
+from modelkit.protos.types import Type
+from modelkit.protos.walk import all_nodes, copy_of, find_cycle, topological_order
+
+FunctionKey = tuple[str, str, str]
+"""Domain, name and overload."""
+
+Functions = Mapping[FunctionKey, FunctionProto]
+
+
+def function_key(function: FunctionProto) -> FunctionKey:
+    return canonical_domain(function.domain), function.name, function.overload
+
+
+def callee_key(node: NodeProto) -> FunctionKey:
+    return canonical_domain(node.domain), node.op_type, node.overload
+
+
+def function_table(functions: Iterable[FunctionProto]) -> dict[FunctionKey, FunctionProto]:
+    """Functions by key, each after those that it calls. Recursion is a `CheckError`."""
+    listed = list(functions)
+    index = {function_key(function): i for i, function in enumerate(listed)}
+    calls = [
+        [index[key] for key in map(callee_key, all_nodes(function)) if key in index]
+        for function in listed
+    ]
+    order = topological_order(calls)
+    if len(order) < len(listed):
+        names = [printable(listed[i].name) for i in reversed(find_cycle(calls, order))]
+        raise CheckError(f"function {names[0]} is recursive: {' -> '.join([*names, names[0]])}")
+    return {function_key(listed[i]): listed[i] for i in order}
+
+
+def bind_attributes(function: FunctionProto, given: Iterable[AttributeProto]) -> FunctionProto:
+    """A copy of a function with each attribute reference replaced by a call's value.
+
+    A reference to an attribute that is neither given nor has a default is left out.
+    """
+    values = {attribute.name: attribute for attribute in (*function.attribute_proto, *given)}
+    bound = copy_of(function)
+    for node in list(all_nodes(bound)):
+        for position in reversed(range(len(node.attribute))):
+            attribute = node.attribute[position]
+            if not attribute.ref_attr_name:
+                continue
+            if attribute.ref_attr_name in values:
+                name = attribute.name
+                attribute.CopyFrom(values[attribute.ref_attr_name])
+                attribute.name = name
+            else:
+                del node.attribute[position]
+    return bound
+
+
+def has_body(operator: Operator) -> bool:
+    schema = operator.schema
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def schema_body(
+    operator: Operator, node: NodeProto, input_types: Sequence[Type], opset: int
+) -> FunctionProto | None:
+    """The function that a schema defines for this call, with its attributes bound.
+
+    It is the newest body written for `opset` or below, else the oldest; its `opset_import` says
+    which. An omitted input has the type UNKNOWN.
+    """
+    schema = operator.schema
+    fixed: list[int] = schema.function_opset_versions  # type: ignore[attr-defined]
+    dependent: list[int] = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    if not fixed and not dependent:
+        return None
+    versions = sorted(fixed + dependent)
+    version = max((v for v in versions if v <= opset), default=versions[0])
+    if version in dependent:
+        types = [type.proto.SerializeToString() for type in input_types]
+        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, node.SerializeToString(), types
+        )
+    else:
+        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    if not data:
+        return None
+    defaults = [spec.default for spec in operator.attributes.values() if spec.default is not None]
+    return bind_attributes(FunctionProto.FromString(data), [*defaults, *node.attribute])

@@ -1,0 +1,59 @@
+"""Node and value-info protos, unchecked against schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, TypeProto, ValueInfoProto, helper
+
+from modelkit.errors import BuildTypeError, printable
+from modelkit.protos.attributes import attribute
+from modelkit.protos.types import Type, as_type
+
+
+def node(
+    op_type: str,
+    inputs: Iterable[Any],
+    outputs: Iterable[Any],
+    *,
+    name: str = "",
+    domain: str = "",
+    doc: str = "",
+    **attributes: Any,
+) -> NodeProto:
+    """Make a `NodeProto`. Inputs and outputs are names or named protos; None omits one."""
+    proto = helper.make_node(
+        op_type, _names(inputs), _names(outputs), name or None, doc or None, domain or None
+    )
+    for key, value in attributes.items():
+        if isinstance(value, AttributeProto):
+            proto.attribute.append(value)
+            proto.attribute[-1].name = key
+        elif value is not None:
+            proto.attribute.append(attribute(key, value))
+    return proto
+
+
+def value_info(name: str, type: Type | TypeProto) -> ValueInfoProto:
+    """Make a `ValueInfoProto`."""
+    return helper.make_value_info(
+        name, type if isinstance(type, TypeProto) else as_type(type).proto
+    )
+
+
+def describe_node(proto: NodeProto) -> str:
+    """How messages name a node: by its own name, or else by its first output."""
+    if proto.name:
+        return printable(f"{proto.op_type} node '{proto.name}'")
+    output = next(filter(None, proto.output), None)
+    return printable(f"{proto.op_type} node" + (f" for '{output}'" if output else ""))
+
+
+def _names(values: Iterable[Any]) -> list[str]:
+    listed = [values] if isinstance(values, str) else values
+    names = ["" if value is None else getattr(value, "name", value) for value in listed]
+    for name in names:
+        if not isinstance(name, str):
+            raise BuildTypeError(f"a node's inputs and outputs are names, not {name!r}")
+    return names

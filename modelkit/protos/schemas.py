@@ -1,0 +1,135 @@
+"""The operators of the installed onnx, read once into plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from onnx import AttributeProto, OperatorSetIdProto, defs
+
+from modelkit.errors import did_you_mean, printable
+
+DEFAULT_OPSET = 21
+"""A constant, so that upgrading onnx never changes what a program builds."""
+
+ML = "ai.onnx.ml"
+
+NEWEST_OPSETS: dict[str, int] = {
+    domain: newest for domain, (_, newest) in defs.C.schema_version_map().items()
+}
+"""The standard domains, each with the highest version that the installed onnx knows."""
+
+RANDOM_OPERATORS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
+    | {"RandomUniform", "RandomUniformLike"}
+)
+"""Operators that always draw random numbers. Dropout does too, in training mode."""
+
+_Option = defs.OpSchema.FormalParameterOption
+
+
+class Parameter(NamedTuple):
+    """A formal input or output."""
+
+    name: str
+    variable: str
+    """The type variable (`T`), or the type itself when there is only one (`tensor(int64)`)."""
+    allowed: frozenset[str]
+    optional: bool
+    variadic: bool
+    homogeneous: bool
+
+
+class AttributeSpec(NamedTuple):
+    kind: int
+    required: bool
+    default: AttributeProto | None
+
+
+class Operator:
+    """One version of an operator. There is one object for each, so identity is equality."""
+
+    def __init__(self, schema: defs.OpSchema) -> None:
+        self.schema = schema
+        self.domain: str = schema.domain
+        self.name: str = schema.name
+        self.since: int = schema.since_version
+        self.deprecated: bool = schema.deprecated
+        self.min_inputs: int = schema.min_input
+        self.min_outputs: int = schema.min_output
+        self.max_outputs: int = schema.max_output
+        self.inputs = tuple(map(_parameter, schema.inputs))
+        self.outputs = tuple(map(_parameter, schema.outputs))
+        self.attributes = {
+            name: AttributeSpec(
+                int(spec.type),
+                spec.required,
+                spec.default_value if spec.default_value.type else None,
+            )
+            for name, spec in schema.attributes.items()
+        }
+
+    def input_at(self, position: int) -> Parameter:
+        """The formal input at a position; a variadic one takes all that follow."""
+        return self.inputs[min(position, len(self.inputs) - 1)]
+
+    def __repr__(self) -> str:
+        return f"{self.name}-{self.since}"
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    """An `opset_import` field as a dict, with the default domain spelt `""`."""
+    return {canonical_domain(entry.domain): entry.version for entry in imports}
+
+
+@cache
+def find_operator(domain: str, name: str, opset: int) -> Operator | None:
+    """The version of an operator that is in force at an opset, if there is one."""
+    try:
+        since = defs.get_schema(name, opset, canonical_domain(domain)).since_version
+    except (defs.SchemaError, TypeError):  # TypeError: a version beyond 32 bits, or a stray byte
+        return None
+    return _operator(canonical_domain(domain), name, since)
+
+
+@cache
+def operator_history() -> dict[tuple[str, str], list[int]]:
+    """The versions of every standard operator, oldest first, by domain and name."""
+    history: dict[tuple[str, str], list[int]] = {}
+    for schema in sorted(defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
+        history.setdefault((schema.domain, schema.name), []).append(schema.since_version)
+    return history
+
+
+def explain_missing(domain: str, name: str, opset: int) -> str:
+    """Why `find_operator` found nothing, and what to do about it."""
+    domain, history = canonical_domain(domain), operator_history()
+    if (domain, name) in history:
+        needed = f"{domain} opset {history[domain, name][0]}".strip()
+        return f"{name} needs {needed}, but the opset is {opset}"
+    for other_domain, other in history:
+        if other == name:
+            return f"{name} belongs to the domain {other_domain or 'ai.onnx'}"
+    known = (other for other_domain, other in history if other_domain == domain)
+    return f"there is no operator {printable(name)}{did_you_mean(name, known)}"
+
+
+@cache
+def _operator(domain: str, name: str, since: int) -> Operator:
+    return Operator(defs.get_schema(name, since, domain))
+
+
+def _parameter(formal: defs.OpSchema.FormalParameter) -> Parameter:
+    return Parameter(
+        formal.name,
+        formal.type_str,
+        frozenset(formal.types),
+        formal.option == _Option.Optional,
+        formal.option == _Option.Variadic,
+        formal.is_homogeneous,
+    )

@@ -1,0 +1,268 @@
+"""Immutable, hashable types for ONNX values."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, TypeProto, helper
+
+from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.protos.elements import DTYPES, element_code, element_name, kind_of
+
+Size = int | str | None
+"""A fixed, named or unknown dimension."""
+
+Shape = tuple[Size, ...]
+
+
+class Type:
+    """The type of an ONNX value. `str(type)` is its spelling in ONNX text."""
+
+    __slots__ = ()
+
+    @property
+    def proto(self) -> TypeProto:
+        """A new `TypeProto` for this type."""
+        return TypeProto()
+
+    def __repr__(self) -> str:
+        return "?"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_proto, (self.proto,)
+
+
+UNKNOWN = Type()
+"""The type of a value about which nothing is known."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class TensorType(Type):
+    """A tensor. Index it to give a shape: `mk.float32["N", 3, None]`, or `[...]` for any rank."""
+
+    element: int
+    shape: Shape | None = ()
+
+    def __getitem__(self, sizes: Any) -> TensorType:
+        if sizes is Ellipsis:
+            return TensorType(self.element, None)
+        listed = sizes if isinstance(sizes, tuple | list) else (sizes,)
+        return TensorType(self.element, tuple(as_size(size) for size in listed))
+
+    __iter__ = None  # Python would otherwise iterate for ever through `__getitem__`.
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the elements."""
+        if self.element not in DTYPES:
+            raise BuildTypeError(f"the element type of {self} is not known")
+        return DTYPES[self.element]
+
+    @property
+    def proto(self) -> TypeProto:
+        return helper.make_tensor_type_proto(self.element, self.shape)
+
+    def __repr__(self) -> str:
+        if self.shape == ():
+            return element_name(self.element)
+        return f"{element_name(self.element)}[{','.join(map(_spell, self.shape or ()))}]"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class SparseType(Type):
+    dense: TensorType
+
+    @property
+    def proto(self) -> TypeProto:
+        return helper.make_sparse_tensor_type_proto(self.dense.element, self.dense.shape)
+
+    def __repr__(self) -> str:
+        return f"sparse_tensor({self.dense})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class SequenceType(Type):
+    item: Type
+
+    @property
+    def proto(self) -> TypeProto:
+        return helper.make_sequence_type_proto(self.item.proto)
+
+    def __repr__(self) -> str:
+        return f"seq({self.item})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class OptionalType(Type):
+    item: Type
+
+    @property
+    def proto(self) -> TypeProto:
+        return helper.make_optional_type_proto(self.item.proto)
+
+    def __repr__(self) -> str:
+        return f"optional({self.item})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class MapType(Type):
+    key: int
+    item: Type
+
+    @property
+    def proto(self) -> TypeProto:
+        return helper.make_map_type_proto(self.key, self.item.proto)
+
+    def __repr__(self) -> str:
+        return f"map({element_name(self.key)}, {self.item})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class OpaqueType(Type):
+    domain: str
+    name: str
+
+    @property
+    def proto(self) -> TypeProto:
+        return TypeProto(opaque_type=TypeProto.Opaque(domain=self.domain, name=self.name))
+
+    def __repr__(self) -> str:
+        return f"opaque({self.domain},{self.name})"
+
+
+SCALAR_TYPES: dict[str, TensorType] = {
+    {"bool": "bool_", "object": "string"}.get(dtype.name, dtype.name): TensorType(code)
+    for code, dtype in DTYPES.items()
+}
+"""Each element type under its public name."""
+
+
+def sequence_of(item: Type | TypeProto) -> SequenceType:
+    """The type of a sequence of `item`."""
+    return SequenceType(as_type(item))
+
+
+def optional_of(item: Type | TypeProto) -> OptionalType:
+    """The type of an `item` that may be absent."""
+    return OptionalType(as_type(item))
+
+
+def sparse_of(dense: Type | TypeProto) -> SparseType:
+    """The type of a sparse tensor that describes a `dense` one."""
+    tensor = as_type(dense)
+    if not isinstance(tensor, TensorType):
+        raise BuildTypeError(f"only a tensor can be sparse, not {tensor}")
+    return SparseType(tensor)
+
+
+def map_of(key: Any, item: Type | TypeProto) -> MapType:
+    """The type of a map from integers or strings to `item`."""
+    code = element_code(key)
+    if code != TensorProto.STRING and DTYPES[code].kind not in "iu":
+        raise BuildTypeError(f"a map's keys are integers or strings, not {element_name(code)}")
+    return MapType(code, as_type(item))
+
+
+def as_type(spec: Any) -> Type:
+    """The type that a user means by a `Type`, a `TypeProto`, or an element type (a scalar)."""
+    if isinstance(spec, Type):
+        return spec
+    if isinstance(spec, TypeProto):
+        return from_proto(spec)
+    if isinstance(spec, np.dtype | type | int):
+        return TensorType(element_code(spec))
+    raise BuildTypeError(f'expected a type such as mk.float32["N", 3], not {spec!r}')
+
+
+def as_size(size: Any) -> Size:
+    """The dimension that a user means. A builder's symbol offers its own as `as_size`."""
+    if size is None or (isinstance(size, str) and size):
+        return size
+    if hasattr(size, "as_size"):
+        return as_size(size.as_size())
+    if isinstance(size, bool) or not isinstance(size, int | np.integer):
+        raise BuildTypeError(f"a dimension is an int, a name or None, not {size!r}")
+    if not 0 <= size < 2**63:
+        raise BuildValueError(f"a dimension cannot be {size}; use None or a name when not known")
+    return operator.index(size)
+
+
+def from_proto(proto: TypeProto) -> Type:
+    """The type that a proto describes. Denotations are not part of a type."""
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return _tensor_from_proto(proto.tensor_type)
+        case "sparse_tensor_type":
+            return SparseType(_tensor_from_proto(proto.sparse_tensor_type))
+        case "sequence_type":
+            return SequenceType(from_proto(proto.sequence_type.elem_type))
+        case "optional_type":
+            return OptionalType(from_proto(proto.optional_type.elem_type))
+        case "map_type":
+            return MapType(proto.map_type.key_type, from_proto(proto.map_type.value_type))
+        case "opaque_type":
+            return OpaqueType(proto.opaque_type.domain, proto.opaque_type.name)
+    return UNKNOWN
+
+
+def type_of(value: Any) -> Type:
+    """The type of a run-time value: an array, a list, a dict, or None for an empty optional."""
+    if isinstance(value, np.ndarray | np.generic):
+        return TensorType(element_code(value.dtype), value.shape)
+    if isinstance(value, list):
+        return SequenceType(_common([type_of(item) for item in value]))
+    if isinstance(value, dict):
+        keys_are_text = any(isinstance(key, str) for key in value)
+        key = TensorProto.STRING if keys_are_text else TensorProto.INT64
+        return MapType(key, _common([type_of(item) for item in value.values()]))
+    return OptionalType(UNKNOWN) if value is None else UNKNOWN
+
+
+def common_type(a: Type, b: Type) -> Type:
+    """The most exact type that describes values of both types: UNKNOWN if they are unlike."""
+    if a == b:
+        return a
+    if isinstance(a, TensorType) and isinstance(b, TensorType) and a.element == b.element:
+        if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+            return TensorType(a.element, None)
+        sizes = zip(a.shape, b.shape, strict=True)
+        return TensorType(a.element, tuple(m if m == n else None for m, n in sizes))
+    if isinstance(a, SequenceType | OptionalType) and isinstance(b, type(a)):
+        return type(a)(common_type(a.item, b.item))
+    if isinstance(a, MapType) and isinstance(b, MapType) and a.key == b.key:
+        return MapType(a.key, common_type(a.item, b.item))
+    return UNKNOWN
+
+
+def has_kind(type: Type, kinds: str) -> bool:
+    """Whether this is a tensor whose elements are of one of NumPy's `kinds`."""
+    return isinstance(type, TensorType) and type.element in DTYPES and kind_of(type.dtype) in kinds
+
+
+def _common(types: list[Type]) -> Type:
+    result = types[0] if types else UNKNOWN
+    for other in types[1:]:
+        result = common_type(result, other)
+    return result
+
+
+def _tensor_from_proto(proto: TypeProto.Tensor | TypeProto.SparseTensor) -> TensorType:
+    if not proto.HasField("shape"):
+        return TensorType(proto.elem_type, None)
+    # Some exporters write -1 for a size that they do not know.
+    sizes = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in proto.shape.dim
+    ]
+    return TensorType(proto.elem_type, tuple(sizes))
+
+
+def _spell(size: Size) -> str:
+    if size is None:
+        return "?"
+    if isinstance(size, int) or (size.isascii() and size.isidentifier()):
+        return str(size)
+    return '"' + size.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -1,0 +1,135 @@
+"""The lowest IR version that opsets and features need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TypeProto, helper
+
+from modelkit.errors import BuildValueError
+from modelkit.protos.elements import element_name
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.walk import bodies
+
+Need = tuple[int, str]
+"""An IR version, and the feature that needs it."""
+
+_OLDEST = 3  # The first IR version with opset imports.
+
+# The highest element type of each IR version, from the notes on `Version` in onnx.proto.
+_LAST_ELEMENT = {3: 15, 4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26, 14: 28}
+
+
+def min_ir_version(opsets: Mapping[str, int]) -> int:
+    """The lowest IR version that serves all these opsets. Custom domains are ignored."""
+    return max((version for version, _ in _opset_needs(opsets)), default=_OLDEST)
+
+
+def required_ir_version(model: ModelProto) -> Need:
+    """The lowest IR version for a model's opsets and features, and what sets it."""
+    needs = [(_OLDEST, "opset imports"), *_opset_needs(opsets_of(model.opset_import))]
+    if model.training_info:
+        needs.append((7, "training information"))
+    if model.configuration:
+        needs.append((11, "device configurations"))
+    for body in bodies(model):
+        needs += _graph_needs(body) if isinstance(body, GraphProto) else _function_needs(body)
+        needs += _body_needs(body)
+    return max(needs, key=lambda need: need[0])
+
+
+def _opset_needs(opsets: Mapping[str, int]) -> Iterator[Need]:
+    for domain, version in opsets.items():
+        newest = NEWEST_OPSETS.get(canonical_domain(domain))
+        if newest is None:
+            continue
+        name = domain or "ai.onnx"
+        if not isinstance(version, int) or not 1 <= version <= newest:
+            raise BuildValueError(
+                f"onnx {onnx.__version__} knows {name} opsets 1 to {newest}, not {version!r}"
+            )
+        table = helper.OP_SET_ID_VERSION_MAP
+        known = (table.get((name, earlier), _OLDEST) for earlier in range(1, version + 1))
+        yield max(known), f"{name} opset {version}"
+
+
+def _graph_needs(graph: GraphProto) -> Iterator[Need]:
+    inputs = {value.name for value in graph.input}
+    if any(tensor.name not in inputs for tensor in graph.initializer):
+        yield 4, "an initializer that is not an input"
+    if graph.quantization_annotation:
+        yield 5, "quantization annotations"
+    for sparse in graph.sparse_initializer:
+        yield 6, "a sparse initializer"
+        yield _element_need(sparse.values.data_type)
+    yield from map(_element_need, {tensor.data_type for tensor in graph.initializer})
+    parts: list[Any] = [*graph.initializer, *graph.input, *graph.output]
+    if any(part.metadata_props for part in parts):
+        yield 10, "metadata on a value"
+    for value in (*graph.input, *graph.output):
+        yield from _type_needs(value.type)
+
+
+def _function_needs(function: FunctionProto) -> Iterator[Need]:
+    yield 8, "a local function"
+    yield from _opset_needs(opsets_of(function.opset_import))
+    if function.overload or function.value_info:
+        yield 10, "a function overload" if function.overload else "value_info in a function"
+    for default in function.attribute_proto:
+        yield 9, "a default for a function's attribute"
+        yield from _attribute_needs(default)
+
+
+def _body_needs(body: GraphProto | FunctionProto) -> Iterator[Need]:
+    if body.metadata_props:
+        yield 10, "metadata on a graph or function"
+    for value in body.value_info:
+        if value.metadata_props:
+            yield 10, "metadata on a value"
+        yield from _type_needs(value.type)
+    for node in body.node:
+        if node.metadata_props or node.overload:
+            yield 10, "a function overload" if node.overload else "node metadata"
+        if node.device_configurations:
+            yield 11, "device configurations"
+        for attribute in node.attribute:
+            if attribute.type not in (AttributeProto.INT, AttributeProto.FLOAT):
+                yield from _attribute_needs(attribute)
+
+
+def _attribute_needs(attribute: AttributeProto) -> Iterator[Need]:
+    def items(single: Any, plural: str) -> list[Any]:
+        return [getattr(attribute, single)] * attribute.HasField(single) + [
+            *getattr(attribute, plural)
+        ]
+
+    for tensor in items("t", "tensors"):
+        yield _element_need(tensor.data_type)
+    for sparse in items("sparse_tensor", "sparse_tensors"):
+        yield 6, "a sparse tensor attribute"
+        yield _element_need(sparse.values.data_type)
+    for type in items("tp", "type_protos"):
+        yield from _type_needs(type)
+
+
+def _type_needs(type: TypeProto) -> Iterator[Need]:
+    match type.WhichOneof("value"):
+        case "tensor_type":
+            yield _element_need(type.tensor_type.elem_type)
+        case "sparse_tensor_type":
+            yield 8, "a sparse tensor type"
+            yield _element_need(type.sparse_tensor_type.elem_type)
+        case "optional_type":
+            yield 8, "an optional type"
+            yield from _type_needs(type.optional_type.elem_type)
+        case "sequence_type":
+            yield from _type_needs(type.sequence_type.elem_type)
+        case "map_type":
+            yield from _type_needs(type.map_type.value_type)
+
+
+def _element_need(code: int) -> Need:
+    versions = (version for version, last in _LAST_ELEMENT.items() if code <= last)
+    return next(versions, onnx.IR_VERSION), f"the element type {element_name(code)}"

@@ -1,0 +1,159 @@
+"""Walking graphs, their subgraphs and functions, with ONNX's rules of scope."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from google.protobuf.message import Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from modelkit.errors import CheckError
+from modelkit.protos.nodes import describe_node
+
+Body = GraphProto | FunctionProto
+
+_M = TypeVar("_M", bound=Message)
+_GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
+
+
+def copy_of(proto: _M) -> _M:
+    copy = type(proto)()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    """The graphs in a node's own attributes."""
+    found = []
+    for attribute in node.attribute:
+        if attribute.type == _GRAPH and attribute.HasField("g"):
+            found.append(attribute.g)
+        elif attribute.type == _GRAPHS:
+            found.extend(attribute.graphs)
+    return found
+
+
+def bodies(root: ModelProto | Body) -> Iterator[Body]:
+    """Every graph and function in `root`, itself included, each before those inside it."""
+    pending: list[Body] = _top_bodies(root)[::-1] if isinstance(root, ModelProto) else [root]
+    while pending:
+        body = pending.pop()
+        yield body
+        inner = [graph for node in body.node if node.attribute for graph in subgraphs(node)]
+        pending.extend(reversed(inner))
+
+
+def all_nodes(root: ModelProto | Body) -> Iterator[NodeProto]:
+    for body in bodies(root):
+        yield from body.node
+
+
+def all_tensors(root: ModelProto | Body) -> Iterator[TensorProto]:
+    """Every `TensorProto`: initializers, attribute values, and the parts of sparse tensors."""
+    for body in bodies(root):
+        attributes = [attribute for node in body.node for attribute in node.attribute]
+        if isinstance(body, GraphProto):
+            yield from body.initializer
+            sparse = list(body.sparse_initializer)
+        else:
+            attributes += body.attribute_proto
+            sparse = []
+        for attribute in attributes:
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("sparse_tensor"):
+                sparse.append(attribute.sparse_tensor)
+            elif attribute.type in (AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS):
+                yield from attribute.tensors
+                sparse += attribute.sparse_tensors
+        for item in sparse:
+            yield item.values
+            yield item.indices
+
+
+def given_names(body: Body) -> list[str]:
+    """The names that exist before a body's first node: inputs and initializers."""
+    if isinstance(body, FunctionProto):
+        return list(body.input)
+    return [
+        *(value.name for value in body.input),
+        *(tensor.name for tensor in body.initializer),
+        *(sparse.values.name for sparse in body.sparse_initializer),
+    ]
+
+
+def defined_names(body: Body) -> set[str]:
+    """The names that a body defines in its own scope."""
+    return {*given_names(body), *(name for node in body.node for name in node.output)} - {""}
+
+
+def captured_names(graph: GraphProto) -> list[str]:
+    """The names that a subgraph, or one inside it, takes from outer scopes, in order of use."""
+    local = defined_names(graph)
+    used = [name for node in graph.node for name in used_names(node)]
+    used += (value.name for value in graph.output)
+    return [name for name in dict.fromkeys(used) if name and name not in local]
+
+
+def used_names(node: NodeProto) -> list[str]:
+    """The values that a node reads: its inputs, then what its subgraphs capture."""
+    names = [name for name in node.input if name]
+    if node.attribute:
+        for graph in subgraphs(node):
+            names += captured_names(graph)
+    return names
+
+
+def sorted_nodes(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """The nodes with each after those that it reads from, and otherwise in their given order."""
+    listed = list(nodes)
+    producer = {name: i for i, node in enumerate(listed) for name in node.output if name}
+    needs = [[producer[name] for name in used_names(node) if name in producer] for node in listed]
+    order = topological_order(needs)
+    if len(order) < len(listed):
+        cycle = " -> ".join(describe_node(listed[i]) for i in find_cycle(needs, order)[:8])
+        raise CheckError(f"the graph has a cycle: {cycle}")
+    return [listed[i] for i in order]
+
+
+def topological_order(needs: Sequence[Sequence[int]]) -> list[int]:
+    """A stable order in which item `i` follows all of `needs[i]`. A cycle leaves items out."""
+    if all(need < item for item, needed in enumerate(needs) for need in needed):
+        return list(range(len(needs)))
+    waiting = [len(needed) for needed in needs]
+    users: list[list[int]] = [[] for _ in needs]
+    for item, needed in enumerate(needs):
+        for need in needed:
+            users[need].append(item)
+    ready = [item for item, count in enumerate(waiting) if not count]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for user in users[order[-1]]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, user)
+    return order
+
+
+def find_cycle(needs: Sequence[Sequence[int]], ordered: Iterable[int]) -> list[int]:
+    """One cycle among the items that `topological_order` left out, in the direction of flow."""
+    stuck = set(range(len(needs))).difference(ordered)
+    trail: dict[int, int] = {}
+    item = min(stuck)
+    while item not in trail:
+        trail[item] = len(trail)
+        item = next(need for need in needs[item] if need in stuck)
+    return list(trail)[trail[item] :][::-1]
+
+
+def _top_bodies(model: ModelProto) -> list[Body]:
+    training = [
+        getattr(info, field)
+        for info in model.training_info
+        for field in ("initialization", "algorithm")
+        if info.HasField(field)
+    ]
+    return [model.graph, *model.functions, *training]

@@ -1,0 +1,166 @@
+"""Large tensors, held beside their proto so that they are neither copied nor limited to 2 GB.
+
+A held tensor is external data whose location starts with `#`, which is onnx's own mark for data in
+memory. The location is its key in a `Weights` mapping. Keys are unique across models, so two
+mappings merge with `|`, and a key never leaves the process in a file or a public proto.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from onnx import GraphProto, ModelProto, TensorProto
+
+from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, element_code
+from modelkit.protos.tensors import from_array, to_array
+from modelkit.protos.walk import bodies, copy_of
+
+Weights = Mapping[str, Array]
+"""Read-only arrays by key: a tensor's elements, or its packed bytes if they are under 8 bits."""
+
+HOLD_ABOVE = 1024
+"""Tensors of more bytes than this are held. Inference reads smaller ones from the proto."""
+
+PROTOBUF_LIMIT = 2**31 - 1
+
+# Marks a tensor whose `data_location` was set, to the default, so that it comes back exactly.
+_EXPLICIT = "#explicit"
+
+
+class Bundle(NamedTuple):
+    """A whole model. Nothing changes either part, so bundles share them freely."""
+
+    proto: ModelProto
+    weights: Weights
+
+
+def held_key(tensor: TensorProto) -> str | None:
+    """The key of a held tensor, or None for any other."""
+    if tensor.data_location == TensorProto.EXTERNAL and tensor.external_data:
+        entry = tensor.external_data[0]
+        if entry.key == "location" and entry.value.startswith("#held-"):
+            return entry.value
+    return None
+
+
+def holdable_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """The tensors that may be held: dense initializers and the values of Constant nodes."""
+    for body in bodies(model):
+        if isinstance(body, GraphProto):
+            yield from body.initializer
+        for node in body.node:
+            if node.op_type == "Constant":
+                yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def data_size(tensor: TensorProto) -> int:
+    """The bytes that a tensor's values take when packed."""
+    if tensor.data_type == TensorProto.STRING or tensor.data_type not in DTYPES:
+        return sum(map(len, tensor.string_data))
+    return byte_count(tensor.data_type, math.prod(tensor.dims))
+
+
+def hold_bytes(tensor: TensorProto, data: Array, weights: dict[str, Array]) -> None:
+    """Make `tensor` refer to `data`, its packed bytes as read-only uint8, in place of its own."""
+    if bit_width(tensor.data_type) >= 8:
+        little_endian = DTYPES[tensor.data_type].newbyteorder("<")
+        data = data.view(little_endian).astype(DTYPES[tensor.data_type], copy=False)
+        data = data.reshape(tuple(tensor.dims))
+    _refer(tensor, data, weights)
+
+
+def store(array: Array, name: str, weights: dict[str, Array]) -> TensorProto:
+    """The tensor for an array, held if it is large. Only a writeable array is copied."""
+    if array.dtype == object or array.nbytes <= HOLD_ABOVE:
+        return from_array(array, name)
+    tensor = TensorProto(name=name, data_type=element_code(array.dtype), dims=array.shape)
+    if bit_width(tensor.data_type) < 8:
+        array = np.frombuffer(from_array(array).raw_data, np.uint8)
+    elif array.flags.writeable and not is_mapped(array):
+        array = array.copy()
+    _refer(tensor, array, weights)
+    return tensor
+
+
+def is_mapped(array: object) -> bool:
+    """Whether an array is a view of a memory map."""
+    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+        array = array.base
+    return isinstance(array, np.memmap)
+
+
+def read(tensor: TensorProto, weights: Weights) -> Array:
+    """The values of a tensor, held or not. The array may be read-only."""
+    key = held_key(tensor)
+    if key is None:
+        return to_array(tensor)
+    if bit_width(tensor.data_type) >= 8:
+        return weights[key]
+    packed = weights[key].tobytes()
+    return to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed))
+
+
+def embed(tensor: TensorProto, weights: Weights) -> None:
+    """Put a held tensor's data back inside it."""
+    key = held_key(tensor)
+    if key is None:
+        return
+    array = weights[key]
+    if all(entry.key != _EXPLICIT for entry in tensor.external_data):
+        tensor.ClearField("data_location")
+    else:
+        tensor.data_location = TensorProto.DEFAULT
+    tensor.ClearField("external_data")
+    tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def to_bundle(model: ModelProto, weights: Weights | None = None) -> Bundle:
+    """A bundle for a proto that the caller gives up. It keeps only the weights that are used."""
+    kept: dict[str, Array] = {}
+    moved = False
+    for tensor in holdable_tensors(model):
+        key = held_key(tensor)
+        if key is not None and weights and key in weights:
+            kept[key] = weights[key]
+        elif _is_worth_holding(tensor) and len(data := tensor.raw_data) == data_size(tensor):
+            hold_bytes(tensor, np.frombuffer(data, np.uint8), kept)
+            moved = True
+    # Protobuf frees a cleared field only with the whole message.
+    return Bundle(copy_of(model) if moved else model, kept)
+
+
+def to_proto(bundle: Bundle) -> ModelProto:
+    """A new proto with all its data inside it."""
+    model = copy_of(bundle.proto)
+    if bundle.weights:
+        for tensor in holdable_tensors(model):
+            embed(tensor, bundle.weights)
+    return model
+
+
+def _is_worth_holding(tensor: TensorProto) -> bool:
+    return (
+        tensor.HasField("raw_data")
+        and tensor.data_type != TensorProto.STRING
+        and data_size(tensor) > HOLD_ABOVE
+        and min(tensor.dims, default=0) > 0
+        and tensor.data_location != TensorProto.EXTERNAL
+        and not tensor.external_data
+    )
+
+
+def _refer(tensor: TensorProto, array: Array, weights: dict[str, Array]) -> None:
+    key = f"#held-{os.urandom(12).hex()}"
+    weights[key] = array.view(np.ndarray)
+    weights[key].flags.writeable = False
+    explicit = tensor.HasField("data_location") and tensor.data_location == TensorProto.DEFAULT
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=key)
+    if explicit:
+        tensor.external_data.add(key=_EXPLICIT, value="1")
