@@ -1,0 +1,1 @@
+"""Models in files: loading, saving and external data."""

@@ -1,0 +1,54 @@
+"""What loading and saving both know about paths, and how a failure is worded."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from modelkit.errors import BuildTypeError, StorageError, printable
+
+PathLike = str | os.PathLike[str]
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """A model, its data or its folder does not exist."""
+
+
+def as_path(path: PathLike) -> Path:
+    try:
+        text = os.fsdecode(path)
+    except TypeError:
+        raise BuildTypeError(f"expected a path, not {type(path).__name__}") from None
+    if not text or "\0" in text:
+        raise StorageError(f"{text!r} is not a file name")
+    return Path(text)
+
+
+@contextmanager
+def failing_as(action: str) -> Iterator[None]:
+    """Report any failure inside as a `StorageError` that reads `action: cause`."""
+    try:
+        yield
+    except (StorageError, OSError) as error:
+        code, cause = getattr(error, "errno", None), getattr(error, "strerror", None) or error
+        kind = MissingFileError if code == errno.ENOENT else StorageError
+        failure = kind(printable(f"{action}: {cause}"))
+        failure.errno = code  # type: ignore[attr-defined]
+        raise failure from None
+
+
+def refuse_pointer(start: bytes) -> None:
+    """Say so if a file that starts with these bytes only stands in for the real one."""
+    if start.startswith(b"version https://git-lfs"):
+        raise StorageError("it is a Git LFS pointer; run `git lfs pull` to get the real file")
+
+
+def hub_blobs(model: Path) -> Path | None:
+    """Where the files really are, if a model is in a snapshot of the Hugging Face cache."""
+    for folder in model.parent.resolve().parents:
+        if folder.name == "snapshots" and (folder.parent / "blobs").is_dir():
+            return folder.parent / "blobs"
+    return None
