@@ -63,7 +63,7 @@ class Operator:
         self.outputs = tuple(map(_parameter, schema.outputs))
         self.attributes = {
             name: AttributeSpec(
-                int(spec.type),
+                spec.type.value,  # type: ignore[attr-defined]
                 spec.required,
                 spec.default_value if spec.default_value.type else None,
             )
@@ -104,6 +104,11 @@ def operator_history() -> dict[tuple[str, str], list[int]]:
     for schema in sorted(defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         history.setdefault((schema.domain, schema.name), []).append(schema.since_version)
     return history
+
+
+def versions_of(domain: str, name: str) -> list[Operator]:
+    """Every version of an operator, oldest first."""
+    return [_operator(domain, name, since) for since in operator_history().get((domain, name), [])]
 
 
 def explain_missing(domain: str, name: str, opset: int) -> str:
