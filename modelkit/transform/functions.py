@@ -1,0 +1,119 @@
+"""Replace calls to local functions with their bodies."""
+
+from __future__ import annotations
+
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+
+from modelkit.errors import BuildValueError, CheckError, printable
+from modelkit.protos.functions import Functions, bind_attributes, callee_key, function_table
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.walk import all_nodes, copy_of, subgraphs
+from modelkit.transform.calls import called_functions, expand_call, graphs_of
+from modelkit.transform.opset import with_opset
+from modelkit.transform.order import set_nodes
+from modelkit.transform.rename import Names, value_names
+
+MAX_NODES = 5_000_000
+"""A few functions that each call the next twice can stand for more nodes than memory holds."""
+
+
+def inline_functions(model: ModelProto) -> ModelProto:
+    """The same model with no local functions. Their operators move to the model's opsets."""
+    result = copy_of(model)
+    if not model.functions:
+        return result
+    used = _used_functions(model)
+    result.ClearField("functions")
+    result.functions.extend(used)
+    result = _with_common_opsets(result)
+    functions = function_table(result.functions)
+    roots = graphs_of(result)
+    values = Names(name for root in roots for name in value_names(root))
+    nodes = Names(node.name for root in roots for node in all_nodes(root))
+    imports = _merged_imports(result, functions)
+    for root in roots:
+        _inline(root, functions, values, nodes)
+    gone = {function.domain for function in model.functions} - set(NEWEST_OPSETS)
+    result.ClearField("functions")
+    domains = {canonical_domain(node.domain) for node in all_nodes(result)}
+    own = opsets_of(result.opset_import)
+    for position in reversed(range(len(result.opset_import))):
+        if result.opset_import[position].domain in gone - domains:
+            del result.opset_import[position]
+    for domain, version in imports.items():
+        if domain not in own and (domain in domains or not domain):
+            result.opset_import.add(domain=domain, version=version)
+    return result
+
+
+def _used_functions(model: ModelProto) -> list[FunctionProto]:
+    """The functions that are called. Recursion and vast expansions are refused here."""
+    try:
+        functions = function_table(model.functions)
+    except CheckError as error:
+        raise BuildValueError(f"cannot inline: {error}") from None
+    sizes: dict[object, int] = {}
+    for key, function in functions.items():
+        sizes[key] = sum(sizes.get(callee_key(node), 1) for node in all_nodes(function))
+    nodes = [node for root in graphs_of(model) for node in all_nodes(root)]
+    if (size := sum(sizes.get(callee_key(node), 0) for node in nodes)) > MAX_NODES:
+        raise BuildValueError(f"inlining would make {size:,} nodes; the limit is {MAX_NODES:,}")
+    return called_functions(functions, nodes)
+
+
+def _with_common_opsets(model: ModelProto) -> ModelProto:
+    """Bring the functions to the model's opsets or, failing that, everything to the highest."""
+    own = opsets_of(model.opset_import)
+    imports = [own, *(opsets_of(function.opset_import) for function in model.functions)]
+    for domain in NEWEST_OPSETS:
+        versions = {opsets[domain] for opsets in imports if domain in opsets}
+        if len(versions) > 1:
+            first = own.get(domain, max(versions))
+            try:
+                model = with_opset(model, first, domain)
+            except BuildValueError:
+                if first == max(versions):
+                    raise
+                model = with_opset(model, max(versions), domain)
+    return model
+
+
+def _merged_imports(model: ModelProto, functions: Functions) -> dict[str, int]:
+    """The version of each domain. We cannot convert a custom one, so those must agree."""
+    merged = opsets_of(model.opset_import)
+    for function in functions.values():
+        opsets = opsets_of(function.opset_import)
+        operators = (node for node in all_nodes(function) if callee_key(node) not in functions)
+        for domain in sorted({"", *(canonical_domain(node.domain) for node in operators)}):
+            if domain in opsets and merged.setdefault(domain, opsets[domain]) != opsets[domain]:
+                raise BuildValueError(
+                    printable(
+                        f"cannot inline {function.name}: it uses version {opsets[domain]} of "
+                        f"{domain}, and the rest of the model uses version {merged[domain]}"
+                    )
+                )
+    return merged
+
+
+def _inline(graph: GraphProto, functions: Functions, values: Names, node_names: Names) -> None:
+    pending = list(reversed(graph.node))
+    nodes: list[NodeProto] = []
+    changed = False
+    while pending:
+        node = pending.pop()
+        function = functions.get(callee_key(node))
+        if function is None:
+            for inner in subgraphs(node):
+                _inline(inner, functions, values, node_names)
+            nodes.append(node)
+            continue
+        # Rename first: a graph that the call passes in speaks of the caller's values.
+        body = bind_attributes(expand_call(node, function, values), node.attribute)
+        for part in body.node:
+            if part.name:
+                part.name = node_names.fresh(f"{node.name or function.name}/{part.name}")
+        graph.value_info.extend(body.value_info)
+        pending.extend(reversed(body.node))
+        changed = True
+    if changed:
+        set_nodes(graph, nodes)

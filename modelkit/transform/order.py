@@ -1,0 +1,31 @@
+"""Put nodes in an order in which they can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnx import ModelProto, NodeProto
+
+from modelkit.errors import BuildValueError, CheckError
+from modelkit.protos.walk import Body, bodies, copy_of, sorted_nodes
+
+
+def sort_nodes(model: ModelProto) -> ModelProto:
+    """Sort every graph and function, moving no more nodes than must move."""
+    result = copy_of(model)
+    for body in reversed(list(bodies(result))):  # Inner first, since sorting copies the nodes.
+        nodes = list(body.node)
+        try:
+            ordered = sorted_nodes(nodes)
+        except CheckError as error:
+            raise BuildValueError(f"cannot sort the nodes: {error}") from None
+        if any(a is not b for a, b in zip(nodes, ordered, strict=True)):
+            set_nodes(body, ordered)
+    return result
+
+
+def set_nodes(body: Body, nodes: Iterable[NodeProto]) -> None:
+    """Replace a body's nodes with copies of these, which may be its own."""
+    count = len(body.node)
+    body.node.extend(list(nodes))
+    del body.node[:count]
