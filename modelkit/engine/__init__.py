@@ -1,0 +1,1 @@
+"""The NumPy engine: kernels, the plans that string them together, and sessions."""

@@ -1,0 +1,164 @@
+"""Match a node's inputs and attributes with its schema and with its kernel's parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
+
+from modelkit.engine.precision import in_float32, widened
+from modelkit.engine.registry import Constants, Kernel, Run
+from modelkit.engine.shapes import check_size
+from modelkit.engine.values import as_value, frozen
+from modelkit.errors import did_you_mean
+from modelkit.protos.attributes import KIND_NAMES, attribute_value
+from modelkit.protos.schemas import Operator
+from modelkit.protos.tensors import tensor_type, to_dense
+from modelkit.protos.weights import Weights, read
+
+Attributes = Mapping[str, AttributeProto]
+
+
+class _Keywords(NamedTuple):
+    names: frozenset[str]
+    defaults: dict[str, Any]
+    """Values for those that neither the node nor the kernel gives one."""
+
+
+def given_attributes(node: NodeProto) -> dict[str, AttributeProto]:
+    """The attributes that bear on a node's result. onnx reserves `__` for tools' own notes."""
+    return {
+        name: attribute
+        for attribute in node.attribute
+        if (name := attribute.name) != "consumed_inputs" and not name.startswith("__")
+    }
+
+
+def check_against_schema(
+    operator: Operator, inputs: tuple[str, ...], outputs: int, attributes: Attributes
+) -> None:
+    """Raise a `ValueError` for a node that does not have the form that its schema asks for."""
+    formals = operator.inputs
+    if len(inputs) > len(formals) and not (formals and formals[-1].variadic):
+        raise ValueError(f"{operator} takes at most {len(formals)} inputs, not {len(inputs)}")
+    if len(inputs) < operator.min_inputs or "" in inputs:
+        for position in range(max(len(inputs), operator.min_inputs)):
+            formal = operator.input_at(position)
+            if not formal.optional and not any(inputs[position : position + 1]):
+                raise ValueError(f"{operator} needs the input {formal.name}")
+    if outputs > operator.max_outputs:
+        raise ValueError(f"{operator} has at most {operator.max_outputs} outputs, not {outputs}")
+    for name, attribute in attributes.items():
+        spec = operator.attributes.get(name)
+        if spec is None:
+            hint = did_you_mean(name, operator.attributes)
+            raise ValueError(f"{operator} has no attribute {name}{hint}")
+        if attribute.type != spec.kind:
+            found = KIND_NAMES.get(attribute.type, "UNDEFINED")
+            raise ValueError(f"attribute {name} must be {KIND_NAMES[spec.kind]}, not {found}")
+    for name, spec in operator.attributes.items():
+        if spec.required and name not in attributes and name != "consumed_inputs":
+            raise ValueError(f"{operator} needs the attribute {name}")
+
+
+def check_against_kernel(kernel: Kernel, operator: Operator | None, given: Attributes) -> None:
+    """An attribute that nothing reads would be ignored silently."""
+    for name in given:
+        if name not in _keywords(kernel.function, operator).names:
+            raise ValueError(f"the attribute {name} is not supported")
+
+
+def decode(attribute: AttributeProto, weights: Weights) -> Any:
+    if attribute.type == AttributeProto.TENSOR:
+        return read_constant(attribute.t, weights)
+    if attribute.type == AttributeProto.SPARSE_TENSOR:
+        return read_constant(attribute.sparse_tensor, weights)
+    return attribute_value(attribute)
+
+
+def read_constant(tensor: TensorProto | SparseTensorProto, weights: Weights) -> Any:
+    """The dense, read-only array for a tensor."""
+    if isinstance(tensor, SparseTensorProto):
+        check_size(tensor.dims, tensor_type(tensor).dtype)
+        return frozen(to_dense(tensor))
+    array = read(tensor, weights)
+    # A memory map may start at any offset, and BLAS is used only for aligned arrays.
+    return frozen(array if array.flags.aligned else array.copy())
+
+
+def bind_kernel(
+    kernel: Kernel,
+    operator: Operator | None,
+    attributes: Mapping[str, Any],
+    outputs: int,
+    opset: int,
+    constants: Constants,
+) -> Run:
+    """The function of inputs alone that runs a node on one of our kernels."""
+    names, defaults = _keywords(kernel.function, operator)
+    keywords = {**defaults, **attributes}
+    if "outputs" in names:
+        keywords["outputs"] = outputs
+    if "opset" in names:
+        keywords["opset"] = opset
+    if "constants" in names:
+        keywords["constants"] = [widened(c) for c in constants] if kernel.widen else constants
+    run = kernel.function
+    if kernel.is_factory:
+        run = run(**keywords)
+    elif keywords:
+        run = partial(run, **keywords)
+    return in_float32(run, operator) if kernel.widen else run
+
+
+def bind_user_kernel(
+    function: Run, operator: Operator | None, attributes: Mapping[str, Any], outputs: int
+) -> Run:
+    """The same for a user's function, of which less can be assumed."""
+    defaults = {k: v for k, v in _schema_defaults(operator).items() if _takes(function, k)}
+    keywords = {**defaults, **attributes}
+
+    def run(*inputs: Any, **subgraphs: Any) -> Any:
+        result = function(*map(frozen, inputs), **keywords, **subgraphs)
+        several = isinstance(result, tuple) or (outputs > 1 and isinstance(result, list))
+        return tuple(map(_from_user, result if several else [result]))
+
+    return run
+
+
+def _from_user(result: Any) -> Any:
+    """A copy, since the function may keep the array and write to it again."""
+    value = as_value(result)
+    if isinstance(value, np.ndarray):
+        return value.astype(object if value.dtype.kind in "UT" else value.dtype)
+    return [_from_user(item) for item in value] if isinstance(value, list) else value
+
+
+def _takes(function: Run, name: str) -> bool:
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
+        function = function.__call__  # type: ignore[operator]
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+
+
+@cache
+def _schema_defaults(operator: Operator | None) -> dict[str, Any]:
+    specs = operator.attributes if operator else {}
+    return {name: attribute_value(spec.default) for name, spec in specs.items() if spec.default}
+
+
+@cache
+def _keywords(function: Run, operator: Operator | None) -> _Keywords:
+    if isinstance(function, np.ufunc):
+        return _Keywords(frozenset(), {})
+    parameters = inspect.signature(function).parameters.values()
+    keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
+    schema = _schema_defaults(operator)
+    defaults = {
+        p.name: schema.get(p.name) for p in keywords if p.name in schema or p.default is p.empty
+    }
+    return _Keywords(frozenset(p.name for p in keywords), defaults)

@@ -1,0 +1,182 @@
+"""Steps that run other nodes: subgraphs, local functions and the function bodies of schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import FunctionProto, GraphProto, NodeProto, helper
+
+from modelkit.engine.plan import Plan
+from modelkit.engine.registry import Constants, Run
+from modelkit.engine.steps import Block, NodeError
+from modelkit.engine.watch import Frame, Trace
+from modelkit.protos.functions import schema_body
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.schemas import Operator
+from modelkit.protos.types import UNKNOWN, Type, from_proto, type_of
+from modelkit.protos.walk import copy_of
+
+
+class Body:
+    """A subgraph or function at one place in a plan. It is planned when it first runs."""
+
+    def __init__(self, block: Block, constants: Mapping[str, Any]) -> None:
+        self.block = block
+        self._constants = {name: value for name, value in constants.items() if value is not None}
+        self._plans: dict[bool, Plan] = {}
+
+    def plan(self, count: int, literal: bool) -> Plan:
+        """The plan that takes `count` inputs, then the captured values."""
+        if literal not in self._plans:
+            block = self.block
+            unfilled = [name for name in block.inputs[count:] if name not in block.initializers]
+            if count > len(block.inputs) or unfilled:
+                raise ValueError(f"its body takes {len(block.inputs)} inputs, not {count}")
+            inputs = [*block.inputs[:count], *block.captured]
+            self._plans[literal] = Plan(
+                block, inputs, block.outputs, self._constants, literal=literal
+            )
+        return self._plans[literal]
+
+
+class Subgraph:
+    """A graph attribute as its kernel sees it: call it with a list of inputs for its outputs."""
+
+    def __init__(
+        self,
+        node: NodeProto,
+        attribute: str,
+        graph: GraphProto,
+        body: Body,
+        captured: list[Any],
+        trace: Trace | None,
+        max_trips: int | None,
+    ) -> None:
+        self.node = node
+        self.graph = graph
+        self.max_trips = max_trips
+        self._attribute = attribute
+        self._body = body
+        self._captured = captured
+        self._trace = trace
+        self._plan: Plan | None = None
+
+    def __call__(self, inputs: Sequence[Any], trip: int | None = None) -> Sequence[Any]:
+        trace = self._trace and self._trace.inside(Frame(self.node, self._attribute, trip))
+        try:
+            if self._plan is None:
+                self._plan = self._body.plan(len(inputs), trace is not None)
+            return self._plan.run([*inputs, *self._captured], trace)
+        except NodeError as error:
+            error.add_scope(Frame(self.node, self._attribute, trip))
+            raise
+
+    def output_types(self, input_types: Sequence[Type]) -> list[Type]:
+        """The types that a call would give, as far as they are declared or can be inferred."""
+        graph, block = copy_of(self.graph), self._body.block
+        for value, type in zip(graph.input, input_types, strict=False):
+            value.type.CopyFrom(type.proto)
+        for name, captured in zip(block.captured, self._captured, strict=True):
+            graph.input.add(name=name, type=type_of(captured).proto)
+        imports = [helper.make_opsetid(*entry) for entry in block.opsets.items()]
+        model = onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=imports))
+        given = {value.name: value.type for value in graph.input}
+        return [from_proto(given.get(value.name, value.type)) for value in model.graph.output]
+
+
+def bind_subgraphs(
+    run: Run,
+    node: NodeProto,
+    graphs: Mapping[str, tuple[GraphProto, Block]],
+    captured: Sequence[str],
+    constants: Constants,
+    max_trips: int | None,
+) -> Run:
+    """`run`, made to take captured values after its inputs and to get `Subgraph`s by keyword."""
+    own = len(node.input)
+    known = dict(zip(captured, constants[own:], strict=True))
+    bodies = {
+        attribute: Body(block, {name: known[name] for name in block.captured})
+        for attribute, (_, block) in graphs.items()
+    }
+
+    def run_with_subgraphs(*values: Any, trace: Trace | None = None) -> Any:
+        outer = dict(zip(captured, values[own:], strict=True))
+        subgraphs = {
+            attribute: Subgraph(
+                node,
+                attribute,
+                graphs[attribute][0],
+                body,
+                [outer[name] for name in body.block.captured],
+                trace,
+                max_trips,
+            )
+            for attribute, body in bodies.items()
+        }
+        return run(*values[:own], **subgraphs)
+
+    return run_with_subgraphs
+
+
+def bind_call(node: NodeProto, block: Block, constants: Constants) -> Run:
+    """The function that runs a call to a local function. Inputs left off the end are None."""
+    body = Body(block, dict(zip(block.inputs, constants, strict=False)))
+    frame = Frame(node, None)
+
+    def call(*inputs: Any, trace: Trace | None = None) -> tuple[Any, ...]:
+        try:
+            plan = body.plan(len(block.inputs), trace is not None)
+            return tuple(plan.run(inputs, trace and trace.inside(frame)))
+        except NodeError as error:
+            error.add_scope(frame)
+            raise
+
+    return call
+
+
+def bind_schema_body(
+    node: NodeProto,
+    operator: Operator,
+    opset: int,
+    captured: Sequence[str],
+    resolve: Callable[[FunctionProto], Block],
+) -> Run:
+    """The function that runs a node through its schema's body, which may depend on input types."""
+    own = len(node.input)
+    plans: dict[tuple[Type, ...], tuple[Plan, int, list[str]]] = {}
+
+    def prepare(types: tuple[Type, ...]) -> tuple[Plan, int, list[str]]:
+        call = copy_of(node)
+        for position, type in enumerate(types):
+            if type is UNKNOWN:
+                call.input[position] = ""
+        function = schema_body(operator, call, types, opset)
+        if function is None:
+            raise ValueError(f"{operator} is not defined for these inputs and attributes")
+        block = resolve(function)
+        outputs = [
+            name if wanted else "" for name, wanted in zip(block.outputs, node.output, strict=False)
+        ]
+        plan = Plan(block, [*block.inputs, *block.captured], outputs, {})
+        return plan, len(block.inputs), list(block.captured)
+
+    def run_body(*values: Any) -> tuple[Any, ...]:
+        types = tuple(UNKNOWN if value is None else type_of(value) for value in values[:own])
+        try:
+            prepared = plans.get(types)
+            if prepared is None:
+                if len(plans) >= 16:  # Ever-changing shapes must not fill the memory.
+                    plans.clear()
+                prepared = plans[types] = prepare(types)
+            plan, count, free = prepared
+            outer = dict(zip(captured, values[own:], strict=True))
+            inputs = [*values[:own], *[None] * count][:count]
+            return tuple(plan.run([*inputs, *(outer[name] for name in free)]))
+        except NodeError as error:
+            error.add_scope(f"the definition of {describe_node(node)}")
+            raise
+
+    return run_body

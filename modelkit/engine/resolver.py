@@ -1,0 +1,272 @@
+"""Turn graphs and functions into blocks of steps, finding at load all that cannot be run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from modelkit.engine import binding
+from modelkit.engine.nested import bind_call, bind_schema_body, bind_subgraphs
+from modelkit.engine.registry import Constants, Run, find_kernel
+from modelkit.engine.steps import Block, Step
+from modelkit.errors import CheckError, RunError, printable
+from modelkit.protos.functions import FunctionKey, bind_attributes, function_table, has_body
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.schemas import (
+    NEWEST_OPSETS,
+    RANDOM_OPERATORS,
+    canonical_domain,
+    explain_missing,
+    find_operator,
+    opsets_of,
+)
+from modelkit.protos.walk import Body, find_cycle, topological_order
+from modelkit.protos.weights import Weights
+
+UserKernels = Mapping[tuple[str, str], Run]
+
+_IMPURE = RANDOM_OPERATORS | {"Dropout"}
+_Opsets = Mapping[str, int]
+
+
+class _Unsupported(Exception):
+    """Says why an operator cannot be run."""
+
+
+class Resolver:
+    """Resolves the nodes of one model.
+
+    A node runs on the first of these that exists: the user's kernel, a local function, our
+    kernel, the function body of its schema.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        functions: Iterable[FunctionProto] = (),
+        kernels: UserKernels | None = None,
+        max_trips: int | None = None,
+    ) -> None:
+        try:
+            self._functions = function_table(functions)
+        except CheckError as error:
+            raise RunError(str(error)) from None
+        self._weights = weights
+        self._kernels = _checked_kernels(kernels or {})
+        self._max_trips = max_trips
+        self._calls: dict[tuple[FunctionKey, tuple[bytes, ...]], Block] = {}
+        self._unsupported: dict[str, str] = {}
+
+    def resolve(self, body: Body, opsets: _Opsets) -> Block:
+        """The block for a graph or function. Names that it does not define are its `captured`."""
+        try:
+            block = self._block(body, opsets)
+        except RecursionError:
+            raise RunError("the model's functions and subgraphs are nested too deeply") from None
+        self._refuse_unsupported()
+        return block
+
+    def resolve_node(self, node: NodeProto, opsets: _Opsets) -> Step:
+        """The step for a node that stands alone."""
+        readers: dict[str, NodeProto | None] = {}
+        step = self._step(node, opsets, readers)
+        self._refuse_unsupported()
+        refuse_undefined(readers, describe_node(node))
+        return step
+
+    def _refuse_unsupported(self) -> None:
+        if self._unsupported:
+            lines = [f"  {name}: {why}" for name, why in sorted(self._unsupported.items())]
+            lines = ["the engine cannot run these operators:", *lines]
+            lines.append("Supply your own with kernels={(domain, op_type): function}.")
+            raise RunError("\n".join(map(printable, lines)))
+
+    def _block(self, body: Body, opsets: _Opsets) -> Block:
+        initializers = {}
+        if isinstance(body, GraphProto):
+            inputs = tuple(value.name for value in body.input)
+            outputs = tuple(value.name for value in body.output)
+            tensors: list[tuple[str, Any]] = [(t.name, t) for t in body.initializer]
+            tensors += ((t.values.name, t) for t in body.sparse_initializer)
+            for name, tensor in tensors:
+                initializers[name] = cache(partial(binding.read_constant, tensor, self._weights))
+        else:
+            inputs, outputs = tuple(body.input), tuple(body.output)
+            opsets = {**opsets, **opsets_of(body.opset_import)}
+        readers: dict[str, NodeProto | None] = {}
+        steps = [self._step(node, opsets, readers) for node in body.node]
+        given = {"", *inputs, *initializers}
+        producers = _producers(steps, given)
+        captured: dict[str, NodeProto | None] = {}
+        for step in steps:
+            for name in step.inputs:
+                if name not in producers and name not in given:
+                    captured.setdefault(name, readers.get(name, step.node))
+        for name in outputs:
+            if name not in producers and name not in given:
+                captured.setdefault(name, None)
+        return Block(inputs, outputs, _in_order(steps, producers), initializers, captured, opsets)
+
+    def _step(self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]) -> Step:
+        try:
+            return self._resolve_node(node, opsets, readers)
+        except _Unsupported as reason:
+            name = ".".join(filter(None, (node.domain, node.op_type)))
+            self._unsupported.setdefault(name, str(reason))
+            return Step(node, tuple(node.input), tuple(node.output), NotImplemented)
+        except ValueError as error:
+            raise RunError(f"{describe_node(node)} is not valid: {printable(str(error))}") from None
+
+    def _resolve_node(
+        self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]
+    ) -> Step:
+        domain, name = canonical_domain(node.domain), node.op_type
+        inputs, outputs = tuple(node.input), _without_omitted(tuple(node.output))
+        user = self._kernels.get((domain, name))
+        if user is None and (domain, name, node.overload) in self._functions:
+            return self._call(node, (domain, name, node.overload), opsets, inputs, outputs)
+
+        attributes = binding.given_attributes(node)
+        graphs = {
+            key: (attribute.g, self._block(attribute.g, opsets))
+            for key, attribute in attributes.items()
+            if attribute.type == AttributeProto.GRAPH
+        }
+        inner = {k: reader for _, block in graphs.values() for k, reader in block.captured.items()}
+        readers.update(inner)
+        captured = tuple(inner)
+
+        opset = opsets.get(domain, 0)
+        operator = find_operator(domain, name, opset)
+        kernel = None if user else find_kernel(domain, name, opset)
+        if user is None:
+            _check_opset(domain, opsets)
+            if operator is None and (kernel is None or domain in NEWEST_OPSETS):
+                is_standard = domain in NEWEST_OPSETS
+                raise _Unsupported(
+                    explain_missing(domain, name, opset) if is_standard else "it has no kernel"
+                )
+            if kernel is None and operator is not None and not has_body(operator):
+                raise _Unsupported("it has no kernel")
+            if operator is not None:
+                binding.check_against_schema(operator, inputs, len(outputs), attributes)
+            if kernel is not None:
+                binding.check_against_kernel(kernel, operator, attributes)
+
+        def bind(constants: Constants) -> Run:
+            if user is None and kernel is None:
+                assert operator is not None
+                return bind_schema_body(node, operator, opset, captured, self._schema_block)
+            values = {
+                key: binding.decode(attribute, self._weights)
+                for key, attribute in attributes.items()
+                if key not in graphs
+            }
+            if kernel is not None:
+                run = binding.bind_kernel(kernel, operator, values, len(outputs), opset, constants)
+            elif user is not None:
+                run = binding.bind_user_kernel(user, operator, values, len(outputs))
+            if graphs:
+                return bind_subgraphs(run, node, graphs, captured, constants, self._max_trips)
+            return run
+
+        return Step(
+            node,
+            inputs + captured,
+            outputs,
+            bind,
+            operator=None if user else operator,
+            builtin=kernel is not None,
+            pure=user is None and not graphs and name not in _IMPURE,
+            fresh=kernel is not None and kernel.fresh,
+            nested=bool(graphs and (user or kernel)),
+        )
+
+    def _call(
+        self,
+        node: NodeProto,
+        key: FunctionKey,
+        opsets: _Opsets,
+        inputs: tuple[str, ...],
+        outputs: tuple[str, ...],
+    ) -> Step:
+        function = self._functions[key]
+        for given, formal, noun in (
+            (inputs, function.input, "in"),
+            (outputs, function.output, "out"),
+        ):
+            if len(given) > len(formal):
+                raise ValueError(f"the function has {len(formal)} {noun}puts, not {len(given)}")
+        signature = key, tuple(attribute.SerializeToString() for attribute in node.attribute)
+        if signature not in self._calls:
+            self._calls[signature] = self._block(bind_attributes(function, node.attribute), opsets)
+            refuse_undefined(
+                self._calls[signature].captured, f"function {printable(function.name)}"
+            )
+        bind = partial(bind_call, node, self._calls[signature])
+        return Step(node, inputs, outputs, bind, nested=True)
+
+    def _schema_block(self, function: FunctionProto) -> Block:
+        resolver = Resolver(self._weights, self._functions.values(), self._kernels, self._max_trips)
+        block = resolver.resolve(function, {})
+        # Some bodies use operators on more types than their schemas list.
+        return block._replace(steps=[step._replace(operator=None) for step in block.steps])
+
+
+def refuse_undefined(captured: Mapping[str, NodeProto | None], where: str) -> None:
+    """A main graph or a function has no outer scope to capture from."""
+    lines = [
+        f"{describe_node(reader)} reads '{name}'" if reader else f"'{name}' is an output"
+        for name, reader in captured.items()
+    ]
+    if lines:
+        raise RunError(printable(f"{where} uses undefined values: {'; '.join(lines[:20])}"))
+
+
+def _check_opset(domain: str, opsets: _Opsets) -> None:
+    label = domain or "ai.onnx"
+    if domain not in opsets:
+        raise _Unsupported(f"the model imports no opset of {label}")
+    if opsets[domain] > NEWEST_OPSETS.get(domain, opsets[domain]):
+        raise _Unsupported(
+            f"onnx {onnx.__version__} knows {label} up to opset {NEWEST_OPSETS[domain]}, "
+            f"not {opsets[domain]}"
+        )
+
+
+def _checked_kernels(kernels: UserKernels) -> dict[tuple[str, str], Run]:
+    for key, function in kernels.items():
+        if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
+            raise RunError(
+                f"kernels maps (domain, op_type) to a function, not {key!r} to {function!r}"
+            )
+    return {(canonical_domain(domain), name): run for (domain, name), run in kernels.items()}
+
+
+def _without_omitted(names: tuple[str, ...]) -> tuple[str, ...]:
+    while names and not names[-1]:
+        names = names[:-1]
+    return names
+
+
+def _producers(steps: list[Step], given: set[str]) -> dict[str, int]:
+    producers: dict[str, int] = {}
+    for position, step in enumerate(steps):
+        for name in filter(None, step.outputs):
+            if name in producers or name in given:
+                raise RunError(f"{describe_node(step.node)} defines '{printable(name)}' again")
+            producers[name] = position
+    return producers
+
+
+def _in_order(steps: list[Step], producers: Mapping[str, int]) -> list[Step]:
+    needs = [[producers[name] for name in step.inputs if name in producers] for step in steps]
+    order = topological_order(needs)
+    if len(order) < len(steps):
+        cycle = " -> ".join(describe_node(steps[i].node) for i in find_cycle(needs, order)[:8])
+        raise RunError(f"the graph has a cycle: {cycle}")
+    return [steps[position] for position in order]

@@ -1,0 +1,148 @@
+"""Run a model, or a single node."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from modelkit.engine.feeds import checked_feeds
+from modelkit.engine.folding import bind
+from modelkit.engine.plan import Plan, needed_steps
+from modelkit.engine.resolver import Resolver, UserKernels, refuse_undefined
+from modelkit.engine.steps import run_checked
+from modelkit.engine.values import as_value, frozen, owned
+from modelkit.engine.watch import Trace, Watch, WatchStopped
+from modelkit.errors import RunError, did_you_mean, printable
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.schemas import canonical_domain, opsets_of
+from modelkit.protos.types import OptionalType, TensorType, Type, from_proto
+from modelkit.protos.weights import Bundle
+
+_PLANS_KEPT = 8
+
+
+class Session:
+    """A model, ready to run any number of times and from several threads at once.
+
+    `kernels` maps `(domain, op_type)` to a function that takes a node's inputs by position and
+    its attributes by keyword. A Loop that goes past `max_trips` is a `RunError`.
+    """
+
+    def __init__(
+        self, bundle: Bundle, *, kernels: UserKernels | None = None, max_trips: int | None = None
+    ) -> None:
+        model = bundle.proto
+        # Before IR version 3 there were no imports, and only opset 1.
+        opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
+        resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
+        self._block = block = resolver.resolve(model.graph, opsets)
+        refuse_undefined(block.captured, "the graph")
+        self._types = {value.name: from_proto(value.type) for value in model.graph.input}
+        self._untyped = [name for name, type in self._types.items() if not _has_element(type)]
+        self._names = {*block.inputs, *block.initializers}
+        self._names.update(name for step in block.steps for name in step.outputs if name)
+        self._plans: dict[object, Plan] = {}
+        self._planning = threading.Lock()
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        *,
+        watch: Watch | None = None,
+    ) -> list[Any]:
+        """The values of `output_names`, which may be any in the main graph, or of all outputs.
+
+        `watch` is called with a `NodeEvent` after each node, in subgraphs and functions too.
+        """
+        if not isinstance(feeds, Mapping):
+            raise RunError(
+                f"feeds are a dict from input names to values, not {type(feeds).__name__}"
+            )
+        if isinstance(output_names, str):
+            raise RunError(f"the outputs are a list of names; write [{output_names!r}]")
+        outputs = None if output_names is None else tuple(output_names)
+        _refuse_unknown(feeds, self._types, "input")
+        _refuse_unknown(outputs or (), self._names, "value")
+        values = checked_feeds(feeds, self._types)
+        fed = tuple(name for name in self._types if name in values)
+        try:
+            with np.errstate(all="ignore"):
+                plan = self._plan(outputs, fed, values, literal=watch is not None)
+                trace = None if watch is None else Trace(watch)
+                return _handed_over(plan.run([values[name] for name in fed], trace))
+        except WatchStopped as stopped:
+            error = stopped.error
+        raise error
+
+    def _plan(
+        self,
+        outputs: tuple[str, ...] | None,
+        fed: tuple[str, ...],
+        values: Mapping[str, Any],
+        *,
+        literal: bool,
+    ) -> Plan:
+        """A default that is not overridden is a constant, so a plan depends on what is fed."""
+        dtypes = tuple(getattr(values.get(name), "dtype", None) for name in self._untyped)
+        key = outputs, fed, dtypes, literal
+        with self._planning:
+            plan = self._plans.pop(key, None)
+            if plan is None:
+                self._refuse_missing(outputs, set(fed))
+                wanted = self._block.outputs if outputs is None else outputs
+                plan = Plan(self._block, fed, wanted, {}, literal=literal)
+            self._plans[key] = plan
+            if len(self._plans) > _PLANS_KEPT:
+                del self._plans[next(iter(self._plans))]
+        return plan
+
+    def _refuse_missing(self, outputs: tuple[str, ...] | None, fed: set[str]) -> None:
+        block = self._block
+        needed = self._names if outputs is None else needed_steps(block.steps, outputs)[1]
+        missing = [
+            f"'{name}' ({type})"
+            for name, type in self._types.items()
+            if name in needed
+            and name not in fed
+            and name not in block.initializers
+            and not isinstance(type, OptionalType)
+        ]
+        if missing:
+            noun = "inputs" if len(missing) > 1 else "input"
+            raise RunError(printable(f"missing {noun} {', '.join(missing)}"))
+
+
+def run_node(node: NodeProto, inputs: Sequence[Any], opsets: Mapping[str, int]) -> list[Any]:
+    """One value for each of a node's outputs, from one for each input. None is an omitted one."""
+    opsets = {canonical_domain(domain): version for domain, version in opsets.items()}
+    if len(inputs) != len(node.input):
+        raise RunError(f"{describe_node(node)} has {len(node.input)} inputs, not {len(inputs)}")
+    step = Resolver({}).resolve_node(node, opsets)
+    values = [frozen(as_value(value)) for value in inputs]
+    with np.errstate(all="ignore"):
+        results = _handed_over(run_checked(step, bind(step, {}), values))
+    return results + [None] * (len(node.output) - len(results))
+
+
+def _handed_over(results: Iterable[Any]) -> list[Any]:
+    seen: set[int] = set()
+    try:
+        return [owned(value, seen) for value in results]
+    except MemoryError as error:
+        raise RunError(f"an output is too large for memory. {error}") from None
+
+
+def _has_element(type: Type) -> bool:
+    return isinstance(type, TensorType) and type.element != 0
+
+
+def _refuse_unknown(names: Iterable[str], known: Collection[str], noun: str) -> None:
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(str(name), known)
+            raise RunError(f"the model has no {noun} '{printable(str(name))}'{hint}")

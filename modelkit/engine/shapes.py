@@ -1,0 +1,65 @@
+"""Checks of axes and sizes that kernels of every family share."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelkit.protos.elements import Array
+
+MEMORY_BYTES = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
+)
+"""No one array may be larger. The system might grant it, then kill the process that fills it."""
+
+
+def check_size(shape: Sequence[int], dtype: Any) -> None:
+    """Refuse a shape that is negative, or too large for this machine's memory."""
+    sizes = [int(size) for size in shape]
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"the shape {sizes} has a negative size")
+    needed = math.prod(sizes) * np.dtype(dtype).itemsize
+    if needed > MEMORY_BYTES:
+        raise ValueError(
+            f"a tensor of shape {sizes} is too large for memory: it takes {needed / 2**30:,.0f} GiB"
+        )
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """Distinct axes, counted from the front."""
+    normal = tuple([normal_axis(axis, rank) for axis in axes])
+    if len(set(normal)) < len(normal):
+        raise ValueError(f"the axes {list(normal)} repeat")
+    return normal
+
+
+def as_ints(values: Array | Sequence[int]) -> list[int]:
+    """A list of sizes, axes or the like, whether it came as an input or as an attribute."""
+    if not isinstance(values, np.ndarray):
+        return list(values)
+    if values.ndim > 1:
+        raise ValueError(f"expected a list of integers, not a tensor of rank {values.ndim}")
+    return values.tolist() if values.ndim else [values.item()]
+
+
+def as_scalar(value: Array, name: str) -> Any:
+    """The one element of a tensor, as a Python value."""
+    if value.size != 1:
+        raise ValueError(f"{name} must have one element, not {value.size}")
+    return value.item()
+
+
+def as_matrix(x: Array, axis: int) -> Array:
+    """`x` with the axes before `axis` as rows, and the rest as columns."""
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))

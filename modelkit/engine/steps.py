@@ -1,0 +1,129 @@
+"""A step is a node resolved to the code that runs it. A block is a graph or function of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from modelkit.engine.registry import Constants, Run
+from modelkit.engine.values import as_value
+from modelkit.errors import ModelkitError, RunError, printable
+from modelkit.protos.elements import element_code, element_name
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.schemas import Operator
+from modelkit.protos.types import UNKNOWN, Type, type_of
+
+
+class Step(NamedTuple):
+    node: NodeProto
+    inputs: tuple[str, ...]
+    """The node's own inputs, then what its subgraphs capture. An omitted one is `""`."""
+    outputs: tuple[str, ...]
+    bind: Callable[[Constants], Run]
+    """Makes the function that runs the step, given the inputs that are constant."""
+    operator: Operator | None = None
+    """The schema that the inputs must fit."""
+    builtin: bool = False
+    """Whether this is one of our kernels, which a plan may fuse with its neighbours."""
+    pure: bool = False
+    """Whether the same inputs always give the same outputs, so that the step may be folded."""
+    fresh: bool = False
+    nested: bool = False
+    """Whether the step runs other nodes, and so takes the keyword `trace`."""
+
+
+class Block(NamedTuple):
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: list[Step]
+    """In an order in which they can run."""
+    initializers: Mapping[str, Callable[[], Any]]
+    """Each is read when a plan first needs it."""
+    captured: Mapping[str, NodeProto | None]
+    """The names that come from outer scopes, each with a node that reads it."""
+    opsets: Mapping[str, int]
+
+
+class NodeError(RunError):
+    """A failure that already names its node. Each enclosing scope adds a line to it."""
+
+    def add_scope(self, scope: object) -> None:
+        self.args = (f"{self}\n  in {scope}",)
+
+
+class TripLimitError(NodeError):
+    """A Loop went past `max_trips`."""
+
+
+def failure(step: Step, inputs: Sequence[Any], error: Exception) -> NodeError:
+    """The error for a step that raised: the node, the cause and the input types."""
+    if isinstance(error, NodeError):
+        return error
+    if isinstance(error, MemoryError):
+        cause = f"its result is too large for memory. {error}"
+    elif isinstance(error, RecursionError):
+        cause = "functions and subgraphs are nested too deeply"
+    elif isinstance(error, ValueError | IndexError | ModelkitError):
+        cause = str(error)
+    else:
+        cause = f"{type(error).__name__}: {error}"
+    lines = [f"{describe_node(step.node)} failed: {cause.strip()}"]
+    lines += (
+        f"  {name}: {describe_value(value)}"
+        for name, value in zip(step.inputs, inputs, strict=False)
+        if name
+    )
+    described = NodeError("\n".join(map(printable, lines)))
+    described.__cause__ = error
+    return described
+
+
+def describe_value(value: Any) -> Type:
+    try:
+        return type_of(value)
+    except ModelkitError:
+        return UNKNOWN
+
+
+def as_outputs(step: Step, result: Any) -> list[Any]:
+    """What a step returned, as one value for each of its outputs."""
+    results = result if isinstance(result, tuple) else (result,)
+    if len(results) < len(step.outputs):
+        raise ValueError(f"it has {len(step.outputs)} outputs, but {len(results)} were computed")
+    return [as_value(value) for value in results[: len(step.outputs)]]
+
+
+def run_checked(step: Step, run: Run, inputs: Sequence[Any]) -> list[Any]:
+    """Run a step, first making sure that its inputs have types that its schema allows."""
+    try:
+        if step.operator is not None:
+            _check_types(step.operator, inputs[: len(step.node.input)])
+        return as_outputs(step, run(*inputs))
+    except Exception as error:
+        described = failure(step, inputs, error)
+        raise described from described.__cause__
+
+
+def _check_types(operator: Operator, inputs: Sequence[Any]) -> None:
+    """NumPy would promote where ONNX refuses, and give a result of the wrong type."""
+    bound: dict[str, np.dtype[Any]] = {}
+    for position, value in enumerate(inputs):
+        if not isinstance(value, np.ndarray):
+            continue
+        formal = operator.input_at(position)
+        name, spellings = _spellings(value.dtype)
+        if formal.allowed.isdisjoint(spellings):
+            raise ValueError(f"{operator} does not take a {name} tensor as {formal.name}")
+        if formal.homogeneous and bound.setdefault(formal.variable, value.dtype) != value.dtype:
+            other = _spellings(bound[formal.variable])[0]
+            raise ValueError(f"its inputs must have one element type, not {other} and {name}")
+
+
+@cache
+def _spellings(dtype: np.dtype[Any]) -> tuple[str, tuple[str, ...]]:
+    name = element_name(element_code(dtype))
+    return name, (f"tensor({name})", f"optional(tensor({name}))")

@@ -1,0 +1,94 @@
+"""One-node models, run on the engine and on onnxruntime.
+
+In each helper, `inputs` are arrays (None omits one), `outputs` is how many the node has, and
+`constant` lists the positions of the inputs that are initializers, not feeds. An attribute that
+is None is left out.
+"""
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from modelkit.engine.session import Session
+from modelkit.protos.elements import kind_of
+from modelkit.protos.nodes import node
+from modelkit.protos.tensors import from_array
+from modelkit.protos.types import type_of
+from modelkit.protos.walk import copy_of
+from modelkit.protos.weights import to_bundle
+
+
+def node_model(op_type, opset, inputs, *, outputs=1, domain="", constant=(), **attributes):
+    """A model of one node, and its feeds. `opset` is that of `domain`."""
+    names = ["" if value is None else f"in{i}" for i, value in enumerate(inputs)]
+    given = {i: value for i, value in enumerate(inputs) if value is not None}
+    feeds = {names[i]: value for i, value in given.items() if i not in constant}
+    results = [f"out{i}" for i in range(outputs)]
+    graph = helper.make_graph(
+        [node(op_type, names, results, domain=domain, **attributes)],
+        op_type,
+        [helper.make_value_info(name, type_of(value).proto) for name, value in feeds.items()],
+        [onnx.ValueInfoProto(name=name) for name in results],
+        [from_array(value, names[i]) for i, value in given.items() if i in constant],
+    )
+    imports = [helper.make_opsetid(*entry) for entry in {"": 21, domain: opset}.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10), feeds
+
+
+def session(model, **options):
+    """A session for a proto, or for a model in ONNX text."""
+    proto = onnx.parser.parse_model(model) if isinstance(model, str) else copy_of(model)
+    return Session(to_bundle(proto), **options)
+
+
+def run_ours(model, feeds):
+    """The outputs of a second run, since the first takes a more careful path. The two must agree."""
+    prepared = session(model)
+    first, second = prepared.run(None, feeds), prepared.run(None, feeds)
+    assert list(map(type_of, first)) == list(map(type_of, second))
+    return second
+
+
+def run_onnxruntime(model, feeds):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def run_op(op_type, opset, inputs, **options):
+    """The list of outputs of one node on the engine."""
+    return run_ours(*node_model(op_type, opset, inputs, **options))
+
+
+def assert_same(actual, expected, *, rtol=1e-5, atol=1e-6):
+    """Equal in shape, dtype and values (floats to a tolerance), through lists and dicts."""
+    if isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_same(ours, theirs, rtol=rtol, atol=atol)
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        ours, theirs = [actual[key] for key in expected], list(expected.values())
+        np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
+    elif expected is None:
+        assert actual is None
+    else:
+        assert isinstance(actual, np.ndarray)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if kind_of(expected.dtype) == "f":
+            ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
+            np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+def assert_matches_onnxruntime(op_type, opset, inputs, *, rtol=1e-5, atol=1e-6, **options):
+    """Run one node on both and compare. Returns our outputs."""
+    model, feeds = node_model(op_type, opset, inputs, **options)
+    ours = run_ours(model, feeds)
+    assert_same(ours, run_onnxruntime(model, feeds), rtol=rtol, atol=atol)
+    return ours
