@@ -1,0 +1,171 @@
+"""One call of an operator, as the rules of inference see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeGuard
+
+from onnx import AttributeProto
+
+from modelkit.errors import printable
+from modelkit.infer.facts import MAX_KNOWN, Conflict, Fact
+from modelkit.infer.shapes import broadcast_size, clash
+from modelkit.protos.attributes import attribute_value
+from modelkit.protos.schemas import Operator
+from modelkit.protos.types import Shape, Size, TensorType, Type, has_kind
+
+
+class Call:
+    """A call whose counts, attribute kinds and element types fit the schema."""
+
+    __slots__ = ("attributes", "inputs", "operator", "results")
+
+    def __init__(
+        self,
+        operator: Operator,
+        inputs: tuple[Fact | None, ...],
+        attributes: Mapping[str, AttributeProto],
+        results: tuple[Type, ...],
+    ) -> None:
+        self.operator = operator
+        self.inputs = inputs
+        self.attributes = attributes
+        self.results = results
+        """The output types as far as the schema gives them, without shapes."""
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def type(self, position: int) -> Type:
+        fact = self.inputs[position]
+        assert fact is not None
+        return fact.type
+
+    def shape(self, position: int) -> Shape | None:
+        """The shape of an input, or None if it is omitted or of unknown rank."""
+        fact = self.inputs[position] if position < len(self.inputs) else None
+        return fact.type.shape if fact and isinstance(fact.type, TensorType) else None
+
+    def values(self, position: int) -> tuple[Any, ...] | None:
+        fact = self.inputs[position] if position < len(self.inputs) else None
+        return fact.values if fact else None
+
+    def elements(self, position: int) -> tuple[Any, ...] | None:
+        """The values of a small input, with None for each that is not known."""
+        values = self.values(position)
+        count = small_count(self.shape(position))
+        return (None,) * count if values is None and count is not None else values
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute's value, else the schema's default, else `default`."""
+        spec = self.operator.attributes.get(name)
+        proto = self.attributes.get(name) or (spec.default if spec else None)
+        return default if proto is None else attribute_value(proto)
+
+    def argument(self, name: str, default: Any = None) -> tuple[Any, ...] | None:
+        """A list that is an attribute at some opsets and an input at others.
+
+        It is `default` when absent, and None when even its length is unknown.
+        """
+        if name in self.attributes:
+            value = self.attribute(name)
+            return tuple(value) if isinstance(value, list) else (value,)
+        for position, parameter in enumerate(self.operator.inputs):
+            if parameter.name == name and self.has(position):
+                return self.elements(position)
+        return default  # type: ignore[no-any-return]
+
+    def axis(self, axis: int, rank: int) -> int:
+        """An axis counted from the front."""
+        if not -rank <= axis < rank:
+            valid = f"the axes are {-rank} to {rank - 1}" if rank else "a scalar has no axes"
+            self.fail(f"cannot use axis {axis} with {self.type(0)}: {valid}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int) -> list[int]:
+        counted = [self.axis(axis, rank) for axis in axes]
+        if len(set(counted)) < len(counted):
+            self.fail(f"cannot use the axes {spell(axes)} with {self.type(0)}: one is repeated")
+        return counted
+
+    def need_rank(self, position: int, *ranks: int) -> None:
+        shape = self.shape(position)
+        if shape is not None and len(shape) not in ranks:
+            name = self.operator.input_at(position).name
+            self.fail(f"needs {name} to have rank {ranks[0]}, not to be {self.type(position)}")
+
+    def broadcast(self, a: Shape | None, b: Shape | None) -> Shape | None:
+        if a is None or b is None:
+            return None
+        if len(a) < len(b):
+            a = (1,) * (len(b) - len(a)) + a
+        extra = len(a) - len(b)
+        if a[extra:] == b:
+            return a
+        for m, n in zip(a[extra:], b, strict=True):
+            if clash(m, n) and 1 not in (m, n):
+                operands = " with ".join(str(fact.type) for fact in self.inputs if fact)
+                self.fail(f"cannot broadcast {operands}: {m} is not {n}, and neither is 1")
+        return a[:extra] + tuple(map(broadcast_size, a[extra:], b))
+
+    def result(
+        self,
+        shape: Sequence[Size] | None,
+        values: Sequence[Any] | None = None,
+        *,
+        output: int = 0,
+        element: int = 0,
+    ) -> Fact:
+        """A tensor output. Its element type is the schema's, unless one is given."""
+        if not element and isinstance(implied := self.results[output], TensorType):
+            element = implied.element
+        type = TensorType(element, None if shape is None else tuple(shape))
+        if values is None or len(values) != small_count(type.shape):
+            return Fact(type)
+        if None in values and (values.count(None) == len(values) or not has_kind(type, "biu")):
+            return Fact(type)
+        return Fact(type, tuple(values))
+
+    def fail(self, message: str) -> NoReturn:
+        raise Conflict(f"{self.operator.name} {message}")
+
+
+Rule = Callable[[Call], Fact | list[Fact]]
+
+RULES: dict[tuple[str, str], Rule] = {}
+"""Our own rules, by domain and operator. One rule serves every version."""
+
+
+def rule(names: str, domain: str = "") -> Callable[[Rule], Rule]:
+    """Make a function the rule for the operators that `names` lists."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update({(domain, name): function for name in names.split()})
+        return function
+
+    return register
+
+
+def small_count(shape: Shape | None) -> int | None:
+    """The number of elements, if it is known and small enough for values to be followed."""
+    if shape is None or len(shape) > 8:
+        return None
+    count = 1
+    for size in shape:
+        if not isinstance(size, int) or not 0 <= size <= MAX_KNOWN:
+            return None
+        count *= size
+    return count if count <= MAX_KNOWN else None
+
+
+def all_numbers(values: Sequence[Any] | None) -> TypeGuard[Sequence[Any]]:
+    return values is not None and not any(v is None or isinstance(v, str) for v in values)
+
+
+def unknown_sizes(shape: Sequence[Any] | None) -> Shape | None:
+    """A shape of which only the rank is kept."""
+    return None if shape is None else (None,) * len(shape)
+
+
+def spell(sizes: Sequence[Any]) -> str:
+    return printable(f"[{','.join('?' if size is None else str(size) for size in sizes)}]")

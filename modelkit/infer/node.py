@@ -1,0 +1,85 @@
+"""Inference for one call of a standard operator that has no subgraph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from onnx import AttributeProto
+
+from modelkit.infer import rules  # noqa: F401  (importing them fills RULES)
+from modelkit.infer.call import RULES, Call
+from modelkit.infer.dims import Expression
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.shapes import sizes_in
+from modelkit.infer.signature import ANY_TENSOR, attribute_faults, bind_types
+from modelkit.infer.upstream import ask_onnx
+from modelkit.protos.schemas import Operator
+from modelkit.protos.types import UNKNOWN, TensorType
+
+_CACHED_BYTES = 2048
+"""A call whose attributes are larger is not remembered."""
+
+_Inputs = tuple[Fact | None, ...]
+
+
+def infer_call(
+    operator: Operator, inputs: _Inputs, attributes: tuple[bytes, ...], outputs: int
+) -> tuple[Fact, ...]:
+    """What is known of a call's outputs. Raises `Conflict` if the call cannot be right.
+
+    `attributes` are serialized `AttributeProto`s, and None is an omitted input.
+    """
+    if attributes and sum(map(len, attributes)) > _CACHED_BYTES:
+        return _infer(operator, inputs, _decode.__wrapped__(operator, attributes), outputs)
+    facts = _recall(operator, inputs, attributes, outputs)
+    if facts is None:
+        return _recall_spelt(operator, inputs, attributes, outputs, _spelling(inputs))
+    return facts
+
+
+@lru_cache(maxsize=4096)
+def _recall(
+    operator: Operator, inputs: _Inputs, attributes: tuple[bytes, ...], outputs: int
+) -> tuple[Fact, ...] | None:
+    if _spelling(inputs):
+        return None
+    return _infer(operator, inputs, _decode(operator, attributes), outputs)
+
+
+@lru_cache(maxsize=4096)
+def _recall_spelt(
+    operator: Operator, inputs: _Inputs, attributes: tuple[bytes, ...], outputs: int, _: object
+) -> tuple[Fact, ...]:
+    return _infer(operator, inputs, _decode(operator, attributes), outputs)
+
+
+def _spelling(inputs: _Inputs) -> tuple[bool, ...]:
+    """Tells the expression `2*S` from a model's name "2*S", which is equal to it as a key."""
+    found: tuple[bool, ...] = ()
+    for fact in inputs:
+        if fact is not None:
+            type, values = fact
+            sizes = type.shape or () if isinstance(type, TensorType) else tuple(sizes_in(type))
+            for size in sizes + values if values else sizes:
+                if isinstance(size, str) and not size.isidentifier():
+                    found += (isinstance(size, Expression),)
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _decode(operator: Operator, attributes: tuple[bytes, ...]) -> Mapping[str, AttributeProto]:
+    protos = [AttributeProto.FromString(data) for data in attributes]
+    for _, message in attribute_faults(operator, protos):
+        raise Conflict(message)
+    return {proto.name: proto for proto in protos}
+
+
+def _infer(
+    operator: Operator, inputs: _Inputs, attributes: Mapping[str, AttributeProto], outputs: int
+) -> tuple[Fact, ...]:
+    inputs, results = bind_types(operator, inputs, outputs)
+    call = Call(operator, inputs, attributes, results)
+    found = RULES.get((operator.domain, operator.name), ask_onnx)(call)
+    facts = [found] if isinstance(found, Fact) else found[:outputs]
+    return tuple([Fact(UNKNOWN) if fact.type == ANY_TENSOR else fact for fact in facts])

@@ -1,0 +1,212 @@
+"""Operators that give the same elements another shape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from modelkit.infer import dims
+from modelkit.infer.call import Call, all_numbers, rule, small_count, spell, unknown_sizes
+from modelkit.infer.facts import Fact
+from modelkit.infer.rules.elementwise import spread
+from modelkit.infer.shapes import clash
+from modelkit.protos.types import Shape, Size
+
+
+@rule("Reshape")
+def reshape(call: Call) -> Fact:
+    call.need_rank(1, 1)
+    old, target = call.shape(0), call.argument("shape")
+    if target is None:
+        return call.result(None)
+
+    def refuse(reason: str) -> None:
+        call.fail(f"cannot turn {call.type(0)} into {spell(target)}: {reason}")
+
+    copies_zero = not call.attribute("allowzero")
+    if target.count(-1) > 1:
+        refuse("only one size may be -1")
+    if any(isinstance(size, int) and size < -1 for size in target):
+        refuse("a size is negative")
+    if copies_zero and old is not None and 0 in target[len(old) :]:
+        refuse("a 0 copies the input's size, and there is no such axis")
+    if not copies_zero and 0 in target and -1 in target:
+        refuse("-1 could be anything beside a size of 0")
+    new = [_reshaped_size(size, axis, old, copies_zero) for axis, size in enumerate(target)]
+    # Copied axes cancel, even those whose size is unknown.
+    copied = [copies_zero and size == 0 for size in target]
+    rest = [size for size, is_copy in zip(new, copied, strict=True) if not is_copy]
+    if old is not None:
+        have = dims.product(size for axis, size in enumerate(old) if not any(copied[axis:][:1]))
+        if -1 in target:
+            rest.remove(None)
+            if fault := _misfit(dims.product(old), new, target.index(-1)):
+                refuse(fault)
+            new[target.index(-1)] = dims.floor_divide(have, dims.product(rest))
+        elif None not in new:
+            if clash(dims.product(old), dims.product(new)) or _scaled(old, new):
+                refuse(f"{dims.product(old)} elements do not make {dims.product(new)}")
+        elif new.count(None) == 1:
+            others = dims.product(size for size in new if size is not None)
+            if dims.at_most(1, others):
+                new[new.index(None)] = dims.floor_divide(dims.product(old), others)
+    return call.result(new, call.values(0))
+
+
+def _reshaped_size(size: Size, axis: int, old: Shape | None, copies_zero: bool) -> Size:
+    """What one entry of a target means. A computed one may turn out to be -1 or 0."""
+    if size == 0 and copies_zero:
+        return None if old is None else old[axis]
+    if not isinstance(size, str):
+        return None if size == -1 else size
+    if dims.at_most(int(copies_zero), size):
+        return size
+    if old is None:
+        return None
+    rest: Size = size
+    for own in old:  # An input's size is not negative, however it is spelt.
+        if isinstance(own, str):
+            rest = dims.exact_quotient(rest, own) or rest
+    if not dims.at_most(0, rest):
+        return None
+    if not copies_zero or axis >= len(old):
+        return size
+    # If the size can be 0 only when the input is empty, it is taken at its word.
+    return size if _vanishes_only_with(rest, old) else None
+
+
+def _vanishes_only_with(size: Size, shape: Shape) -> bool:
+    count = dims.product(own for own in shape if own is not None)
+    return (
+        dims.at_most(1, size)
+        or dims.exact_quotient(dims.multiply(count, _coefficient(size)), size) is not None
+        or any(dims.at_most(dims.minimum(own, 1), size) for own in shape if isinstance(own, str))
+    )
+
+
+def _coefficient(size: Size) -> Size:
+    return dims.substitute(size, dict.fromkeys(dims.names_in(size), 1)) or 1
+
+
+def _misfit(count: Size, new: list[Size], free: int) -> str:
+    others = dims.product(new[:free] + new[free + 1 :])
+    if isinstance(count, int) and isinstance(others, int) and others and count % others:
+        return f"{count} elements do not divide by {others}"
+    return ""
+
+
+def _scaled(old: Shape, new: list[Size]) -> bool:
+    """Whether the counts differ by a constant factor, so that only an empty tensor would fit."""
+    have, want = (dims.product(s for s in shape if isinstance(s, int)) for shape in (old, new))
+    named = [dims.product(s for s in shape if not isinstance(s, int)) for shape in (old, new)]
+    return named[0] is not None and named[0] == named[1] and have != want and 0 not in (have, want)
+
+
+@rule("Flatten")
+def flatten(call: Call) -> Fact:
+    shape, axis = call.shape(0), call.attribute("axis")
+    if shape is None:
+        return call.result((1 if axis == 0 else None, None))
+    if axis != len(shape):
+        axis = call.axis(axis, len(shape))
+    return call.result((dims.product(shape[:axis]), dims.product(shape[axis:])), call.values(0))
+
+
+@rule("Squeeze")
+def squeeze(call: Call) -> Fact:
+    shape, axes = call.shape(0), call.argument("axes", "all")
+    if shape is None or axes is None:
+        return call.result(None)
+    if isinstance(axes, str):
+        if not all(size == 1 or dims.differ(size, 1) for size in shape):
+            return call.result(None)
+        return call.result([size for size in shape if size != 1], call.values(0))
+    if not all_numbers(axes):
+        return call.result(unknown_sizes(shape[len(axes) :]))
+    if not axes and not all(dims.differ(size, 1) for size in shape):
+        return call.result(None)  # Runtimes disagree on whether no axes means all of them.
+    dropped = {call.axis(axis, len(shape)) for axis in axes}
+    for axis in dropped:
+        if clash(shape[axis], 1):
+            call.fail(f"cannot remove axis {axis} of {call.type(0)}: {shape[axis]} is not 1")
+    return call.result([n for axis, n in enumerate(shape) if axis not in dropped], call.values(0))
+
+
+@rule("Unsqueeze")
+def unsqueeze(call: Call) -> Fact:
+    shape, axes = call.shape(0), call.argument("axes")
+    if shape is None or axes is None:
+        return call.result(None)
+    if not all_numbers(axes):
+        return call.result(unknown_sizes(shape + axes))
+    new = list(shape)
+    for axis in sorted(call.axes(axes, len(shape) + len(axes))):
+        new.insert(axis, 1)
+    return call.result(new, call.values(0))
+
+
+@rule("Transpose")
+def transpose(call: Call) -> Fact:
+    shape, order = call.shape(0), call.attribute("perm")
+    if shape is None:
+        shape = unknown_sizes(order)
+    if shape is None:
+        return call.result(None)
+    if order is None:
+        order = range(len(shape))[::-1]
+    if sorted(order) != list(range(len(shape))):
+        call.fail(f"cannot order the axes of {call.type(0)} as {spell(order)}: each is needed once")
+    grid = as_grid(call, 0)
+    values = None if grid is None else list(grid.transpose(order).flat)
+    return call.result([shape[axis] for axis in order], values)
+
+
+@rule("Expand")
+def expand(call: Call) -> Fact:
+    call.need_rank(1, 1)
+    old, target, values = call.shape(0), call.elements(1), call.values(0)
+    if target is None or old is None:
+        return call.result(None)
+    need_sizes(call, target)
+    for m, n in zip(reversed(old), reversed(target), strict=False):
+        if clash(m, n) and 1 not in (m, n):
+            call.fail(f"cannot broadcast {call.type(0)} to {spell(target)}: {m} is not {n} or 1")
+    new = call.broadcast(old, target)
+    if values is None or small_count(new) is None:
+        return call.result(new)
+    return call.result(new, spread(values, old, new))
+
+
+@rule("Tile")
+def tile(call: Call) -> Fact:
+    shape = call.shape(0)
+    if call.operator.since < 6:
+        return call.result(unknown_sizes(shape))
+    call.need_rank(1, 1)
+    repeats = call.elements(1)
+    if shape is None or repeats is None:
+        return call.result(unknown_sizes(repeats if shape is None else shape))
+    if len(repeats) != len(shape):
+        call.fail(f"needs one count for each axis of {call.type(0)}, not {spell(repeats)}")
+    need_sizes(call, repeats)
+    new, grid = tuple(map(dims.multiply, shape, repeats)), as_grid(call, 0)
+    if grid is None or not small_count(new):
+        return call.result(new)
+    return call.result(new, list(np.tile(grid, repeats).flat))
+
+
+def as_grid(call: Call, position: int) -> Any:
+    """The known values of an input as an array of objects, or None."""
+    values = call.values(position)
+    shape: Any = call.shape(position)
+    return (
+        None
+        if values is None or small_count(shape) is None
+        else np.array(values, object).reshape(shape)
+    )
+
+
+def need_sizes(call: Call, sizes: Shape) -> None:
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        call.fail(f"cannot use {spell(sizes)}: a size is negative")

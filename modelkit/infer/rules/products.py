@@ -1,0 +1,85 @@
+"""Matrix products and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from modelkit.infer import dims
+from modelkit.infer.call import Call, all_numbers, rule, unknown_sizes
+from modelkit.infer.facts import Fact
+from modelkit.infer.rules.elementwise import stored
+from modelkit.infer.shapes import clash
+from modelkit.protos.types import Size, TensorType, has_kind
+
+_FOLDS: dict[str, Callable[[Size, Size], Size]] = {
+    "ReduceMax": dims.maximum,
+    "ReduceMin": dims.minimum,
+    "ReduceProd": dims.multiply,
+    "ReduceSum": dims.add,
+}
+
+
+@rule("MatMul MatMulInteger QLinearMatMul")
+def matmul(call: Call) -> Fact:
+    second = 3 if call.operator.name == "QLinearMatMul" else 1
+    a, b = call.shape(0), call.shape(second)
+    if a == () or b == ():
+        call.fail(f"cannot multiply {call.type(0)} by {call.type(second)}: use Mul for a scalar")
+    if a is None or b is None:
+        return call.result(None)
+    inner = b[-2] if len(b) > 1 else b[0]
+    if clash(a[-1], inner):
+        call.fail(f"cannot multiply {call.type(0)} by {call.type(second)}: {a[-1]} is not {inner}")
+    batch = call.broadcast(a[:-2], b[:-2]) or ()
+    return call.result(batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
+
+
+@rule("Gemm")
+def gemm(call: Call) -> Fact:
+    call.need_rank(0, 2)
+    call.need_rank(1, 2)
+    flips = [call.attribute("transA"), call.attribute("transB")]
+    (rows, m), (n, columns) = (
+        (call.shape(i) or (None, None))[:: -1 if flips[i] else 1] for i in (0, 1)
+    )
+    if clash(m, n):
+        a, b = (f"{call.type(i)}{' transposed' if flips[i] else ''}" for i in (0, 1))
+        call.fail(f"cannot multiply {a} by {b}: {m} is not {n}")
+    result, bias = call.result((rows, columns)), call.shape(2) or ()
+    pairs = zip(reversed(bias), (columns, rows), strict=False)
+    if len(bias) > 2 or any(clash(size, wanted) and size != 1 for size, wanted in pairs):
+        call.fail(f"cannot broadcast {call.type(2)} to the product, {result.type}")
+    return result
+
+
+@rule(
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+    "ReduceSum ReduceSumSquare"
+)
+def reduction(call: Call) -> Fact:
+    shape, axes, keeps = call.shape(0), call.argument("axes", ()), call.attribute("keepdims")
+    if axes == () and call.attribute("noop_with_empty_axes"):
+        return call.result(shape)
+    if shape is None:
+        return call.result(() if axes == () and not keeps else None)
+    if not all_numbers(axes):
+        if keeps:
+            return call.result([1 if size == 1 else None for size in shape])
+        return call.result(None if axes is None else unknown_sizes(shape[len(axes) :]))
+    gone = {call.axis(axis, len(shape)) for axis in axes} or range(len(shape))
+    new = [1 if i in gone else size for i, size in enumerate(shape) if keeps or i not in gone]
+    type, values, fold = call.type(0), call.values(0), _FOLDS.get(call.operator.name)
+    if values and fold and isinstance(type, TensorType) and has_kind(type, "iu"):
+        # `result` drops this unless the output is that one element.
+        return call.result(new, [stored(reduce(fold, values), type.element)])
+    return call.result(new)
+
+
+@rule("ArgMax ArgMin")
+def position_of_extreme(call: Call) -> Fact:
+    shape = call.shape(0)
+    if shape is None:
+        return call.result(None)
+    axis = call.axis(call.attribute("axis"), len(shape))
+    return call.result(shape[:axis] + (1,) * bool(call.attribute("keepdims")) + shape[axis + 1 :])

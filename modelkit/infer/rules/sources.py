@@ -1,0 +1,116 @@
+"""Operators that make a tensor from attributes, shapes or a few numbers."""
+
+from __future__ import annotations
+
+import math
+
+from onnx import AttributeProto, TensorProto
+
+from modelkit.errors import ModelkitError
+from modelkit.infer import dims
+from modelkit.infer.call import Call, all_numbers, rule, small_count
+from modelkit.infer.facts import Fact, fact_of
+from modelkit.infer.rules.elementwise import stored
+from modelkit.infer.rules.layout import need_sizes
+from modelkit.infer.shapes import clash
+from modelkit.protos.attributes import ITEM_KINDS
+from modelkit.protos.tensors import tensor_type, to_array
+from modelkit.protos.types import TensorType, has_kind
+
+_ELEMENTS: dict[int, int] = {
+    AttributeProto.INT: TensorProto.INT64,
+    AttributeProto.FLOAT: TensorProto.FLOAT,
+    AttributeProto.STRING: TensorProto.STRING,
+}
+
+
+def tensor_fact(tensor: TensorProto) -> Fact:
+    """A tensor's type, and its values if they are few, inside it and well formed."""
+    type = tensor_type(tensor)
+    if small_count(type.shape) is None or tensor.data_location == TensorProto.EXTERNAL:
+        return Fact(type)
+    try:
+        return Fact(type, fact_of(to_array(tensor)).values)
+    except ModelkitError:
+        return Fact(type)
+
+
+@rule("Constant")
+def constant(call: Call) -> Fact:
+    if len(call.attributes) != 1:
+        call.fail(f"needs exactly one of {', '.join(sorted(call.operator.attributes))}")
+    [(name, proto)] = call.attributes.items()
+    if proto.type == AttributeProto.TENSOR:
+        return tensor_fact(proto.t)
+    if proto.type == AttributeProto.SPARSE_TENSOR:
+        return Fact(tensor_type(proto.sparse_tensor))
+    element = _ELEMENTS.get(ITEM_KINDS.get(proto.type, proto.type), 0)
+    values = call.argument(name) or ()
+    shape = (len(values),) if proto.type in ITEM_KINDS else ()
+    return call.result(shape, None if element == TensorProto.STRING else values, element=element)
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(call: Call) -> Fact:
+    call.need_rank(0, 1)
+    fill = Fact(TensorType(TensorProto.FLOAT), (0.0,))
+    if "value" in call.attributes:
+        fill = tensor_fact(call.attributes["value"].t)
+    assert isinstance(fill.type, TensorType)
+    if small_count(fill.type.shape) != 1:
+        call.fail(f"needs a value of one element, not {fill.type}")
+    shape = call.elements(0)
+    need_sizes(call, shape or ())
+    count = small_count(shape)
+    values = None if fill.values is None or count is None else fill.values * count
+    return call.result(shape, values, element=fill.type.element)
+
+
+@rule("Shape")
+def shape_of(call: Call) -> Fact:
+    shape = call.shape(0)
+    if shape is None:
+        return call.result((None,))
+    sizes = shape[call.attribute("start") : call.attribute("end")]
+    return call.result((len(sizes),), sizes)
+
+
+@rule("Size")
+def size_of(call: Call) -> Fact:
+    shape = call.shape(0)
+    count = None if shape is None else dims.product(shape)
+    return call.result((), [stored(count, TensorProto.INT64)])
+
+
+@rule("Range")
+def range_of(call: Call) -> Fact:
+    for position, parameter in enumerate(call.operator.inputs):
+        if any(clash(size, 1) for size in call.shape(position) or ()):
+            call.fail(f"needs {parameter.name} to be a scalar, not {call.type(position)}")
+    start, limit, delta = ((call.values(position) or (None,))[0] for position in range(3))
+    if delta == 0:
+        call.fail("cannot count in steps of 0")
+    if has_kind(call.type(0), "f"):
+        return call.result((_float_count(call, start, limit, delta),))
+    if not isinstance(delta, int):
+        return call.result((None,))
+    span = dims.subtract(limit, start) if delta > 0 else dims.subtract(start, limit)
+    count = dims.maximum(dims.ceil_divide(span, abs(delta)), 0)
+    few = small_count((count,))
+    values = None if few is None else [dims.add(start, i * delta) for i in range(few)]
+    return call.result((count,), values)
+
+
+def _float_count(call: Call, start: float, limit: float, delta: float) -> int | None:
+    """The length of a range of floats, unless it depends on the precision of the division."""
+    type = call.type(0)
+    if not all_numbers((start, limit, delta)) or not isinstance(type, TensorType):
+        return None
+    span = stored(limit - start, type.element)
+    if span is None:
+        return None
+    steps = [(limit - start) / delta, span / delta, stored(span / delta, type.element)]
+    if not all(map(math.isfinite, steps)):
+        return None
+    counts = {max(math.ceil(step), 0) for step in steps}
+    return counts.pop() if len(counts) == 1 else None
