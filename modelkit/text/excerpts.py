@@ -1,0 +1,62 @@
+"""Messages that point at a place in a text."""
+
+from __future__ import annotations
+
+import unicodedata
+
+from modelkit.errors import ParseError, printable
+
+_WIDTH = 100
+
+
+class Document:
+    """A text and the name of its file."""
+
+    def __init__(self, text: str, filename: str = "") -> None:
+        self.text = text.removeprefix("\ufeff")
+        self.filename = filename
+        self._offset, self._line = 0, 1
+
+    def position(self, offset: int) -> tuple[int, int]:
+        """The line and column of an offset, both from 1."""
+        # Counting from the last place asked for keeps a long list of problems linear.
+        if offset >= self._offset:
+            self._line += self.text.count("\n", self._offset, offset)
+        else:
+            self._line -= self.text.count("\n", offset, self._offset)
+        self._offset = offset
+        return self._line, offset - self.text.rfind("\n", 0, offset)
+
+    def describe(self, offset: int, message: str) -> str:
+        """`file:line:column: message`, then the line with a caret under that column."""
+        line, column = self.position(offset)
+        start = offset - column + 1
+        first = start if column <= _WIDTH - 20 else offset - _WIDTH // 2
+        rest, ended, _ = self.text[offset : first + _WIDTH + 1].partition("\n")
+        is_cut = not ended and first + _WIDTH + 1 < len(self.text)
+        before = "..." * (first > start) + _visible(self.text[first:offset])
+        after = _visible(rest.rstrip("\r")) + "..." * is_cut
+        summary, newline, details = message.partition("\n")
+        return (
+            f"{printable(self.filename) or '<text>'}:{line}:{column}: {summary}\n"
+            f"  {before}{after}\n  {' ' * sum(map(_cells, before))}^{newline}{details}"
+        )
+
+    def error(self, offset: int, message: str) -> ParseError:
+        return ParseError(self.describe(offset, message), *self.position(offset))
+
+
+def brief(text: str) -> str:
+    """A piece of the text that is safe and short enough to quote in a message."""
+    return printable(text[:40]) + "..." * (len(text) > 40)
+
+
+def _visible(text: str) -> str:
+    return printable(text.replace("\t", " "))
+
+
+def _cells(char: str) -> int:
+    """The columns that a character takes in a terminal."""
+    if unicodedata.combining(char):
+        return 0
+    return 2 if unicodedata.east_asian_width(char) in "WF" else 1

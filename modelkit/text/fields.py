@@ -1,0 +1,276 @@
+"""Protobuf fields by name: what carries everything that the grammar has no place for.
+
+An annotation (`#@ doc_string: "..."`) adds a field that does not change the computation. A literal
+(`TensorProto {dims: [2]}`) gives a whole message that is too irregular for the grammar. Both are
+driven by the descriptors, so a field that ONNX adds later needs no new code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor as Field
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from onnx import TensorProto
+
+from modelkit.errors import BuildValueError
+from modelkit.protos.walk import copy_of
+from modelkit.protos.weights import Weights, embed, held_key
+from modelkit.text import spelling
+from modelkit.text.excerpts import brief
+from modelkit.text.floats import BadNumber, read_floats, spell_floats
+from modelkit.text.scanner import ANNOTATION, END, NAME, Scanner
+
+# The fields that the grammar spells. Those after a bar hold items with annotations of their own.
+_SPELT = {
+    "ModelProto": " ".join(spelling.MODEL_KEYS) + " | graph functions training_info",
+    "TrainingInfoProto": " ".join(spelling.TRAINING_KEYS),
+    "FunctionProto": " ".join(spelling.FUNCTION_KEYS)
+    + " name input output attribute | attribute_proto value_info node",
+    "GraphProto": "name | input output value_info initializer sparse_initializer node",
+    "NodeProto": "name input output domain op_type overload | attribute",
+    "AttributeProto": "name type ref_attr_name " + " ".join(spelling.KIND_FIELDS.values()),
+    "ValueInfoProto": "name type",
+    "TensorProto": "name data_type dims segment data_location external_data raw_data float_data "
+    "int32_data int64_data uint64_data double_data string_data",
+    "SparseTensorProto": "values indices dims",
+    "TypeProto": "tensor_type sparse_tensor_type sequence_type optional_type map_type opaque_type",
+    "Tensor": "elem_type shape",
+    "SparseTensor": "elem_type shape",
+    "Sequence": "elem_type",
+    "Optional": "elem_type",
+    "Map": "key_type value_type",
+    "Opaque": "domain name",
+    "TensorShapeProto": "dim",
+    "Dimension": "dim_value dim_param",
+    "OperatorSetIdProto": "domain version",
+    "StringStringEntryProto": "key value",
+}
+
+_UNKNOWN = "unknown_fields"  # Stands for the fields that the installed onnx has no name for.
+_MAX_DEPTH = spelling.MAX_DEPTH + 5
+_FLOATS = {Field.TYPE_FLOAT: np.dtype(np.float32), Field.TYPE_DOUBLE: np.dtype(np.float64)}
+_RANGES = {
+    Field.CPPTYPE_INT32: (-(2**31), 2**31 - 1),
+    Field.CPPTYPE_INT64: (-(2**63), 2**63 - 1),
+    Field.CPPTYPE_UINT32: (0, 2**32 - 1),
+    Field.CPPTYPE_UINT64: (0, 2**64 - 1),
+    Field.CPPTYPE_BOOL: (0, 1),
+}
+
+
+@cache
+def leftover_fields(descriptor: Any) -> tuple[str, ...]:
+    """The fields of a message that only an annotation can give."""
+    spelt = _SPELT.get(descriptor.name, "").split()
+    return tuple(field.name for field in descriptor.fields if field.name not in spelt)
+
+
+@cache
+def _inner_fields(descriptor: Any) -> tuple[str, ...]:
+    """The messages that are spelt as part of this one, and that an annotation reaches by path."""
+    spelt = _SPELT.get(descriptor.name, "").partition("|")[0].split()
+    return tuple(f.name for f in descriptor.fields if f.name in spelt and f.message_type)
+
+
+def _is_repeated(value: Any) -> bool:
+    return hasattr(value, "extend")
+
+
+# Writing
+
+
+def has_unknown_fields(message: Any) -> bool:
+    """Whether a message, or any inside it, has fields that the installed onnx does not know."""
+    known = copy_of(message)
+    known.DiscardUnknownFields()
+    return bool(known != message)
+
+
+def annotations(message: Any, unknown: bool, path: str = "") -> Iterator[str]:
+    """The `#@` lines for a message. Looking for `unknown` fields is slow, so it is optional."""
+    for name in leftover_fields(message.DESCRIPTOR):
+        value = getattr(message, name)
+        if value and (_is_repeated(value) or message.HasField(name)):
+            field = message.DESCRIPTOR.fields_by_name[name]
+            yield from (f"#@ {path}{entry}" for entry in _entries(field, value, {}, 0))
+    if unknown:
+        yield from (f"#@ {path}{entry}" for entry in _unknown_entries(message))
+    for name in _inner_fields(message.DESCRIPTOR):
+        value = getattr(message, name)
+        if _is_repeated(value):
+            for index, item in enumerate(value):
+                yield from annotations(item, unknown, f"{path}{name}[{index}].")
+        elif message.HasField(name):
+            yield from annotations(value, unknown, f"{path}{name}.")
+
+
+def literal(message: Any, weights: Weights, depth: int) -> str:
+    return f"{message.DESCRIPTOR.name} {_braces(message, weights, depth)}"
+
+
+def _braces(message: Any, weights: Weights, depth: int) -> str:
+    if depth >= _MAX_DEPTH:
+        raise BuildValueError(f"cannot write this as text: {spelling.TOO_DEEP}")
+    if isinstance(message, TensorProto) and held_key(message) in weights:
+        message = copy_of(message)
+        embed(message, weights)
+    entries: list[str] = []
+    for field, value in message.ListFields():
+        entries += _entries(field, value, weights, depth + 1)
+    return "{" + ", ".join([*entries, *_unknown_entries(message)]) + "}"
+
+
+def _entries(field: Any, value: Any, weights: Weights, depth: int) -> list[str]:
+    items = list(value) if _is_repeated(value) else [value]
+    if field.message_type:
+        return [f"{field.name} {_braces(item, weights, depth)}" for item in items]
+    if field.type in _FLOATS:
+        words = spell_floats(np.array(items, _FLOATS[field.type]))
+    elif field.type == Field.TYPE_STRING:
+        words = [spelling.escape(spelling.checked_text(item)) for item in items]
+    elif field.type == Field.TYPE_BYTES:
+        words = [spelling.escape(item) for item in items]
+    elif field.enum_type:
+        words = [field.enum_type.values_by_number[item].name for item in items]
+    else:
+        words = [str(int(item)) for item in items]
+    return [f"{field.name}: " + (f"[{', '.join(words)}]" if _is_repeated(value) else words[0])]
+
+
+def _unknown_entries(message: Any) -> list[str]:
+    if not len(UnknownFieldSet(message)):
+        return []
+    rest = copy_of(message)
+    for field, _ in message.ListFields():
+        rest.ClearField(field.name)
+    return [f"{_UNKNOWN}: {spelling.escape(rest.SerializeToString())}"]
+
+
+# Reading
+
+
+def take_annotations(scanner: Scanner) -> list[tuple[int, int]]:
+    """Pass the annotations before an item. They are applied once the item has been read."""
+    spans = []
+    while scanner.kind == ANNOTATION:
+        line_start = scanner.text.rfind("\n", 0, scanner.start) + 1
+        if scanner.text[line_start : scanner.start].strip():
+            raise scanner.error("an annotation takes a line of its own, before what it describes")
+        spans.append((scanner.start + 2, scanner.end))
+        scanner.advance()
+    if spans and scanner.token in ("", ")", "]", ">", "}"):
+        raise scanner.error("nothing follows this annotation for it to describe", spans[-1][0] - 2)
+    return spans
+
+
+def annotate(message: Any, spans: list[tuple[int, int]], outer: Scanner) -> None:
+    for start, stop in spans:
+        scanner = Scanner(outer.document, start, stop)
+        scanner.depth = outer.depth
+        while scanner.kind != END:
+            target = _follow_path(scanner, message)
+            _read_entry(scanner, target, leftover_fields(target.DESCRIPTOR))
+            scanner.accept(",")
+
+
+def at_literal(scanner: Scanner, kind: Any) -> bool:
+    return scanner.token == kind.DESCRIPTOR.name and scanner.peek() == "{"
+
+
+def read_literal(scanner: Scanner, message: Any) -> bool:
+    """Fill `message` from a literal, if one comes next."""
+    if not at_literal(scanner, message):
+        return False
+    scanner.advance()
+    _read_braces(scanner, message)
+    return True
+
+
+def _follow_path(scanner: Scanner, message: Any) -> Any:
+    while scanner.kind == NAME and scanner.peek() in (".", "["):
+        start, kind = scanner.start, message.DESCRIPTOR
+        name = scanner.word(_inner_fields(kind), f"a part of this {kind.name}")
+        part = getattr(message, name)
+        if _is_repeated(part) and part:
+            scanner.open("[")
+            part = part[scanner.integer("an index", 0, len(part) - 1)]
+            scanner.close()
+        elif _is_repeated(part) or not message.HasField(name):
+            raise scanner.error(f"this {kind.name} has no {name}", start)
+        scanner.expect(".")
+        message = part
+    return message
+
+
+def _read_braces(scanner: Scanner, message: Any) -> None:
+    scanner.descend(1, _MAX_DEPTH)
+    scanner.open("{")
+    message.SetInParent()
+    while scanner.kind == NAME:
+        _read_entry(scanner, message, tuple(message.DESCRIPTOR.fields_by_name))
+        scanner.accept(",")
+    scanner.close("a field")
+    scanner.depth -= 1
+
+
+def _read_entry(scanner: Scanner, message: Any, allowed: tuple[str, ...]) -> None:
+    kind, start = message.DESCRIPTOR, scanner.start
+    if scanner.token in kind.fields_by_name and scanner.token not in allowed:
+        raise scanner.error(f"an annotation cannot give {scanner.token}: it has its own syntax")
+    name = scanner.word((*allowed, _UNKNOWN), f"a field of {kind.name}")
+    if name == _UNKNOWN:
+        _read_unknown(scanner, message)
+        return
+    field, value = kind.fields_by_name[name], getattr(message, name)
+    if not _is_repeated(value) and message.HasField(name):
+        raise scanner.error(f"{name} is given twice", start)
+    if field.message_type:
+        scanner.accept(":")
+        _read_braces(scanner, value.add() if _is_repeated(value) else value)
+        return
+    scanner.expect(":")
+    if not _is_repeated(value):
+        setattr(message, name, _read_scalar(scanner, field))
+    elif scanner.token == "[":
+        value.extend([_read_scalar(scanner, field) for _ in scanner.items("[")])
+    else:
+        value.append(_read_scalar(scanner, field))
+
+
+def _read_scalar(scanner: Scanner, field: Any) -> Any:
+    if field.type == Field.TYPE_STRING:
+        return scanner.string(escapes=True)
+    if field.type == Field.TYPE_BYTES:
+        return scanner.data(escapes=True)
+    if field.enum_type:
+        options = field.enum_type.values_by_name
+        return options[scanner.word(list(options), f"a {field.enum_type.name}")].number
+    if field.type not in _FLOATS:
+        return scanner.integer("an integer", *_RANGES[field.cpp_type])
+    if not scanner.at_number():
+        raise scanner.expected("a number")
+    try:
+        value = float(read_floats([scanner.token], _FLOATS[field.type])[0])
+    except BadNumber as bad:
+        raise scanner.error(f"{brief(scanner.token)} {bad.reason}") from None
+    scanner.advance()
+    return value
+
+
+def _read_unknown(scanner: Scanner, message: Any) -> None:
+    scanner.expect(":")
+    start, data = scanner.start, scanner.data(escapes=True)
+    try:
+        decoded = type(message).FromString(data)
+    except DecodeError:
+        raise scanner.error("these bytes are not protobuf fields", start) from None
+    # A newer onnx may know them by now, but they must not overrule what the text says.
+    for field, _ in decoded.ListFields():
+        if field.name not in leftover_fields(message.DESCRIPTOR):
+            raise scanner.error(f"these bytes hold {field.name}, which has its own syntax", start)
+    message.MergeFrom(decoded)

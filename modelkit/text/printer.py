@@ -1,0 +1,340 @@
+"""Writing models, graphs, functions, nodes and attributes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TrainingInfoProto,
+    TypeProto,
+    ValueInfoProto,
+)
+
+from modelkit.errors import BuildTypeError
+from modelkit.protos.types import Type
+from modelkit.protos.weights import Bundle, Weights
+from modelkit.text import fields, spelling
+from modelkit.text.floats import spell_float32
+from modelkit.text.spelling import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, TYPE_WORDS
+from modelkit.text.write_values import Irregular, Part, ValueWriter
+
+_WIDTH = 100
+_STEP = "  "
+_SCALAR_KINDS = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING)
+_VALUE_FIELDS = frozenset(KIND_FIELDS.values())
+
+Parts = list[Part]
+Write = Callable[[Any, str], Parts]
+
+
+def to_text(proto: Any, *, portable: bool = False) -> str:
+    """The whole text of a model, graph, function, node, attribute, tensor, value info or type.
+
+    With `portable`, the text keeps to the grammar of `onnx.parser`, and whatever cannot be said
+    in that is a `ValueError` that names it.
+    """
+    weights: Weights = {}
+    if isinstance(proto, Type):
+        proto = proto.proto
+    elif isinstance(bundle := getattr(proto, "bundle", proto), Bundle):
+        proto, weights = bundle
+    return "".join(_chunks(Printer(weights, portable, shorten=False).anything(proto)))
+
+
+def model_chunks(bundle: Bundle, *, portable: bool = False, shorten: bool = False) -> Iterator[str]:
+    """The text of a model, in pieces. Any error is raised before the first of them.
+
+    `shorten` cuts large tensors short, with a marker that the parser refuses.
+    """
+    return _chunks(Printer(bundle.weights, portable, shorten).anything(bundle.proto))
+
+
+def _chunks(parts: Parts) -> Iterator[str]:
+    group: Any
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        if is_text:
+            yield "".join(group)
+        else:
+            for stream in group:
+                yield from stream
+
+
+class Printer(ValueWriter):
+    """Each method gives the text of one proto, which starts on a line that has `indent`."""
+
+    _unknown = False
+    """Whether there are fields that the installed onnx does not know."""
+
+    def anything(self, proto: Any) -> Parts:
+        writers: dict[type, Write] = {
+            ModelProto: self._model,
+            GraphProto: self._graph,
+            FunctionProto: self._function,
+            NodeProto: self._node,
+            AttributeProto: self._attribute,
+            ValueInfoProto: self._info,
+            TensorProto: lambda tensor, _: self._item(AttributeProto.TENSOR, tensor, "", True),
+            SparseTensorProto: lambda tensor, _: self._sparse(tensor, False),
+            TypeProto: lambda type, _: self._item(AttributeProto.TYPE_PROTO, type, ""),
+        }
+        if type(proto) not in writers:
+            raise BuildTypeError(
+                "expected a model, graph, function, node, attribute, tensor or type, "
+                f"not {type(proto).__name__}"
+            )
+        self._unknown = fields.has_unknown_fields(proto)
+        self._attribute_texts: dict[bytes, Parts] = {}
+        return self._annotated(writers[type(proto)], proto, "")
+
+    def _annotated(self, write: Write, proto: Any, indent: str) -> Parts:
+        """An item after its annotations, or as a literal if the grammar cannot say it."""
+        depth = self.depth
+        try:
+            parts = write(proto, indent)
+        except Irregular as irregular:
+            self.depth = depth
+            self.beyond_upstream(str(irregular))
+            return [fields.literal(proto, self.weights, depth)]
+        lines = [f"{line}\n{indent}" for line in fields.annotations(proto, self._unknown)]
+        return [*lines, *parts] if lines else parts
+
+    def _each(self, write: Write, protos: Sequence[Any], indent: str) -> list[Parts]:
+        return [self._annotated(write, proto, indent + _STEP) for proto in protos]
+
+    # Models and functions
+
+    def _model(self, model: ModelProto, indent: str) -> Parts:
+        if not model.HasField("graph"):
+            raise Irregular("a model without a graph")
+        # Loading supplies the versions that a header lacks, so even unset ones are stated.
+        header = self._header(model, spelling.MODEL_KEYS, always=("ir_version", "opset_import"))
+        parts = [*header, *self._annotated(self._graph, model.graph, "")]
+        for function in model.functions:
+            parts += ["\n\n", *self._annotated(self._function, function, "")]
+        for info in model.training_info:
+            parts += ["\n\n", *self._annotated(self._training, info, "")]
+        return [*parts, "\n"]
+
+    def _header(self, proto: Any, keys: tuple[str, ...], always: tuple[str, ...] = ()) -> Parts:
+        entries: list[Parts] = []
+        for key in keys:
+            if not (value := getattr(proto, key)) and key not in always:
+                continue
+            if key == "opset_import":
+                opsets = [f"{self.string(opset.domain)} : {opset.version}" for opset in value]
+                entries.append([f"{key}: ", *_list("[]", [[opset] for opset in opsets], _STEP, 16)])
+            elif key == "metadata_props":
+                entries.append([f"{key}: ", *self._pairs(value)])
+            else:
+                entries.append([f"{key}: {value if type(value) is int else self.string(value)}"])
+        return [*_list("<>", entries, "", 0), "\n"] if entries else []
+
+    def _pairs(self, entries: Any) -> Parts:
+        return _list("[]", [[pair] for pair in self.pairs(entries)], _STEP, 30)
+
+    def _training(self, info: TrainingInfoProto, indent: str) -> Parts:
+        self.beyond_upstream("training info")
+        entries: list[Parts] = []
+        for key in spelling.TRAINING_KEYS:
+            value = getattr(info, key)
+            if key.endswith("binding"):
+                entries += [[f"{key}: ", *self._pairs(value)]] if value else []
+            elif info.HasField(key):
+                entries.append([f"{key}: ", *self._graph(value, _STEP)])
+        return ["training_info ", *_block("{}", entries, "")]
+
+    def _function(self, function: FunctionProto, indent: str) -> Parts:
+        def names(values: Sequence[str]) -> list[Parts]:
+            return [[self._untyped(name)] for name in values]
+
+        head: Parts = [self.name(function.name), " "]
+        attributes: list[Parts] = [[self.name(name)] for name in function.attribute]
+        attributes += self._each(self._attribute, function.attribute_proto, indent)
+        if attributes:
+            head += [*_list("<>", attributes, indent, _column(head)), " "]
+        return [
+            *self._header(function, spelling.FUNCTION_KEYS),
+            *_signature(head, names(function.input), names(function.output), indent),
+            *self._body(function, self._each(self._info, function.value_info, indent), indent),
+        ]
+
+    # Graphs
+
+    def _graph(self, graph: GraphProto, indent: str, name: str = "") -> Parts:
+        inputs = self._each(self._info, graph.input, indent)
+        outputs = self._each(self._info, graph.output, indent)
+        entries = [
+            *self._each(
+                lambda t, _: self.tensor(t, self.name(t.name), True), graph.initializer, indent
+            ),
+            *self._each(lambda t, _: self._sparse(t, True), graph.sparse_initializer, indent),
+            *self._each(self._info, graph.value_info, indent),
+        ]
+        head: Parts = [name or self.name(graph.name), " "]
+        return [*_signature(head, inputs, outputs, indent), *self._body(graph, entries, indent)]
+
+    def _info(self, info: ValueInfoProto, indent: str) -> Parts:
+        type = self.type(info.type)
+        return [self._untyped(info.name) if type in "?" else f"{type} {self.name(info.name)}"]
+
+    def _untyped(self, name: str) -> str:
+        return self.string(name) if name in TYPE_WORDS else self.name(name)
+
+    def _sparse(self, tensor: SparseTensorProto, is_entry: bool) -> Parts:
+        name = tensor.values.name
+        return self.sparse_tensor(tensor, self.name(name) if name or is_entry else "", is_entry)
+
+    def _body(self, body: GraphProto | FunctionProto, entries: list[Parts], indent: str) -> Parts:
+        parts = [" ", *_block("<>", entries, indent), " {"] if entries else [" {"]
+        inner = indent + _STEP
+        newline = "\n" + inner
+        leftovers = attrgetter(*fields.leftover_fields(NodeProto.DESCRIPTOR))
+        for node in body.node:
+            parts.append(newline)
+            if self._unknown or any(leftovers(node)):
+                parts += self._annotated(self._node, node, inner)
+            else:
+                parts += self._node(node, inner)
+        parts.append(f"\n{indent}}}" if body.node else "}")
+        return parts
+
+    # Nodes
+
+    def _node(self, node: NodeProto, indent: str) -> Parts:
+        name = self.name
+        operator = name(node.op_type)
+        if node.domain:
+            operator = f"{self.dotted(node.domain)}.{operator}"
+        if node.overload:
+            operator = f"{operator}:{name(node.overload)}"
+        outputs, inputs = map(name, node.output[:]), map(name, node.input[:])
+        line = f"{', '.join(outputs)} = {operator}({', '.join(inputs)})".lstrip()
+        if node.name:
+            line = f"[{name(node.name)}] {line}"
+        if not (attributes := node.attribute[:]):
+            return [line]
+        items = [self._node_attribute(attribute, indent + _STEP) for attribute in attributes]
+        return [line + " ", *_list("<>", items, indent, -math.inf)]
+
+    def _node_attribute(self, attribute: AttributeProto, indent: str) -> Parts:
+        if ITEM_KINDS.get(attribute.type, attribute.type) not in _SCALAR_KINDS:
+            return self._annotated(self._attribute, attribute, indent)
+        key = indent.encode() + attribute.SerializeToString()
+        if key not in self._attribute_texts:
+            self._attribute_texts[key] = self._annotated(self._attribute, attribute, indent)
+        return self._attribute_texts[key]
+
+    def _attribute(self, attribute: AttributeProto, indent: str) -> Parts:
+        name, kind = self.name(attribute.name), attribute.type
+        given = _VALUE_FIELDS.intersection([field.name for field, _ in attribute.ListFields()])
+        if attribute.ref_attr_name and not given:
+            stated = f": {KIND_NAMES[kind]}" if kind else ""
+            return [f"{name}{stated} = @{self.name(attribute.ref_attr_name)}"]
+        if not kind or attribute.ref_attr_name or given - {KIND_FIELDS[kind]}:
+            raise Irregular(f"the attribute {name}, whose fields do not agree with its kind")
+        value = getattr(attribute, KIND_FIELDS[kind])
+        if kind not in ITEM_KINDS:
+            if not given and kind not in _SCALAR_KINDS:
+                raise Irregular(f"the attribute {name}, which has no value")
+            return [f"{name} = ", *self._item(kind, value, indent)]
+        if not value:
+            return [f"{name}: {KIND_NAMES[kind]} = []"]
+        if kind == AttributeProto.INTS:
+            return [f"{name} = {value[:]}"]
+        if kind == AttributeProto.FLOATS:
+            return [f"{name} = [{', '.join(self.floats(np.array(value, np.float32)))}]"]
+        if kind == AttributeProto.STRINGS:
+            return [f"{name} = [{', '.join(map(self.data, value))}]"]
+        self.beyond_upstream(f"the attribute {name}, a list of {KIND_NAMES[kind]}")
+        items = [self._item(ITEM_KINDS[kind], item, indent + _STEP) for item in value]
+        return [f"{name} = list ", *_list("[]", items, indent, -math.inf)]
+
+    def _item(self, kind: int, value: Any, indent: str, is_alone: bool = False) -> Parts:
+        """One value of an attribute."""
+        match kind:
+            case AttributeProto.INT:
+                return [str(value)]
+            case AttributeProto.FLOAT if not math.isnan(value):
+                return [spell_float32(value)]
+            case AttributeProto.FLOAT:
+                return [*self.floats(np.array([value], np.float32))]
+            case AttributeProto.STRING:
+                return [self.data(value)]
+            case AttributeProto.TYPE_PROTO:
+                if not value.ByteSize():
+                    self.beyond_upstream("an empty type")
+                return [self.type(value)]
+            case AttributeProto.SPARSE_TENSOR:
+                return self._sparse(value, False)
+            case AttributeProto.TENSOR:
+                name = value.name and self.name(value.name)
+                if name != value.name and not is_alone:
+                    self.beyond_upstream(f"the name {name} on an attribute's tensor")
+                return self.tensor(value, name)
+        name = self._untyped(value.name)
+        if name != value.name or spelling.is_special_float(name.partition("_")[0]):
+            self.beyond_upstream(f"the name {name} on a subgraph")
+        self.descend(spelling.GRAPH_DEPTH)
+        parts = self._graph(value, indent, name)
+        self.depth -= spelling.GRAPH_DEPTH
+        return parts
+
+
+# Layout
+
+
+def _column(parts: Parts) -> int:
+    """The length of the last line of some text."""
+    return len("".join(part for part in parts if isinstance(part, str)).rpartition("\n")[2])
+
+
+def _is_flat(items: list[Parts]) -> bool:
+    """Whether the items may share a line: none has a subgraph or an annotation."""
+    return not any("\n" in part for item in items for part in item if isinstance(part, str))
+
+
+def _width(items: list[Parts]) -> int:
+    return sum(_column(item) + 2 for item in items)
+
+
+def _list(brackets: str, items: list[Parts], indent: str, column: float) -> Parts:
+    """Items on one line if they fit after `column`, and otherwise each on its own."""
+    if not _is_flat(items) or (column >= 0 and column + _width(items) > _WIDTH):
+        return _block(brackets, items, indent)
+    parts: Parts = []
+    for item in items:
+        parts += [", ", *item]
+    return [brackets[0], *parts[1:], brackets[1]]
+
+
+def _block(brackets: str, items: list[Parts], indent: str) -> Parts:
+    if not items:
+        return [brackets]
+    parts: Parts = [brackets[0]]
+    for item in items:
+        parts += [f"\n{indent}{_STEP}", *item, ","]
+    parts[-1] = f"\n{indent}{brackets[1]}"  # onnx's parser refuses a trailing comma.
+    return parts
+
+
+def _signature(head: Parts, inputs: list[Parts], outputs: list[Parts], indent: str) -> Parts:
+    """`head (inputs) => (outputs)`, with the inputs wrapped first if it is too long."""
+    # A subgraph follows its attribute's name, which is allowed for roughly.
+    column = _column(head) + (len(indent) + 14 if indent else 0)
+    after = min(_width(outputs), _WIDTH // 2) + 6
+    parts = [*head, *_list("()", inputs, indent, column + after), " => "]
+    is_wrapped = not _is_flat([parts[len(head) :]])
+    column = len(indent) + 5 if is_wrapped else column + _width(inputs) + 4
+    return [*parts, *_list("()", outputs, indent, column + 2)]

@@ -1,0 +1,237 @@
+"""Reading the values between a tensor's braces."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+import onnx.parser
+from onnx import TensorProto, helper
+
+from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, element_name, kind_of
+from modelkit.protos.tensors import from_array
+from modelkit.text import spelling
+from modelkit.text.excerpts import brief
+from modelkit.text.floats import FLOAT32, BadNumber, bits_of, read_floats
+from modelkit.text.scanner import Scanner, integer_of
+from modelkit.text.spelling import pattern
+
+_PIECE = 1 << 18  # Characters that are converted at a time, to bound the memory used.
+_SHORT = 100  # Fewer characters than this are quicker to read token by token.
+
+_RUN = r"{0}[ \t-\r]*+(?:,[ \t-\r]*+{0}[ \t-\r]*+)*+"
+_INTEGER_RUN = _RUN.format(r"-?[0-9]{1,18}+")
+_NUMBER_RUN = _RUN.format(rf"(?:{spelling.NUMBER}|-?inf|-?nan)")
+_DECIMAL_RUN = _RUN.format(rf"(?![+-]?[0-9]++(?![.eE]))(?:{spelling.NUMBER}|-?inf|-?nan)")
+
+
+def read_data(scanner: Scanner, tensor: TensorProto, raw_above: float) -> None:
+    """Read `{...}` into a tensor that has its type and shape.
+
+    The values go in the typed field, as in onnx's parser, unless they take over `raw_above` bytes.
+    """
+    code, start = tensor.data_type, scanner.start
+    if code in (TensorProto.STRING, TensorProto.UNDEFINED):
+        strings = [scanner.data() for _ in scanner.items("{")]
+        if strings and not code:
+            raise scanner.error("a tensor of undefined type cannot have values", start)
+        _check_count(scanner, start, tensor, len(strings))
+        tensor.string_data.extend(strings)
+        return
+    numbers = _Numbers(scanner, code)
+    items = numbers.read()
+    is_packed = bit_width(code) in (2, 4) and not numbers.are_values
+    _check_count(scanner, start, tensor, len(items), is_packed)
+    is_large = len(items) * items.itemsize > raw_above
+    if bit_width(code) < 8 and not is_packed and (is_large or bit_width(code) != 6):
+        unpacked = items.astype(DTYPES[code]) if items.dtype.kind == "i" else items
+        items = np.frombuffer(from_array(unpacked.view(DTYPES[code])).raw_data, np.uint8)
+    if is_large or numbers.has_payload:  # Python would quieten a signalling NaN in a typed field.
+        tensor.raw_data = _little_endian(items)
+    elif items.size:
+        _fill_typed_field(tensor, items)
+
+
+def _check_count(
+    scanner: Scanner, start: int, tensor: TensorProto, found: int, is_packed: bool = False
+) -> None:
+    count = 1
+    for size in tensor.dims:
+        count = min(count * size, 2**80)  # Thousands of huge sizes would be slow to multiply.
+    code, unit, hint = tensor.data_type, "value", ""
+    if is_packed:
+        if found == count:
+            is_float = kind_of(DTYPES[code]) == "f"
+            hint = "; to give each value, write " + ("decimals" if is_float else "unpacked {...}")
+        count, unit = byte_count(code, count), "packed byte"
+    elif code in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+        count, hint = 2 * count, "; each element is a real and an imaginary part"
+    if found != count:
+        shape = brief(str(tensor.dims).replace(" ", "")) if tensor.dims else ""
+        needed = f"{count} {unit}{'s' * (count != 1)}" if count < 2**70 else "far more values"
+        raise scanner.error(f"{element_name(code)}{shape} needs {needed}, not {found}{hint}", start)
+
+
+def _little_endian(items: Array) -> bytes:
+    return items.astype(items.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def _fill_typed_field(tensor: TensorProto, items: Array) -> None:
+    name = helper.tensor_dtype_to_field(tensor.data_type)
+    if items.dtype.kind != "f" or len(items) < 100:
+        getattr(tensor, name).extend(items.tolist())
+        return
+    # A packed float field is on the wire what raw_data is, but for the tag in its first byte.
+    wire = TensorProto(raw_data=_little_endian(items)).SerializeToString()
+    tag = TensorProto.DESCRIPTOR.fields_by_name[name].number << 3 | 2
+    tensor.MergeFromString(bytes([tag]) + wire[1:])
+
+
+class _Numbers:
+    """A list of numbers. Long plain stretches are converted at once, and the rest by token."""
+
+    def __init__(self, scanner: Scanner, code: int) -> None:
+        self._scanner = scanner
+        self._code = code
+        self._kind = kind_of(DTYPES[code])
+        self._is_small_float = self._kind == "f" and bit_width(code) <= 16
+        self.has_payload = False
+        self.are_values = not self._is_small_float and bit_width(code) >= 8
+        """Whether the literals are values, and not bit patterns or packed bytes."""
+
+    def read(self) -> Array:
+        """The numbers. Small floats come as their bit patterns, and complex numbers as pairs."""
+        scanner, text = self._scanner, self._scanner.text
+        if scanner.token == "unpacked":
+            if not spelling.is_unpacked(self._code):
+                raise scanner.error("'unpacked' is only for integers of fewer than 8 bits")
+            scanner.advance()
+            self.are_values = True
+        scanner.open("{")
+        if self._is_small_float:
+            self.are_values = integer_of(scanner.token) is None
+        parts = []
+        while scanner.token != "}":
+            start = scanner.start
+            stop = text.find("}", start, start + _PIECE)
+            if stop < 0:
+                stop = text.rfind(",", start, start + _PIECE)
+            part = self._convert_run(text[start:stop]) if stop - start > _SHORT else None
+            if part is None:
+                part = self._read_tokens(stop if stop > start else start + _PIECE)
+            else:
+                scanner.jump(stop)
+            parts.append(part)
+            if not scanner.accept(","):
+                break
+        scanner.close("','")
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [self._convert([])])
+
+    @property
+    def _are_floats(self) -> bool:
+        return self._kind in "fc" and self.are_values
+
+    def _read_tokens(self, stop: int) -> Array:
+        scanner = self._scanner
+        words, starts = [], []
+        while True:
+            if not scanner.at_number():
+                hint = " (values go in one flat list)" * (scanner.token in ("{", "["))
+                raise scanner.expected("a number" + hint)
+            starts.append(scanner.start)
+            words.append(scanner.advance())
+            if scanner.token != "," or scanner.start >= stop:
+                break
+            scanner.advance()
+            if scanner.token == "}":
+                break
+        try:
+            if self._is_small_float:
+                self._refuse_mixture(words)
+            return self._convert(words)
+        except BadNumber as bad:
+            message = f"{brief(words[bad.index])} {bad.reason}"
+            if bad.reason in ("is out of range", "is not a NaN"):
+                message += f" for {element_name(self._code)}"
+            raise scanner.error(message, starts[bad.index]) from None
+
+    def _refuse_mixture(self, words: list[str]) -> None:
+        for index, word in enumerate(words):
+            if word in ("true", "false"):
+                raise BadNumber(index, f"is not a {element_name(self._code)} value")
+            if (integer_of(word) is None) != self.are_values:
+                reason = (
+                    f"makes this list ambiguous: in {element_name(self._code)}, an integer is a "
+                    "bit pattern and a decimal is a value. Do not mix them; for the value 2, "
+                    "write 2.0"
+                )
+                raise BadNumber(index, reason)
+
+    def _convert(self, words: list[str]) -> Array:
+        if self._are_floats:
+            dtype = DTYPES[self._code]
+            values = read_floats(words, np.finfo(dtype).dtype if self._kind == "c" else dtype)
+            if self._is_small_float:
+                return bits_of(values)
+            self.has_payload |= "(" in "".join(words)
+            return values
+        storage, low, high, meaning = _integer_storage(self._code, self.are_values)
+        integers = list(map(integer_of, words))
+        for index, value in enumerate(integers):
+            if value is None:
+                raise BadNumber(index, f"is not an integer, which {meaning} must be")
+            if not low <= value <= high:
+                raise BadNumber(index, f"is out of range for {meaning} ({low} to {high})")
+        return np.array(integers, storage)
+
+    def _convert_run(self, run: str) -> Array | None:
+        """The numbers in a stretch of text, or None if it is anything but plain and right."""
+        if not self._are_floats:
+            if not pattern(_INTEGER_RUN).fullmatch(run):
+                return None
+            storage, low, high, _ = _integer_storage(self._code, self.are_values)
+            integers = np.fromstring(run, np.int64, sep=",")
+            fits = low <= int(integers.min()) and int(integers.max()) <= high
+            return integers.astype(storage) if fits else None
+        if self._code in (TensorProto.FLOAT, TensorProto.COMPLEX64):
+            values = _convert_float32_run(run)
+            if values is not None:
+                return values
+        if not pattern(_DECIMAL_RUN if self._is_small_float else _NUMBER_RUN).fullmatch(run):
+            return None
+        try:
+            return self._convert(run.replace(",", " ").split())
+        except BadNumber:
+            return None
+
+
+@cache
+def _integer_storage(code: int, are_values: bool) -> tuple[str, int, int, str]:
+    """The dtype, range and meaning of the integer literals of an element type."""
+    name, width = element_name(code), bit_width(code)
+    if code == TensorProto.BOOL:
+        return "u1", 0, 1, name
+    if are_values:
+        info = ml_dtypes.iinfo(DTYPES[code])
+        return DTYPES[code].name if width >= 8 else "i1", int(info.min), int(info.max), name
+    if width in (2, 4):
+        return "u1", 0, 255, f"a packed byte of {name}"
+    return "u2" if width == 16 else "u1", 0, 2**width - 1, f"a bit pattern of {name}"
+
+
+def _convert_float32_run(run: str) -> Array | None:
+    """Bare numbers, converted by onnx's compiled routine, which is the quickest at hand."""
+    if not run.isascii() or run.encode().translate(None, b"0123456789+-.e, \t\r\n"):
+        return None
+    if re.search("e(?![+-]?[0-9])", run):  # Older versions read `1e` as 1.
+        return None
+    try:
+        node = onnx.parser.parse_node(f"= Run <values = float {{{run}}}> ()")
+    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError):
+        return None
+    tensor = node.attribute[0].t
+    count = len(tensor.float_data)
+    tensor.ClearField("name")  # What is left ends with the packed floats.
+    return np.frombuffer(tensor.SerializeToString()[-4 * count :], "<f4").astype(FLOAT32)

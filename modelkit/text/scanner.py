@@ -1,0 +1,226 @@
+"""Tokens, read one at a time, and errors that say what was expected instead."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Collection, Iterator
+
+from modelkit.errors import ParseError, did_you_mean
+from modelkit.text import spelling
+from modelkit.text.excerpts import Document, brief
+from modelkit.text.spelling import pattern
+
+SPACE = rf"[ \t-\r]*+(?:#(?!{spelling.ANNOTATION_MARK})[^\n]*+[ \t-\r]*+)*+"
+"""White space and comments."""
+
+# A token's kind is the number of its group.
+MARK, BYTES, NAN, NAME, NUMBER, STRING, ANNOTATION, END, STRAY = range(1, 10)
+_TOKEN = (
+    rf"{SPACE}(?:([,()<>\[\]{{}}:@?]|=>?|\.(?![0-9.]))|(b{spelling.STRING})"
+    rf"|({spelling.NAN_WITH_BITS})|({spelling.IDENTIFIER})"
+    rf"|({spelling.NUMBER}|[+-](?i:infinity|inf|nan)\b)|({spelling.STRING})|(#[^\n]*+)|(\Z)"
+    r"|(\.\.\.|/[/*]|->|[\s\S]))"
+)
+
+_CLOSERS = {"(": ")", "<": ">", "[": "]", "{": "}"}
+_HINTS = {
+    "//": "comments start with #",
+    "/*": "comments start with #",
+    "...": "values were left out when this was printed; to_text() gives the whole text",
+    "->": "the arrow is =>",
+    "'": 'strings take double quotes (")',
+    ";": "nodes need no separator, and lists take commas",
+    **dict.fromkeys("\u2018\u2019\u201c\u201d\u201e", 'replace this curly quote with a plain "'),
+    **dict.fromkeys("\u00a0\u202f", "replace this no-break space with a plain one"),
+    **dict.fromkeys("\u2013\u2014\u2212", "replace it with a plain -"),
+}
+
+
+class Scanner:
+    """A cursor over a text. `token` is the next thing to read, and lies from `start` to `end`."""
+
+    def __init__(self, document: Document, start: int = 0, stop: int | None = None) -> None:
+        self.document = document
+        self.text = document.text
+        self.stop = len(self.text) if stop is None else stop
+        self.depth = 0
+        self.opened: list[int] = []
+        self._match = pattern(_TOKEN).match
+        self._long_string = (0, 0)
+        self.token, self.kind, self.start, self.end = "", END, start, start
+        self.advance()
+
+    def advance(self) -> str:
+        """Move past the token, and return it."""
+        passed = self.token
+        match = self._match(self.text, self.end, self.stop)
+        self.kind = kind = match.lastindex  # type: ignore[union-attr,assignment]
+        self.token = match[kind]  # type: ignore[index]
+        self.start, self.end = match.span(kind)  # type: ignore[union-attr,arg-type]
+        return passed
+
+    def jump(self, offset: int) -> None:
+        self.end = offset
+        self.advance()
+
+    def peek(self) -> str:
+        """The token after this one."""
+        match = self._match(self.text, self.end, self.stop)
+        return match[match.lastindex or 0] if match else ""
+
+    def accept(self, token: str) -> bool:
+        if self.token != token:
+            return False
+        self.advance()
+        return True
+
+    def expect(self, token: str, purpose: str = "") -> None:
+        if self.token != token:
+            raise self.expected(f"'{token}' {purpose}".rstrip())
+        self.advance()
+
+    def open(self, bracket: str, purpose: str = "") -> None:
+        start = self.start
+        self.expect(bracket, purpose)
+        self.opened.append(start)
+
+    def close(self, instead: str = "") -> None:
+        """Move past the bracket that closes the innermost open one."""
+        closer = _CLOSERS[self.text[self.opened[-1]]]
+        if self.token != closer:
+            raise self.expected(f"{instead} or '{closer}'" if instead else f"'{closer}'")
+        self.opened.pop()
+        self.advance()
+
+    def items(self, bracket: str, purpose: str = "") -> Iterator[int]:
+        """Stop at each item of a list in brackets, for the caller to read it."""
+        self.open(bracket, purpose)
+        closer, index = _CLOSERS[bracket], 0
+        while self.token != closer:
+            yield index
+            if self.token != ",":
+                break
+            self.advance()
+            index += 1
+        self.close("','")
+
+    def descend(self, levels: int, limit: int = spelling.MAX_DEPTH) -> None:
+        self.depth += levels
+        if self.depth > limit:
+            raise self.error(spelling.TOO_DEEP)
+
+    def finish(self, what: str) -> None:
+        if self.kind != END:
+            raise self.expected(f"nothing after the {what}")
+
+    # Words, strings and numbers
+
+    def at_name(self) -> bool:
+        return self.kind in (NAME, STRING, BYTES)
+
+    def at_number(self) -> bool:
+        if self.kind == NAME:
+            return self.token in ("true", "false") or spelling.is_special_float(self.token)
+        return self.kind in (NUMBER, NAN)
+
+    def name(self, what: str = "a name") -> str:
+        return self.advance() if self.kind == NAME else self.string(what)
+
+    def word(self, options: Collection[str], what: str) -> str:
+        if self.kind != NAME:
+            raise self.expected(what)
+        if self.token not in options:
+            shown = brief(self.token)
+            hint = did_you_mean(shown, options) or f"; the choices are {', '.join(options)}"
+            raise self.error(f"expected {what}, found '{shown}'{hint}")
+        return self.advance()
+
+    def string(self, what: str = "a string", *, escapes: bool = False) -> str:
+        start = self.start
+        try:
+            return self.data(what, escapes=escapes).decode()
+        except UnicodeDecodeError:
+            raise self.error("this must be UTF-8; only values hold other bytes", start) from None
+
+    def data(self, what: str = "a string", *, escapes: bool = False) -> bytes:
+        """A string or a bytes literal. With `escapes`, even a string has real escapes."""
+        if self.kind not in (STRING, BYTES):
+            raise self.expected(what)
+        if "\n" in self.token:
+            self._long_string = (self.start, self.end)
+        first = 2 if self.kind == BYTES else 1
+        try:
+            if self.kind == STRING and not escapes:
+                value = spelling.unquote(self.token).encode()
+            else:
+                value = spelling.unescape(self.token[first:-1].encode())
+        except UnicodeEncodeError:
+            raise self.error(r'this string is not Unicode; write bytes as b"\xff"') from None
+        except ValueError as error:
+            message = r"unknown escape; the escapes are \n, \r, \t, \\, \" and \xHH"
+            raise self.error(message, self.start + first + error.args[0]) from None
+        self.advance()
+        return value
+
+    def integer(self, what: str = "an integer", low: int = -(2**63), high: int = 2**63 - 1) -> int:
+        value = integer_of(self.token) if self.kind == NUMBER else None
+        if value is None:
+            raise self.expected(what)
+        if not low <= value <= high:
+            raise self.error(f"{brief(self.token)} is out of range ({low} to {high})")
+        self.advance()
+        return value
+
+    # Errors
+
+    def error(self, message: str, offset: int | None = None) -> ParseError:
+        return self.document.error(self.start if offset is None else offset, message)
+
+    def expected(self, what: str) -> ParseError:
+        """The error for a token that does not belong here, at the likeliest cause."""
+        opening, closing = self._long_string
+        if closing == self.start > 0 and self.kind not in (MARK, END):
+            # The quote that seemed to close a string of several lines opens another.
+            return self.error("this string is not closed on its line", opening)
+        if self.token == '"':
+            return self.error("this string is never closed")
+        if self.kind == END and self.opened:
+            bracket = self.text[self.opened[-1]]
+            message = f"this '{bracket}' is never closed; expected '{_CLOSERS[bracket]}'"
+            return self.error(message, self.opened[-1])
+        if self.kind == END:
+            return self.error(f"expected {what}, found nothing more", self._last_offset())
+        return self.error(f"expected {what}, found {self._found()}")
+
+    def _last_offset(self) -> int:
+        return len(self.text[: self.stop].rstrip(" \t\r\n"))
+
+    def _found(self) -> str:
+        token = self.token
+        if self.kind == ANNOTATION:
+            return "an annotation; it goes on the line before the thing that it describes"
+        found = brief(token) if self.kind in (STRING, BYTES) else f"'{brief(token)}'"
+        if self.kind == STRAY and not token.isascii():
+            found += f" (U+{ord(token):04X} {unicodedata.name(token, '')}".rstrip() + ")"
+        if token in _HINTS:
+            return f"{found}; {_HINTS[token]}"
+        if token in _CLOSERS.values() and self.opened:
+            bracket = self.text[self.opened[-1]]
+            if token != _CLOSERS[bracket]:
+                line, column = self.document.position(self.opened[-1])
+                return f"{found}; the '{bracket}' at line {line}, column {column} is still open"
+        joined = self.text[self.start - 1 : self.start].isalnum()
+        if (token.isalpha() and self.kind == STRAY) or token == "/" or (joined and token[0] in ".-:"):
+            return f"{found}; a name with such characters goes in double quotes"
+        return found
+
+
+def integer_of(word: str) -> int | None:
+    """The value of an integer literal, or None for any other number."""
+    digits = word.lstrip("+-")
+    if not digits.isdigit():
+        return {"true": 1, "false": 0}.get(word)
+    if len(digits) < 30:
+        return int(word)
+    # Python is slow with very long integers, and 30 digits are out of every range.
+    return int(digits.lstrip("0")[:30] or "0") * (-1 if word[0] == "-" else 1)

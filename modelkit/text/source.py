@@ -1,0 +1,92 @@
+"""A model's text, kept so that a problem found later can be shown at its line."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from onnx import IR_VERSION, ModelProto, defs, helper
+
+from modelkit.errors import BuildValueError, FieldPath, Problem
+from modelkit.protos.schemas import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.versions import required_ir_version
+from modelkit.protos.walk import Body, all_nodes
+from modelkit.protos.weights import HOLD_ABOVE
+from modelkit.text.excerpts import Document
+from modelkit.text.parser import Parser
+
+
+class Source:
+    """The text of a model, and the name of its file."""
+
+    def __init__(self, text: str, filename: str = "") -> None:
+        # In a file saved with CRLF throughout, even a line break inside a string was a bare one.
+        if "\r" in text and text.count("\r\n") == text.count("\n"):
+            text = text.replace("\r\n", "\n")
+        self.filename = filename
+        self._document = Document(text, filename)
+
+    def model(self) -> ModelProto:
+        """The model, with the opsets and IR version supplied if the header lacks them."""
+        parser = Parser(self._document, raw_above=HOLD_ABOVE)
+        model = parser.model()
+        if "opset_import" not in parser.header_keys and not model.opset_import:
+            _supply_opsets(model)
+        if "ir_version" not in parser.header_keys and not model.ir_version:
+            try:
+                model.ir_version = required_ir_version(model)[0]
+            except BuildValueError:  # An unknown opset, which checking reports at its line.
+                model.ir_version = IR_VERSION
+        return model
+
+    def locate(self, problem: Problem) -> Problem:
+        """The problem, with the file, line and column of the nearest thing on its path."""
+        path = tuple(problem.path)
+        while path and path not in self._places:
+            path = path[:-1]
+        offset = self._places.get(path, self._places.get(("graph",), 0))
+        return problem._replace(message=self._document.describe(offset, problem.message))
+
+    @cached_property
+    def _places(self) -> dict[FieldPath, int]:
+        """Where each part was read. Recording that is slow, so it takes a second reading."""
+        places: dict[FieldPath, int] = {}
+        Parser(self._document, HOLD_ABOVE, places).model()
+        return places
+
+
+def _supply_opsets(model: ModelProto) -> None:
+    """Import every domain that is used, in the model and in each function that imports none."""
+    used = _operators(model)
+    for function in model.functions:
+        used.setdefault(canonical_domain(function.domain), set())
+    stated = opsets_of([opset for function in model.functions for opset in function.opset_import])
+    versions = {"": DEFAULT_OPSET}
+    for domain, operators in used.items():
+        versions.setdefault(domain, stated.get(domain) or _fitting_version(domain, operators))
+    for domain, version in versions.items():
+        model.opset_import.add(domain=domain, version=version)
+    for function in model.functions:
+        if not function.opset_import:
+            for domain in dict.fromkeys(["", *_operators(function)]):
+                function.opset_import.add(domain=domain, version=versions[domain])
+
+
+def _operators(root: ModelProto | Body) -> dict[str, set[str]]:
+    """The operators that are used, by domain."""
+    used: dict[str, set[str]] = {}
+    for node in all_nodes(root):
+        used.setdefault(canonical_domain(node.domain), set()).add(node.op_type)
+    return used
+
+
+def _fitting_version(domain: str, operators: set[str]) -> int:
+    """The newest version that has these operators and is no newer than the default opset."""
+    ir_versions = helper.OP_SET_ID_VERSION_MAP
+    limit = ir_versions["ai.onnx", DEFAULT_OPSET]
+    versions = range(NEWEST_OPSETS.get(domain, 1), 0, -1)
+
+    def usable(version: int) -> int:
+        known = (name for name in operators if defs.has(name, version, domain))
+        return sum(not defs.get_schema(name, version, domain).deprecated for name in known)
+
+    return max((v for v in versions if ir_versions.get((domain, v), 0) <= limit), key=usable)

@@ -1,0 +1,127 @@
+"""The words, names and strings of ONNX text, which the parser and the printer must agree on."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+from onnx import AttributeProto
+
+from modelkit.errors import BuildValueError
+from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, bit_width, kind_of
+from modelkit.protos.tensors import decode_text, encode_text
+
+ELEMENT_CODES = {name: code for code, name in ELEMENT_NAMES.items()}
+TYPE_WORDS = frozenset([*ELEMENT_CODES, "seq", "optional", "map", "sparse_tensor", "opaque"])
+
+KINDS = {name.lower(): kind for name, kind in AttributeProto.AttributeType.items() if kind}
+KIND_NAMES = {kind: name for name, kind in KINDS.items()}
+LIST_KINDS = {kind: KINDS[name + "s"] for name, kind in KINDS.items() if name + "s" in KINDS}
+ITEM_KINDS = {many: one for one, many in LIST_KINDS.items()}
+KIND_FIELDS = {
+    kind: {"float": "f", "int": "i", "string": "s", "tensor": "t", "graph": "g"}.get(name, name)
+    for name, kind in KINDS.items()
+} | {AttributeProto.TYPE_PROTO: "tp"}
+"""The field of an attribute that holds each kind of value."""
+
+MODEL_KEYS = (
+    "ir_version",
+    "opset_import",
+    "producer_name",
+    "producer_version",
+    "domain",
+    "model_version",
+    "doc_string",
+    "metadata_props",
+)
+FUNCTION_KEYS = ("domain", "overload", "opset_import", "doc_string")
+TRAINING_KEYS = ("initialization", "algorithm", "initialization_binding", "update_binding")
+
+# Protobuf loads messages up to 100 deep. A subgraph takes three of those levels and a container
+# type two, and what is left over serves the model around them and the innermost shape.
+MAX_DEPTH = 90
+GRAPH_DEPTH = 3
+CONTAINER_DEPTH = 2
+TOO_DEEP = (
+    f"the nesting is too deep: the limit is {MAX_DEPTH // GRAPH_DEPTH} subgraphs "
+    f"or {MAX_DEPTH // CONTAINER_DEPTH} container types"
+)
+
+IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*+"
+STRING = r'"[^"\\]*+(?:\\[\s\S][^"\\]*+)*+"'
+NUMBER = r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?"
+NAN_WITH_BITS = r"nan\(0x[0-9a-fA-F]++\)"
+ANNOTATION_MARK = r"@(?:[ \t]|[a-z_]++[:{.\[])"
+"""What follows `#` in an annotation. Anything else, such as `#@todo`, is a comment."""
+
+# Characters that act on a terminal or an editor, and bytes that are not UTF-8. The list is fixed,
+# unlike `str.isprintable`, so that the text is the same under every Python.
+_HIDDEN = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\udc80-\udcff"
+_ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t", '"': r"\"", "\\": r"\\"}
+_UNESCAPES = {escape.encode(): char.encode() for char, escape in _ESCAPES.items()} | {b"\\'": b"'"}
+
+
+@cache
+def pattern(source: str) -> re.Pattern[str]:
+    """A regular expression, compiled at its first use so that importing stays quick."""
+    return re.compile(source)
+
+
+def is_identifier(name: str) -> bool:
+    return name.isidentifier() and name.isascii()
+
+
+def is_special_float(word: str) -> bool:
+    return len(word) < 9 and word.lower() in ("inf", "infinity", "nan")
+
+
+def is_unpacked(code: int) -> bool:
+    """Whether an element type is an integer under 8 bits, whose values follow `unpacked`."""
+    return code in DTYPES and kind_of(DTYPES[code]) in "iu" and bit_width(code) < 8
+
+
+def checked_text(text: str | bytes) -> str:
+    """The value of a string field. Protobuf hands over bytes when a file held invalid UTF-8."""
+    if isinstance(text, bytes):
+        raise BuildValueError(f"cannot write {text[:80]!r} as text: ONNX needs it to be UTF-8")
+    return text
+
+
+def has_hidden(text: str) -> bool:
+    return not text.isprintable() and pattern(f"[{_HIDDEN}]").search(text) is not None
+
+
+def quote(text: str) -> str:
+    """A plain string, in which a backslash only keeps the next character."""
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def unquote(token: str) -> str:
+    inner = token[1:-1]
+    if "\\" not in inner:
+        return inner
+    return "\\".join([part.replace("\\", "") for part in inner.split("\\\\")])
+
+
+def escape(text: str | bytes) -> str:
+    """A string with real escapes, which fits on one line whatever it holds."""
+
+    def spell(match: re.Match[str]) -> str:
+        char = match[0]
+        return _ESCAPES.get(char) or "".join(f"\\x{byte:02x}" for byte in encode_text(char))
+
+    text = decode_text(text) if isinstance(text, bytes) else text
+    return '"' + pattern(rf'[\n\t"\\{_HIDDEN}]').sub(spell, text) + '"'
+
+
+def unescape(inner: bytes) -> bytes:
+    """The bytes that real escapes stand for. A bad escape is a `ValueError` with its offset."""
+
+    def meaning(match: re.Match[bytes]) -> bytes:
+        if match[1]:
+            return bytes([int(match[1], 16)])
+        if match[0] not in _UNESCAPES:
+            raise ValueError(len(inner[: match.start()].decode()))
+        return _UNESCAPES[match[0]]
+
+    return re.sub(rb"(?s)\\(?:x([0-9a-fA-F]{2})|.)", meaning, inner) if b"\\" in inner else inner

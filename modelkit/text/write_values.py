@@ -1,0 +1,248 @@
+"""Writing names, strings, types and tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, TypeProto, helper
+
+from modelkit.errors import BuildValueError
+from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, bit_width, byte_count, kind_of
+from modelkit.protos.tensors import decode_text, from_array, to_array
+from modelkit.protos.weights import Weights, held_key
+from modelkit.text import spelling
+from modelkit.text.floats import bits_of, spell_floats
+
+Part = str | Iterator[str]
+"""A piece of text. The values of a large tensor are spelt only as they are written out."""
+
+_SHORTEN_ABOVE = 64
+_SHOWN = 8
+_BLOCK = 1 << 14  # Elements that are spelt at a time: few enough to stay in the processor's cache.
+_STORAGE = ("float_data", "int32_data", "int64_data", "uint64_data", "double_data", "string_data")
+
+
+class Irregular(Exception):
+    """The grammar cannot say this. The item that holds it is written as a literal instead."""
+
+
+class ValueWriter:
+    def __init__(self, weights: Weights, portable: bool, shorten: bool) -> None:
+        self.weights = weights
+        self.portable = portable
+        self.shorten = shorten
+        self.depth = 0
+
+    def beyond_upstream(self, what: str) -> None:
+        """Note that added syntax is needed, which portable text may not use."""
+        if self.portable:
+            raise BuildValueError(f"portable text cannot hold {what}: onnx's parser cannot read it")
+
+    def descend(self, levels: int) -> None:
+        self.depth += levels
+        if self.depth > spelling.MAX_DEPTH:
+            raise BuildValueError(f"cannot write this as text: {spelling.TOO_DEEP}")
+
+    # Names and strings
+
+    def name(self, name: str) -> str:
+        if type(name) is str and name.isidentifier() and name.isascii():
+            return name
+        return self.string(name)
+
+    def dotted(self, name: str) -> str:
+        parts = spelling.checked_text(name).split(".")
+        return name if all(map(spelling.is_identifier, parts)) else self.string(name)
+
+    def string(self, text: str) -> str:
+        if not spelling.has_hidden(spelling.checked_text(text)):
+            return spelling.quote(text)
+        if self.portable and not spelling.pattern("[\0\udc80-\udcff]").search(text):
+            return spelling.quote(text)
+        self.beyond_upstream(f"the string {spelling.escape(text[:40])}, with a NUL or not UTF-8")
+        return "b" + spelling.escape(text)
+
+    def data(self, value: bytes) -> str:
+        return self.string(decode_text(value))
+
+    def pairs(self, entries: Iterable[Any]) -> list[str]:
+        return [f"{self.string(entry.key)}: {self.string(entry.value)}" for entry in entries]
+
+    # Types
+
+    def type(self, proto: TypeProto) -> str:
+        kind = proto.WhichOneof("value")
+        if kind == "tensor_type":
+            return self._tensor_type(proto.tensor_type)
+        if kind is None:
+            if proto.ByteSize():
+                raise Irregular("a type that has a denotation and nothing else")
+            return "" if self.portable else "?"
+        self.descend(spelling.CONTAINER_DEPTH)
+        inner = getattr(proto, kind)
+        if kind == "sparse_tensor_type":
+            text = f"sparse_tensor({self._tensor_type(inner)})"
+        elif kind == "map_type":
+            text = f"map({_element(inner.key_type)}, {self.type(inner.value_type)})"
+        elif kind == "opaque_type":
+            domain = f"{self.dotted(inner.domain)}," if inner.domain else ""
+            text = f"opaque({domain}{inner.name and self.dotted(inner.name)})"
+        elif kind in ("sequence_type", "optional_type"):
+            text = (
+                f"{'seq' if kind == 'sequence_type' else 'optional'}({self.type(inner.elem_type)})"
+            )
+        else:
+            raise Irregular(f"a {kind}")
+        self.depth -= spelling.CONTAINER_DEPTH
+        return text
+
+    def _tensor_type(self, proto: TypeProto.Tensor | TypeProto.SparseTensor) -> str:
+        element = _element(proto.elem_type)
+        if not proto.HasField("shape"):
+            return element + "[]"
+        sizes = [self._size(dim) for dim in proto.shape.dim]
+        return f"{element}[{','.join(sizes)}]" if sizes else element
+
+    def _size(self, dim: Any) -> str:
+        if dim.HasField("dim_value"):
+            return str(dim.dim_value)
+        return self.name(dim.dim_param) if dim.HasField("dim_param") else "?"
+
+    # Tensors
+
+    def tensor(self, proto: TensorProto, name: str, is_entry: bool = False) -> list[Part]:
+        """`type name = {values}`, for a `name` that is already spelt, or empty."""
+        head = f"{_shaped(proto.data_type, proto.dims)} {name}".rstrip()
+        stored = [field for field in _STORAGE if getattr(proto, field)]
+        stored += ["raw_data"] * proto.HasField("raw_data")
+        if proto.HasField("segment"):
+            raise Irregular("a segment of a tensor")
+        is_external = proto.data_location == TensorProto.EXTERNAL
+        if is_external != bool(proto.external_data) or (is_external and stored):
+            raise Irregular("a tensor whose external data is malformed")
+        if is_external and held_key(proto) not in self.weights:
+            return [f"{head} = [{', '.join(self.pairs(proto.external_data))}]"]
+        needs_sign = is_entry or name == "unpacked"
+        return [head + (" = " if needs_sign else " "), *self._values(proto, stored)]
+
+    def sparse_tensor(self, proto: SparseTensorProto, name: str, is_entry: bool) -> list[Part]:
+        self.beyond_upstream(f"the sparse tensor {name}".rstrip())
+        if not (proto.HasField("values") and proto.HasField("indices")):
+            raise Irregular("a sparse tensor without values or indices")
+        self.descend(spelling.CONTAINER_DEPTH)
+        self.depth -= spelling.CONTAINER_DEPTH
+        head = f"sparse_tensor({_shaped(proto.values.data_type, proto.dims)}) {name}".rstrip()
+        return [
+            head + " =" * is_entry + " {values: ",
+            *self.tensor(proto.values, ""),
+            ", indices: ",
+            *self.tensor(proto.indices, proto.indices.name and self.name(proto.indices.name)),
+            "}",
+        ]
+
+    def _values(self, proto: TensorProto, stored: list[str]) -> list[Part]:
+        code, count = proto.data_type, math.prod(proto.dims)
+        if not code or len(proto.dims) > 64:
+            raise Irregular("a tensor of undefined type, or of a rank above 64")
+        shown = _SHOWN if self.shorten and count > _SHORTEN_ABOVE else count
+        closing = f", ... {count - shown} more in to_text()}}" if shown < count else "}"
+        if code == TensorProto.STRING:
+            if len(proto.string_data) != count or stored not in ([], ["string_data"]):
+                raise Irregular("a tensor whose data does not fit its type and shape")
+            return ["{" + ", ".join(map(self.data, proto.string_data[:shown])) + closing]
+        key = held_key(proto)
+        data = _own_data(proto, stored, count, shown) if key is None else self.weights[key]
+        if code == TensorProto.BOOL and any(b.max() > 1 for b in _blocks(data, code, shown)):
+            raise Irregular("a bool tensor that holds bytes other than 0 and 1")
+        if self.portable and kind_of(DTYPES[code]) in "fc" and bit_width(code) > 16:
+            for block in _blocks(data, code, shown):
+                self.floats(block[np.isnan(block)])
+        chunks = self._chunks(data, code, shown)
+        opening = "unpacked {" if spelling.is_unpacked(code) and not self.portable else "{"
+        if shown <= _SHORTEN_ABOVE:
+            return [opening + "".join(chunks) + closing]
+        return [opening, chunks, closing]
+
+    def floats(self, values: Array) -> list[str]:
+        words = spell_floats(values)
+        if self.portable and (odd := [word for word in words if word.endswith(")")]):
+            self.beyond_upstream(f"{odd[0]}, a NaN with a payload")
+        return words
+
+    def _chunks(self, data: Array, code: int, count: int) -> Iterator[str]:
+        for index, block in enumerate(_blocks(data, code, count)):
+            if index:
+                yield ", "
+            is_float = kind_of(block.dtype) == "f"
+            if self.portable and bit_width(code) in (2, 4):
+                yield _join_integers(np.frombuffer(from_array(block).raw_data, np.uint8))
+            elif not is_float:
+                yield _join_integers(block.astype(np.int8) if bit_width(code) < 8 else block)
+            elif self.portable and block.itemsize < 4:
+                yield _join_integers(bits_of(block))
+            else:
+                yield ", ".join(spell_floats(block))
+
+
+def _element(code: int) -> str:
+    if code not in ELEMENT_NAMES:
+        raise Irregular(f"the unknown element type {code}")
+    return ELEMENT_NAMES[code]
+
+
+def _shaped(code: int, dims: Any) -> str:
+    sizes = dims[:]
+    if min(sizes, default=0) < 0:
+        raise Irregular("a tensor with a negative size")
+    return f"{_element(code)}[{','.join(map(str, sizes))}]" if sizes else _element(code)
+
+
+def _join_integers(values: Array) -> str:
+    return str(values.tolist())[1:-1]
+
+
+def _own_data(proto: TensorProto, stored: list[str], count: int, shown: int) -> Array:
+    """The first `shown` elements of a tensor that is not held, in the form of a held one."""
+    code, field = proto.data_type, helper.tensor_dtype_to_field(proto.data_type)
+    dtype, width = DTYPES[code], bit_width(code)
+    if stored == ["raw_data"] and len(raw := proto.raw_data) == byte_count(code, count):
+        data = np.frombuffer(raw[: byte_count(code, shown)], np.uint8)
+        if width < 8:
+            return data
+        return data.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
+
+    def items_for(elements: int) -> int:
+        return byte_count(code, elements) if width in (2, 4) else elements << (dtype.kind == "c")
+
+    items = getattr(proto, field)
+    if stored not in ([], [field]) or len(items) != items_for(count):
+        raise Irregular("a tensor whose data does not fit its type and shape")
+    if shown < count:
+        items = items[: items_for(shown)]
+    if field in ("float_data", "double_data"):
+        return np.array(items, np.finfo(dtype).dtype).view(dtype)
+    wide = np.array(items, np.uint64 if field == "uint64_data" else np.int64)
+    data = wide.astype(dtype if dtype.kind in "iu" else f"u{dtype.itemsize}")
+    if (data != wide).any() or (width == 6 and (data >> 6).any()):
+        raise Irregular("a tensor with a value that is out of range")
+    if width == 6:
+        return np.frombuffer(from_array(data.view(dtype)).raw_data, np.uint8)
+    return data if width < 8 else data.view(dtype)
+
+
+def _blocks(data: Array, code: int, count: int) -> Iterator[Array]:
+    """The first `count` elements, a block at a time: bools as bytes, complex numbers as pairs."""
+    flat = data.reshape(-1) if data.flags.c_contiguous else data.flat
+    for start in range(0, count, _BLOCK):
+        stop = min(start + _BLOCK, count)
+        if bit_width(code) < 8:
+            packed = flat[byte_count(code, start) : byte_count(code, stop)].tobytes()
+            yield to_array(TensorProto(data_type=code, dims=[stop - start], raw_data=packed))
+            continue
+        block = flat[start:stop].astype(DTYPES[code], copy=False)
+        if block.dtype.kind == "c":
+            block = block.view(block.real.dtype)
+        yield bits_of(block) if code == TensorProto.BOOL else block
