@@ -67,13 +67,20 @@ class Kernel(NamedTuple):
     is_factory: bool = False
     widen: bool = False
     fresh: bool = False
+    in_place: bool = False
 
 
 _KERNELS: dict[tuple[str, str], list[Kernel]] = {}
 
 
 def kernel(
-    name: str, *, since: int = 1, domain: str = "", widen: bool = False, fresh: bool = False
+    name: str,
+    *,
+    since: int = 1,
+    domain: str = "",
+    widen: bool = False,
+    fresh: bool = False,
+    in_place: bool = False,
 ) -> Callable[[_F], _F]:
     """Register a function as the kernel of an operator.
 
@@ -82,9 +89,12 @@ def kernel(
 
     `fresh` promises that the results are always newly made arrays, sharing memory with no input
     and nothing else that outlives the call. A later node may then reuse that memory.
+
+    `in_place` marks a fresh kernel that can be that later node. Like a NumPy ufunc, it takes
+    `out=`, which is then one of its inputs, and has the shape and type of its result.
     """
     return lambda function: _add(
-        domain, name, Kernel(function, since, False, widen, fresh), function
+        domain, name, function, since=since, widen=widen, fresh=fresh or in_place, in_place=in_place
     )
 
 
@@ -93,7 +103,7 @@ def kernel_factory(
 ) -> Callable[[_F], _F]:
     """Register a function that makes a node's `Run`. With `widen`, `constants` are widened too."""
     return lambda function: _add(
-        domain, name, Kernel(function, since, True, widen, fresh), function
+        domain, name, function, since=since, is_factory=True, widen=widen, fresh=fresh
     )
 
 
@@ -110,7 +120,8 @@ def all_kernels() -> dict[tuple[str, str], list[Kernel]]:
     return _KERNELS
 
 
-def _add(domain: str, name: str, entry: Kernel, function: _F) -> _F:
+def _add(domain: str, name: str, function: _F, **traits: Any) -> _F:
+    entry = Kernel(function, **traits)
     versions = _KERNELS.setdefault((domain, name), [])
     if any(other.since == entry.since for other in versions):
         raise ValueError(f"{name} already has a kernel since opset {entry.since}")

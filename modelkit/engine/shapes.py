@@ -60,6 +60,21 @@ def as_scalar(value: Array, name: str) -> Any:
     return value.item()
 
 
+def check_broadcasts_to(x: Array, shape: tuple[int, ...], name: str) -> None:
+    """Refuse an operand that would enlarge `shape`: ONNX's unidirectional broadcasting."""
+    if not broadcasts_to(x.shape, shape):
+        raise ValueError(f"{name} of shape {list(x.shape)} does not broadcast to {list(shape)}")
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    if shape == target[len(target) - len(shape) :]:
+        return True
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def as_matrix(x: Array, axis: int) -> Array:
     """`x` with the axes before `axis` as rows, and the rest as columns."""
+    if not -x.ndim <= axis <= x.ndim:
+        raise ValueError(f"axis {axis} is out of range for rank {x.ndim}")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))

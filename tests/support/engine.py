@@ -42,7 +42,7 @@ def session(model, **options):
 
 
 def run_ours(model, feeds):
-    """The outputs of a second run, since the first takes a more careful path. The two must agree."""
+    """The outputs of a second run. The first takes a more careful path, and must agree."""
     prepared = session(model)
     first, second = prepared.run(None, feeds), prepared.run(None, feeds)
     assert list(map(type_of, first)) == list(map(type_of, second))

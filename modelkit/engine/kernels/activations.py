@@ -2,39 +2,217 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 
-from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_matrix, normal_axis
+from modelkit.engine.registry import Run, kernel
+from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axis
 from modelkit.protos.elements import Array
 
+# erf(x) = tanh(x * P(x^2)) to within 3e-7 of its value. P is a minimax fit on [0, 4], highest
+# power first, and keeps growing beyond that.
+_ERF = (
+    1.4189655e-7,
+    -5.6690687e-6,
+    8.764006e-5,
+    -6.1978993e-4,
+    -1.918267e-4,
+    0.102769054,
+    1.1283792,
+)
 
-@kernel("Relu", fresh=True)
-def relu(x: Array) -> Array:
-    return np.maximum(x, x.dtype.type(0))
+# Gelu(x) = x * sigmoid(x * P(x^2)), with the P of each `approximate`.
+_GELU = {
+    "none": tuple(math.sqrt(2) * c / 2**n for n, c in zip(range(6, -1, -1), _ERF, strict=True)),
+    "tanh": (math.sqrt(8 / math.pi) * 0.044715, math.sqrt(8 / math.pi)),
+}
+
+
+@kernel("Relu", in_place=True)
+def relu(x: Array, out: Array | None = None) -> Any:
+    if x.size > 4096 and x.dtype.kind == "f":  # NumPy vectorises `clip` better than `maximum`.
+        return x.clip(0, np.inf, out)
+    return np.maximum(x, x.dtype.type(0), out=out)
 
 
 @kernel("LeakyRelu", widen=True, fresh=True)
-def leaky_relu(x: Array, *, alpha: float) -> Array:
-    if 0 < alpha <= 1:  # Several times faster than `where`.
-        return np.maximum(x, x * alpha)
+def leaky_relu(x: Array, *, alpha: float) -> Any:
+    if 0 < alpha <= 1 and x.ndim:  # Several times faster than `where`.
+        scaled = x * alpha
+        return np.maximum(x, scaled, out=scaled)
     return np.where(x < 0, x * alpha, x)
 
 
+@kernel("PRelu", since=7, fresh=True)
+def prelu(x: Array, slope: Array) -> Any:
+    check_broadcasts_to(slope, x.shape, "slope")
+    return np.where(x < 0, x * slope, x)
+
+
+@kernel("PRelu", since=1, fresh=True)
+def prelu_by_channel(x: Array, slope: Array) -> Any:
+    """Before opset 7, a vector has one slope for each channel."""
+    if slope.size == 1:
+        return prelu(x, slope.reshape(()))
+    if slope.shape == x.shape[1:2]:
+        return prelu(x, slope.reshape(-1, *[1] * (x.ndim - 2)))
+    return prelu(x, slope)
+
+
+@kernel("ThresholdedRelu", widen=True, fresh=True)
+def thresholded_relu(x: Array, *, alpha: float) -> Any:
+    return np.where(x > alpha, x, 0)
+
+
+@kernel("Elu", widen=True, fresh=True)
+def elu(x: Array, *, alpha: float) -> Any:
+    return np.where(x < 0, alpha * np.expm1(x), x)
+
+
+@kernel("Selu", widen=True, fresh=True)
+def selu(x: Array, *, alpha: float, gamma: float) -> Any:
+    return gamma * elu(x, alpha=alpha)
+
+
+@kernel("Celu", widen=True, fresh=True)
+def celu(x: Array, *, alpha: float) -> Any:
+    return np.where(x < 0, alpha * np.expm1(x / alpha), x)
+
+
+@kernel("Shrink", widen=True, fresh=True)
+def shrink(x: Array, *, bias: float, lambd: float) -> Any:
+    shift: Any = np.int64(bias).astype(x.dtype) if x.dtype.kind in "iu" and bias % 1 == 0 else bias
+    return np.where(x < -lambd, x + shift, np.where(x > lambd, x - shift, 0)).astype(x.dtype)
+
+
 @kernel("Sigmoid", widen=True, fresh=True)
-def sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
+
+
+@kernel("HardSigmoid", widen=True, fresh=True)
+def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Any:
+    return np.clip(alpha * x + beta, 0, 1)
+
+
+@kernel("HardSwish", widen=True, fresh=True)
+def hard_swish(x: Array) -> Any:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@kernel("Swish", widen=True, fresh=True)
+def swish(x: Array, *, alpha: float) -> Any:
+    return x / (1 + np.exp(-alpha * x))
+
+
+@kernel("Softplus", widen=True, fresh=True)
+def softplus(x: Array) -> Any:
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+
+
+@kernel("Softsign", widen=True, fresh=True)
+def softsign(x: Array) -> Any:
+    return x / (1 + abs(x))
+
+
+@kernel("Mish", widen=True, fresh=True)
+def mish(x: Array) -> Any:
+    return x * np.tanh(softplus(x))
+
+
+@kernel("Erf", widen=True, fresh=True)
+def erf(x: Array) -> Any:
+    if x.dtype == np.float32:  # Four times faster than SciPy's, which is also slow to import.
+        result = _odd_polynomial(x, _ERF)
+        return np.tanh(result, out=result)
+    from scipy import special
+
+    return special.erf(x).astype(x.dtype, copy=False)
+
+
+@kernel("Gelu", widen=True, fresh=True)
+def gelu(x: Array, *, approximate: str = "none") -> Any:
+    if approximate not in _GELU:
+        raise ValueError(f"approximate is none or tanh, not {approximate}")
+    if approximate == "none" and x.dtype != np.float32:
+        from scipy import special
+
+        return x * special.ndtr(x)
+    result = _odd_polynomial(x, tuple(-c for c in _GELU[approximate]))
+    np.exp(result, out=result)
+    result += 1
+    return np.divide(x, result, out=result)
+
+
+def _odd_polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
+    """x * P(x^2), in a new array."""
+    square = x * x
+    result = np.asarray(square * coefficients[0])
+    for coefficient in coefficients[1:-1]:
+        result += coefficient
+        result *= square
+    result += coefficients[-1]
+    result *= x
+    return result
+
+
+@kernel("GeGLU", widen=True, fresh=True)
+def geglu(a: Array, b: Array, *, approximate: str) -> Any:
+    return _gated(gelu(a, approximate=approximate), b)
+
+
+@kernel("SwiGLU", widen=True, fresh=True)
+def swiglu(a: Array, b: Array, *, alpha: float) -> Any:
+    return _gated(swish(a, alpha=alpha), b)
+
+
+def _gated(gate: Array, value: Array) -> Any:
+    if gate.shape != value.shape:
+        raise ValueError("A and B must have the same shape")
+    return gate * value
 
 
 @kernel("Softmax", since=13, widen=True, fresh=True)
 def softmax(x: Array, *, axis: int) -> Array:
-    weights = x - x.max(normal_axis(axis, x.ndim), keepdims=True, initial=-np.inf)
+    weights = _below_peak(x, axis)
     np.exp(weights, out=weights)
     weights /= weights.sum(axis, keepdims=True)
     return weights
 
 
-@kernel("Softmax", since=1, widen=True, fresh=True)
-def softmax_flattened(x: Array, *, axis: int) -> Array:
+@kernel("LogSoftmax", since=13, widen=True, fresh=True)
+def log_softmax(x: Array, *, axis: int) -> Array:
+    """The peak's own weight of 1 stays out of the sum, where it would swamp small ones."""
+    shifted = _below_peak(x, axis)
+    is_peak = shifted == 0
+    others = np.where(is_peak, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    shifted -= np.log1p(others + (is_peak.sum(axis, x.dtype, keepdims=True) - 1))
+    return shifted
+
+
+@kernel("Hardmax", since=13, fresh=True)
+def hardmax(x: Array, *, axis: int) -> Array:
+    axis = normal_axis(axis, x.ndim)
+    result = np.zeros(x.shape, x.dtype)
+    if x.size:
+        np.put_along_axis(result, x.argmax(axis, keepdims=True), 1, axis)
+    return result
+
+
+def _below_peak(x: Array, axis: int) -> Array:
+    return x - x.max(normal_axis(axis, x.ndim), keepdims=True, initial=-np.inf)  # type: ignore[no-any-return]
+
+
+def _flattened(function: Run) -> Run:
     """Before opset 13, all axes from `axis` onwards are normalised together."""
-    return softmax(as_matrix(x, axis), axis=1).reshape(x.shape)
+
+    def run(x: Array, *, axis: int) -> Any:
+        return function(as_matrix(x, axis), axis=1).reshape(x.shape)
+
+    return run
+
+
+for _name, _function in {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": hardmax}.items():
+    kernel(_name, since=1, widen=True, fresh=True)(_flattened(_function))

@@ -1,0 +1,191 @@
+"""Operators that run subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from modelkit.engine.nested import Subgraph
+from modelkit.engine.registry import kernel
+from modelkit.engine.shapes import as_ints, as_scalar, normal_axis
+from modelkit.engine.steps import TripLimitError, describe_value
+from modelkit.protos.elements import DTYPES, Array, element_code
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.types import TensorType, Type, type_of
+
+
+@kernel("If")
+def branch(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
+    return tuple((then_branch if as_scalar(condition, "cond") else else_branch)(()))
+
+
+@kernel("Loop")
+def loop(
+    trips: Array | None = None, condition: Array | None = None, *initial: Any, body: Subgraph
+) -> tuple[Any, ...]:
+    """Without a `condition` input, the body's own condition is ignored."""
+    carried = 1 + len(initial)
+    stacks = _empty_stacks(body, carried)
+    counter_shape, flag_shape = _declared_shape(body, 0), _declared_shape(body, 1)
+    going = np.ones(flag_shape, bool) if condition is None else condition
+    state: Sequence[Any] = initial
+    for trip in count() if trips is None else range(as_scalar(trips, "the trip count")):
+        if not as_scalar(going, "the condition"):
+            break
+        if trip == body.max_trips:
+            raise TripLimitError(
+                f"{describe_node(body.node)} did not end within {trip:,} trips; "
+                "raise max_trips if it needs more"
+            )
+        results = body([np.array(trip, np.int64, ndmin=len(counter_shape)), going, *state], trip)
+        state = results[1:carried]
+        if condition is not None:
+            going = results[0]
+        for position, stack in enumerate(stacks, carried):
+            stack.append(results[position])
+    if stacks and not stacks[0]:
+        types = map(type_of, [np.zeros(counter_shape, np.int64), going, *state])
+        return (*state, *map(_no_items, body.output_types(list(types))[carried:]))
+    return (*state, *map(_stacked, stacks))
+
+
+@kernel("Scan", since=9)
+def scan(
+    *inputs: Array,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: list[int] | None = None,
+    scan_input_directions: list[int] | None = None,
+    scan_output_axes: list[int] | None = None,
+    scan_output_directions: list[int] | None = None,
+) -> tuple[Array, ...]:
+    carried = _state_count(inputs, num_scan_inputs)
+    state: Sequence[Array] = inputs[:carried]
+    stacks = _empty_stacks(body, carried)
+    layouts = _layouts(scan_input_axes, scan_input_directions, num_scan_inputs)
+    sources = [
+        np.moveaxis(x, normal_axis(axis, x.ndim), 0)[::step]
+        for x, (axis, step) in zip(inputs[carried:], layouts, strict=True)
+    ]
+    for trip in range(_common_length(sources, "the scanned axes")):
+        results = body([*state, *[source[trip, ...] for source in sources]], trip)
+        state = results[:carried]
+        for position, stack in enumerate(stacks, carried):
+            stack.append(results[position])
+    if stacks and not stacks[0]:
+        items = [TensorType(element_code(x.dtype), x.shape[1:]) for x in sources]
+        stacked = list(map(_no_items, body.output_types([*map(type_of, state), *items])[carried:]))
+    else:
+        stacked = list(map(_stacked, stacks))
+    layouts = _layouts(scan_output_axes, scan_output_directions, len(stacks))
+    return *state, *(
+        np.moveaxis(y[::step], 0, normal_axis(axis, y.ndim))
+        for y, (axis, step) in zip(stacked, layouts, strict=True)
+    )
+
+
+@kernel("Scan", since=8)
+def scan_batched(
+    sequence_lens: Array | None,
+    *inputs: Array,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: list[int] | None,
+) -> tuple[Array, ...]:
+    """At opset 8 the first axis is a batch, and each of its entries has its own length."""
+    carried = _state_count(inputs, num_scan_inputs)
+    batch = _common_length(inputs, "the batch axes")
+    longest = _common_length([x.swapaxes(0, 1) for x in inputs[carried:]], "the scanned axes")
+    lengths = [longest] * batch if sequence_lens is None else as_ints(sequence_lens)
+    if len(lengths) != batch or not all(0 <= length <= longest for length in lengths):
+        raise ValueError(f"sequence_lens must hold {batch} lengths of at most {longest}")
+
+    def run(entry: Sequence[Array], length: int) -> list[Array]:
+        results = scan(
+            *entry[:carried],
+            *(x[:length] for x in entry[carried:]),
+            body=body,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
+        return [*results[:carried], *(_padded(y, longest) for y in results[carried:])]
+
+    if not batch:
+        blank = [np.zeros(x.shape[1:], x.dtype) for x in inputs]
+        return tuple(y[np.newaxis][:0] for y in run(blank, 0))
+    rows = [run([x[i, ...] for x in inputs], length) for i, length in enumerate(lengths)]
+    return tuple(map(_stacked, zip(*rows, strict=True)))
+
+
+@kernel("SequenceMap")
+def sequence_map(*inputs: Any, body: Subgraph) -> tuple[list[Any], ...]:
+    stacks = _empty_stacks(body, 0)
+    for trip in range(_common_length([x for x in inputs if isinstance(x, list)], "the sequences")):
+        results = body([x[trip] if isinstance(x, list) else x for x in inputs], trip)
+        for stack, result in zip(stacks, results, strict=True):
+            stack.append(result)
+    return tuple(stacks)
+
+
+def _declared_shape(body: Subgraph, position: int) -> tuple[int, ...]:
+    """Some bodies declare the counter or the condition as a vector of one element."""
+    values = body.graph.input[position : position + 1]
+    return (1,) * sum(len(value.type.tensor_type.shape.dim) for value in values)
+
+
+def _empty_stacks(body: Subgraph, carried: int) -> list[list[Any]]:
+    """A list for each output of a body, after those that it carries to the next trip."""
+    if len(body.graph.output) < carried:
+        raise ValueError(f"its body needs {carried} outputs, but has {len(body.graph.output)}")
+    return [[] for _ in body.graph.output[carried:]]
+
+
+def _state_count(inputs: Sequence[Array], scanned: int) -> int:
+    if not 1 <= scanned <= len(inputs):
+        raise ValueError(f"num_scan_inputs must be from 1 to {len(inputs)}, not {scanned}")
+    return len(inputs) - scanned
+
+
+def _layouts(axes: list[int] | None, flags: list[int] | None, count: int) -> list[tuple[int, int]]:
+    """The axis and the step of each scanned input or output."""
+    axes, flags = axes or [0] * count, flags or [0] * count
+    if not len(axes) == len(flags) == count or not set(flags) <= {0, 1}:
+        raise ValueError(f"expected {count} axes and directions of 0 or 1, not {axes} and {flags}")
+    return [(axis, -1 if flag else 1) for axis, flag in zip(axes, flags, strict=True)]
+
+
+def _common_length(values: Sequence[Any], what: str) -> int:
+    lengths = list(map(len, values))
+    if len(set(lengths)) != 1:
+        raise ValueError(f"{what} must be equally long, not {lengths}")
+    return lengths[0]
+
+
+def _stacked(items: Sequence[Array]) -> Array:
+    first = items[0]
+    result = np.empty((len(items), *first.shape), first.dtype)
+    for trip, item in enumerate(items):
+        if item.shape != first.shape:
+            raise ValueError(
+                f"a scan output is {describe_value(first)} in trip 0, "
+                f"but {describe_value(item)} in trip {trip}"
+            )
+        result[trip, ...] = item
+    return result
+
+
+def _no_items(item: Type) -> Array:
+    """A stack of no items. Their sizes are 0 where they cannot be known."""
+    if not isinstance(item, TensorType) or item.element not in DTYPES:
+        raise ValueError("it ran no trips, so its body must declare the types of its scan outputs")
+    sizes = [size if isinstance(size, int) else 0 for size in item.shape or ()]
+    return np.empty((0, *sizes), item.dtype)
+
+
+def _padded(y: Array, length: int) -> Array:
+    result = np.full((length, *y.shape[1:]), "" if y.dtype == object else 0, y.dtype)
+    result[: len(y)] = y
+    return result

@@ -1,0 +1,150 @@
+"""Reductions, the positions of extremes, and running totals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from modelkit.engine.registry import Run, kernel
+from modelkit.engine.shapes import as_ints, as_scalar, normal_axes, normal_axis
+from modelkit.protos.elements import Array
+
+_Axes = tuple[int, ...]
+_Reduce = Callable[[Array, _Axes], Any]
+"""Reduces some axes of an array, leaving them with size 1."""
+
+
+def _reduction(name: str) -> Callable[[_Reduce], _Reduce]:
+    """Register an operator at every opset. `axes` began as an attribute and became an input."""
+
+    def register(reduce: _Reduce) -> _Reduce:
+        @kernel(name, widen=True, fresh=True)
+        def run(
+            x: Array,
+            axes_input: Array | None = None,
+            *,
+            keepdims: int,
+            axes: list[int] | None = None,
+            noop_with_empty_axes: int = 0,
+        ) -> Any:
+            listed = axes if axes_input is None else as_ints(axes_input)
+            if listed:
+                chosen = normal_axes(listed, x.ndim)
+            else:
+                chosen = () if noop_with_empty_axes else tuple(range(x.ndim))
+            result = np.asarray(reduce(x, chosen), x.dtype)
+            return result if keepdims else result.squeeze(chosen)
+
+        return reduce
+
+    return register
+
+
+@_reduction("ReduceSum")
+def _sum(x: Array, axes: _Axes) -> Any:
+    return np.add.reduce(x, axes, keepdims=True)
+
+
+@_reduction("ReduceProd")
+def _product(x: Array, axes: _Axes) -> Any:
+    return np.multiply.reduce(x, axes, keepdims=True)
+
+
+@_reduction("ReduceMax")
+def _max(x: Array, axes: _Axes) -> Any:
+    return np.maximum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[0])
+
+
+@_reduction("ReduceMin")
+def _min(x: Array, axes: _Axes) -> Any:
+    return np.minimum.reduce(x, axes, keepdims=True, initial=_extremes(x.dtype)[1])
+
+
+@_reduction("ReduceMean")
+def _mean(x: Array, axes: _Axes) -> Any:
+    count = math.prod([x.shape[axis] for axis in axes])
+    if x.dtype.kind == "f":
+        return _sum(x, axes) / count
+    # Summing quotients and remainders apart is exact, and cannot overflow.
+    count = max(count, 1)
+    quotients, remainders = np.divmod(x, count)
+    carry, left = np.divmod(_sum(remainders, axes), count)
+    floor = _sum(quotients, axes) + carry
+    return floor + ((floor < 0) & (left != 0))
+
+
+@_reduction("ReduceL1")
+def _l1(x: Array, axes: _Axes) -> Any:
+    return _sum(abs(x), axes)
+
+
+@_reduction("ReduceSumSquare")
+def _sum_square(x: Array, axes: _Axes) -> Any:
+    return _sum(x * x, axes)
+
+
+@_reduction("ReduceL2")
+def _l2(x: Array, axes: _Axes) -> Any:
+    return np.sqrt(_sum_square(_as_float(x), axes))
+
+
+@_reduction("ReduceLogSum")
+def _log_sum(x: Array, axes: _Axes) -> Any:
+    return np.log(_sum(_as_float(x), axes))
+
+
+@_reduction("ReduceLogSumExp")
+def _log_sum_exp(x: Array, axes: _Axes) -> Any:
+    x = _as_float(x)
+    peak = _max(x, axes)
+    shift = np.where(np.isfinite(peak), peak, 0)
+    return np.log(_sum(np.exp(x - shift), axes)) + shift
+
+
+def _as_float(x: Array) -> Array:
+    return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
+def _extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _position_of(find: Run) -> Run:
+    def run(x: Array, *, axis: int, keepdims: int, select_last_index: int = 0) -> Array:
+        axis = normal_axis(axis, x.ndim)
+        found = find(np.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+        return np.asarray(x.shape[axis] - 1 - found if select_last_index else found, np.int64)
+
+    return run
+
+
+kernel("ArgMax", widen=True, fresh=True)(_position_of(np.argmax))
+kernel("ArgMin", widen=True, fresh=True)(_position_of(np.argmin))
+
+
+def _running(ufunc: np.ufunc) -> Run:
+    def run(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
+        along = normal_axis(as_scalar(axis, "axis"), x.ndim)
+        result = np.full(x.shape, ufunc.identity, x.dtype)
+        source, target = (np.moveaxis(a, along, 0)[:: -1 if reverse else 1] for a in (x, result))
+        if exclusive:
+            source, target = source[:-1], target[1:]
+        ufunc.accumulate(source, 0, x.dtype, target)
+        return result
+
+    return run
+
+
+kernel("CumSum", widen=True, fresh=True)(_running(np.add))
+kernel("CumProd", widen=True, fresh=True)(_running(np.multiply))
+
+
+@kernel("LogCumSumExp", widen=True, fresh=True)
+def log_cum_sum_exp(x: Array, *, axis: int) -> Array:
+    totals = np.logaddexp.accumulate(x, normal_axis(axis, x.ndim), np.float64)
+    return totals.astype(x.dtype, copy=False)
