@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from onnx import AttributeProto
 
+from modelkit.errors import printable
 from modelkit.infer import rules  # noqa: F401  (importing them fills RULES)
 from modelkit.infer.call import RULES, Call
 from modelkit.infer.dims import Expression
@@ -19,6 +20,9 @@ from modelkit.protos.types import UNKNOWN, TensorType
 
 _CACHED_BYTES = 2048
 """A call whose attributes are larger is not remembered."""
+
+_NEWEST_STUDIED = 29
+"""Our rules follow the standard up to this opset. A later version may mean something else."""
 
 _Inputs = tuple[Fact | None, ...]
 
@@ -70,6 +74,11 @@ def _spelling(inputs: _Inputs) -> tuple[bool, ...]:
 @lru_cache(maxsize=1024)
 def _decode(operator: Operator, attributes: tuple[bytes, ...]) -> Mapping[str, AttributeProto]:
     protos = [AttributeProto.FromString(data) for data in attributes]
+    for proto in protos:
+        if proto.ref_attr_name:
+            raise Conflict(
+                f"{operator.name} refers to @{printable(proto.ref_attr_name)} outside a function"
+            )
     for _, message in attribute_faults(operator, protos):
         raise Conflict(message)
     return {proto.name: proto for proto in protos}
@@ -80,6 +89,7 @@ def _infer(
 ) -> tuple[Fact, ...]:
     inputs, results = bind_types(operator, inputs, outputs)
     call = Call(operator, inputs, attributes, results)
-    found = RULES.get((operator.domain, operator.name), ask_onnx)(call)
+    own = RULES.get((operator.domain, operator.name))
+    found = own(call) if own and operator.since <= _NEWEST_STUDIED else ask_onnx(call)
     facts = [found] if isinstance(found, Fact) else found[:outputs]
     return tuple([Fact(UNKNOWN) if fact.type == ANY_TENSOR else fact for fact in facts])

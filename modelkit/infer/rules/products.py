@@ -37,18 +37,26 @@ def matmul(call: Call) -> Fact:
 
 @rule("Gemm")
 def gemm(call: Call) -> Fact:
-    call.need_rank(0, 2)
+    is_general = call.operator.since >= 29  # From then on, A may have any rank above 0.
+    if not is_general or call.shape(0) == ():
+        call.need_rank(0, 2)
     call.need_rank(1, 2)
+    if is_general and call.shape(0) is None:
+        return call.result(None)
     flips = [call.attribute("transA"), call.attribute("transB")]
-    (rows, m), (n, columns) = (
-        (call.shape(i) or (None, None))[:: -1 if flips[i] else 1] for i in (0, 1)
+    shapes = [call.shape(i) or (None, None) for i in (0, 1)]
+    (*rows, m), (n, columns) = (
+        shape[:-2] + shape[-2:][:: -1 if flip else 1]
+        for shape, flip in zip(shapes, flips, strict=True)
     )
     if clash(m, n):
         a, b = (f"{call.type(i)}{' transposed' if flips[i] else ''}" for i in (0, 1))
         call.fail(f"cannot multiply {a} by {b}: {m} is not {n}")
-    result, bias = call.result((rows, columns)), call.shape(2) or ()
-    pairs = zip(reversed(bias), (columns, rows), strict=False)
-    if len(bias) > 2 or any(clash(size, wanted) and size != 1 for size, wanted in pairs):
+    result, bias = call.result((*rows, columns)), call.shape(2) or ()
+    pairs = zip(reversed(bias), (columns, *reversed(rows)), strict=False)
+    if len(bias) > len(rows) + 1 or any(
+        clash(size, wanted) and size != 1 for size, wanted in pairs
+    ):
         call.fail(f"cannot broadcast {call.type(2)} to the product, {result.type}")
     return result
 

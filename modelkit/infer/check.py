@@ -1,0 +1,146 @@
+"""Every problem of a model, found without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+from onnx import FunctionProto, ModelProto, ValueInfoProto, checker, shape_inference
+
+from modelkit.errors import CheckError, Problem, did_you_mean, printable
+from modelkit.infer.contents import data_faults
+from modelkit.infer.flow import NOTHING, Fault
+from modelkit.infer.graph import as_problems, model_flow
+from modelkit.infer.shapes import is_complete
+from modelkit.infer.structure import Structure
+from modelkit.infer.upstream import plain_words
+from modelkit.protos.functions import function_key, function_table
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.types import from_proto
+from modelkit.protos.versions import Need, required_ir_version
+from modelkit.protos.walk import all_nodes, copy_of
+from modelkit.protos.weights import Bundle
+
+
+def find_problems(bundle: Bundle) -> list[Problem]:
+    """The problems of a model, in the order of its text. None means that it is valid."""
+    model = bundle.proto
+    if not model.HasField("graph"):
+        return [Problem("the model has no graph")]
+    problems = [*_header_problems(model), *_function_problems(model)]
+    faults = [*_interface_faults(model), *data_faults(model.graph, bundle.weights)]
+    flow = model_flow(model)
+    faults += flow.graph(model.graph, {}).faults
+    for function in model.functions:  # Some faults show without a call, and there may be none.
+        key = function_key(function)
+        told = {fault.path for fault in faults if fault.function == key}
+        found = flow.function(key, function, dict.fromkeys(function.input, NOTHING))
+        faults += (f for f in found.faults if f.function == key and f.path not in told)
+        faults += _in_function(function, data_faults(function, bundle.weights))
+    # onnx's checker is quick but stops at one problem, so names are traced only if it objects.
+    objection = None if faults or problems else _objection(model)
+    if faults or problems or objection:
+        faults += Structure(flow.opsets).faults(model.graph)
+        for function in model.functions:
+            structure = Structure(opsets_of(function.opset_import))
+            faults += _in_function(function, structure.faults(function))
+    problems += sorted(as_problems(model, faults), key=_text_order)
+    return problems or ([Problem(objection)] if objection else [])
+
+
+def _in_function(function: FunctionProto, faults: Iterable[Fault]) -> Iterator[Fault]:
+    way = f"in function {printable(function.name)}"
+    return (f.within((), way)._replace(function=function_key(function)) for f in faults)
+
+
+def _text_order(problem: Problem) -> list[int]:
+    fields = ["graph", "functions", "input", "output", "initializer", "value_info", "attribute"]
+    return [
+        step if isinstance(step, int) else fields.index(step) if step in fields else len(fields)
+        for step in problem.path
+    ]
+
+
+def _header_problems(model: ModelProto) -> Iterator[Problem]:
+    versions: dict[str, int] = {}
+    for position, entry in enumerate(model.opset_import):
+        domain, path = canonical_domain(entry.domain), ("opset_import", position)
+        name, newest = printable(domain or "ai.onnx"), NEWEST_OPSETS.get(domain)
+        if versions.setdefault(domain, entry.version) != entry.version:
+            yield Problem(f"{name} is imported at {versions[domain]} and at {entry.version}", path)
+        elif newest is not None and not 1 <= entry.version <= newest:
+            known = f"onnx {onnx.__version__} knows {name} opsets 1 to {newest}"
+            yield Problem(f"{known}, not {entry.version}", path)
+    stated = model.ir_version
+    if not 0 < stated <= onnx.IR_VERSION:
+        known = f"onnx {onnx.__version__} knows IR versions 1 to {onnx.IR_VERSION}"
+        yield Problem(f"{known}, not {stated}", ("ir_version",))
+    elif need := _unmet_need(model):
+        message = f"{need[1]} needs IR version {need[0]}, but the model has {stated}"
+        yield Problem(message, ("ir_version",))
+
+
+def _unmet_need(model: ModelProto) -> Need | None:
+    """A feature that is newer than the IR version.
+
+    Opsets do not count: exporters, and onnx's own tests, pair them with older IR versions.
+    """
+    if model.ir_version == onnx.IR_VERSION:
+        return None
+    bare = copy_of(model)
+    for holder in (bare, *bare.functions):
+        holder.ClearField("opset_import")
+    need = required_ir_version(bare)
+    return need if need[0] > max(model.ir_version, 3) else None
+
+
+def _function_problems(model: ModelProto) -> Iterator[Problem]:
+    seen = set()
+    for position, function in enumerate(model.functions):
+        name, path = printable(function.name), ("functions", position)
+        if function_key(function) in seen:
+            yield Problem(f"function {name} is defined twice", path)
+        seen.add(function_key(function))
+        known = {*function.attribute, *(default.name for default in function.attribute_proto)}
+        used = (a.ref_attr_name for node in all_nodes(function) for a in node.attribute)
+        for missing in sorted(set(used) - known - {""}):
+            message = f"function {name} refers to the attribute {printable(missing)}, but has none"
+            yield Problem(f"{message} of that name{did_you_mean(missing, known)}", path)
+    try:
+        function_table(model.functions)
+    except CheckError as error:
+        names = [f"function {printable(function.name)} " for function in model.functions]
+        position = next(i for i, name in enumerate(names) if str(error).startswith(name))
+        yield Problem(str(error), ("functions", position))
+
+
+def _interface_faults(model: ModelProto) -> Iterator[Fault]:
+    for field in ("input", "output"):
+        for position, value in enumerate(getattr(model.graph, field)):
+            if not is_complete(from_proto(value.type)):
+                yield Fault(
+                    printable(f"the {field} '{value.name}' needs a type"), (field, position)
+                )
+
+
+def _objection(model: ModelProto) -> str | None:
+    """What onnx's checker holds against a model, but for inputs and outputs of unknown rank."""
+    values = [*model.graph.input, *model.graph.output]
+    if any(map(_unranked, values)):
+        model = copy_of(model)
+        for tensor in filter(None, map(_unranked, (*model.graph.input, *model.graph.output))):
+            tensor.shape.SetInParent()
+    try:
+        checker.check_model(model)
+    except (checker.ValidationError, shape_inference.InferenceError) as error:
+        return plain_words(error)
+    return None
+
+
+def _unranked(value: ValueInfoProto) -> Any:
+    kind = value.type.WhichOneof("value")
+    if kind not in ("tensor_type", "sparse_tensor_type"):
+        return None
+    tensor = getattr(value.type, kind)
+    return None if tensor.HasField("shape") else tensor

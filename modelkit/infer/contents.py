@@ -1,0 +1,97 @@
+"""Faults in the data of tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    SparseTensorProto,
+    TensorProto,
+    checker,
+    helper,
+    shape_inference,
+)
+
+from modelkit.errors import FieldPath, printable
+from modelkit.infer.flow import Fault, subgraph_places
+from modelkit.infer.upstream import plain_words
+from modelkit.protos.elements import DTYPES, bit_width, byte_count, element_name
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.tensors import tensor_type
+from modelkit.protos.walk import Body
+from modelkit.protos.weights import Weights, held_key
+
+_PLAIN_KINDS = frozenset(
+    {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
+)
+
+_Stored = TensorProto | SparseTensorProto
+
+
+def data_faults(body: Body, weights: Weights) -> Iterator[Fault]:
+    """The tensors of a body and its subgraphs whose data is missing or does not fit."""
+    if isinstance(body, GraphProto):
+        for field in ("initializer", "sparse_initializer"):
+            for position, tensor in enumerate(getattr(body, field)):
+                if fault := _fault(tensor, weights):
+                    name = tensor.name if field == "initializer" else tensor.values.name
+                    yield Fault(printable(f"the initializer '{name}' {fault}"), (field, position))
+    for position, node in enumerate(body.node):
+        attributes = node.attribute
+        if not attributes or all([a.type in _PLAIN_KINDS for a in attributes[:]]):
+            continue
+        place: FieldPath = ("node", position)
+        for i, attribute in enumerate(attributes):
+            for tensor in _tensors(attribute):
+                if fault := _fault(tensor, weights):
+                    message = printable(f"the attribute {attribute.name} {fault}")
+                    yield Fault(message, (*place, "attribute", i), (describe_node(node),))
+        for name, path, graph in subgraph_places(node):
+            for inner in data_faults(graph, weights):
+                yield inner.within(place + path, f"in {printable(name)} of {describe_node(node)}")
+
+
+def _tensors(attribute: AttributeProto) -> list[_Stored]:
+    single = [getattr(attribute, f) for f in ("t", "sparse_tensor") if attribute.HasField(f)]  # type: ignore[arg-type]
+    return [*single, *attribute.tensors, *attribute.sparse_tensors]
+
+
+def _fault(tensor: _Stored, weights: Weights) -> str | None:
+    if isinstance(tensor, SparseTensorProto):
+        return _sparse_fault(tensor, weights)
+    code = tensor.data_type
+    if code not in DTYPES:
+        return f"has no usable element type: it is {element_name(code)}"
+    if min(tensor.dims, default=0) < 0:
+        return f"has a negative size in {list(tensor.dims)}"
+    if tensor.data_location == TensorProto.EXTERNAL:
+        if held_key(tensor) in weights:
+            return None
+        location = next((e.value for e in tensor.external_data if e.key == "location"), "")
+        return f"has its data in the file '{location}', which was not read; use mk.load(path)"
+    count = math.prod(tensor.dims)
+    if tensor.HasField("raw_data") and code != TensorProto.STRING:
+        unit, needed, found = "bytes", byte_count(code, count), len(tensor.raw_data)
+    else:
+        unit, found = "values", len(getattr(tensor, helper.tensor_dtype_to_field(code)))
+        needed = count * 2 if DTYPES[code].kind == "c" else count
+        if code != TensorProto.STRING and bit_width(code) in (2, 4):
+            unit, needed = "packed bytes", byte_count(code, count)
+    return (
+        None if found == needed else f"is {tensor_type(tensor)}: {needed} {unit}, but has {found}"
+    )
+
+
+def _sparse_fault(sparse: SparseTensorProto, weights: Weights) -> str | None:
+    parts = [sparse.values, *[sparse.indices] * sparse.HasField("indices")]
+    for part in parts:
+        if fault := _fault(part, weights):
+            return f"has a part that {fault}"
+    try:
+        checker.check_sparse_tensor(sparse)
+    except (checker.ValidationError, shape_inference.InferenceError) as error:
+        return f"is malformed: {plain_words(error)}"
+    return None

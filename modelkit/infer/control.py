@@ -1,0 +1,279 @@
+"""The operators that run subgraphs: If, Loop, Scan and SequenceMap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from onnx import GraphProto, TensorProto
+
+from modelkit.errors import printable
+from modelkit.infer import dims
+from modelkit.infer.call import Call, spell
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.shapes import clash, either, map_sizes, merge, shapeless
+from modelkit.infer.signature import plural
+from modelkit.protos.types import (
+    UNKNOWN,
+    OptionalType,
+    SequenceType,
+    Shape,
+    Size,
+    SparseType,
+    TensorType,
+    Type,
+    common_type,
+    from_proto,
+)
+
+
+class Subgraphs(Protocol):
+    """The way from a rule into its node's subgraphs. Each keeps the faults of its last visit."""
+
+    names: set[str]
+    """The named sizes that have a meaning outside the subgraphs."""
+
+    def visit(self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True) -> list[Fact]:
+        """The outputs of a subgraph. Shapes are not held against one that never `runs`."""
+
+    def is_broken(self, attribute: str) -> bool:
+        """Whether the last visit found a fault in a node that is sure to run."""
+
+
+def branch_type(a: Type, b: Type) -> Type:
+    """The type of an If's output, from those that its branches give."""
+    common = merge(shapeless(a), shapeless(b))
+    if common is None:
+        are_tensors = isinstance(a, TensorType) and isinstance(b, TensorType)
+        reason = "the element types differ; convert one with astype (a Cast)"
+        raise Conflict(
+            f"If cannot give {a} from one branch and {b} from the other: "
+            + (reason if are_tensors else "the types differ")
+        )
+    return _covering(a, b, common)
+
+
+def _if(call: Call, subgraphs: Subgraphs) -> list[Fact]:
+    if any(clash(size, 1) for size in call.shape(0) or ()):
+        call.fail(f"needs a condition of one element, not {call.type(0)}")
+    [taken] = call.values(0) or (None,)
+    branches = {}
+    for name, when in (("then_branch", True), ("else_branch", False)):
+        _need_counts(call, name, 0, len(call.results))
+        branches[when] = subgraphs.visit(name, [], runs=taken in (None, when))
+    facts = [
+        Fact(branch_type(a.type, b.type), a.values if a == b else None)
+        for a, b in zip(branches[True], branches[False], strict=True)
+    ]
+    return facts if taken is None else branches[taken]
+
+
+def _loop(call: Call, subgraphs: Subgraphs) -> list[Fact]:
+    carried = len(call.inputs) - 2
+    if len(call.results) < carried:
+        call.fail(f"carries {plural(carried, 'value')}, so it needs as many outputs")
+    body = _need_counts(call, "body", len(call.inputs), len(call.results) + 1)
+    for position in (0, 1):
+        if any(clash(size, 1) for size in call.shape(position) or ()):
+            name = call.operator.inputs[position].name
+            call.fail(f"needs {name} to have one element, not to be {call.type(position)}")
+    trip = Fact(TensorType(TensorProto.INT64, _single(body, 0, ())))
+    going = TensorType(TensorProto.BOOL, _single(body, 1, call.shape(1) if call.has(1) else ()))
+    # With no condition, the standard ignores the body's, and runtimes heed it.
+    condition = Fact(going, (True,) if call.has(1) and going.shape is not None else None)
+    initial = [_type(fact) for fact in call.inputs[2:]]
+    final, outputs = _settle(call, subgraphs, [trip, condition], initial, [], skipped=1)
+    if merge(shapeless(outputs[0].type), TensorType(TensorProto.BOOL, None)) is None:
+        call.fail(f"needs its body's first output to be a bool condition, not {outputs[0].type}")
+    never_stops = outputs[0].values == (True,) or _passes_condition(body)
+    trips = None
+    if never_stops and (not call.has(1) or call.values(1) == (True,)):
+        trips = dims.maximum((call.values(0) or (None,))[0], 0)
+    stacks = [_stacked(call, fact.type, 0, trips) for fact in outputs[1 + carried :]]
+    return _outside(subgraphs, final + stacks)
+
+
+def _scan(call: Call, subgraphs: Subgraphs) -> list[Fact]:
+    is_batched = call.operator.since < 9
+    types = [_type(fact) for fact in call.inputs[is_batched:]]
+    scanned = call.attribute("num_scan_inputs")
+    carried = len(types) - scanned
+    if not 0 < scanned <= len(types):
+        call.fail(f"cannot scan {scanned} of its {plural(len(types), 'input')}")
+    if len(call.results) < carried:
+        call.fail(f"carries {plural(carried, 'value')}, so it needs as many outputs")
+    _need_counts(call, "body", len(types), len(call.results))
+    batch: Size = None
+    if is_batched:
+        batch, types = _unstacked(call, types, [0] * len(types))
+    length, items = _unstacked(call, types[carried:], _axes(call, "scan_input_axes", scanned))
+    final, outputs = _settle(call, subgraphs, [], types[:carried], list(map(Fact, items)))
+    axes = _axes(call, "scan_output_axes", len(outputs) - carried)
+    pairs = zip(outputs[carried:], axes, strict=True)
+    results = final + [_stacked(call, fact.type, axis, length) for fact, axis in pairs]
+    if is_batched:
+        results = [_stacked(call, type, 0, batch) for type in results]
+    return _outside(subgraphs, results)
+
+
+def _sequence_map(call: Call, subgraphs: Subgraphs) -> list[Fact]:
+    _need_counts(call, "body", len(call.inputs), len(call.results))
+    items = [
+        Fact(fact.type.item) if fact and isinstance(fact.type, SequenceType) else fact
+        for fact in call.inputs
+    ]
+    outputs = subgraphs.visit("body", [item or Fact(UNKNOWN) for item in items])
+    return _outside(subgraphs, [SequenceType(fact.type) for fact in outputs])
+
+
+CONTROL_RULES: dict[str, Callable[[Call, Subgraphs], list[Fact]]] = {
+    "If": _if,
+    "Loop": _loop,
+    "Scan": _scan,
+    "SequenceMap": _sequence_map,
+}
+
+
+def _settle(
+    call: Call,
+    subgraphs: Subgraphs,
+    before: list[Fact],
+    initial: list[Type],
+    after: list[Fact],
+    skipped: int = 0,
+) -> tuple[list[Type], list[Fact]]:
+    """The types that describe a body's state after any number of trips, and the body's outputs.
+
+    Each round forgets the sizes that a trip changed, so there are few rounds.
+    """
+    values = call.attribute("body").input[len(before) :]
+    declared = [from_proto(value.type) for value in values[: len(initial)]]
+    state = [_entering(call, *pair) for pair in zip(initial, declared, strict=True)]
+    while True:
+        named = [_named(subgraphs, *pair) for pair in zip(state, declared, strict=True)]
+        outputs = subgraphs.visit("body", [*before, *map(Fact, named), *after])
+        given = [fact.type for fact in outputs[skipped : skipped + len(state)]]
+        wider = [_carried(call, *pair) for pair in zip(state, given, strict=True)]
+        if wider == state or subgraphs.is_broken("body"):
+            return [_wrapped_like(*pair) for pair in zip(wider, given, strict=True)], outputs
+        state = wider
+
+
+def _entering(call: Call, initial: Type, declared: Type) -> Type:
+    """A state's first type. A body often declares the shape of one trip only, so that is unused."""
+    type = merge(_wrapped_like(initial, declared), shapeless(declared))
+    if type is None:
+        call.fail(f"cannot pass {initial} to a body that declares {declared}")
+    return type
+
+
+def _named(subgraphs: Subgraphs, state: Type, declared: Type) -> Type:
+    """A state with the body's own names for the sizes that change from trip to trip."""
+
+    def own(size: Size) -> Size:
+        return size if isinstance(size, str) and size not in subgraphs.names else None
+
+    if not isinstance(state, TensorType) or state.shape is None:
+        return state
+    return merge(state, map_sizes(declared, own)) or state
+
+
+def _carried(call: Call, state: Type, given: Type) -> Type:
+    given = _wrapped_like(given, state)
+    common = merge(shapeless(state), shapeless(given))
+    if common is None:
+        call.fail(f"carries {state}, but its body gives back {given}: a state keeps its type")
+    return _covering(state, given, common)
+
+
+def _covering(a: Type, b: Type, common: Type) -> Type:
+    """The type of a value that is one of two, both of which are `common` but for shapes."""
+    a, b = merge(a, common) or a, merge(b, common) or b
+    if isinstance(a, SparseType) and a != b:
+        return common
+    return common_type(a, b)
+
+
+def _wrapped_like(type: Type, model: Type) -> Type:
+    """A Loop's state may be an optional on the way in and present on the way out."""
+    if UNKNOWN in (type, model) or isinstance(type, OptionalType) == isinstance(
+        model, OptionalType
+    ):
+        return type
+    return type.item if isinstance(type, OptionalType) else OptionalType(type)
+
+
+def _outside(subgraphs: Subgraphs, types: list[Type]) -> list[Fact]:
+    """A body's own names may mean something else on each trip, so they stay inside it."""
+
+    def lasting(size: Size) -> Size:
+        return size if dims.names_in(size) <= subgraphs.names else None
+
+    return [Fact(map_sizes(type, lasting)) for type in types]
+
+
+def _stacked(call: Call, item: Type, axis: int, length: Size) -> Type:
+    if item is UNKNOWN:
+        return item
+    if not isinstance(item, TensorType):
+        call.fail(f"can stack only tensors, but its body gives {item}")
+    if item.shape is None:
+        return item
+    rank = len(item.shape) + 1
+    if not -rank <= axis < rank:
+        call.fail(f"cannot stack {item} along axis {axis}")
+    return TensorType(
+        item.element, (*item.shape[: axis % rank], length, *item.shape[axis % rank :])
+    )
+
+
+def _unstacked(call: Call, types: list[Type], axes: list[int]) -> tuple[Size, list[Type]]:
+    """The length that tensors share along their axes, and the types of their slices."""
+    length: Size = None
+    items = []
+    for type, axis in zip(types, axes, strict=True):
+        if isinstance(type, TensorType) and type.shape is not None:
+            shape = list(type.shape)
+            if not -len(shape) <= axis < len(shape):
+                call.fail(f"cannot go along axis {axis} of {type}")
+            size = shape.pop(axis)
+            if clash(length, size):
+                call.fail(f"needs inputs of one length, but {type} has {size}, not {length}")
+            length, type = either(length, size), TensorType(type.element, tuple(shape))
+        items.append(type)
+    return length, items
+
+
+def _axes(call: Call, name: str, count: int) -> list[int]:
+    axes: list[int] = call.attribute(name, [0] * count)
+    if len(axes) != count:
+        call.fail(f"needs {plural(count, 'number')} in {name}, not {spell(axes)}")
+    return axes
+
+
+def _need_counts(call: Call, name: str, inputs: int, outputs: int) -> GraphProto:
+    graph: GraphProto = call.attribute(name)
+    defaults = {tensor.name for tensor in graph.initializer}
+    if len(graph.input) < inputs or any(v.name not in defaults for v in graph.input[inputs:]):
+        listed = printable(", ".join(value.name for value in graph.input)) or "none"
+        call.fail(f"passes {plural(inputs, 'input')} to its {name}, which takes {listed}")
+    if len(graph.output) != outputs:
+        call.fail(f"needs {plural(outputs, 'output')} from its {name}, not {len(graph.output)}")
+    return graph
+
+
+def _single(body: GraphProto, position: int, default: Shape | None) -> Shape | None:
+    """The shape of a trip number or condition, which some bodies declare as [1]."""
+    declared = from_proto(body.input[position].type)
+    is_stated = isinstance(declared, TensorType) and declared.shape in ((), (1,))
+    return declared.shape if is_stated and isinstance(declared, TensorType) else default
+
+
+def _passes_condition(body: GraphProto) -> bool:
+    given, returned = body.input[1].name, body.output[0].name
+    copies = (n for n in body.node if n.op_type == "Identity" and not n.domain)
+    return given == returned or any([*n.input, *n.output] == [given, returned] for n in copies)
+
+
+def _type(fact: Fact | None) -> Type:
+    return fact.type if fact else UNKNOWN

@@ -1,0 +1,343 @@
+"""The flow of facts through graphs, subgraphs and calls of local functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from modelkit.errors import FieldPath, did_you_mean, printable
+from modelkit.infer import dims
+from modelkit.infer.call import Call
+from modelkit.infer.control import CONTROL_RULES
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.node import infer_call
+from modelkit.infer.rules.sources import tensor_fact
+from modelkit.infer.shapes import merge, shapeless, sizes_in
+from modelkit.infer.signature import attribute_faults, bind_types, plural
+from modelkit.infer.upstream import ask_onnx
+from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.schemas import (
+    NEWEST_OPSETS,
+    Operator,
+    canonical_domain,
+    explain_missing,
+    find_operator,
+    opsets_of,
+)
+from modelkit.protos.tensors import tensor_type
+from modelkit.protos.types import UNKNOWN, SparseType, Type, from_proto
+from modelkit.protos.walk import Body, captured_names, topological_order, used_names
+
+MAX_DEPTH = 64
+"""A function that is called from deeper than this gives unknown results."""
+
+MAX_NESTED_NODES = 1_000_000
+"""Calls within calls can multiply without limit, so they are followed for this many nodes."""
+
+NOTHING = Fact(UNKNOWN)
+
+_GRAPH_KINDS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
+
+Facts = dict[str, Fact | None]
+"""Facts by name. None is an input that was omitted."""
+
+
+class Fault(NamedTuple):
+    message: str
+    path: FieldPath = ()
+    """From the body or node under study, or from `function` if there is one."""
+    way: tuple[str, ...] = ()
+    """The node at fault, then what it lies in, from the inside out."""
+    function: FunctionKey | None = None
+
+    def within(self, path: FieldPath, *way: str) -> Fault:
+        return self._replace(
+            path=self.path if self.function else path + self.path, way=self.way + way
+        )
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.way)}: {self.message}" if self.way else self.message
+
+
+class Findings:
+    """What one pass over a body, or over one node, found."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.outputs: list[Fact] = []
+        self.faults: list[Fault] = []
+        self.inner: dict[FieldPath, Findings] = {}
+        """The findings in each subgraph, by its path."""
+
+
+class Flow:
+    """Inference under one set of opset imports. It records faults and raises nothing."""
+
+    def __init__(
+        self, opsets: Mapping[str, int], functions: Functions, caller: Flow | None = None
+    ) -> None:
+        self.opsets = opsets
+        self.functions = functions
+        self.root: Flow = caller.root if caller else self
+        self.stack: tuple[FunctionKey, ...] = ()
+        self.depth: int = caller.depth + 1 if caller else 0
+        self.defaults_are_fixed = False
+        """Before IR version 4 every initializer had to be an input, and was still a constant."""
+        self._calls: dict[object, Findings] = {}
+        self._nested_nodes = 0
+        self._plain: dict[tuple[str, str], Operator] = {}
+
+    def graph(self, graph: GraphProto, facts: Facts, inputs: Sequence[Fact] = ()) -> Findings:
+        """Follow a graph, given the facts that it captures and those of its first inputs."""
+        found = Findings(facts)
+        declared = _declarations(graph)
+        stored = {tensor.name: tensor_fact(tensor) for tensor in graph.initializer}
+        for sparse in graph.sparse_initializer:
+            stored[sparse.values.name] = Fact(tensor_type(sparse))
+        facts.update(stored)
+        for position, value in enumerate(graph.input):
+            name, type = value.name, from_proto(value.type)
+            facts[name] = inputs[position] if position < len(inputs) else Fact(type)
+            if position >= len(inputs) and name in stored:
+                if isinstance(type, SparseType):
+                    facts[name] = Fact(type := type.dense)
+                if merge(type, stored[name].type) is None:
+                    message = f"is declared as {type}, but its default is {stored[name].type}"
+                    found.faults.append(Fault(f"{_quoted(name)} {message}", ("input", position)))
+                elif self.root.defaults_are_fixed or type is UNKNOWN:
+                    facts[name] = stored[name]
+            elif position < len(inputs):
+                _declare(found, name, [(shapeless(type), ("input", position))])
+        for name in [name for name in declared if name in facts]:
+            _declare(found, name, declared.pop(name))
+        self._nodes(graph, found, declared)
+        found.outputs = [facts.get(value.name) or NOTHING for value in graph.output]
+        return found
+
+    def function(self, key: FunctionKey, body: FunctionProto, inputs: Facts) -> Findings:
+        flow = Flow({**self.root.opsets, **opsets_of(body.opset_import)}, self.functions, self)
+        flow.stack = (*self.stack, key)
+        found = Findings(inputs)
+        # One body serves calls of many types, so its own declarations only fill gaps.
+        hints = {value.name: shapeless(from_proto(value.type)) for value in body.value_info}
+        flow._nodes(body, found, {name: [(type, ())] for name, type in hints.items()})
+        found.outputs = [inputs.get(name) or NOTHING for name in body.output]
+        found.faults = [
+            fault._replace(function=fault.function or key).within(
+                (), f"in function {printable(body.name)}"
+            )
+            for fault in found.faults
+        ]
+        return found
+
+    def node(self, node: NodeProto, facts: Mapping[str, Fact | None]) -> Findings:
+        """Follow any one node. The outputs of one that is at fault are unknown."""
+        found = Findings({})
+        inputs = tuple([facts.get(name, NOTHING) if name else None for name in node.input])
+        domain = canonical_domain(node.domain)
+        opset = self.opsets.get(domain)
+        subgraphs = _Subgraphs(self, node, facts)
+        try:
+            if callee_key(node) in self.functions:
+                self._call(node, inputs, found)
+            elif opset is None:
+                raise Conflict(f"the domain {_quoted(domain or 'ai.onnx')} has no opset import")
+            elif operator := find_operator(domain, node.op_type, opset):
+                self._standard(operator, node, inputs, subgraphs, found)
+            elif domain in NEWEST_OPSETS:
+                raise Conflict(explain_missing(domain, node.op_type, opset))
+        except Conflict as conflict:
+            found.faults.append(Fault(str(conflict)))
+        found.outputs += [NOTHING] * (len(node.output) - len(found.outputs))
+        found.faults = [fault.within((), describe_node(node)) for fault in found.faults]
+        subgraphs.report(found)
+        return found
+
+    def _nodes(self, body: Body, found: Findings, declared: _Declarations) -> None:
+        facts, plain = found.facts, self._plain
+        facts[""] = None
+        nodes = list(body.node)
+        pending: Iterator[tuple[int, NodeProto]] = enumerate(nodes)
+        is_sorted = False
+        while item := next(pending, None):
+            position, node = item
+            names = node.output[:]
+            operator = plain.get((node.domain, node.op_type))
+            outputs: Sequence[Fact] | None = None
+            if operator:  # Most nodes end here: all their inputs are known and nothing is wrong.
+                try:
+                    inputs = tuple([facts[name] for name in node.input[:]])
+                    attributes = tuple([a.SerializeToString() for a in node.attribute[:]])
+                    outputs = infer_call(operator, inputs, attributes, len(names))
+                except (KeyError, Conflict):
+                    pass
+            if outputs is None:
+                if not is_sorted and not all(name in facts for name in used_names(node)):
+                    pending, is_sorted = _in_order(nodes, position), True
+                    continue
+                result = self.node(node, facts)
+                outputs, place = result.outputs, ("node", position)
+                found.faults += [fault.within(place) for fault in result.faults]
+                found.inner |= {place + path: inner for path, inner in result.inner.items()}
+            for name, fact in zip(names, outputs, strict=True):
+                if name:
+                    facts[name] = fact
+                    if name in declared:
+                        _declare(found, name, declared[name], node)
+        del facts[""]
+
+    def _standard(
+        self,
+        operator: Operator,
+        node: NodeProto,
+        inputs: tuple[Fact | None, ...],
+        subgraphs: _Subgraphs,
+        found: Findings,
+    ) -> None:
+        for position, message in attribute_faults(operator, node.attribute):
+            found.faults.append(Fault(message, () if position is None else ("attribute", position)))
+        count = len(node.output)
+        if found.faults or (self.stack and any(a.ref_attr_name for a in node.attribute)):
+            found.outputs = list(map(Fact, bind_types(operator, inputs, count)[1]))
+        elif any(spec.kind in _GRAPH_KINDS for spec in operator.attributes.values()):
+            inputs, results = bind_types(operator, inputs, count)
+            attributes = {attribute.name: attribute for attribute in node.attribute}
+            for name in (name for name, proto in attributes.items() if proto.ref_attr_name):
+                raise Conflict(f"{operator.name} refers to a function's attribute for {name}")
+            if not operator.domain and operator.name in CONTROL_RULES:
+                rule = CONTROL_RULES[operator.name]
+                found.outputs = rule(Call(operator, inputs, attributes, results), subgraphs)
+            else:
+                others = {n: a for n, a in attributes.items() if a.type not in _GRAPH_KINDS}
+                found.outputs = ask_onnx(Call(operator, inputs, others, results))
+        else:
+            if all(key[1] != node.op_type for key in self.functions):
+                self._plain[node.domain, node.op_type] = operator
+            data = tuple([attribute.SerializeToString() for attribute in node.attribute])
+            found.outputs = list(infer_call(operator, inputs, data, count))
+
+    def _call(self, node: NodeProto, inputs: tuple[Fact | None, ...], found: Findings) -> None:
+        key, root = callee_key(node), self.root
+        function, name = self.functions[key], printable(node.op_type)
+        if len(inputs) > len(function.input):
+            raise Conflict(
+                f"{name} takes {plural(len(function.input), 'input')}, not {len(inputs)}"
+            )
+        if len(node.output) > len(function.output):
+            most = plural(len(function.output), "output")
+            raise Conflict(f"{name} has {most}, not {len(node.output)}")
+        known = [*function.attribute, *(default.name for default in function.attribute_proto)]
+        for position, attribute in enumerate(node.attribute):
+            if attribute.name not in known:
+                message = f"{name} has no attribute {printable(attribute.name)}"
+                hint = did_you_mean(attribute.name, known)
+                found.faults.append(Fault(message + hint, ("attribute", position)))
+        if found.faults or key in self.stack or self.depth >= MAX_DEPTH:
+            return
+        signature = (key, inputs, *(attribute.SerializeToString() for attribute in node.attribute))
+        if signature not in root._calls:
+            root._nested_nodes += len(function.node) + 10 if self.stack else 0
+            if self.stack and root._nested_nodes > MAX_NESTED_NODES:
+                return
+            given = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+            body = bind_attributes(function, node.attribute) if known else function
+            result = root._calls[signature] = self.function(key, body, given)
+            result.facts, result.inner = {}, {}
+            result.faults = list({(f.function, f.path): f for f in result.faults}.values())
+        found.outputs = root._calls[signature].outputs[: len(node.output)]
+        found.faults += [fault.within((), "called by") for fault in root._calls[signature].faults]
+
+
+class _Subgraphs:
+    """The subgraphs of one node, and the last findings in each."""
+
+    def __init__(self, flow: Flow, node: NodeProto, facts: Mapping[str, Fact | None]) -> None:
+        self._flow, self._node, self._facts = flow, node, facts
+        self._graphs = {name: (path, graph) for name, path, graph in subgraph_places(node)}
+        self._found: dict[str, Findings] = {}
+
+    @cached_property
+    def names(self) -> set[str]:
+        facts = filter(None, map(self._facts.get, used_names(self._node)))
+        sizes = [size for fact in facts for size in (*sizes_in(fact.type), *(fact.values or ()))]
+        return set().union(*(dims.names_in(size) for size in sizes if isinstance(size, str)))
+
+    def visit(self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True) -> list[Fact]:
+        graph = self._graphs[attribute][1]
+        outer = {name: self._facts.get(name, NOTHING) for name in captured_names(graph)}
+        if not runs:
+            outer = {name: fact and Fact(shapeless(fact.type)) for name, fact in outer.items()}
+        self._flow.depth += 1
+        found = self._found[attribute] = self._flow.graph(graph, outer, inputs)
+        self._flow.depth -= 1
+        return found.outputs
+
+    def is_broken(self, attribute: str) -> bool:
+        return any(fault.path[::2] == ("node",) for fault in self._found[attribute].faults)
+
+    def report(self, found: Findings) -> None:
+        """Hand over the findings. A subgraph that no rule visited has its declared inputs."""
+        for name, (path, _) in self._graphs.items():
+            if name not in self._found:
+                self.visit(name, [])
+            inner = found.inner[path] = self._found[name]
+            way = f"in {printable(name)} of {describe_node(self._node)}"
+            found.faults += [fault.within(path, way) for fault in inner.faults]
+
+
+def subgraph_places(node: NodeProto) -> Iterator[tuple[str, FieldPath, GraphProto]]:
+    """A node's subgraphs, each with a name and its path from the node."""
+    for position, attribute in enumerate(node.attribute):
+        if attribute.type == AttributeProto.GRAPH and not attribute.ref_attr_name:
+            yield attribute.name, ("attribute", position, "g"), attribute.g
+        elif attribute.type == AttributeProto.GRAPHS:
+            for i, graph in enumerate(attribute.graphs):
+                yield f"{attribute.name}[{i}]", ("attribute", position, "graphs", i), graph
+
+
+_Declarations = dict[str, list[tuple[Type, FieldPath]]]
+
+
+def _declarations(graph: GraphProto) -> _Declarations:
+    declared: _Declarations = {}
+    for field in ("output", "value_info"):
+        for position, value in enumerate(getattr(graph, field)):
+            declared.setdefault(value.name, []).append((from_proto(value.type), (field, position)))
+    return declared
+
+
+def _declare(
+    found: Findings,
+    name: str,
+    declared: list[tuple[Type, FieldPath]],
+    node: NodeProto | None = None,
+) -> None:
+    """Add what is declared to a value's fact. One with no path is a hint, and may be wrong."""
+    for type, path in declared:
+        fact = found.facts[name] or NOTHING
+        if isinstance(type, SparseType) and (node is None or node.op_type == "Constant"):
+            type = type if merge(fact.type, type) else type.dense
+        merged = merge(fact.type, type)
+        if merged is not None:
+            found.facts[name] = Fact(merged, fact.values)
+        elif path:
+            source = f"{describe_node(node)} gives" if node else "it is"
+            message = f"{_quoted(name)} is declared as {type}, but {source} {fact.type}"
+            found.faults.append(Fault(message, path))
+
+
+def _in_order(nodes: list[NodeProto], start: int) -> Iterator[tuple[int, NodeProto]]:
+    """The nodes from `start` on, each after those that it reads from. Cycles come last."""
+    rest = nodes[start:]
+    producer = {name: i for i, node in enumerate(rest) for name in node.output}
+    needs = [[producer[name] for name in used_names(node) if name in producer] for node in rest]
+    order = dict.fromkeys([*topological_order(needs), *range(len(rest))])
+    return ((start + i, rest[i]) for i in order)
+
+
+def _quoted(name: str) -> str:
+    return printable(f"'{name}'")

@@ -1,0 +1,134 @@
+"""Faults in how a model's names and nodes fit together."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+
+from onnx import FunctionProto, GraphProto, NodeProto
+
+from modelkit.errors import FieldPath, did_you_mean, printable
+from modelkit.infer.flow import Fault, subgraph_places
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.schemas import canonical_domain, find_operator
+from modelkit.protos.walk import Body, find_cycle, topological_order, used_names
+
+_MAX_SUGGESTIONS = 20  # Each one reads every name in scope.
+
+_Scope = ChainMap[str, str]
+"""The names that can be read, each with the words for what defines it."""
+
+
+class Structure:
+    """Finds names that are undefined or defined twice, nodes out of order, and cycles."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = opsets
+        self._suggestions = _MAX_SUGGESTIONS
+
+    def faults(self, body: Body) -> list[Fault]:
+        return list(self._body(body, ChainMap(), ChainMap()))
+
+    def _body(self, body: Body, outer: _Scope, outer_later: _Scope) -> Iterator[Fault]:
+        scope = outer.new_child()
+        yield from _define_given(body, scope.maps[0])  # type: ignore[arg-type]
+        nodes = list(body.node)
+        own = {name: describe_node(node) for node in reversed(nodes) for name in node.output}
+        later = outer_later.new_child(own)
+        cycles, in_cycles = _cycles(nodes, scope)
+        yield from cycles
+        for position, node in enumerate(nodes):
+            place, way = ("node", position), describe_node(node)
+            for fault in self._node(node, scope, later, position in in_cycles):
+                yield fault.within(place)
+            for i, name in enumerate(node.output):
+                if name in scope:
+                    message = f"{_quoted(name)} is already defined, by {scope[name]}"
+                    yield Fault(message, (*place, "output", i), (way,))
+                elif name:
+                    scope[name] = way
+        for position, output in enumerate(body.output):
+            name = output if isinstance(output, str) else output.name
+            if name not in scope and name not in later:
+                message = f"the output {_quoted(name)} is not defined{self._hint(name, scope)}"
+                yield Fault(message, ("output", position))
+            elif name not in scope.maps[0] and name not in own:
+                message = f"the output {_quoted(name)} is an outer value; pass it through Identity"
+                yield Fault(message, ("output", position))
+
+    def _node(
+        self, node: NodeProto, scope: _Scope, later: _Scope, in_cycle: bool
+    ) -> Iterator[Fault]:
+        way, domain = describe_node(node), canonical_domain(node.domain)
+        operator = find_operator(domain, node.op_type, self._opsets.get(domain, 0))
+        if operator and operator.deprecated:
+            yield Fault(f"{operator.name} is deprecated from opset {operator.since}", (), (way,))
+        for position, name in enumerate(node.input):
+            if not name or name in scope or (in_cycle and name in later):
+                continue
+            if name in later:
+                message = f"is used before {later[name]} defines it; move that node up"
+            else:
+                message = f"is not defined{self._hint(name, scope)}"
+            yield Fault(f"{_quoted(name)} {message}", ("input", position), (way,))
+        for name, path, graph in subgraph_places(node):
+            for fault in self._body(graph, scope, later):
+                if not (in_cycle and "is used before" in fault.message):
+                    yield fault.within(path, f"in {printable(name)} of {way}")
+
+    def _hint(self, name: str, scope: _Scope) -> str:
+        self._suggestions -= 1
+        return did_you_mean(name, scope) if self._suggestions >= 0 else ""
+
+
+def _define_given(body: Body, names: dict[str, str]) -> Iterator[Fault]:
+    """Define inputs and initializers. A name may be one of each: an input with a default."""
+    groups: list[tuple[str, list[tuple[FieldPath, str]]]]
+    inputs = body.input if isinstance(body, FunctionProto) else [v.name for v in body.input]
+    groups = [("an input", [(("input", i), name) for i, name in enumerate(inputs)])]
+    if isinstance(body, GraphProto):
+        dense = [(("initializer", i), t.name) for i, t in enumerate(body.initializer)]
+        sparse = [
+            (("sparse_initializer", i), s.values.name)
+            for i, s in enumerate(body.sparse_initializer)
+        ]
+        groups.append(("an initializer", [*dense, *sparse]))
+    for kind, entries in groups:
+        seen = set()
+        for path, name in entries:
+            if not name:
+                yield Fault(f"{kind} has no name", path)
+                continue
+            if name in seen:
+                yield Fault(f"{_quoted(name)} is already defined, by {kind}", path)
+            seen.add(name)
+            names.setdefault(name, kind)
+
+
+def _cycles(nodes: list[NodeProto], given: _Scope) -> tuple[list[Fault], set[int]]:
+    """A fault for each separate cycle, and the positions of the nodes in them."""
+    producer = {
+        name: i
+        for i, node in reversed(list(enumerate(nodes)))
+        for name in node.output
+        if name not in given
+    }
+    needs = [[producer[name] for name in used_names(node) if name in producer] for node in nodes]
+    faults: list[Fault] = []
+    members: set[int] = set()
+    while len(order := topological_order(needs)) < len(nodes) and len(faults) < _MAX_SUGGESTIONS:
+        cycle = find_cycle(needs, order)
+        start = cycle.index(min(cycle))
+        cycle = cycle[start:] + cycle[:start]
+        steps = [describe_node(nodes[i]) for i in cycle[:8]] + ["..."] * (len(cycle) > 8)
+        faults.append(
+            Fault(f"there is a cycle: {' -> '.join([*steps, steps[0]])}", ("node", cycle[0]))
+        )
+        members.update(cycle)
+        for position in cycle:
+            needs[position] = []
+    return faults, members
+
+
+def _quoted(name: str) -> str:
+    return printable(f"'{name}'")
