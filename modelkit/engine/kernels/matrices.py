@@ -1,0 +1,58 @@
+"""Einsum, and operators on the diagonals of matrices."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from modelkit.engine.registry import kernel
+from modelkit.engine.shapes import as_scalar
+from modelkit.protos.elements import DTYPES, Array, element_code
+
+_SMALL = 256
+"""Up to this many elements in an operand, choosing an order of products costs more than it saves."""
+
+
+@kernel("Einsum", since=12, widen=True)
+def einsum(*operands: Array, equation: str) -> Array:
+    terms, arrow, output = equation.replace(" ", "").partition("->")
+    if not re.fullmatch(r"[a-zA-Z.,]*", terms + output):
+        raise ValueError(f"{equation!r} is not an equation")
+    # ONNX sums over an ellipsis that the output leaves out, which NumPy refuses to do.
+    drops_ellipsis = bool(arrow) and "..." in terms and "..." not in output
+    is_small = len(operands) <= 2 and max(operand.size for operand in operands) <= _SMALL
+    result: Array = np.einsum(
+        terms + arrow + "..." * drops_ellipsis + output,
+        *operands,
+        optimize=False if is_small else ("greedy", 2**62),  # No limit on intermediate sizes.
+    )
+    if drops_ellipsis:
+        result = result.sum(tuple(range(result.ndim - len(output))))
+    return result.astype(operands[0].dtype, copy=False)
+
+
+@kernel("Det", since=11, widen=True)
+def determinant(x: Array) -> Array:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError("the last two axes must form square matrices")
+    return np.asarray(np.linalg.det(x))
+
+
+@kernel("EyeLike", since=9)
+def eye_like(x: Array, *, dtype: int | None, k: int) -> Array:
+    if x.ndim != 2:
+        raise ValueError(f"the input must have rank 2, not {x.ndim}")
+    rows, columns = x.shape
+    element = x.dtype if dtype is None else DTYPES[element_code(dtype)]
+    return np.eye(rows, columns, min(max(k, -rows), columns), element)
+
+
+@kernel("Trilu", since=14, fresh=True)
+def triangle(x: Array, k: Array | None = None, *, upper: int) -> Array:
+    if x.ndim < 2:
+        raise ValueError(f"the input must have rank 2 or more, not {x.ndim}")
+    diagonal = 0 if k is None else as_scalar(k, "k")
+    offsets = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    zero = np.array("" if x.dtype == object else 0, x.dtype)
+    return np.where(offsets >= diagonal if upper else offsets <= diagonal, x, zero)
