@@ -46,12 +46,8 @@ def supports_device(device: str) -> bool:
 
 
 def is_compatible(model: Any, device: str = "CPU", **kwargs: Any) -> bool:
-    """Whether the engine can load a model."""
-    try:
-        prepare(model, device, **kwargs)
-    except RunError:
-        return False
-    return True
+    """Any model is. One that cannot be run fails in `prepare`, which says why."""
+    return supports_device(device)
 
 
 def prepare(model: Any, device: str = "CPU", **kwargs: Any) -> PreparedModel:

@@ -156,11 +156,12 @@ def bind_schema_body(
         function = schema_body(operator, call, types, opset)
         if function is None:
             raise ValueError(f"{operator} is not defined for these inputs and attributes")
+        del function.output[len(node.output) :]
+        for position, name in enumerate(node.output):
+            if not name:  # The body need not define an output that is not asked for.
+                function.output[position] = ""
         block = resolve(function)
-        outputs = [
-            name if wanted else "" for name, wanted in zip(block.outputs, node.output, strict=False)
-        ]
-        plan = Plan(block, [*block.inputs, *block.captured], outputs, {})
+        plan = Plan(block, [*block.inputs, *block.captured], block.outputs, {})
         return plan, len(block.inputs), list(block.captured)
 
     def run_body(*values: Any) -> tuple[Any, ...]:

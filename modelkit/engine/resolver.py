@@ -160,7 +160,8 @@ class Resolver:
         def bind(constants: Constants) -> Run:
             if user is None and kernel is None:
                 assert operator is not None
-                return bind_schema_body(node, operator, opset, captured, self._schema_block)
+                resolve = partial(self._schema_block, opsets)
+                return bind_schema_body(node, operator, opset, captured, resolve)
             values = {
                 key: binding.decode(attribute, self._weights)
                 for key, attribute in attributes.items()
@@ -210,9 +211,9 @@ class Resolver:
         bind = partial(bind_call, node, self._calls[signature])
         return Step(node, inputs, outputs, bind, nested=True)
 
-    def _schema_block(self, function: FunctionProto) -> Block:
+    def _schema_block(self, opsets: _Opsets, function: FunctionProto) -> Block:
         resolver = Resolver(self._weights, self._functions.values(), self._kernels, self._max_trips)
-        block = resolver.resolve(function, {})
+        block = resolver.resolve(function, {**NEWEST_OPSETS, **opsets})
         # Some bodies use operators on more types than their schemas list.
         return block._replace(steps=[step._replace(operator=None) for step in block.steps])
 

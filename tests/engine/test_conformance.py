@@ -7,11 +7,14 @@ import onnx.backend.test
 import pytest
 
 from modelkit import backend
+from tests.support.engine import assert_same
+from tests.support.node_cases import node_cases
 
 EXCLUDED = {
     r"test_bernoulli": "the expected values are one random draw; the distribution is tested",
     r"test_logsoftmax_small_log_probability_.*_expanded": "the function body loses the digits",
     r"test_gradient_of": "Gradient is refused by name",
+    r"test_loop16_seq_none": "the harness cannot compare a 0-d item; it is tested below",
 }
 
 
@@ -36,3 +39,11 @@ def _cases():
 
 
 globals().update(_cases())
+
+
+def test_the_case_that_the_harness_cannot_judge():
+    case = node_cases()["test_loop16_seq_none"]
+    inputs, expected = case.data_sets[0]
+    with pytest.raises(TypeError, match=r"Unable to compare|len\(\) of unsized"):
+        onnx.backend.test.BackendTest.assert_similar_outputs(expected, expected, 1e-3, 1e-7)
+    assert_same(backend.run_model(case.model, inputs), expected)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.precision import widened
 from modelkit.engine.registry import Run, kernel
 from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axis
 from modelkit.protos.elements import Array
@@ -174,12 +175,18 @@ def _gated(gate: Array, value: Array) -> Any:
     return gate * value
 
 
-@kernel("Softmax", since=13, widen=True, fresh=True)
+@kernel("Softmax", since=13, fresh=True)
 def softmax(x: Array, *, axis: int) -> Array:
-    weights = _below_peak(x, axis)
+    weights = _below_peak(widened(x), axis)
     np.exp(weights, out=weights)
-    weights /= weights.sum(axis, keepdims=True)
-    return weights
+    if x.dtype == np.float16:
+        # The schema's body rounds the weights and their sum, and conformance cases expect that.
+        weights = widened(weights.astype(x.dtype))
+        total = weights.sum(axis, keepdims=True)
+        weights /= np.where(total < np.finfo(x.dtype).max, total.astype(x.dtype), total)
+    else:
+        weights /= weights.sum(axis, keepdims=True)
+    return weights.astype(x.dtype, copy=False)
 
 
 @kernel("LogSoftmax", since=13, widen=True, fresh=True)
@@ -202,7 +209,8 @@ def hardmax(x: Array, *, axis: int) -> Array:
 
 
 def _below_peak(x: Array, axis: int) -> Array:
-    return x - x.max(normal_axis(axis, x.ndim), keepdims=True, initial=-np.inf)  # type: ignore[no-any-return]
+    peak: Array = x.max(normal_axis(axis, x.ndim), keepdims=True, initial=-np.inf)
+    return x - peak
 
 
 def _flattened(function: Run) -> Run:

@@ -30,7 +30,7 @@ def cast(x: Array, *, to: int, opset: int, saturate: int = 1, round_mode: str = 
     if target.isbuiltin == 1:
         return x.astype(target, copy=False)
     if kind_of(target) != "f":
-        return x.astype(np.int64).astype(target)
+        return x.astype(np.float32 if x.dtype.kind == "f" else np.int64).astype(target)
     if to == TensorProto.BFLOAT16:
         return x.astype(target) if x.dtype == np.float32 else round_floats(x.astype(float), target)
     if to == TensorProto.FLOAT8E8M0:
