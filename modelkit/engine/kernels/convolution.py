@@ -1,0 +1,158 @@
+"""Convolution, as matrix products over the windows of the input."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from modelkit.engine.kernels.windows import (
+    Axes,
+    Axis,
+    Ints,
+    declared_axes,
+    is_same,
+    overlap_add,
+    pad,
+    patches,
+    per_axis,
+    slide,
+    spatial_shape,
+    split_padding,
+)
+from modelkit.engine.registry import kernel
+from modelkit.engine.shapes import as_ints, check_size
+from modelkit.protos.elements import Array
+
+
+@kernel("Conv", widen=True, fresh=True)
+def convolve(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    check_filters(x, w, group, kernel_shape)
+    axes = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    check_size((len(x), len(w), *[axis.steps for axis in axes]), x.dtype)
+    return add_bias(_by_columns(x, w, axes, group), bias)
+
+
+def _by_columns(x: Array, w: Array, axes: Axes, group: int) -> Array:
+    """Copy each window into a column, and multiply by the filters as rows."""
+    steps = [axis.steps for axis in axes]
+    depth = math.prod(w.shape[1:])
+    windows = patches(pad(x, axes), axes)
+    check_size(windows.shape, x.dtype)
+    columns = windows.reshape(len(x), group, depth, math.prod(steps))
+    y: Array = w.reshape(group, len(w) // group, depth) @ columns
+    return y.reshape(len(x), len(w), *steps)
+
+
+@kernel("ConvTranspose", widen=True, fresh=True)
+def convolve_transposed(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str,
+    dilations: Ints | None,
+    group: int,
+    kernel_shape: Ints | None,
+    output_padding: Ints | None,
+    output_shape: Ints | None,
+    pads: Ints | None,
+    strides: Ints | None,
+) -> Array:
+    _check_kernel(x, w, group, kernel_shape)
+    if x.shape[1] != len(w):
+        raise ValueError(f"the input has {x.shape[1]} channels, but the weights take {len(w)}")
+    declared = declared_axes(x.shape[2:], w.shape[2:], strides, dilations, pads)
+    axes = _transposed_axes(declared, auto_pad, output_padding, output_shape)
+    depth, maps = len(w) // group, w.shape[1] * group
+    shape = (len(x), maps, *w.shape[2:], *x.shape[2:])
+    check_size(shape, x.dtype)
+    filters = w.reshape(group, depth, math.prod(w.shape[1:])).swapaxes(1, 2)
+    columns = filters @ x.reshape(len(x), group, depth, math.prod(x.shape[2:]))
+    return add_bias(overlap_add(columns.reshape(shape), axes), bias)
+
+
+def _transposed_axes(
+    declared: Axes, auto_pad: str, output_padding: Ints | None, output_shape: Ints | None
+) -> list[Axis]:
+    """The windows of the convolution that leads from the output back to the input."""
+    rank = len(declared)
+    extras = per_axis("output_padding", output_padding, rank, 0)
+    wanted = [axis.size * axis.stride for axis in declared] if is_same(auto_pad) else None
+    if output_shape:  # Some exporters put the batch and the channels in front.
+        sizes = output_shape[2:] if len(output_shape) == rank + 2 else output_shape
+        wanted = list(per_axis("output_shape", sizes, rank, 0))
+    elif auto_pad not in ("", "NOTSET") and any(a.before or a.after for a in declared):
+        raise ValueError(f"pads cannot be given together with auto_pad {auto_pad}")
+    axes = []
+    for index, (axis, extra) in enumerate(zip(declared, extras, strict=True)):
+        full = (axis.size - 1) * axis.stride + axis.span + extra
+        size, before = full - axis.before - axis.after, axis.before
+        if wanted:
+            size, before = wanted[index], split_padding(full - wanted[index], auto_pad)[0]
+        if size < 0:
+            raise ValueError(f"the pads take more than the {full} elements of the output")
+        axes.append(axis._replace(size=size, before=before, steps=axis.size))
+    return axes
+
+
+@kernel("Col2Im", since=18, widen=True, fresh=True)
+def col2im(
+    columns: Array,
+    image_shape: Array,
+    block_shape: Array,
+    *,
+    dilations: Ints | None,
+    pads: Ints | None,
+    strides: Ints | None,
+) -> Array:
+    image, block = as_ints(image_shape), as_ints(block_shape)
+    check_size(image, columns.dtype)
+    axes = slide(image, block, strides, dilations, pads)
+    steps, area = [axis.steps for axis in axes], math.prod(block)
+    if columns.ndim != 3 or columns.shape[1] % area or columns.shape[2] != math.prod(steps):
+        raise ValueError(
+            f"blocks of {block} in an image of {image} need an input of shape "
+            f"[N, C * {area}, {math.prod(steps)}]"
+        )
+    channels = columns.shape[1] // area
+    return overlap_add(columns.reshape(len(columns), channels, *block, *steps), axes)
+
+
+def check_filters(x: Array, w: Array, group: int, kernel_shape: Ints | None) -> None:
+    _check_kernel(x, w, group, kernel_shape)
+    if x.shape[1] != w.shape[1] * group:
+        raise ValueError(
+            f"the input has {x.shape[1]} channels, but the weights take {w.shape[1] * group}"
+        )
+
+
+def _check_kernel(x: Array, w: Array, group: int, kernel_shape: Ints | None) -> None:
+    if len(spatial_shape(x)) != w.ndim - 2:
+        raise ValueError(f"the input has rank {x.ndim}, but the weights have rank {w.ndim}")
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ValueError(
+            f"kernel_shape is {list(kernel_shape)}, but the weights have {list(w.shape[2:])}"
+        )
+    if group < 1 or len(w) % group:
+        raise ValueError(f"the {len(w)} filters cannot be divided into {group} groups")
+
+
+def add_bias(y: Array, bias: Array | None) -> Array:
+    """Add one value for each channel, in place."""
+    if bias is not None:
+        if bias.shape != y.shape[1:2]:
+            raise ValueError(f"the bias must have shape [{y.shape[1]}], not {list(bias.shape)}")
+        y += bias.reshape(len(bias), *[1] * (y.ndim - 2))
+    return y

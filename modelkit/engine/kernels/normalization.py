@@ -1,0 +1,211 @@
+"""Normalisation over batches, instances, groups, layers and neighbouring channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from modelkit.engine.kernels.pooling import reduce_windows
+from modelkit.engine.kernels.windows import pad, slide
+from modelkit.engine.precision import widened
+from modelkit.engine.registry import kernel
+from modelkit.engine.shapes import as_matrix, normal_axes, normal_axis
+from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
+
+
+def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """The mean, `x` less the mean as a new array, and the variance.
+
+    Two passes keep the digits that `mean(x * x) - mean(x) ** 2` loses.
+    """
+    mean = _mean(x, axes)
+    centred = x - mean
+    return mean, centred, _mean(centred * centred, axes)
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    # NumPy sums pairwise only along the last axes. Along others, float32 would drift.
+    is_last = min(axes, default=0) + len(axes) == x.ndim
+    total = np.add.reduce(x, axes, x.dtype if is_last else np.float64, keepdims=True)
+    mean: Array = total / math.prod([x.shape[axis] for axis in axes])
+    return mean.astype(x.dtype, copy=False)
+
+
+@kernel("BatchNormalization", widen=True, fresh=True)
+def batch_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    var: Array,
+    *,
+    epsilon: float,
+    is_test: int = 0,
+    momentum: float,
+    spatial: int = 1,
+    training_mode: int = 0,
+    opset: int,
+    outputs: int,
+) -> Array | tuple[Array, ...]:
+    """Before opset 14, a node is in training mode when it has outputs for the statistics."""
+    if outputs > 1 and (is_test or (opset >= 14 and not training_mode)):
+        raise ValueError("the statistics are outputs only in training mode")
+    data = x.reshape(len(x), 1) if x.ndim == 1 else x
+    _check_channels(data)
+    # Before opset 7 the parameters have one value for each channel, whatever `spatial` says.
+    shape = data.shape[1:2] if spatial or (opset < 7 and mean.ndim == 1) else data.shape[1:]
+    scale, bias, old_mean, old_var = _aligned(data, shape, scale=scale, B=bias, mean=mean, var=var)
+    if outputs == 1 and not training_mode:
+        centred = data - old_mean
+        return _scaled(centred, scale / np.sqrt(old_var + epsilon), bias, x)
+    new_mean, centred, new_var = moments(data, (0, *range(1 + len(shape), data.ndim)))
+    y = _scaled(centred, scale / np.sqrt(new_var + epsilon), bias, x)
+    new_mean, new_var = (s.reshape(shape).astype(mean.dtype) for s in (new_mean, new_var))
+    running_mean = mean * momentum + new_mean * (1 - momentum)
+    return y, running_mean, var * momentum + new_var * (1 - momentum), new_mean, new_var
+
+
+@kernel("InstanceNormalization", widen=True, fresh=True)
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+    _check_channels(x)
+    scale, bias = _aligned(x, x.shape[1:2], scale=scale, B=bias)
+    _, centred, variance = moments(x, tuple(range(2, x.ndim)))
+    return _scaled(centred, scale / np.sqrt(variance + epsilon), bias, x)
+
+
+@kernel("GroupNormalization", since=18, widen=True, fresh=True)
+def group_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    epsilon: float,
+    num_groups: int,
+    stash_type: int = TensorProto.FLOAT,
+    opset: int,
+) -> Array:
+    """Scale and bias have a value for each channel, but before opset 21 for each group."""
+    _check_channels(x)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(f"{x.shape[1]} channels cannot be divided into {num_groups} groups")
+    groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    _, centred, variance = moments(_stashed(groups, stash_type), (2,))
+    centred /= np.sqrt(variance + epsilon)
+    y = centred if opset < 21 else centred.reshape(x.shape)
+    scale, bias = _aligned(y, y.shape[1:2], scale=scale, bias=bias)
+    return _scaled(y, scale, bias, x)
+
+
+@kernel("LayerNormalization", since=17, fresh=True)
+def layer_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: int = TensorProto.FLOAT,
+) -> tuple[Array, Array, Array]:
+    """The result, the mean and the inverse standard deviation."""
+    axis = normal_axis(axis, x.ndim)
+    _check_broadcast(x, Scale=scale, B=bias)
+    rows = as_matrix(_stashed(x, stash_type), axis)
+    mean = _mean(rows, (1,))
+    centred = rows - mean
+    inverse = 1 / np.sqrt(_mean_square(centred) + epsilon)
+    centred *= inverse
+    y = _scaled(centred.reshape(x.shape), widened(scale), widened(bias), x)
+    shape, dtype = x.shape[:axis] + (1,) * (x.ndim - axis), DTYPES[stash_type]
+    return y, mean.reshape(shape).astype(dtype), inverse.reshape(shape).astype(dtype)
+
+
+@kernel("RMSNormalization", since=23, fresh=True)
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int
+) -> Array:
+    _check_broadcast(x, scale=scale)
+    rows = as_matrix(_stashed(x, stash_type), normal_axis(axis, x.ndim))
+    y: Array = (rows / np.sqrt(_mean_square(rows) + epsilon)).reshape(x.shape) * widened(scale)
+    return y.astype(scale.dtype, copy=False)
+
+
+def _mean_square(rows: Array) -> Array:
+    mean: Array = np.vecdot(rows, rows)[:, None] / rows.shape[1]
+    return mean
+
+
+@kernel("MeanVarianceNormalization", since=9, widen=True, fresh=True)
+def mean_variance_normalization(x: Array, *, axes: Sequence[int], epsilon: float = 1e-9) -> Array:
+    _, centred, variance = moments(x, normal_axes(axes or range(x.ndim), x.ndim))
+    y: Array = centred / (np.sqrt(variance) + epsilon)
+    return y
+
+
+@kernel("LpNormalization", widen=True, fresh=True)
+def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
+    if p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, not {p}")
+    # Squares may overflow or vanish in float32, where the result would not.
+    terms = np.abs(x) if p == 1 else np.square(x, dtype=np.float64)
+    norm = terms.sum(normal_axis(axis, x.ndim), np.float64, keepdims=True) ** (1 / p)
+    y: Array = x / np.where(norm == 0, 1, norm)
+    return y.astype(x.dtype, copy=False)
+
+
+@kernel("LRN", widen=True, fresh=True)
+def local_response_normalization(
+    x: Array, *, alpha: float, beta: float, bias: float, size: int
+) -> Array:
+    _check_channels(x)
+    if size < 1:
+        raise ValueError(f"size must be at least 1, not {size}")
+    squares = (x * x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    reach = min(size, 2 * x.shape[1] + 1)
+    axes = slide(squares.shape[1:], [reach, 1], auto_pad="SAME_UPPER")
+    sums = reduce_windows(np.add, pad(squares, axes), axes).reshape(x.shape)
+    y: Array = x / (bias + alpha / size * sums) ** beta
+    return y
+
+
+def _scaled(y: Array, scale: Array, bias: Array | None, like: Array) -> Array:
+    """Scale and shift `y` in place, and give it the shape and element type of `like`."""
+    y *= scale
+    if bias is not None:
+        y += bias
+    return y.reshape(like.shape).astype(like.dtype, copy=False)
+
+
+def _stashed(x: Array, stash_type: int) -> Array:
+    """`x` in a type that is at least as precise as its own, as `stash_type` and as float32."""
+    if stash_type not in DTYPES or kind_of(DTYPES[stash_type]) != "f":
+        raise ValueError(f"stash_type must be a float type, not {element_name(stash_type)}")
+    is_double = stash_type == TensorProto.DOUBLE or x.dtype == np.float64
+    return x.astype(np.float64 if is_double else np.float32, copy=False)
+
+
+def _aligned(x: Array, shape: tuple[int, ...], **parameters: Array) -> list[Array]:
+    """Parameters that must have `shape`, lined up with the axes of `x` after the batch."""
+    for name, value in parameters.items():
+        if value.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, not {list(value.shape)}")
+    lined_up = shape + (1,) * (x.ndim - 1 - len(shape))
+    return [value.reshape(lined_up) for value in parameters.values()]
+
+
+def _check_channels(x: Array) -> None:
+    if x.ndim < 2:
+        raise ValueError(f"the input needs a batch and a channel axis, not rank {x.ndim}")
+
+
+def _check_broadcast(x: Array, **parameters: Array | None) -> None:
+    for name, value in parameters.items():
+        if value is None:
+            continue
+        pairs = zip(value.shape[::-1], x.shape[::-1], strict=False)
+        if value.ndim > x.ndim or any(size not in (1, wanted) for size, wanted in pairs):
+            raise ValueError(
+                f"{name} of shape {list(value.shape)} does not broadcast to {list(x.shape)}"
+            )

@@ -1,0 +1,175 @@
+"""The geometry of a window that slides over the spatial axes, for convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from modelkit.engine.shapes import check_size
+from modelkit.protos.elements import Array
+
+Ints = Sequence[int]
+
+
+class Axis(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int = 0
+    after: int = 0
+    steps: int = 0
+    """How many places the window takes."""
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        """The length that holds the padding in front, the data, and every window."""
+        return max(self.before + self.size, (self.steps - 1) * self.stride + self.span)
+
+    @property
+    def data(self) -> slice:
+        """Where the data lies in the padded axis."""
+        return slice(self.before, self.before + self.size)
+
+    def tap(self, index: int) -> slice:
+        """Where one element of the window goes in the padded axis, step by step."""
+        start = index * self.dilation
+        return slice(start, start + self.steps * self.stride, self.stride)
+
+
+Axes = Sequence[Axis]
+
+
+def spatial_shape(x: Array) -> tuple[int, ...]:
+    if x.ndim < 3:
+        raise ValueError(
+            f"the input needs a batch, a channel and a spatial axis, not rank {x.ndim}"
+        )
+    return x.shape[2:]
+
+
+def per_axis(name: str, values: Ints | None, count: int, least: int) -> Ints:
+    """An attribute with `count` values. Each is by default the least that is allowed."""
+    if not values:
+        return [least] * count
+    if len(values) != count:
+        raise ValueError(f"{name} must have {count} values, not {len(values)}")
+    if min(values) < least:
+        raise ValueError(f"{name} must be at least {least}, not {list(values)}")
+    return values
+
+
+def declared_axes(
+    sizes: Ints, kernel: Ints, strides: Ints | None, dilations: Ints | None, pads: Ints | None
+) -> list[Axis]:
+    """The axes as the attributes give them, with no steps yet."""
+    rank = len(sizes)
+    if not kernel:
+        raise ValueError("the kernel shape is empty")
+    pads = per_axis("pads", pads, 2 * rank, 0)
+    return list(
+        map(
+            Axis,
+            sizes,
+            per_axis("the kernel shape", kernel, rank, 1),
+            per_axis("strides", strides, rank, 1),
+            per_axis("dilations", dilations, rank, 1),
+            pads[:rank],
+            pads[rank:],
+        )
+    )
+
+
+def slide(
+    sizes: Ints,
+    kernel: Ints,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+) -> list[Axis]:
+    """The windows over an input whose spatial axes have `sizes`."""
+    declared = declared_axes(sizes, kernel, strides, dilations, pads)
+    axes = [_placed(axis, auto_pad, ceil_mode) for axis in declared]
+    if pads and any(pads) and list(pads) != [a.before for a in axes] + [a.after for a in axes]:
+        raise ValueError(f"pads {list(pads)} contradict auto_pad {auto_pad}")
+    return axes
+
+
+def is_same(auto_pad: str) -> bool:
+    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(
+            f"auto_pad must be NOTSET, SAME_UPPER, SAME_LOWER or VALID, not {auto_pad!r}"
+        )
+    return auto_pad.startswith("SAME")
+
+
+def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
+    """Padding before and after. Only SAME_UPPER puts the odd element at the end."""
+    total = max(total, 0)
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def _placed(axis: Axis, auto_pad: str, ceil_mode: int) -> Axis:
+    size, kernel, stride, dilation, before, after, _ = axis
+    if is_same(auto_pad):
+        steps = -(-size // stride)
+        before, after = split_padding((steps - 1) * stride + axis.span - size, auto_pad)
+        return Axis(size, kernel, stride, dilation, before, after, steps)
+    if auto_pad == "VALID":
+        before = after = ceil_mode = 0
+    steps, rest = divmod(before + size + after - axis.span + stride, stride)
+    if ceil_mode:
+        steps += rest > 0
+        steps -= (steps - 1) * stride >= before + size  # It would start in the trailing padding.
+    if steps < 0:
+        raise ValueError(
+            f"a window of {axis.span} does not fit in a padded axis of {before + size + after}"
+        )
+    return Axis(size, kernel, stride, dilation, before, after, steps)
+
+
+def pad(x: Array, axes: Axes, fill: Any = 0) -> Array:
+    """`x` with its last axes padded to hold every window. It is not copied if they already do."""
+    shape = (*x.shape[: -len(axes)], *[axis.padded for axis in axes])
+    if shape == x.shape:
+        return x
+    check_size(shape, x.dtype)
+    padded = np.full(shape, fill, x.dtype) if fill else np.zeros(shape, x.dtype)
+    padded[(..., *[axis.data for axis in axes])] = x
+    return padded
+
+
+def patches(padded: Array, axes: Axes) -> Array:
+    """A view of every window: the leading axes, then the kernel's, then the steps'."""
+    lead = padded.ndim - len(axes)
+    pitches = list(zip(axes, padded.strides[lead:], strict=True))
+    shape = (*padded.shape[:lead], *[a.kernel for a in axes], *[a.steps for a in axes])
+    strides = (
+        *padded.strides[:lead],
+        *[pitch * axis.dilation * (axis.kernel > 1) for axis, pitch in pitches],
+        *[pitch * axis.stride * (axis.steps > 1) for axis, pitch in pitches],
+    )
+    return as_strided(padded, shape, strides, writeable=False)
+
+
+def overlap_add(columns: Array, axes: Axes) -> Array:
+    """The reverse of `pad` and `patches`: add up windows in their places, and drop the padding."""
+    shape = (*columns.shape[: -2 * len(axes)], *[axis.padded for axis in axes])
+    check_size(shape, columns.dtype)
+    padded = np.full(shape, "" if columns.dtype == object else 0, columns.dtype)
+    steps = [slice(None)] * len(axes)
+    for taps in np.ndindex(*[axis.kernel for axis in axes]) if columns.size else ():
+        padded[(..., *map(Axis.tap, axes, taps))] += columns[(..., *taps, *steps)]
+    return np.ascontiguousarray(padded[(..., *[axis.data for axis in axes])])
