@@ -8,20 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.engine.registry import Run
-from modelkit.engine.steps import Step, failure, run_checked
+from modelkit.engine.steps import Step, bind, run_checked
 from modelkit.engine.values import frozen
 
 FOLDED_BYTES = 2**28
 """The most that one plan keeps of folded values. What does not fit is computed in every run."""
-
-
-def bind(step: Step, constants: dict[str, Any]) -> Run:
-    """The function that runs a step, prepared for those of its inputs that are constant."""
-    try:
-        return step.bind([constants.get(name) for name in step.inputs])
-    except Exception as error:
-        raise failure(step, (), error) from error
 
 
 def fold(steps: list[Step], constants: dict[str, Any], kept: Collection[str]) -> list[Step]:

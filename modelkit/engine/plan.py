@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelkit.engine.folding import bind, fold
+from modelkit.engine.folding import fold
+from modelkit.engine.fusion import fuse
+from modelkit.engine.lifetimes import last_uses, needed_steps, unshared_values
 from modelkit.engine.registry import Run
-from modelkit.engine.steps import Block, Step, as_outputs, failure, run_checked
+from modelkit.engine.shapes import broadcasts_to
+from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, run_checked
 from modelkit.engine.values import frozen
 from modelkit.engine.watch import NodeEvent, Trace, WatchStopped
 from modelkit.errors import ModelkitError, RunError, printable
+
+REUSE_ABOVE = 4096
+"""A new array of fewer elements costs less than finding out whether an old one would do."""
 
 _Fetch = Callable[[list[Any]], Sequence[Any]]
 
@@ -27,6 +33,8 @@ class _Instruction(NamedTuple):
     target: int | None
     """The slot of the output, if there is just one."""
     targets: list[int]
+    donor: int | None
+    """The slot of an input that the step may overwrite with its result."""
     dead: list[int]
     """The slots that nothing reads after this."""
     step: Step
@@ -35,7 +43,7 @@ class _Instruction(NamedTuple):
 class Plan:
     """Computes `outputs` from `inputs` and `constants`.
 
-    A `literal` plan runs every node as written, for a callback to watch.
+    A `literal` plan runs every node as written and overwrites nothing, for a callback to watch.
     """
 
     def __init__(
@@ -52,7 +60,7 @@ class Plan:
         for name in needed.intersection(block.initializers).difference(inputs):
             known[name] = _read(block, name)
         if not literal:
-            steps = fold(steps, known, outputs)
+            steps = fuse(fold(steps, known, outputs), known, outputs)
 
         # The inputs come first, so that one assignment puts them all in place.
         slots = {name: slot for slot, name in enumerate(inputs) if name}
@@ -61,20 +69,28 @@ class Plan:
             if name not in slots:
                 slots[name] = len(self._start)
                 self._start.append(known.get(name))
-        unread = len(self._start)
-        self._start.append(None)
 
+        unshared = set() if literal else unshared_values(steps)
         self._code = []
-        for step, dying in zip(steps, _last_uses(steps, outputs), strict=True):
-            targets = [slots.get(name, unread) if name else unread for name in step.outputs]
+        for step, dying in zip(steps, last_uses(steps, outputs), strict=True):
             dead = [slots[name] for name in dying if name not in known]
+            targets = []
+            for name in step.outputs:
+                if name and name in slots:
+                    targets.append(slots[name])
+                else:  # Nothing reads this output, so it gets a slot only for the moment.
+                    targets.append(len(self._start))
+                    dead.append(len(self._start))
+                    self._start.append(None)
+            donors = [slots[name] for name in dying if name in unshared]
             self._code.append(
                 _Instruction(
                     bind(step, known),
                     _fetcher([slots[name] for name in step.inputs]),
                     targets[0] if len(targets) == 1 else None,
                     targets,
-                    [*dead, unread] if unread in targets else dead,
+                    donors[0] if donors and step.kernel and step.kernel.in_place else None,
+                    dead,
                     step,
                 )
             )
@@ -91,11 +107,16 @@ class Plan:
             self._checked = True
             return self._results(values)
         array = np.ndarray
-        for run, fetch, target, targets, dead, step in self._code:
+        for run, fetch, target, targets, donor, dead, step in self._code:
             try:
-                result = run(*fetch(values))
-                if type(result) is array and target is not None:
+                if donor is not None and values[donor].size > REUSE_ABOVE:
+                    result = _run_into(values[donor], run, *fetch(values))
+                else:
+                    result = run(*fetch(values))
+                if target is not None and type(result) is array:
                     values[target] = result
+                elif target is not None and isinstance(result, np.generic):
+                    values[target] = np.asarray(result)
                 else:
                     _store(values, targets, as_outputs(step, result))
             except Exception as error:
@@ -106,9 +127,11 @@ class Plan:
         return self._results(values)
 
     def _run_checked(self, values: list[Any], trace: Trace | None) -> None:
-        for run, fetch, _, targets, dead, step in self._code:
+        for run, fetch, _, targets, donor, dead, step in self._code:
             if trace is not None and step.nested:
                 run = partial(run, trace=trace)
+            elif donor is not None and getattr(values[donor], "size", 0) > REUSE_ABOVE:
+                run = partial(_run_into, values[donor], run)
             _store(values, targets, run_checked(step, run, fetch(values)))
             if trace is not None:
                 self._report(trace, step, fetch(values), [values[slot] for slot in targets])
@@ -123,7 +146,7 @@ class Plan:
             node,
             trace.path,
             self._opsets,
-            [read[name] if name else None for name in node.input],
+            [read[name] for name in node.input],
             {name: read[name] for name in step.inputs[len(node.input) :]},
             [made[name] if name else None for name in node.output],
         )
@@ -133,26 +156,10 @@ class Plan:
             raise WatchStopped(error) from None
 
 
-def needed_steps(steps: list[Step], outputs: Iterable[str]) -> tuple[list[Step], set[str]]:
-    """The steps that lead to `outputs`, and the names of all the values on the way."""
-    needed = set(outputs)
-    kept = []
-    for step in reversed(steps):
-        needed.discard("")
-        if not needed.isdisjoint(step.outputs):
-            kept.append(step)
-            needed.update(step.inputs)
-    return kept[::-1], needed - {""}
-
-
-def _last_uses(steps: list[Step], outputs: Sequence[str]) -> list[list[str]]:
-    """For each step, the values that it is the last to read."""
-    later = {"", *outputs}
-    dying = []
-    for step in reversed(steps):
-        dying.append([name for name in step.inputs if name not in later])
-        later.update(step.inputs)
-    return dying[::-1]
+def _run_into(donor: Any, run: Run, *inputs: Any) -> Any:
+    """Write the result over a dead input, if that has the result's shape."""
+    fits = all(broadcasts_to(value.shape, donor.shape) for value in inputs)
+    return run(*inputs, out=donor) if fits and donor.flags.writeable else run(*inputs)
 
 
 def _read(block: Block, name: str) -> Any:

@@ -181,9 +181,8 @@ class Resolver:
             outputs,
             bind,
             operator=None if user else operator,
-            builtin=kernel is not None,
+            kernel=kernel,
             pure=user is None and not graphs and name not in _IMPURE,
-            fresh=kernel is not None and kernel.fresh,
             nested=bool(graphs and (user or kernel)),
         )
 

@@ -10,10 +10,10 @@ import numpy as np
 from onnx import NodeProto
 
 from modelkit.engine.feeds import checked_feeds
-from modelkit.engine.folding import bind
-from modelkit.engine.plan import Plan, needed_steps
+from modelkit.engine.lifetimes import needed_steps
+from modelkit.engine.plan import Plan
 from modelkit.engine.resolver import Resolver, UserKernels, refuse_undefined
-from modelkit.engine.steps import run_checked
+from modelkit.engine.steps import bind, run_checked
 from modelkit.engine.values import as_value, frozen, owned
 from modelkit.engine.watch import Trace, Watch, WatchStopped
 from modelkit.errors import RunError, did_you_mean, printable

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from modelkit.engine.registry import Constants, Run
+from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.values import as_value
 from modelkit.errors import ModelkitError, RunError, printable
 from modelkit.protos.elements import element_code, element_name
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import Operator
+from modelkit.protos.schemas import Operator, Parameter
 from modelkit.protos.types import UNKNOWN, Type, type_of
 
 
@@ -27,13 +27,16 @@ class Step(NamedTuple):
     """Makes the function that runs the step, given the inputs that are constant."""
     operator: Operator | None = None
     """The schema that the inputs must fit."""
-    builtin: bool = False
-    """Whether this is one of our kernels, which a plan may fuse with its neighbours."""
+    kernel: Kernel | None = None
+    """Ours, if one of ours runs the step."""
     pure: bool = False
     """Whether the same inputs always give the same outputs, so that the step may be folded."""
-    fresh: bool = False
     nested: bool = False
     """Whether the step runs other nodes, and so takes the keyword `trace`."""
+
+    @property
+    def fresh(self) -> bool:
+        return self.kernel is not None and self.kernel.fresh
 
 
 class Block(NamedTuple):
@@ -57,6 +60,14 @@ class NodeError(RunError):
 
 class TripLimitError(NodeError):
     """A Loop went past `max_trips`."""
+
+
+def bind(step: Step, constants: Mapping[str, Any]) -> Run:
+    """The function that runs a step, prepared for those of its inputs that are constant."""
+    try:
+        return step.bind([constants.get(name) for name in step.inputs])
+    except Exception as error:
+        raise failure(step, (), error) from error
 
 
 def failure(step: Step, inputs: Sequence[Any], error: Exception) -> NodeError:
@@ -112,15 +123,25 @@ def _check_types(operator: Operator, inputs: Sequence[Any]) -> None:
     """NumPy would promote where ONNX refuses, and give a result of the wrong type."""
     bound: dict[str, np.dtype[Any]] = {}
     for position, value in enumerate(inputs):
-        if not isinstance(value, np.ndarray):
-            continue
         formal = operator.input_at(position)
+        if not isinstance(value, np.ndarray):
+            _check_container(operator, formal, value)
+            continue
         name, spellings = _spellings(value.dtype)
         if formal.allowed.isdisjoint(spellings):
             raise ValueError(f"{operator} does not take a {name} tensor as {formal.name}")
         if formal.homogeneous and bound.setdefault(formal.variable, value.dtype) != value.dtype:
             other = _spellings(bound[formal.variable])[0]
             raise ValueError(f"its inputs must have one element type, not {other} and {name}")
+
+
+def _check_container(operator: Operator, formal: Parameter, value: Any) -> None:
+    if value is None and formal.optional:
+        return
+    word = "optional" if value is None else "seq" if isinstance(value, list) else "map"
+    if not any(f"{word}(" in allowed for allowed in formal.allowed):
+        found = "nothing" if value is None else describe_value(value)
+        raise ValueError(f"{operator} does not take {found} as {formal.name}")
 
 
 @cache

@@ -96,5 +96,5 @@ def _to_powers_of_two(x: Array, saturate: int, round_mode: str) -> Array:
     if round_mode not in rounds_up:
         raise ValueError(f"round_mode is up, down or nearest, not {round_mode}")
     fits = ~np.isnan(size) if saturate else (size >= 2.0**-127) & (size <= 2.0**127)
-    bits = np.where(fits, exponent + 126 + rounds_up[round_mode], 255)
+    bits: Array = np.where(fits, exponent + 126 + rounds_up[round_mode], 255)
     return bits.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)

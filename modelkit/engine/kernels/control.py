@@ -33,14 +33,17 @@ def loop(
     going = np.ones(flag_shape, bool) if condition is None else condition
     state: Sequence[Any] = initial
     for trip in count() if trips is None else range(as_scalar(trips, "the trip count")):
-        if not as_scalar(going, "the condition"):
+        if going.size != 1:
+            raise ValueError(f"the condition must have one element, not {going.size}")
+        if not going:
             break
         if trip == body.max_trips:
             raise TripLimitError(
                 f"{describe_node(body.node)} did not end within {trip:,} trips; "
                 "raise max_trips if it needs more"
             )
-        results = body([np.array(trip, np.int64, ndmin=len(counter_shape)), going, *state], trip)
+        counter = np.full(counter_shape, trip, np.int64) if counter_shape else np.array(trip)
+        results = body([counter, going, *state], trip)
         state = results[1:carried]
         if condition is not None:
             going = results[0]

@@ -184,9 +184,11 @@ def minimum(*inputs: Array) -> Any:
     return _combined(np.minimum, inputs)
 
 
-@kernel("Sum", widen=True, fresh=True)
-def total(*inputs: Array) -> Any:
-    return _combined(np.add, inputs)
+@kernel("Sum", in_place=True)
+def total(*inputs: Array, out: Array | None = None) -> Any:
+    if len(inputs) == 2:
+        return np.add(inputs[0], inputs[1], out=out)
+    return _combined(np.add, tuple(map(widened, inputs))).astype(inputs[0].dtype, copy=False)
 
 
 @kernel("Mean", widen=True, fresh=True)

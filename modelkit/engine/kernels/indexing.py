@@ -34,8 +34,9 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Any:
         raise ValueError(f"data and indices must agree in their first {batch_dims} dimensions")
     batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     index = (*batches, *_tuple_index(indices, data.ndim - batch_dims))
-    shape = indices.shape[:-1] + data.shape[len(index) :]
-    return data[index] if indices.shape[-1] else np.broadcast_to(data[(*index, ...)], shape)
+    if not indices.shape[-1]:
+        raise ValueError("the last axis of indices must hold at least one coordinate")
+    return data[index]
 
 
 @kernel("Scatter", fresh=True)
@@ -90,7 +91,7 @@ def _element_index(data: Array, indices: Array, axis: int) -> _Index:
     """Each element's own coordinates, with that along `axis` taken from `indices`."""
     if indices.ndim != data.ndim:
         raise ValueError("data and indices must have the same rank")
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[normal_axis(axis, data.ndim)] = indices
     return tuple(index)
 
@@ -111,7 +112,7 @@ def _scattered(data: Array, index: _Index, updates: Array, reduction: str) -> Ar
         return _scattered_mean(data, index, updates)
     if reduction not in _REDUCTIONS:
         raise ValueError(f"there is no reduction {reduction}")
-    result = widened(data).copy()
+    result = np.array(widened(data))
     _REDUCTIONS[reduction].at(result, index, widened(updates))
     return result.astype(data.dtype, copy=False)
 

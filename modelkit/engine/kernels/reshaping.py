@@ -136,13 +136,13 @@ def slice_by_inputs(
     strides = [1] * len(firsts) if steps is None else as_ints(steps)
     if not len(firsts) == len(lasts) == len(listed) == len(strides):
         raise ValueError("starts, ends, axes and steps must be equally long")
-    index = [slice(None)] * x.ndim
+    index: list[Any] = [slice(None)] * x.ndim
     for axis, first, last, step in zip(
         normal_axes(listed, x.ndim), firsts, lasts, strides, strict=True
     ):
         # Stepping backwards from before the front, Python takes nothing and ONNX the first element.
         index[axis] = slice(max(first, -x.shape[axis]), last, step)
-    return x[(*index, ...)]
+    return x[tuple(index)] if index else x
 
 
 @kernel("Slice", since=1)
