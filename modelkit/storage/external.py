@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 from modelkit.errors import printable
 from modelkit.protos.elements import DTYPES, Array, bit_width
 from modelkit.protos.tensors import from_array, to_array
-from modelkit.protos.walk import bodies, copy_of
+from modelkit.protos.walk import Body, bodies, copy_of
 from modelkit.protos.weights import HOLD_ABOVE, Bundle, data_size, held_key
 
 CHUNK_BYTES = 2**24
@@ -101,7 +101,8 @@ def _movable_tensors(model: ModelProto) -> Iterator[TensorProto]:
     for body in bodies(model.graph):
         assert isinstance(body, GraphProto)
         yield from body.initializer
-    for root in (model.graph, *model.functions):
+    roots: list[Body] = [model.graph, *model.functions]
+    for root in roots:
         for node in (node for body in bodies(root) for node in body.node):
             if node.op_type == "Constant":
                 yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))

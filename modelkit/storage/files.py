@@ -46,9 +46,17 @@ def refuse_pointer(start: bytes) -> None:
         raise StorageError("it is a Git LFS pointer; run `git lfs pull` to get the real file")
 
 
-def hub_blobs(model: Path) -> Path | None:
-    """Where the files really are, if a model is in a snapshot of the Hugging Face cache."""
+def is_hub_blob(real: Path, model: Path) -> bool:
+    """Whether `model` is in a snapshot of the Hugging Face cache, and `real` in its store.
+
+    A snapshot's files are links to the repository's `blobs`, which may link on to the cache's.
+    """
     for folder in model.parent.resolve().parents:
-        if folder.name == "snapshots" and (folder.parent / "blobs").is_dir():
-            return folder.parent / "blobs"
-    return None
+        if folder.name == "snapshots":
+            repository = folder.parent
+            if (
+                real.parent == repository / "blobs"
+                or real.parent.parent == repository.parent / "blobs"
+            ):
+                return True
+    return False

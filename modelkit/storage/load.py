@@ -21,7 +21,7 @@ from modelkit.protos.weights import (
     holdable_tensors,
     to_bundle,
 )
-from modelkit.storage.files import PathLike, as_path, failing_as, hub_blobs, refuse_pointer
+from modelkit.storage.files import PathLike, as_path, failing_as, is_hub_blob, refuse_pointer
 from modelkit.storage.formats import decode, format_of, guess_format
 from modelkit.text.source import Source
 
@@ -83,7 +83,7 @@ def _locate(location: str, model: Path) -> Path:
     if Path(os.path.normpath(location)).parts[:1] == ("..",):
         raise StorageError("it is outside the model's folder")
     real = Path(os.path.realpath(model.parent / location))
-    if not real.is_relative_to(model.parent.resolve()) and real.parent != hub_blobs(model):
+    if not real.is_relative_to(model.parent.resolve()) and not is_hub_blob(real, model):
         raise StorageError("it is a link that leads outside the model's folder")
     return real
 

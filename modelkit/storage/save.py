@@ -13,7 +13,7 @@ from modelkit.errors import StorageError
 from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, held_key
 from modelkit.storage.atomic import replacing
 from modelkit.storage.external import Layout, with_progress
-from modelkit.storage.files import PathLike, as_path, failing_as, hub_blobs
+from modelkit.storage.files import PathLike, as_path, failing_as, is_hub_blob
 from modelkit.storage.formats import TEXT, encode, format_of
 from modelkit.storage.load import external_tensors, reference_of
 
@@ -88,7 +88,7 @@ def _target(file: Path, *, has_data: bool) -> Path:
         raise FileNotFoundError(errno.ENOENT, f"the folder {file.parent} does not exist")
     real = Path(os.path.realpath(file))
     if file.is_symlink() and (
-        hub_blobs(file) or (has_data and real.parent != file.parent.resolve())
+        is_hub_blob(real, file) or (has_data and real.parent != file.parent.resolve())
     ):
         return file
     if real.exists() and not os.access(real, os.W_OK):

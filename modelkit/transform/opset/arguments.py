@@ -1,0 +1,338 @@
+"""Adapters for arguments that moved between attributes and inputs, or gained new values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, TensorProto
+
+from modelkit.infer import dims
+from modelkit.protos.attributes import attribute, attribute_value
+from modelkit.protos.elements import DTYPES
+from modelkit.protos.tensors import tensor
+from modelkit.transform.opset.rewrite import Refusal, Rewrite, down, up
+
+_INTS, _FLOAT = AttributeProto.INTS, AttributeProto.FLOAT
+_LARGEST = float(np.finfo(np.float32).max)
+
+_REDUCTIONS = (
+    *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"),
+    *("ReduceMin", "ReduceProd", "ReduceSumSquare"),
+)
+
+_CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+def to_input(call: Rewrite, name: str, position: int) -> None:
+    """Move an attribute to an input. A reference to a function's attribute stays one."""
+    own = next((item for item in call.node.attribute if item.name == name), None)
+    if own is None or (own.ref_attr_name and not call.site.is_bound(own)):
+        call.drop(name)
+        return
+    moved = AttributeProto()
+    moved.CopyFrom(own)
+    moved.name = f"value_{AttributeProto.AttributeType.Name(own.type).lower()}"
+    call.drop(name)
+    if not moved.ref_attr_name:
+        moved = attribute("value", _constant_of(moved.name, attribute_value(moved)))
+    call.set_input(position, call.emit("Constant", value=moved))
+
+
+def to_ints(call: Rewrite, position: int, name: str) -> None:
+    """Move a constant input to an attribute."""
+    if call.input(position):
+        call.set(name, call.values(position), _INTS)
+    call.set_input(position, "")
+
+
+def spread(call: Rewrite, given: str, defaults: str, places: list[int], count: int) -> str:
+    """A vector of `count` defaults, with the elements of `given` at `places`."""
+    order = [count + places.index(i) if i in places else i for i in range(count)]
+    return call.emit("Gather", call.emit("Concat", defaults, given, axis=0), order)
+
+
+@up(13, "ReduceSum", "Squeeze", "Unsqueeze")
+@up(18, *_REDUCTIONS)
+def axes_to_input(call: Rewrite) -> None:
+    to_input(call, "axes", 1)
+
+
+@down(13, "Squeeze", "Unsqueeze")
+def axes_to_attribute(call: Rewrite) -> str | None:
+    if call.input(1) and not call.values(1):
+        if call.old.name == "Squeeze":
+            raise Refusal("runtimes disagree on what its empty axes mean")
+        return call.input(0)
+    to_ints(call, 1, "axes")
+    return None
+
+
+@down(13, "ReduceSum")
+@down(18, *_REDUCTIONS)
+def reduction_axes_to_attribute(call: Rewrite) -> str | None:
+    x = call.input(0)
+    if call.input(1) and call.values(1):
+        call.drop("noop_with_empty_axes")
+        to_ints(call, 1, "axes")
+    elif call.pop("noop_with_empty_axes"):  # What comes before and after the reduction remains.
+        if call.old.name == "ReduceSumSquare":
+            return call.emit("Mul", x, x)
+        rest = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}.get(call.old.name)
+        return call.emit(rest, x) if rest else x
+    call.set_input(1, "")
+    return None
+
+
+@down(11, "ArgMax", "ArgMin", "Compress", "Concat", "Flatten", "OneHot", "Split", "Squeeze")
+@down(11, "Softmax", "LogSoftmax", "Hardmax", "Unsqueeze", "ReduceSum", *_REDUCTIONS)
+def count_axes_from_the_front(call: Rewrite) -> None:
+    name = "axes" if "axes" in call.old.attributes else "axis"
+    value = call.get(name)
+    if call.old.name == "OneHot":
+        _wrap_indices(call)
+    if call.given(name) is not None and np.min(value, initial=0) < 0:
+        added = np.size(value) if call.old.name in ("Unsqueeze", "OneHot") else 0
+        call.set(name, np.mod(value, call.rank(0) + added).tolist())
+
+
+def _wrap_indices(call: Rewrite) -> None:
+    if _may_be_negative(call):
+        indices, depth = _indices_and_depth(call)
+        wrapped = call.emit("Add", indices, depth)
+        call.set_input(0, call.emit("Where", call.emit("Less", indices, 0), wrapped, indices))
+
+
+@up(11, "OneHot")
+def keep_negative_indices_off(call: Rewrite) -> None:
+    """Before opset 11 a negative index was out of range, as `depth` is at every opset."""
+    if _may_be_negative(call):
+        indices, depth = _indices_and_depth(call)
+        call.set_input(0, call.emit("Where", call.emit("Less", indices, 0), depth, indices))
+
+
+def _may_be_negative(call: Rewrite) -> bool:
+    indices = call.known(0)
+    return indices is None or min(indices, default=0) < 0
+
+
+def _indices_and_depth(call: Rewrite) -> tuple[str, str]:
+    depth = call.cast(call.input(1), TensorProto.INT64)
+    scalar = depth if call.shape(1) == () else call.emit("Reshape", depth, [])
+    return call.cast(call.input(0), TensorProto.INT64), scalar
+
+
+@up(13, "Split")
+def split_to_input(call: Rewrite) -> None:
+    to_input(call, "split", 1)
+
+
+@down(13, "Split")
+def split_to_attribute(call: Rewrite) -> None:
+    to_ints(call, 1, "split")
+
+
+@up(18, "Split")
+def count_outputs(call: Rewrite) -> None:
+    if not call.input(1):
+        call.set_input(1, "")
+        call.set("num_outputs", len(call.node.output))
+
+
+@down(18, "Split")
+def list_uneven_parts(call: Rewrite) -> None:
+    count, axis, shape = call.pop("num_outputs"), call.get("axis"), call.shape(0)
+    if not count:
+        return
+    if shape and isinstance(known := shape[axis], int):
+        if known % count:
+            part = -(-known // count)
+            sizes = np.diff(np.minimum(part * np.arange(count + 1), known))
+            call.set_input(1, call.constant(sizes))
+        return
+    size = call.size(0, axis)
+    first = call.emit("Div", call.emit("Add", size, count - 1), count)
+    last = call.emit("Sub", size, call.emit("Mul", first, count - 1))
+    call.set_input(1, call.emit("Concat", *[first] * (count - 1), last, axis=0))
+
+
+@up(10, "Slice")
+def bounds_to_inputs(call: Rewrite) -> None:
+    for position, name in enumerate(("starts", "ends", "axes"), 1):
+        to_input(call, name, position)
+
+
+@down(11, "Slice")
+def count_slice_axes_from_the_front(call: Rewrite) -> None:
+    if call.input(3) and min(call.values(3), default=0) < 0:
+        axes = np.mod(call.values(3), call.rank(0))
+        call.set_input(3, call.constant(axes, DTYPES[call.element(3)]))
+
+
+@down(10, "Slice")
+def bounds_to_attributes(call: Rewrite) -> None:
+    if call.input(4) and set(call.values(4)) - {1}:
+        raise Refusal("steps need opset 10")
+    call.set_input(4, "")
+    for position, name in enumerate(("starts", "ends", "axes"), 1):
+        to_ints(call, position, name)
+
+
+@up(10, "TopK")
+def k_to_input(call: Rewrite) -> None:
+    call.set_input(1, call.constant([call.pop("k")]))
+
+
+@down(10, "TopK")
+def k_to_attribute(call: Rewrite) -> None:
+    call.set("k", call.values(1)[0])
+    call.set_input(1, "")
+
+
+@up(11, "Pad")
+def pads_to_input(call: Rewrite) -> None:
+    to_input(call, "pads", 1)
+    value = call.pop("value")
+    if value or math.copysign(1, value) < 0:
+        call.set_input(2, call.like(value, 0))
+
+
+@down(11, "Pad")
+def pads_to_attribute(call: Rewrite) -> None:
+    if call.input(2):
+        call.set("value", _single_float(call, 2), _FLOAT)
+    call.set_input(2, "")
+    to_ints(call, 1, "pads")
+
+
+@down(18, "Pad")
+def pad_every_axis(call: Rewrite) -> None:
+    if call.input(3):
+        rank = call.rank(0)
+        axes = [axis % rank for axis in call.values(3)]
+        places = axes + [rank + axis for axis in axes]
+        pads = np.zeros(2 * rank, np.int64)
+        if call.known(1) is None:
+            call.set_input(1, spread(call, call.input(1), call.constant(pads), places, 2 * rank))
+        else:
+            pads[places] = call.values(1)
+            call.set_input(1, call.constant(pads))
+    call.set_input(3, "")
+
+
+@up(11, "Clip")
+def limits_to_inputs(call: Rewrite) -> None:
+    for position, name in enumerate(("min", "max"), 1):
+        # The default limits were those of float32, and became those of the input's type.
+        if call.given(name) is None and call.element(0) != TensorProto.DOUBLE:
+            call.drop(name)
+        elif call.given(name) is not None and call.element(0) == TensorProto.FLOAT:
+            to_input(call, name, position)
+        else:
+            call.set_input(position, call.like(call.pop(name), 0))
+
+
+@down(11, "Clip")
+def limits_to_attributes(call: Rewrite) -> None:
+    for position, name, widest in ((1, "min", -math.inf), (2, "max", math.inf)):
+        if call.input(position):
+            call.set(name, _single_float(call, position), _FLOAT)
+        elif call.element(0) == TensorProto.DOUBLE:
+            call.set(name, widest)
+    del call.node.input[1:]
+
+
+def _single_float(call: Rewrite, position: int) -> float:
+    value = float(call.values(position)[0])
+    if math.isfinite(value) and (abs(value) > _LARGEST or float(np.float32(value)) != value):
+        raise Refusal(f"{value} does not fit in a float attribute")
+    return value
+
+
+@up(12, "Dropout")
+def ratio_to_input(call: Rewrite) -> None:
+    to_input(call, "ratio", 1)
+
+
+@down(12, "Dropout")
+def ratio_to_attribute(call: Rewrite) -> None:
+    if call.input(2) and any(call.values(2)):
+        raise Refusal("training mode needs opset 12")
+    if ratio := call.known(1):
+        call.set("ratio", ratio[0], _FLOAT)
+    call.drop("seed")
+    del call.node.input[1:]
+
+
+@up(10, "Dropout")
+@down(10, "Dropout")
+def keep_the_type_of_the_mask(call: Rewrite) -> list[str] | None:
+    """The mask had the type of the data, and became bool."""
+    if not any(call.node.output[1:]):
+        return None
+    output, mask = call.emit_itself()
+    element = call.element(0) if call.old.since < 10 else TensorProto.BOOL
+    return [output, call.cast(mask, element)]
+
+
+@up(20, "DFT")
+def axis_to_input(call: Rewrite) -> None:
+    call.set_input(2, call.constant(call.pop("axis")))
+
+
+@down(20, "DFT")
+def axis_to_attribute(call: Rewrite) -> None:
+    axis, shape = call.values(2)[0] if call.input(2) else -2, call.shape(0)
+    call.set("axis", axis % len(shape) if shape else axis)
+    call.set_input(2, "")
+
+
+@down(15, "Shape")
+def slice_the_shape(call: Rewrite) -> str | None:
+    start, end = call.pop("start"), call.pop("end")
+    if not start and end is None:
+        return None
+    return call.emit("Slice", call.emit_itself()[0], [start], [2**63 - 1 if end is None else end])
+
+
+@down(14, "Reshape")
+def keep_zeros(call: Rewrite) -> None:
+    """Without `allowzero`, a 0 copies the data's own size, so that size must be 0 too."""
+    if not call.pop("allowzero"):
+        return
+    old, fact = call.shape(0), call.site.fact(call.input(1))
+    if old is not None and all(isinstance(size, int) and size for size in old):
+        return
+    if fact and fact.values is not None:
+        wanted: tuple[Any, ...] = fact.values
+        sizes = zip(wanted, (*(old or ()), *[None] * len(wanted)), strict=False)
+        if all(dims.differ(new, 0) or (new is not None and new == own) for new, own in sizes):
+            return
+    count = (call.shape(1) or (None,))[0]
+    if not isinstance(count, int):
+        raise Refusal("allowzero needs opset 14 when the length of the shape is not known")
+    column = call.emit("Reshape", call.input(0), [-1] + [1] * (count - 1))
+    ones_and_zeros = call.cast(call.cast(call.input(1), TensorProto.BOOL), TensorProto.INT64)
+    call.set_input(0, call.emit("Expand", column, ones_and_zeros))
+
+
+@down(12, "Constant")
+def value_to_tensor(call: Rewrite) -> None:
+    for name in [item.name for item in call.node.attribute if item.name.startswith("value_")]:
+        if (value := call.pop(name)) is not None:
+            call.set("value", _constant_of(name, value))
+
+
+def _constant_of(name: str, value: object) -> TensorProto:
+    return tensor(value, _CONSTANT_TYPES[name.removeprefix("value_").removesuffix("s")])
+
+
+@up(11, "Scatter")
+def to_scatter_elements(call: Rewrite) -> None:
+    call.node.op_type = "ScatterElements"
+
+
+@down(11, "ScatterElements")
+def to_scatter(call: Rewrite) -> None:
+    call.node.op_type = "Scatter"

@@ -1,0 +1,144 @@
+"""Adapters for the operators that sample images: Resize, Upsample, GridSample and RoiAlign."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import AttributeProto
+
+from modelkit.protos.elements import DTYPES, Array
+from modelkit.transform.opset.arguments import spread, to_input
+from modelkit.transform.opset.rewrite import Refusal, Rewrite, down, up
+
+_MODE = "coordinate_transformation_mode"
+_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+
+@up(9, "Upsample")
+def scales_to_input(call: Rewrite) -> None:
+    to_input(call, "scales", 1)
+
+
+@down(9, "Upsample")
+def scales_to_attribute(call: Rewrite) -> None:
+    call.set("scales", call.values(1), AttributeProto.FLOATS)
+    call.set_input(1, "")
+
+
+@up(10, "Upsample")
+def upsample_to_resize(call: Rewrite) -> str | None:
+    if call.site.target == 10:
+        call.node.op_type = "Resize"
+        return None
+    return _resize(call, call.input(0), call.input(1), "floor")
+
+
+@down(10, "Resize")
+def resize_to_upsample(call: Rewrite) -> None:
+    if min(call.values(1), default=1) < 1:
+        raise Refusal("making an image smaller needs opset 10")
+    call.node.op_type = "Upsample"
+
+
+@up(11, "Resize")
+def name_the_old_sampling(call: Rewrite) -> str:
+    """Resize-10 takes the nearest pixel by rounding down where it enlarges, and up elsewhere."""
+    x, scales, known = call.input(0), call.input(1), call.known(1)
+    if call.get("mode") != "nearest" or (known and min(known) >= 1):
+        return _resize(call, x, scales, "floor")
+    if known and max(known) <= 1:
+        return _resize(call, x, scales, "ceil")
+    one = call.constant(1, np.float32)
+    smaller = _resize(call, x, call.emit("Min", scales, one), "ceil")
+    return _resize(call, smaller, call.emit("Max", scales, one), "floor")
+
+
+def _resize(call: Rewrite, x: str, scales: str, rounding: str) -> str:
+    mode = _GRID_MODES.get(call.get("mode"), call.get("mode"))
+    options = {_MODE: "asymmetric"} | ({"nearest_mode": rounding} if mode == "nearest" else {})
+    return call.emit("Resize", x, "", scales, opset=13, mode=mode, **options)
+
+
+@down(11, "Resize")
+def require_the_old_sampling(call: Rewrite) -> None:
+    mode, rounding = call.get("mode"), call.pop("nearest_mode")
+    if call.pop(_MODE) != "asymmetric" or mode == "cubic" or _is_used(call, 3):
+        raise Refusal("before opset 11 it is nearest or linear, asymmetric, and takes only scales")
+    scales = call.values(2) if mode == "nearest" else []
+    if any(scale != 1 and rounding != ("floor" if scale > 1 else "ceil") for scale in scales):
+        raise Refusal(f"nearest_mode={rounding} needs opset 11")
+    for name in ("cubic_coeff_a", "exclude_outside", "extrapolation_value"):
+        call.drop(name)
+    call.node.input[1:] = [call.input(2)]
+
+
+@up(13, "Resize")
+def omit_empty_inputs(call: Rewrite) -> None:
+    if call.get(_MODE) == "tf_half_pixel_for_nn":
+        raise Refusal("tf_half_pixel_for_nn was removed in opset 13")
+    call.set_input(2 if _is_used(call, 3) else 3, "")
+    if not _is_used(call, 1):
+        call.set_input(1, "")
+
+
+@down(13, "Resize")
+def give_empty_inputs(call: Rewrite) -> None:
+    for position in (1, 2):
+        if not call.input(position):
+            call.set_input(position, call.constant([], np.float32))
+
+
+@down(18, "Resize")
+def resize_every_axis(call: Rewrite) -> None:
+    if call.get("mode") == "nearest":
+        call.drop("antialias")
+    if not _is_used(call, 3):
+        call.drop("keep_aspect_ratio_policy")
+    if (listed := call.pop("axes")) is None:
+        return
+    rank = call.rank(0)
+    axes = [axis % rank for axis in listed]
+    if _is_used(call, 1):
+        whole = np.repeat([0, 1], rank).astype(DTYPES[call.element(1)])
+        _fill(call, 1, whole, axes + [rank + axis for axis in axes])
+    if _is_used(call, 3):
+        shape = call.emit("Shape", call.input(0))
+        call.set_input(3, spread(call, call.input(3), shape, axes, rank))
+    else:
+        _fill(call, 2, np.ones(rank, np.float32), axes)
+
+
+def _fill(call: Rewrite, position: int, defaults: Array, places: list[int]) -> None:
+    if call.known(position) is None:
+        others = call.constant(defaults, defaults.dtype)
+        call.set_input(position, spread(call, call.input(position), others, places, len(defaults)))
+    else:
+        defaults[places] = call.values(position)
+        call.set_input(position, call.constant(defaults, defaults.dtype))
+
+
+def _is_used(call: Rewrite, position: int) -> bool:
+    return bool(call.input(position)) and call.known(position) != []
+
+
+@up(20, "GridSample")
+def use_new_mode_names(call: Rewrite) -> None:
+    call.set("mode", _GRID_MODES.get(call.get("mode"), call.get("mode")))
+
+
+@down(20, "GridSample")
+def use_old_mode_names(call: Rewrite) -> None:
+    if call.rank(1 if call.shape(0) is None else 0) != 4:
+        raise Refusal("before opset 20 it samples only in two dimensions")
+    old_names = {new: old for old, new in _GRID_MODES.items()}
+    call.set("mode", old_names.get(call.get("mode"), call.get("mode")))
+
+
+@up(16, "RoiAlign")
+def name_the_old_coordinates(call: Rewrite) -> None:
+    call.set(_MODE, "output_half_pixel")
+
+
+@down(16, "RoiAlign")
+def require_the_old_coordinates(call: Rewrite) -> None:
+    if call.pop(_MODE) != "output_half_pixel":
+        raise Refusal("half_pixel coordinates need opset 16")

@@ -1,0 +1,148 @@
+"""Take one node through the versions of its operator, as far as the target opset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+from onnx import NodeProto, TensorProto
+
+from modelkit.infer.facts import Conflict
+from modelkit.infer.shapes import is_complete, shapeless
+from modelkit.infer.signature import allowed_types, bind_types
+from modelkit.protos.attributes import attribute_value
+from modelkit.protos.schemas import Operator, explain_missing, versions_of
+from modelkit.protos.types import TensorType
+from modelkit.transform.opset.rewrite import DOWN, UP, Refusal, Rewrite, Site
+
+OLDEST_TARGET = 7
+"""Nothing is taken down past the versions of this opset, where broadcasting took today's form."""
+
+REVIEWED = 29
+"""The last opset whose changes the adapters cover. A later one may only add types."""
+
+# Attributes that can go in any direction without changing a result, given that the types fit.
+_IDLE = {"consumed_inputs", "output_sequence", "broadcast", "saturate", "sorted"}
+_IDLE_IN = {("Range", "stash_type")}
+
+# The values that an attribute gained in a version, which only its description tells.
+_NEW_CHOICES = {
+    ("Pad", 19): ("mode", {"wrap"}),
+    ("Resize", 19): ("coordinate_transformation_mode", {"half_pixel_symmetric"}),
+    ("ScatterElements", 18): ("reduction", {"max", "min"}),
+    ("ScatterElements", 29): ("reduction", {"mean"}),
+    ("ScatterND", 18): ("reduction", {"max", "min"}),
+    ("ScatterND", 29): ("reduction", {"mean"}),
+}
+
+
+def step_through(node: NodeProto, operator: Operator, site: Site) -> tuple[Sequence[str], bool]:
+    """Convert a node in place, or write other nodes and return the values that stand for it.
+
+    The flag says whether the node itself is among those written.
+    """
+    while (opset := _next_opset(operator, site.target)) is not None:
+        call = Rewrite(node, operator, opset, site)
+        is_up = opset > operator.since
+        if not is_up and operator.since <= OLDEST_TARGET and operator.domain == "":
+            raise Refusal(f"it cannot be taken below opset {operator.since}")
+        _keep_defaults(call)
+        adapter = (UP if is_up else DOWN).get((operator.name, max(opset, operator.since)))
+        results = adapter(call) if adapter and operator.domain == "" else None
+        if results is not None:
+            return [results] if isinstance(results, str) else results, call.is_rewritten
+        new = call.new
+        if new is None:
+            raise Refusal(explain_missing(operator.domain, node.op_type, site.target))
+        _fit_signature(call, new)
+        operator = new
+    if operator.deprecated:
+        raise Refusal(f"it is deprecated from opset {operator.since}")
+    check_types(node, operator, site)
+    return (), False
+
+
+def check_types(node: NodeProto, operator: Operator, site: Site) -> None:
+    try:
+        bind_types(operator, [site.fact(name) for name in node.input], len(node.output))
+    except Conflict as conflict:
+        raise Refusal(str(conflict)) from None
+    for position, name in enumerate(node.output):
+        fact = site.fact(name)
+        if not fact or not is_complete(fact.type):
+            continue
+        type = shapeless(fact.type)
+        allowed = allowed_types(operator.outputs[min(position, len(operator.outputs) - 1)])
+        # The first Constant holds only floats. Others become initializers.
+        if operator.name == "Constant" and operator.since == 1:
+            allowed = tuple(TensorType(code, None) for code in range(1, TensorProto.BFLOAT16))
+        if type not in allowed:
+            raise Refusal(f"{operator} cannot give {fact.type}")
+
+
+@cache
+def _next_opset(operator: Operator, target: int) -> int | None:
+    """Where the neighbouring version starts (up) or ends (down), or None if there is no step."""
+    if target < operator.since:
+        return operator.since - 1
+    later = (other.since for other in versions_of(operator.domain, operator.name))
+    return next((since for since in later if operator.since < since <= target), None)
+
+
+def _keep_defaults(call: Rewrite) -> None:
+    """Spell out each default that the next version changes."""
+    new = call.new
+    for name, spec in call.old.attributes.items():
+        if not new or name not in new.attributes or spec.default is None:
+            continue
+        if spec.default != new.attributes[name].default and call.given(name) is None:
+            call.drop(name)
+            call.node.attribute.append(spec.default)
+
+
+def _fit_signature(call: Rewrite, new: Operator) -> None:
+    """Drop what the next version lacks and the node does not use. Refuse what it does use."""
+    old, node = call.old, call.node
+    later = max(old.since, new.since)
+    because = f"needs opset {later}" if old.since == later else f"was removed in opset {later}"
+    if later > REVIEWED and _description(old) != _description(new):
+        raise Refusal(f"it changed in opset {later}, which is newer than this converter")
+    if old.since == later and (old.name, later) in _NEW_CHOICES:
+        name, choices = _NEW_CHOICES[old.name, later]
+        if call.get(name) in choices:
+            raise Refusal(f"{name}={call.get(name)} {because}")
+    for name, kind in [(attribute.name, attribute.type) for attribute in node.attribute]:
+        if name not in old.attributes or (
+            name in new.attributes and new.attributes[name].kind == kind
+        ):
+            continue
+        if not _is_idle(call, name):
+            value = call.get(name)
+            raise Refusal(f"{name}{f'={value}' if isinstance(value, str | int) else ''} {because}")
+        call.drop(name)
+    for name, spec in new.attributes.items():
+        if spec.required and all(attribute.name != name for attribute in node.attribute):
+            raise Refusal(f"{new} needs the attribute {name}")
+    for role, names, formal, own in (
+        ("input", node.input, new.inputs, old.inputs),
+        ("output", node.output, new.outputs, old.outputs),
+    ):
+        while len(names) > len(formal) and not (formal and formal[-1].variadic):
+            if call.site.fact(names[-1]) is not None:
+                raise Refusal(f"its {role} {own[min(len(names), len(own)) - 1].name} {because}")
+            del names[-1]
+
+
+def _is_idle(call: Rewrite, name: str) -> bool:
+    if name in _IDLE or (call.old.name, name) in _IDLE_IN or call.given(name) is None:
+        return True
+    default, value = call.old.attributes[name].default, call.get(name)
+    if name == "dilations":
+        return set(value) <= {1}
+    return default is not None and value == attribute_value(default)
+
+
+def _description(operator: Operator) -> list[str]:
+    schema = operator.schema
+    parts = [*schema.inputs, *schema.outputs, *(a for _, a in sorted(schema.attributes.items()))]
+    return [schema.doc or "", *(part.description for part in parts)]  # type: ignore[attr-defined]
