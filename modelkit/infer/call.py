@@ -10,6 +10,7 @@ from onnx import AttributeProto
 from modelkit.errors import printable
 from modelkit.infer.facts import MAX_KNOWN, Conflict, Fact
 from modelkit.infer.shapes import broadcast_size, clash
+from modelkit.infer.signature import plural
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.schemas import Operator
 from modelkit.protos.types import Shape, Size, TensorType, Type, has_kind
@@ -91,8 +92,24 @@ class Call:
     def need_rank(self, position: int, *ranks: int) -> None:
         shape = self.shape(position)
         if shape is not None and len(shape) not in ranks:
+            name, wanted = self.operator.input_at(position).name, " or ".join(map(str, ranks))
+            self.fail(f"needs {name} to have rank {wanted}, but it is {self.type(position)}")
+
+    def need_broadcast(self, position: int, target: Shape | None) -> None:
+        """Refuse an input that cannot be stretched to a shape without changing that shape."""
+        shape = self.shape(position)
+        if shape is None or target is None:
+            return
+        pairs = zip(reversed(shape), reversed(target), strict=False)
+        if len(shape) > len(target) or any(clash(m, n) and m != 1 for m, n in pairs):
             name = self.operator.input_at(position).name
-            self.fail(f"needs {name} to have rank {ranks[0]}, not to be {self.type(position)}")
+            self.fail(f"cannot broadcast its {name}, {self.type(position)}, to {spell(target)}")
+
+    def need_indices(self, position: int, axis: int, size: Size) -> None:
+        for index in self.values(position) or ():
+            if isinstance(index, int) and isinstance(size, int) and not -size <= index < size:
+                reason = f"axis {axis} has {plural(size, 'element')}"
+                self.fail(f"cannot use index {index} with {self.type(0)}: {reason}")
 
     def broadcast(self, a: Shape | None, b: Shape | None) -> Shape | None:
         if a is None or b is None:

@@ -41,7 +41,7 @@ def data_faults(body: Body, weights: Weights) -> Iterator[Fault]:
                     yield Fault(printable(f"the initializer '{name}' {fault}"), (field, position))
     for position, node in enumerate(body.node):
         attributes = node.attribute
-        if not attributes or all([a.type in _PLAIN_KINDS for a in attributes[:]]):
+        if not attributes or _PLAIN_KINDS.issuperset([a.type for a in attributes[:]]):
             continue
         place: FieldPath = ("node", position)
         for i, attribute in enumerate(attributes):

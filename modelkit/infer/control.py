@@ -33,8 +33,14 @@ class Subgraphs(Protocol):
     names: set[str]
     """The named sizes that have a meaning outside the subgraphs."""
 
-    def visit(self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True) -> list[Fact]:
-        """The outputs of a subgraph. Shapes are not held against one that never `runs`."""
+    def visit(
+        self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True, state: range = range(0)
+    ) -> list[Fact]:
+        """The outputs of a subgraph.
+
+        Shapes are not held against one that never `runs`. The shapes declared for the outputs
+        at the positions in `state` are set aside, since they often describe one trip only.
+        """
 
     def is_broken(self, attribute: str) -> bool:
         """Whether the last visit found a fault in a node that is sure to run."""
@@ -151,7 +157,11 @@ def _settle(
     state = [_entering(call, *pair) for pair in zip(initial, declared, strict=True)]
     while True:
         named = [_named(subgraphs, *pair) for pair in zip(state, declared, strict=True)]
-        outputs = subgraphs.visit("body", [*before, *map(Fact, named), *after])
+        outputs = subgraphs.visit(
+            "body",
+            [*before, *map(Fact, named), *after],
+            state=range(skipped, skipped + len(state)) if skipped else range(0),
+        )
         given = [fact.type for fact in outputs[skipped : skipped + len(state)]]
         wider = [_carried(call, *pair) for pair in zip(state, given, strict=True)]
         if wider == state or subgraphs.is_broken("body"):

@@ -91,10 +91,12 @@ class Flow:
         self._nested_nodes = 0
         self._plain: dict[tuple[str, str], Operator] = {}
 
-    def graph(self, graph: GraphProto, facts: Facts, inputs: Sequence[Fact] = ()) -> Findings:
+    def graph(
+        self, graph: GraphProto, facts: Facts, inputs: Sequence[Fact] = (), state: range = range(0)
+    ) -> Findings:
         """Follow a graph, given the facts that it captures and those of its first inputs."""
         found = Findings(facts)
-        declared = _declarations(graph)
+        declared = _declarations(graph, state)
         stored = {tensor.name: tensor_fact(tensor) for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
             stored[sparse.values.name] = Fact(tensor_type(sparse))
@@ -266,13 +268,15 @@ class _Subgraphs:
         sizes = [size for fact in facts for size in (*sizes_in(fact.type), *(fact.values or ()))]
         return set().union(*(dims.names_in(size) for size in sizes if isinstance(size, str)))
 
-    def visit(self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True) -> list[Fact]:
+    def visit(
+        self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True, state: range = range(0)
+    ) -> list[Fact]:
         graph = self._graphs[attribute][1]
         outer = {name: self._facts.get(name, NOTHING) for name in captured_names(graph)}
         if not runs:
             outer = {name: fact and Fact(shapeless(fact.type)) for name, fact in outer.items()}
         self._flow.depth += 1
-        found = self._found[attribute] = self._flow.graph(graph, outer, inputs)
+        found = self._found[attribute] = self._flow.graph(graph, outer, inputs, state)
         self._flow.depth -= 1
         return found.outputs
 
@@ -302,11 +306,14 @@ def subgraph_places(node: NodeProto) -> Iterator[tuple[str, FieldPath, GraphProt
 _Declarations = dict[str, list[tuple[Type, FieldPath]]]
 
 
-def _declarations(graph: GraphProto) -> _Declarations:
+def _declarations(graph: GraphProto, state: range) -> _Declarations:
     declared: _Declarations = {}
     for field in ("output", "value_info"):
         for position, value in enumerate(getattr(graph, field)):
-            declared.setdefault(value.name, []).append((from_proto(value.type), (field, position)))
+            type = from_proto(value.type)
+            if field == "output" and position in state:
+                type = shapeless(type)
+            declared.setdefault(value.name, []).append((type, (field, position)))
     return declared
 
 

@@ -53,11 +53,17 @@ def ask_onnx(call: Call) -> list[Fact]:
         operands = ", ".join(map(str, types.values())) or "these attributes"
         call.fail(f"cannot take {operands}: {plain_words(error)}")
     # Names come back as plain text, and those that went in may have been expressions.
-    names: dict[Size, Size] = {size: size for type in types.values() for size in sizes_in(type)}
+    sizes: dict[Size, Size] = {size: size for type in types.values() for size in sizes_in(type)}
+    has_gaps = not all(isinstance(size, int) for size in sizes)
+
+    def restored(size: Size) -> Size:
+        # Parts of onnx read a size that they do not know as 0.
+        return sizes.get(size) if isinstance(size, str) or (size == 0 and has_gaps) else size
+
     facts = []
     for name, implied in zip(node.output, call.results, strict=True):
         type = from_proto(found[name]) if name in found else UNKNOWN
-        type = map_sizes(type, lambda size: names.get(size) if isinstance(size, str) else size)
+        type = map_sizes(type, restored)
         if not is_exact:
             type = TensorType(0, type.shape) if isinstance(type, TensorType) else UNKNOWN
         facts.append(Fact(merge(type, implied) or type))

@@ -1,5 +1,5 @@
 """Our own rules of inference, by family. Importing a family registers its rules."""
 
-from modelkit.infer.rules import elementwise, layout, parts, products, sources
+from modelkit.infer.rules import elementwise, gaps, layout, parts, products, sources, windows
 
-__all__ = ["elementwise", "layout", "parts", "products", "sources"]
+__all__ = ["elementwise", "gaps", "layout", "parts", "products", "sources", "windows"]

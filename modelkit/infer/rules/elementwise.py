@@ -59,12 +59,9 @@ def clip(call: Call) -> Fact:
 
 @rule("PRelu")
 def prelu(call: Call) -> Fact:
-    x, slope = call.shape(0), call.shape(1)
-    if call.operator.since >= 7 and x is not None and slope is not None:
-        sizes = zip(reversed(x), reversed(slope), strict=False)
-        if len(slope) > len(x) or any(clash(m, n) and n != 1 for m, n in sizes):
-            call.fail(f"cannot broadcast the slope {call.type(1)} to {call.type(0)}")
-    return call.result(x)
+    if call.operator.since >= 7:
+        call.need_broadcast(1, call.shape(0))
+    return call.result(call.shape(0))
 
 
 @rule(

@@ -136,7 +136,10 @@ def _position(index: Size, size: Size) -> Size:
     """An index counted from the front. It may still lie beyond either end."""
     if isinstance(index, int) and isinstance(size, str) and abs(index) >= _ENDLESS:
         return size if index > 0 else -1
-    if index == size or dims.at_most(0, index):
+    if isinstance(index, int):
+        return index if index >= 0 else dims.add(index, size)
+    # The sign of an index does not matter while the axis is empty, so `S - 1` is from the front.
+    if index == size or dims.at_most(dims.minimum(dims.subtract(size, 1), 0), index):
         return index
     return dims.add(index, size) if dims.at_most(index, -1) else None
 
@@ -147,11 +150,7 @@ def gather(call: Call) -> Fact:
     if shape is None:
         return call.result(None)
     axis = call.axis(call.attribute("axis"), len(shape))
-    size = shape[axis]
-    for index in indices or ():
-        if isinstance(index, int) and isinstance(size, int) and not -size <= index < size:
-            reason = f"axis {axis} has {plural(size, 'element')}"
-            call.fail(f"cannot take index {index} from {call.type(0)}: {reason}")
+    call.need_indices(1, axis, shape[axis])
     if index_shape is None:
         return call.result(None)
     new, grid = shape[:axis] + index_shape + shape[axis + 1 :], as_grid(call, 0)

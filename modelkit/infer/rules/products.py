@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 from modelkit.infer import dims
@@ -10,7 +11,10 @@ from modelkit.infer.call import Call, all_numbers, rule, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.shapes import clash
-from modelkit.protos.types import Size, TensorType, has_kind
+from modelkit.infer.signature import plural
+from modelkit.protos.types import Shape, Size, TensorType, has_kind
+
+_TERM = r"[a-zA-Z]*(\*[a-zA-Z]*)?"
 
 _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
     "ReduceMax": dims.maximum,
@@ -52,13 +56,45 @@ def gemm(call: Call) -> Fact:
     if clash(m, n):
         a, b = (f"{call.type(i)}{' transposed' if flips[i] else ''}" for i in (0, 1))
         call.fail(f"cannot multiply {a} by {b}: {m} is not {n}")
-    result, bias = call.result((*rows, columns)), call.shape(2) or ()
-    pairs = zip(reversed(bias), (columns, *reversed(rows)), strict=False)
-    if len(bias) > len(rows) + 1 or any(
-        clash(size, wanted) and size != 1 for size, wanted in pairs
-    ):
-        call.fail(f"cannot broadcast {call.type(2)} to the product, {result.type}")
-    return result
+    call.need_broadcast(2, (*rows, columns))
+    return call.result((*rows, columns))
+
+
+@rule("Einsum")
+def einsum(call: Call) -> Fact:
+    equation = call.attribute("equation").replace(" ", "")
+    left, arrow, right = equation.replace("...", "*").partition("->")
+    terms = left.split(",")
+    if "*" in equation or not all(re.fullmatch(_TERM, term) for term in (*terms, right)):
+        call.fail(f"cannot read the equation {equation!r}")
+    if len(terms) != len(call.inputs):
+        call.fail(f"has {plural(len(call.inputs), 'input')}, but {equation!r} names {len(terms)}")
+    if not arrow:
+        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        right = "*" * ("*" in left) + "".join(once)
+    if len(set(right)) < len(right) or not set(right) <= {*left, "*"}:
+        call.fail(f"cannot use {equation!r}: each output letter is an input's, and comes once")
+    sizes: dict[str, Shape | None] = {}
+    for position, term in enumerate(terms):
+        for letter, part in _labelled(call, position, term):
+            sizes[letter] = call.broadcast(sizes.get(letter, ()), part)
+    parts = [sizes.get(letter, ()) for letter in right]
+    return call.result(None if None in parts else [n for part in parts for n in part or ()])
+
+
+def _labelled(call: Call, position: int, term: str) -> Iterator[tuple[str, Shape | None]]:
+    """The axes that each letter of a term stands for. The letter `*` is the ellipsis."""
+    shape = call.shape(position)
+    if shape is None:
+        yield from ((letter, None if letter == "*" else (None,)) for letter in term)
+        return
+    hidden = len(shape) - len(term.replace("*", ""))
+    if hidden < 0 or (hidden and "*" not in term):
+        call.fail(f"cannot label the axes of {call.type(position)} as {term.replace('*', '...')!r}")
+    for letter in term:
+        width = hidden if letter == "*" else 1
+        yield letter, shape[:width]
+        shape = shape[width:]
 
 
 @rule(
