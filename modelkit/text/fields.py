@@ -18,11 +18,12 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import TensorProto
 
 from modelkit.errors import BuildValueError
+from modelkit.protos.elements import Array
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Weights, embed, held_key
 from modelkit.text import spelling
 from modelkit.text.excerpts import brief
-from modelkit.text.floats import BadNumber, read_floats, spell_floats
+from modelkit.text.floats import BadNumber, DType, read_floats, spell_floats
 from modelkit.text.scanner import ANNOTATION, END, NAME, Scanner
 
 # The fields that the grammar spells. Those after a bar hold items with annotations of their own.
@@ -51,9 +52,13 @@ _SPELT = {
     "StringStringEntryProto": "key value",
 }
 
+_TENSOR: Any = TensorProto.DESCRIPTOR
 _UNKNOWN = "unknown_fields"  # Stands for the fields that the installed onnx has no name for.
 _MAX_DEPTH = spelling.MAX_DEPTH + 5
-_FLOATS = {Field.TYPE_FLOAT: np.dtype(np.float32), Field.TYPE_DOUBLE: np.dtype(np.float64)}
+_FLOATS: dict[int, DType] = {
+    Field.TYPE_FLOAT: np.dtype(np.float32),
+    Field.TYPE_DOUBLE: np.dtype(np.float64),
+}
 _RANGES = {
     Field.CPPTYPE_INT32: (-(2**31), 2**31 - 1),
     Field.CPPTYPE_INT64: (-(2**63), 2**63 - 1),
@@ -81,6 +86,39 @@ def _is_repeated(value: Any) -> bool:
     return hasattr(value, "extend")
 
 
+# Float fields. These go by way of the wire format, since Python would quieten a signalling NaN.
+
+
+def float_field(message: Any, name: str) -> Array:
+    """The values of a float field, bit for bit."""
+    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    dtype = _FLOATS[field.type]
+    values = np.array(value, dtype, ndmin=1)
+    if dtype.itemsize == 8 or not np.isnan(values).any():
+        return values
+    alone = copy_of(message)
+    alone.DiscardUnknownFields()
+    for other, _ in message.ListFields():
+        if other.name != name:
+            alone.ClearField(other.name)
+    wire = np.frombuffer(alone.SerializeToString(), np.uint8)
+    if field.GetOptions().packed:
+        return wire[-values.nbytes :].view("<f4").astype(dtype)
+    return wire.reshape(len(values), -1)[:, -4:].copy().view("<f4").ravel().astype(dtype)
+
+
+def merge_floats(message: Any, name: str, values: Array) -> None:
+    """Append to a float field, or set it to the one value."""
+    data = values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+    key = message.DESCRIPTOR.fields_by_name[name].number << 3  # One byte, for all of ONNX's.
+    if _is_repeated(getattr(message, name)):
+        # Packed floats are on the wire what raw_data is, but for the key.
+        sized = TensorProto(raw_data=data).SerializeToString()[1:]
+        message.MergeFromString(bytes([key | 2]) + sized)
+    else:
+        message.MergeFromString(bytes([key | 5]) + data)
+
+
 # Writing
 
 
@@ -91,22 +129,31 @@ def has_unknown_fields(message: Any) -> bool:
     return bool(known != message)
 
 
-def annotations(message: Any, unknown: bool, path: str = "") -> Iterator[str]:
+def annotation_lines(message: Any, unknown: bool, path: str = "") -> list[str]:
     """The `#@` lines for a message. Looking for `unknown` fields is slow, so it is optional."""
-    for name in leftover_fields(message.DESCRIPTOR):
-        value = getattr(message, name)
-        if value and (_is_repeated(value) or message.HasField(name)):
-            field = message.DESCRIPTOR.fields_by_name[name]
-            yield from (f"#@ {path}{entry}" for entry in _entries(field, value, {}, 0))
+    kind, lines = message.DESCRIPTOR, []
+    leftover, inner = leftover_fields(kind), _inner_fields(kind)
+    # Listing a tensor's fields would copy its data.
+    for field, value in _set_fields(message) if kind is _TENSOR else message.ListFields():
+        name = field.name
+        if name in leftover:
+            if value != "":
+                lines += [f"#@ {path}{entry}" for entry in _entries(message, field, {}, 0)]
+        elif name in inner and _is_repeated(value):
+            for index, item in enumerate(value[:]):
+                lines += annotation_lines(item, unknown, f"{path}{name}[{index}].")
+        elif name in inner:
+            lines += annotation_lines(value, unknown, f"{path}{name}.")
     if unknown:
-        yield from (f"#@ {path}{entry}" for entry in _unknown_entries(message))
-    for name in _inner_fields(message.DESCRIPTOR):
-        value = getattr(message, name)
-        if _is_repeated(value):
-            for index, item in enumerate(value):
-                yield from annotations(item, unknown, f"{path}{name}[{index}].")
-        elif message.HasField(name):
-            yield from annotations(value, unknown, f"{path}{name}.")
+        lines += [f"#@ {path}{entry}" for entry in _unknown_entries(message)]
+    return lines
+
+
+def _set_fields(tensor: Any) -> Iterator[tuple[Any, Any]]:
+    for name in (*leftover_fields(_TENSOR), "external_data"):
+        value = getattr(tensor, name)
+        if value and (_is_repeated(value) or tensor.HasField(name)):
+            yield _TENSOR.fields_by_name[name], value
 
 
 def literal(message: Any, weights: Weights, depth: int) -> str:
@@ -120,17 +167,18 @@ def _braces(message: Any, weights: Weights, depth: int) -> str:
         message = copy_of(message)
         embed(message, weights)
     entries: list[str] = []
-    for field, value in message.ListFields():
-        entries += _entries(field, value, weights, depth + 1)
+    for field, _ in message.ListFields():
+        entries += _entries(message, field, weights, depth + 1)
     return "{" + ", ".join([*entries, *_unknown_entries(message)]) + "}"
 
 
-def _entries(field: Any, value: Any, weights: Weights, depth: int) -> list[str]:
+def _entries(message: Any, field: Any, weights: Weights, depth: int) -> list[str]:
+    value = getattr(message, field.name)
     items = list(value) if _is_repeated(value) else [value]
     if field.message_type:
         return [f"{field.name} {_braces(item, weights, depth)}" for item in items]
     if field.type in _FLOATS:
-        words = spell_floats(np.array(items, _FLOATS[field.type]))
+        words = spell_floats(float_field(message, field.name))
     elif field.type == Field.TYPE_STRING:
         words = [spelling.escape(spelling.checked_text(item)) for item in items]
     elif field.type == Field.TYPE_BYTES:
@@ -234,12 +282,14 @@ def _read_entry(scanner: Scanner, message: Any, allowed: tuple[str, ...]) -> Non
         _read_braces(scanner, value.add() if _is_repeated(value) else value)
         return
     scanner.expect(":")
-    if not _is_repeated(value):
-        setattr(message, name, _read_scalar(scanner, field))
-    elif scanner.token == "[":
-        value.extend([_read_scalar(scanner, field) for _ in scanner.items("[")])
+    is_list = _is_repeated(value) and scanner.token == "["
+    items = [_read_scalar(scanner, field) for _ in (scanner.items("[") if is_list else [0])]
+    if field.type in _FLOATS:
+        merge_floats(message, name, np.array(items, _FLOATS[field.type]))
+    elif _is_repeated(value):
+        value.extend(items)
     else:
-        value.append(_read_scalar(scanner, field))
+        setattr(message, name, items[0])
 
 
 def _read_scalar(scanner: Scanner, field: Any) -> Any:
@@ -255,7 +305,7 @@ def _read_scalar(scanner: Scanner, field: Any) -> Any:
     if not scanner.at_number():
         raise scanner.expected("a number")
     try:
-        value = float(read_floats([scanner.token], _FLOATS[field.type])[0])
+        value = read_floats([scanner.token], _FLOATS[field.type])[0]
     except BadNumber as bad:
         raise scanner.error(f"{brief(scanner.token)} {bad.reason}") from None
     scanner.advance()

@@ -36,17 +36,16 @@ def spell_floats(values: Array) -> list[str]:
     """The literals for a flat array. Each has a point or an exponent, or is a word."""
     if values.itemsize < 4:
         return list(_small_words(values.dtype)[bits_of(values)].tolist())
-    with np.errstate(invalid="ignore"):
-        words = list(map(repr if values.itemsize == 8 else spell_float32, values.tolist()))
+    words = list(map(repr, values.tolist()) if values.itemsize == 8 else map(spell_float32, values))
     if "nan" in words:
         for index in np.flatnonzero(np.isnan(values)):
             words[index] = _spell_nan(int(bits_of(values)[index]), values.dtype)
     return words
 
 
-def spell_float32(value: float) -> str:
+def spell_float32(value: np.float32) -> str:
     """The literal for a float32, in the layout of Python's `repr`. Every NaN gives `nan`."""
-    return repr(float(np.format_float_scientific(np.float32(value))))
+    return repr(float(np.format_float_scientific(value)))
 
 
 def read_floats(words: Sequence[str], dtype: DType) -> Array:
@@ -69,7 +68,7 @@ def read_floats(words: Sequence[str], dtype: DType) -> Array:
 
 def read_float32(word: str) -> float:
     """One literal as the value of a float field. This is `read_floats`, without NumPy's costs."""
-    if word[-1].isdigit() and 1e-37 < abs(wide := float(word)) < 1e38:
+    if word[-1].isdigit() and ((wide := float(word)) == 0 or 1e-37 < abs(wide) < 1e38):
         (bits,) = struct.unpack("<Q", struct.pack("<d", wide))
         if bits & 0x1FFFFFFF != 0x10000000:  # Not halfway between two float32 values.
             return wide
@@ -86,11 +85,12 @@ def _narrow(wide: Array, words: Sequence[str], dtype: DType) -> Array:
     values = round_floats(wide, dtype)
     below = round_floats(np.nextafter(wide, -np.inf), dtype)
     above = round_floats(np.nextafter(wide, np.inf), dtype)
-    for index in np.flatnonzero((below != above) & np.isfinite(wide) & (wide != 0)).tolist():
-        if words[index] != "true":
-            exact, halfway = Decimal(words[index]), Decimal.from_float(wide[index])
-            if exact != halfway:
-                values[index] = above[index] if exact > halfway else below[index]
+    is_split = bits_of(below) != bits_of(above)
+    for index in np.flatnonzero(is_split & np.isfinite(wide) & (wide != 0)).tolist():
+        exact, rounded = Decimal(words[index]), Decimal.from_float(wide[index])
+        is_halfway = bits_of(wide)[index] & 0xFFFF == 0  # Not just next to halfway.
+        if is_halfway and exact != rounded:
+            values[index] = above[index] if exact > rounded else below[index]
     return values
 
 

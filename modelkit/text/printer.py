@@ -23,6 +23,7 @@ from onnx import (
 )
 
 from modelkit.errors import BuildTypeError
+from modelkit.protos.elements import DTYPES
 from modelkit.protos.types import Type
 from modelkit.protos.weights import Bundle, Weights
 from modelkit.text import fields, spelling
@@ -32,7 +33,7 @@ from modelkit.text.write_values import Irregular, Part, ValueWriter
 
 _WIDTH = 100
 _STEP = "  "
-_SCALAR_KINDS = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING)
+_PLAIN_KINDS = {spelling.KINDS[one + s] for one in ("int", "float", "string") for s in ("", "s")}
 _VALUE_FIELDS = frozenset(KIND_FIELDS.values())
 
 Parts = list[Part]
@@ -74,8 +75,12 @@ def _chunks(parts: Parts) -> Iterator[str]:
 class Printer(ValueWriter):
     """Each method gives the text of one proto, which starts on a line that has `indent`."""
 
-    _unknown = False
-    """Whether there are fields that the installed onnx does not know."""
+    def __init__(self, weights: Weights, portable: bool, shorten: bool) -> None:
+        super().__init__(weights, portable, shorten)
+        self._unknown = False  # Whether there are fields that the installed onnx does not know.
+        # Models repeat these, so their texts are kept by the bytes of the proto.
+        self._attribute_texts: dict[bytes, str] = {}
+        self._type_texts: dict[bytes, str] = {}
 
     def anything(self, proto: Any) -> Parts:
         writers: dict[type, Write] = {
@@ -95,7 +100,6 @@ class Printer(ValueWriter):
                 f"not {type(proto).__name__}"
             )
         self._unknown = fields.has_unknown_fields(proto)
-        self._attribute_texts: dict[bytes, Parts] = {}
         return self._annotated(writers[type(proto)], proto, "")
 
     def _annotated(self, write: Write, proto: Any, indent: str) -> Parts:
@@ -107,8 +111,8 @@ class Printer(ValueWriter):
             self.depth = depth
             self.beyond_upstream(str(irregular))
             return [fields.literal(proto, self.weights, depth)]
-        lines = [f"{line}\n{indent}" for line in fields.annotations(proto, self._unknown)]
-        return [*lines, *parts] if lines else parts
+        lines = fields.annotation_lines(proto, self._unknown)
+        return [*[f"{line}\n{indent}" for line in lines], *parts]
 
     def _each(self, write: Write, protos: Sequence[Any], indent: str) -> list[Parts]:
         return [self._annotated(write, proto, indent + _STEP) for proto in protos]
@@ -167,27 +171,43 @@ class Printer(ValueWriter):
         return [
             *self._header(function, spelling.FUNCTION_KEYS),
             *_signature(head, names(function.input), names(function.output), indent),
-            *self._body(function, self._each(self._info, function.value_info, indent), indent),
+            *self._body(function, self._infos(function.value_info, indent), indent),
         ]
 
     # Graphs
 
     def _graph(self, graph: GraphProto, indent: str, name: str = "") -> Parts:
-        inputs = self._each(self._info, graph.input, indent)
-        outputs = self._each(self._info, graph.output, indent)
+        inputs = self._infos(graph.input, indent)
+        outputs = self._infos(graph.output, indent)
         entries = [
             *self._each(
                 lambda t, _: self.tensor(t, self.name(t.name), True), graph.initializer, indent
             ),
             *self._each(lambda t, _: self._sparse(t, True), graph.sparse_initializer, indent),
-            *self._each(self._info, graph.value_info, indent),
+            *self._infos(graph.value_info, indent),
         ]
         head: Parts = [name or self.name(graph.name), " "]
         return [*_signature(head, inputs, outputs, indent), *self._body(graph, entries, indent)]
 
     def _info(self, info: ValueInfoProto, indent: str) -> Parts:
         type = self.type(info.type)
-        return [self._untyped(info.name) if type in "?" else f"{type} {self.name(info.name)}"]
+        is_typed = type not in ("", "?")
+        return [f"{type} {self.name(info.name)}" if is_typed else self._untyped(info.name)]
+
+    def _infos(self, infos: Sequence[ValueInfoProto], indent: str) -> list[Parts]:
+        """Like `_each`, but a tensor type that needs no annotation is spelt only once."""
+        items: list[Parts] = []
+        leftovers = attrgetter(*fields.leftover_fields(ValueInfoProto.DESCRIPTOR))
+        for info in infos:
+            key = info.type.SerializeToString()
+            if key in self._type_texts and not (self._unknown or any(leftovers(info))):
+                items.append([f"{self._type_texts[key]} {self.name(info.name)}"])
+                continue
+            items.append(self._annotated(self._info, info, indent + _STEP))
+            element = info.type.tensor_type.elem_type
+            if len(items[-1]) == 1 and element in DTYPES:
+                self._type_texts[key] = self.type(info.type)
+        return items
 
     def _untyped(self, name: str) -> str:
         return self.string(name) if name in TYPE_WORDS else self.name(name)
@@ -197,7 +217,7 @@ class Printer(ValueWriter):
         return self.sparse_tensor(tensor, self.name(name) if name or is_entry else "", is_entry)
 
     def _body(self, body: GraphProto | FunctionProto, entries: list[Parts], indent: str) -> Parts:
-        parts = [" ", *_block("<>", entries, indent), " {"] if entries else [" {"]
+        parts: Parts = [" ", *_block("<>", entries, indent), " {"] if entries else [" {"]
         inner = indent + _STEP
         newline = "\n" + inner
         leftovers = attrgetter(*fields.leftover_fields(NodeProto.DESCRIPTOR))
@@ -225,16 +245,24 @@ class Printer(ValueWriter):
             line = f"[{name(node.name)}] {line}"
         if not (attributes := node.attribute[:]):
             return [line]
-        items = [self._node_attribute(attribute, indent + _STEP) for attribute in attributes]
+        texts = list(map(self._plain_attribute, attributes))
+        if all(texts):
+            return [f"{line} <{', '.join(texts)}>"]
+        items = self._each(self._attribute, attributes, indent)
         return [line + " ", *_list("<>", items, indent, -math.inf)]
 
-    def _node_attribute(self, attribute: AttributeProto, indent: str) -> Parts:
-        if ITEM_KINDS.get(attribute.type, attribute.type) not in _SCALAR_KINDS:
-            return self._annotated(self._attribute, attribute, indent)
-        key = indent.encode() + attribute.SerializeToString()
-        if key not in self._attribute_texts:
-            self._attribute_texts[key] = self._annotated(self._attribute, attribute, indent)
-        return self._attribute_texts[key]
+    def _plain_attribute(self, attribute: AttributeProto) -> str:
+        """The text of an attribute that is a name, a kind and numbers or strings; else nothing."""
+        kind = attribute.type
+        if kind not in _PLAIN_KINDS or self._unknown:
+            return ""
+        key = attribute.SerializeToString()
+        if (text := self._attribute_texts.get(key)) is None:
+            given = [field.name for field, _ in attribute.ListFields()]
+            is_plain = given == ["name", KIND_FIELDS[kind], "type"]
+            text = "".join(map(str, self._valued(attribute, ""))) if is_plain else ""
+            self._attribute_texts[key] = text
+        return text
 
     def _attribute(self, attribute: AttributeProto, indent: str) -> Parts:
         name, kind = self.name(attribute.name), attribute.type
@@ -244,17 +272,23 @@ class Printer(ValueWriter):
             return [f"{name}{stated} = @{self.name(attribute.ref_attr_name)}"]
         if not kind or attribute.ref_attr_name or given - {KIND_FIELDS[kind]}:
             raise Irregular(f"the attribute {name}, whose fields do not agree with its kind")
+        if not given and kind not in ITEM_KINDS and kind not in _PLAIN_KINDS:
+            raise Irregular(f"the attribute {name}, which has no value")
+        return self._valued(attribute, indent)
+
+    def _valued(self, attribute: AttributeProto, indent: str) -> Parts:
+        name, kind = self.name(attribute.name), attribute.type
         value = getattr(attribute, KIND_FIELDS[kind])
+        if kind == AttributeProto.FLOAT and math.isnan(value):
+            return [f"{name} = {self.floats(fields.float_field(attribute, 'f'))}"]
         if kind not in ITEM_KINDS:
-            if not given and kind not in _SCALAR_KINDS:
-                raise Irregular(f"the attribute {name}, which has no value")
             return [f"{name} = ", *self._item(kind, value, indent)]
         if not value:
             return [f"{name}: {KIND_NAMES[kind]} = []"]
         if kind == AttributeProto.INTS:
             return [f"{name} = {value[:]}"]
         if kind == AttributeProto.FLOATS:
-            return [f"{name} = [{', '.join(self.floats(np.array(value, np.float32)))}]"]
+            return [f"{name} = [{self.floats(fields.float_field(attribute, 'floats'))}]"]
         if kind == AttributeProto.STRINGS:
             return [f"{name} = [{', '.join(map(self.data, value))}]"]
         self.beyond_upstream(f"the attribute {name}, a list of {KIND_NAMES[kind]}")
@@ -266,10 +300,8 @@ class Printer(ValueWriter):
         match kind:
             case AttributeProto.INT:
                 return [str(value)]
-            case AttributeProto.FLOAT if not math.isnan(value):
-                return [spell_float32(value)]
             case AttributeProto.FLOAT:
-                return [*self.floats(np.array([value], np.float32))]
+                return [spell_float32(np.float32(value))]
             case AttributeProto.STRING:
                 return [self.data(value)]
             case AttributeProto.TYPE_PROTO:

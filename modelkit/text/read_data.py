@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from functools import cache
 
@@ -14,13 +15,17 @@ from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, eleme
 from modelkit.protos.tensors import from_array
 from modelkit.text import spelling
 from modelkit.text.excerpts import brief
-from modelkit.text.floats import FLOAT32, BadNumber, bits_of, read_floats
+from modelkit.text.fields import merge_floats
+from modelkit.text.floats import FLOAT32, BadNumber, bits_of, read_float32, read_floats
 from modelkit.text.scanner import Scanner, integer_of
 from modelkit.text.spelling import pattern
 
 _PIECE = 1 << 18  # Characters that are converted at a time, to bound the memory used.
 _SHORT = 100  # Fewer characters than this are quicker to read token by token.
 
+_FEW = r"\{{({0}(?:, ?{0}){{0,31}}+)\}}"
+_FEW_FLOATS = _FEW.format(spelling.NUMBER)
+_FEW_INTEGERS = _FEW.format(r"-?[0-9]{1,18}+")
 _RUN = r"{0}[ \t-\r]*+(?:,[ \t-\r]*+{0}[ \t-\r]*+)*+"
 _INTEGER_RUN = _RUN.format(r"-?[0-9]{1,18}+")
 _NUMBER_RUN = _RUN.format(rf"(?:{spelling.NUMBER}|-?inf|-?nan)")
@@ -33,6 +38,8 @@ def read_data(scanner: Scanner, tensor: TensorProto, raw_above: float) -> None:
     The values go in the typed field, as in onnx's parser, unless they take over `raw_above` bytes.
     """
     code, start = tensor.data_type, scanner.start
+    if _read_few(scanner, tensor):
+        return
     if code in (TensorProto.STRING, TensorProto.UNDEFINED):
         strings = [scanner.data() for _ in scanner.items("{")]
         if strings and not code:
@@ -48,10 +55,35 @@ def read_data(scanner: Scanner, tensor: TensorProto, raw_above: float) -> None:
     if bit_width(code) < 8 and not is_packed and (is_large or bit_width(code) != 6):
         unpacked = items.astype(DTYPES[code]) if items.dtype.kind == "i" else items
         items = np.frombuffer(from_array(unpacked.view(DTYPES[code])).raw_data, np.uint8)
-    if is_large or numbers.has_payload:  # Python would quieten a signalling NaN in a typed field.
-        tensor.raw_data = _little_endian(items)
-    elif items.size:
-        _fill_typed_field(tensor, items)
+    field = helper.tensor_dtype_to_field(code)
+    if is_large or numbers.has_payload:  # onnx would quieten a signalling NaN in a typed field.
+        tensor.raw_data = items.astype(items.dtype.newbyteorder("<"), copy=False).tobytes()
+    elif items.dtype.kind == "f":
+        merge_floats(tensor, field, items)
+    else:
+        getattr(tensor, field).extend(items.tolist())
+
+
+def _read_few(scanner: Scanner, tensor: TensorProto) -> bool:
+    """Read a few plain floats or int64s, as most tensors hold, without NumPy's fixed costs."""
+    is_float = tensor.data_type == TensorProto.FLOAT
+    if not is_float and tensor.data_type != TensorProto.INT64:
+        return False
+    match = pattern(_FEW_FLOATS if is_float else _FEW_INTEGERS).match(scanner.text, scanner.start)
+    if not match or len(tensor.dims) > 8:
+        return False
+    words = match[1].split(",")
+    if len(words) != math.prod(tensor.dims[:]):
+        return False
+    try:
+        if is_float:
+            tensor.float_data.extend([read_float32(word.strip()) for word in words])
+        else:
+            tensor.int64_data.extend(list(map(int, words)))
+    except BadNumber:
+        return False
+    scanner.jump(match.end())
+    return True
 
 
 def _check_count(
@@ -72,21 +104,6 @@ def _check_count(
         shape = brief(str(tensor.dims).replace(" ", "")) if tensor.dims else ""
         needed = f"{count} {unit}{'s' * (count != 1)}" if count < 2**70 else "far more values"
         raise scanner.error(f"{element_name(code)}{shape} needs {needed}, not {found}{hint}", start)
-
-
-def _little_endian(items: Array) -> bytes:
-    return items.astype(items.dtype.newbyteorder("<"), copy=False).tobytes()
-
-
-def _fill_typed_field(tensor: TensorProto, items: Array) -> None:
-    name = helper.tensor_dtype_to_field(tensor.data_type)
-    if items.dtype.kind != "f" or len(items) < 100:
-        getattr(tensor, name).extend(items.tolist())
-        return
-    # A packed float field is on the wire what raw_data is, but for the tag in its first byte.
-    wire = TensorProto(raw_data=_little_endian(items)).SerializeToString()
-    tag = TensorProto.DESCRIPTOR.fields_by_name[name].number << 3 | 2
-    tensor.MergeFromString(bytes([tag]) + wire[1:])
 
 
 class _Numbers:

@@ -9,11 +9,14 @@ from onnx import SparseTensorProto, TensorProto, TypeProto
 
 from modelkit.errors import ParseError, did_you_mean
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES
+from modelkit.protos.walk import copy_of
 from modelkit.text.excerpts import Document, brief
 from modelkit.text.fields import read_literal
 from modelkit.text.read_data import read_data
 from modelkit.text.scanner import NAME, Scanner
-from modelkit.text.spelling import CONTAINER_DEPTH, ELEMENT_CODES, TYPE_WORDS, is_unpacked
+from modelkit.text.spelling import CONTAINER_DEPTH, ELEMENT_CODES, TYPE_WORDS, is_unpacked, pattern
+
+_SHAPED_TYPE = r"[a-z0-9]++\[[\w,? ]*+\]"
 
 
 class ValueReader(Scanner):
@@ -22,11 +25,12 @@ class ValueReader(Scanner):
     def __init__(self, document: Document, raw_above: float = math.inf) -> None:
         super().__init__(document)
         self._raw_above = raw_above
+        self._shaped_types: dict[str, TypeProto] = {}
 
     def type(self, proto: TypeProto) -> None:
         word = self.token
         if word in ELEMENT_CODES:
-            self._tensor_type(proto.tensor_type)
+            self._remembered_tensor_type(proto)
             return
         if self.accept("?") or read_literal(self, proto):
             return
@@ -66,6 +70,17 @@ class ValueReader(Scanner):
             is_unknown = self.kind == NAME and self.token not in TYPE_WORDS
             raise self.unknown_type() if is_unknown else self.expected("an element type")
         return ELEMENT_CODES[self.advance()]
+
+    def _remembered_tensor_type(self, proto: TypeProto) -> None:
+        """A model repeats a few types many times, and copying is quicker than reading."""
+        match = pattern(_SHAPED_TYPE).match(self.text, self.start)
+        if match and match[0] in self._shaped_types:
+            proto.CopyFrom(self._shaped_types[match[0]])
+            self.jump(match.end())
+            return
+        self._tensor_type(proto.tensor_type)
+        if match:
+            self._shaped_types[match[0]] = copy_of(proto)
 
     def _tensor_type(self, proto: TypeProto.Tensor | TypeProto.SparseTensor) -> None:
         if code := self._element():

@@ -209,8 +209,8 @@ class Scanner:
             if token != _CLOSERS[bracket]:
                 line, column = self.document.position(self.opened[-1])
                 return f"{found}; the '{bracket}' at line {line}, column {column} is still open"
-        joined = self.text[self.start - 1 : self.start].isalnum()
-        if (token.isalpha() and self.kind == STRAY) or token == "/" or (joined and token[0] in ".-:"):
+        is_in_word = token[0] in ".-:" and self.text[self.start - 1 : self.start].isalnum()
+        if is_in_word or token == "/" or (self.kind == STRAY and token.isalpha()):
             return f"{found}; a name with such characters goes in double quotes"
         return found
 

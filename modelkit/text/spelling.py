@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import cache
+from typing import Any
 
 from onnx import AttributeProto
 
@@ -14,7 +15,9 @@ from modelkit.protos.tensors import decode_text, encode_text
 ELEMENT_CODES = {name: code for code, name in ELEMENT_NAMES.items()}
 TYPE_WORDS = frozenset([*ELEMENT_CODES, "seq", "optional", "map", "sparse_tensor", "opaque"])
 
-KINDS = {name.lower(): kind for name, kind in AttributeProto.AttributeType.items() if kind}
+KINDS: dict[str, Any] = {
+    name.lower(): kind for name, kind in AttributeProto.AttributeType.items() if kind
+}
 KIND_NAMES = {kind: name for name, kind in KINDS.items()}
 LIST_KINDS = {kind: KINDS[name + "s"] for name, kind in KINDS.items() if name + "s" in KINDS}
 ITEM_KINDS = {many: one for one, many in LIST_KINDS.items()}

@@ -14,7 +14,8 @@ from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, bit_width, by
 from modelkit.protos.tensors import decode_text, from_array, to_array
 from modelkit.protos.weights import Weights, held_key
 from modelkit.text import spelling
-from modelkit.text.floats import bits_of, spell_floats
+from modelkit.text.digits import join_floats
+from modelkit.text.floats import bits_of
 
 Part = str | Iterator[str]
 """A piece of text. The values of a large tensor are spelt only as they are written out."""
@@ -159,18 +160,18 @@ class ValueWriter:
             raise Irregular("a bool tensor that holds bytes other than 0 and 1")
         if self.portable and kind_of(DTYPES[code]) in "fc" and bit_width(code) > 16:
             for block in _blocks(data, code, shown):
-                self.floats(block[np.isnan(block)])
+                self.floats(block[np.isnan(block)])  # Any refusal comes before the first chunk.
         chunks = self._chunks(data, code, shown)
         opening = "unpacked {" if spelling.is_unpacked(code) and not self.portable else "{"
         if shown <= _SHORTEN_ABOVE:
             return [opening + "".join(chunks) + closing]
         return [opening, chunks, closing]
 
-    def floats(self, values: Array) -> list[str]:
-        words = spell_floats(values)
-        if self.portable and (odd := [word for word in words if word.endswith(")")]):
-            self.beyond_upstream(f"{odd[0]}, a NaN with a payload")
-        return words
+    def floats(self, values: Array) -> str:
+        text = join_floats(values)
+        if self.portable and "(" in text:
+            self.beyond_upstream("a NaN with a payload")
+        return text
 
     def _chunks(self, data: Array, code: int, count: int) -> Iterator[str]:
         for index, block in enumerate(_blocks(data, code, count)):
@@ -184,7 +185,7 @@ class ValueWriter:
             elif self.portable and block.itemsize < 4:
                 yield _join_integers(bits_of(block))
             else:
-                yield ", ".join(spell_floats(block))
+                yield join_floats(block)
 
 
 def _element(code: int) -> str:
