@@ -1,1 +1,139 @@
 """Author ONNX models in Python: a fluent builder, lossless text, and an engine to check them."""
+
+import importlib as _importlib
+import typing as _typing
+
+from modelkit import text
+from modelkit.build import numpy as _numpy  # noqa: F401  # It registers NumPy's functions.
+from modelkit.build.control import cond, loop, scan, while_loop
+from modelkit.build.functions import function
+from modelkit.build.graph import Graph
+from modelkit.build.inline import inline
+from modelkit.build.operators import op
+from modelkit.build.tracing import trace
+from modelkit.build.value import Value
+from modelkit.errors import (
+    BuildError,
+    CheckError,
+    ModelkitError,
+    ParseError,
+    RunError,
+    StorageError,
+    VerificationError,
+)
+from modelkit.errors import did_you_mean as _did_you_mean
+from modelkit.infer.api import infer_node
+from modelkit.model import Model, Session, load, parse
+from modelkit.protos.attributes import attribute
+from modelkit.protos.containers import mapping, optional, sequence, to_value
+from modelkit.protos.nodes import node, value_info
+from modelkit.protos.tensors import sparse_tensor, tensor
+from modelkit.protos.types import SCALAR_TYPES as _SCALAR_TYPES
+from modelkit.protos.types import Type, map_of, optional_of, sequence_of, sparse_of
+from modelkit.protos.versions import min_ir_version
+
+# Most programs use none of these, so they load on first use.
+_LAZY = {
+    "diff": "modelkit.export.diff",
+    "draw": "modelkit.export.draw",
+    "to_python": "modelkit.export.python",
+    "verify": "modelkit.verification.verify",
+    "verify_trace": "modelkit.verification.tracing",
+}
+
+if _typing.TYPE_CHECKING:
+    from modelkit.export.diff import diff
+    from modelkit.export.draw import draw
+    from modelkit.export.python import to_python
+    from modelkit.protos.types import TensorType as _TensorType
+    from modelkit.verification.tracing import verify_trace
+    from modelkit.verification.verify import verify
+
+    float32: _TensorType
+    uint8: _TensorType
+    int8: _TensorType
+    uint16: _TensorType
+    int16: _TensorType
+    int32: _TensorType
+    int64: _TensorType
+    string: _TensorType
+    bool_: _TensorType
+    float16: _TensorType
+    float64: _TensorType
+    uint32: _TensorType
+    uint64: _TensorType
+    complex64: _TensorType
+    complex128: _TensorType
+    bfloat16: _TensorType
+    float8_e4m3fn: _TensorType
+    float8_e4m3fnuz: _TensorType
+    float8_e5m2: _TensorType
+    float8_e5m2fnuz: _TensorType
+    uint4: _TensorType
+    int4: _TensorType
+    float4_e2m1fn: _TensorType
+    float8_e8m0fnu: _TensorType
+    uint2: _TensorType
+    int2: _TensorType
+    float6_e2m3fn: _TensorType
+    float6_e3m2fn: _TensorType
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"modelkit has no {name!r}{_did_you_mean(name, __all__)}")
+        return getattr(_importlib.import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)
+
+
+__all__ = [
+    "BuildError",
+    "CheckError",
+    "Graph",
+    "Model",
+    "ModelkitError",
+    "ParseError",
+    "RunError",
+    "Session",
+    "StorageError",
+    "Type",
+    "Value",
+    "VerificationError",
+    "attribute",
+    "cond",
+    "diff",
+    "draw",
+    "function",
+    "infer_node",
+    "inline",
+    "load",
+    "loop",
+    "map_of",
+    "mapping",
+    "min_ir_version",
+    "node",
+    "op",
+    "optional",
+    "optional_of",
+    "parse",
+    "scan",
+    "sequence",
+    "sequence_of",
+    "sparse_of",
+    "sparse_tensor",
+    "tensor",
+    "text",
+    "to_python",
+    "to_value",
+    "trace",
+    "value_info",
+    "verify",
+    "verify_trace",
+    "while_loop",
+]
+
+# The element types are those of the installed onnx.
+globals().update(_SCALAR_TYPES)
+__all__.extend(_SCALAR_TYPES)

@@ -36,6 +36,10 @@ class BuildAttributeError(BuildError, AttributeError):
     """There is no such operator or member. `hasattr` relies on this being an `AttributeError`."""
 
 
+class DataDependenceError(BuildTypeError):
+    """Python asked for the data of a value, which exists only when the model runs."""
+
+
 class StorageError(ModelkitError):
     """A model or its data cannot be read or written."""
 

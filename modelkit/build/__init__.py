@@ -1,0 +1,1 @@
+"""The builder: graphs, values, operators, control flow, functions and tracing."""
