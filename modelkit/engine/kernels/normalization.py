@@ -12,7 +12,7 @@ from modelkit.engine.kernels.pooling import reduce_windows
 from modelkit.engine.kernels.windows import pad, slide
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_matrix, normal_axes, normal_axis
+from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axes, normal_axis
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
 
@@ -111,7 +111,9 @@ def layer_normalization(
 ) -> tuple[Array, Array, Array]:
     """The result, the mean and the inverse standard deviation."""
     axis = normal_axis(axis, x.ndim)
-    _check_broadcast(x, Scale=scale, B=bias)
+    check_broadcasts_to(scale, x.shape, "Scale")
+    if bias is not None:
+        check_broadcasts_to(bias, x.shape, "B")
     rows = as_matrix(_stashed(x, stash_type), axis)
     mean = _mean(rows, (1,))
     centred = rows - mean
@@ -126,7 +128,7 @@ def layer_normalization(
 def rms_normalization(
     x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int
 ) -> Array:
-    _check_broadcast(x, scale=scale)
+    check_broadcasts_to(scale, x.shape, "scale")
     rows = as_matrix(_stashed(x, stash_type), normal_axis(axis, x.ndim))
     y: Array = (rows / np.sqrt(_mean_square(rows) + epsilon)).reshape(x.shape) * widened(scale)
     return y.astype(scale.dtype, copy=False)
@@ -198,14 +200,3 @@ def _aligned(x: Array, shape: tuple[int, ...], **parameters: Array) -> list[Arra
 def _check_channels(x: Array) -> None:
     if x.ndim < 2:
         raise ValueError(f"the input needs a batch and a channel axis, not rank {x.ndim}")
-
-
-def _check_broadcast(x: Array, **parameters: Array | None) -> None:
-    for name, value in parameters.items():
-        if value is None:
-            continue
-        pairs = zip(value.shape[::-1], x.shape[::-1], strict=False)
-        if value.ndim > x.ndim or any(size not in (1, wanted) for size, wanted in pairs):
-            raise ValueError(
-                f"{name} of shape {list(value.shape)} does not broadcast to {list(x.shape)}"
-            )
