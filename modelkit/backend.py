@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
 from onnx.backend.base import BackendRep, namedtupledict
 
 from modelkit.engine import session as engine
 from modelkit.errors import RunError
+from modelkit.model import ModelLike, as_model
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
-from modelkit.protos.walk import copy_of
-from modelkit.protos.weights import to_bundle
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -21,8 +20,8 @@ __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node",
 class PreparedModel(BackendRep):
     """A model that is ready to run."""
 
-    def __init__(self, model: ModelProto, **options: Any) -> None:
-        bundle = to_bundle(copy_of(model))
+    def __init__(self, model: ModelLike, **options: Any) -> None:
+        bundle = as_model(model).bundle
         self._session = engine.Session(bundle, **options)
         graph = bundle.proto.graph
         defaults = {tensor.name for tensor in graph.initializer}
@@ -45,18 +44,18 @@ def supports_device(device: str) -> bool:
     return device.partition(":")[0] == "CPU"
 
 
-def is_compatible(model: Any, device: str = "CPU", **kwargs: Any) -> bool:
+def is_compatible(model: ModelLike, device: str = "CPU", **kwargs: Any) -> bool:
     """Any model is. One that cannot be run fails in `prepare`, which says why."""
     return supports_device(device)
 
 
-def prepare(model: Any, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+def prepare(model: ModelLike, device: str = "CPU", **kwargs: Any) -> PreparedModel:
     """Load a model. `kernels` and `max_trips` are as for `Session`; other options are ignored."""
     _check_device(device)
     return PreparedModel(model, kernels=kwargs.get("kernels"), max_trips=kwargs.get("max_trips"))
 
 
-def run_model(model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+def run_model(model: ModelLike, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
     """Load a model and run it once."""
     return prepare(model, device, **kwargs).run(inputs)
 

@@ -139,9 +139,10 @@ def _from_user(result: Any) -> Any:
 
 
 def _takes(function: Run, name: str) -> bool:
-    if not inspect.isfunction(function) and not inspect.ismethod(function):
-        function = function.__call__  # type: ignore[operator]
-    parameters = inspect.signature(function).parameters
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Some compiled functions have no signature.
+        return False
     return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from modelkit.engine.values import frozen
@@ -86,10 +88,11 @@ def _tensor(value: Any, element: int) -> Array:
 
 
 def _refuse_rounding(value: Any, array: Array) -> None:
-    """A Python float stands for the nearest value of any width. An integer stands for itself."""
+    """A Python float stands for the nearest value in the type's range, an integer for itself."""
+    limit = float(ml_dtypes.finfo(array.dtype).max) if array.itemsize == 1 else math.inf
     exact = np.array(value, dtype=object).ravel().tolist()
     for given, held in zip(exact, array.astype(np.float64).ravel().tolist(), strict=True):
-        if isinstance(given, int | np.integer) and int(given) != held:
+        if (isinstance(given, int | np.integer) and int(given) != held) or abs(given) > limit:
             raise ValueError(f"{given} does not fit in {array.dtype}")
 
 

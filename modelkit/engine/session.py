@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto
@@ -25,6 +25,13 @@ from modelkit.protos.weights import Bundle
 _PLANS_KEPT = 8
 
 
+class Port(NamedTuple):
+    """An input or output of a model."""
+
+    name: str
+    type: Type
+
+
 class Session:
     """A model, ready to run any number of times and from several threads at once.
 
@@ -42,11 +49,21 @@ class Session:
         self._block = block = resolver.resolve(model.graph, opsets)
         refuse_undefined(block.captured, "the graph")
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
+        self._outputs = [Port(value.name, from_proto(value.type)) for value in model.graph.output]
         self._untyped = [name for name, type in self._types.items() if not _has_element(type)]
         self._names = {*block.inputs, *block.initializers}
         self._names.update(name for step in block.steps for name in step.outputs if name)
         self._plans: dict[object, Plan] = {}
         self._planning = threading.Lock()
+
+    def get_inputs(self) -> list[Port]:
+        """The inputs that have no default."""
+        inputs = self._types.items()
+        return [Port(name, type) for name, type in inputs if name not in self._block.initializers]
+
+    def get_outputs(self) -> list[Port]:
+        """The outputs, in the order in which `run` returns them."""
+        return list(self._outputs)
 
     def run(
         self,
@@ -65,9 +82,9 @@ class Session:
             )
         if isinstance(output_names, str):
             raise RunError(f"the outputs are a list of names; write [{output_names!r}]")
-        outputs = None if output_names is None else tuple(output_names)
+        outputs = tuple(() if output_names is None else output_names) or self._block.outputs
         _refuse_unknown(feeds, self._types, "input")
-        _refuse_unknown(outputs or (), self._names, "value")
+        _refuse_unknown(outputs, self._names, "value")
         values = checked_feeds(feeds, self._types)
         fed = tuple(name for name in self._types if name in values)
         try:
@@ -81,7 +98,7 @@ class Session:
 
     def _plan(
         self,
-        outputs: tuple[str, ...] | None,
+        outputs: tuple[str, ...],
         fed: tuple[str, ...],
         values: Mapping[str, Any],
         *,
@@ -94,16 +111,15 @@ class Session:
             plan = self._plans.pop(key, None)
             if plan is None:
                 self._refuse_missing(outputs, set(fed))
-                wanted = self._block.outputs if outputs is None else outputs
-                plan = Plan(self._block, fed, wanted, {}, literal=literal)
+                plan = Plan(self._block, fed, outputs, {}, literal=literal)
             self._plans[key] = plan
             if len(self._plans) > _PLANS_KEPT:
                 del self._plans[next(iter(self._plans))]
         return plan
 
-    def _refuse_missing(self, outputs: tuple[str, ...] | None, fed: set[str]) -> None:
+    def _refuse_missing(self, outputs: tuple[str, ...], fed: set[str]) -> None:
         block = self._block
-        needed = self._names if outputs is None else needed_steps(block.steps, outputs)[1]
+        needed = self._names if outputs == block.outputs else needed_steps(block.steps, outputs)[1]
         missing = [
             f"'{name}' ({type})"
             for name, type in self._types.items()

@@ -129,7 +129,7 @@ def _check_types(operator: Operator, inputs: Sequence[Any]) -> None:
             continue
         name, spellings = _spellings(value.dtype)
         if formal.allowed.isdisjoint(spellings):
-            raise ValueError(f"{operator} does not take a {name} tensor as {formal.name}")
+            raise ValueError(f"{operator} does not take {name} elements in {formal.name}")
         if formal.homogeneous and bound.setdefault(formal.variable, value.dtype) != value.dtype:
             other = _spellings(bound[formal.variable])[0]
             raise ValueError(f"its inputs must have one element type, not {other} and {name}")

@@ -92,3 +92,27 @@ def assert_matches_onnxruntime(op_type, opset, inputs, *, rtol=1e-5, atol=1e-6, 
     ours = run_ours(model, feeds)
     assert_same(ours, run_onnxruntime(model, feeds), rtol=rtol, atol=atol)
     return ours
+
+
+def text_model(graph, opset=21):
+    """A model from the ONNX text of a graph and its functions, which are in the domain `my`."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "my" : 1]>'
+    return onnx.parser.parse_model(f"{header} {graph}")
+
+
+def sample(shape, dtype=np.float32, seed=0):
+    """Repeatable values of both signs where the type has them. Integers are small, and so tie."""
+    values = np.random.default_rng(seed).normal(0, 3, shape)
+    if dtype is object:
+        return np.array([f"{value:.1f}" for value in values.flat], object).reshape(shape)
+    if dtype is bool:
+        return np.asarray(values > 0)
+    return np.asarray(abs(values) if np.dtype(dtype).kind == "u" else values).astype(dtype)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def floats(*values):
+    return np.array(values, np.float32)

@@ -1,0 +1,70 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from scipy import special
+
+from modelkit.errors import RunError
+from tests.support.engine import assert_matches_onnxruntime, assert_same, floats, run_op, sample
+
+SPREAD = np.concatenate([np.linspace(0, 12, 50_001), np.geomspace(1e-30, 3e38, 2000), [np.inf]])
+SPREAD = np.concatenate([SPREAD, -SPREAD, [np.nan]]).astype(np.float32)
+
+
+def in_float64(function, x):
+    with np.errstate(all="ignore"):
+        return [function(x.astype(np.float64)).astype(x.dtype)]
+
+
+def test_the_fast_erf_is_as_good_as_float32():
+    assert_same(run_op("Erf", 13, [SPREAD]), in_float64(special.erf, SPREAD), rtol=4e-7, atol=0)
+    assert_same(run_op("Erf", 13, [floats(-6, np.inf)]), [floats(-1, 1)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "attributes", "naive"),
+    [
+        ("Gelu", {}, lambda x: x * special.ndtr(x)),
+        (
+            "Gelu",
+            {"approximate": "tanh"},
+            lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+        ),
+        ("Relu", {}, lambda x: np.where(x < 0, 0, x)),
+        ("LeakyRelu", {"alpha": 0.25}, lambda x: np.where(x < 0, x / 4, x)),
+        ("LeakyRelu", {"alpha": -1.0}, abs),
+        ("Sigmoid", {}, special.expit),
+        ("Softplus", {}, lambda x: np.logaddexp(x, 0)),
+        ("Elu", {}, lambda x: np.where(x < 0, np.exp(x) - 1, x)),
+    ],
+)
+def test_over_the_whole_range(name, attributes, naive):
+    results = run_op(name, 21, [SPREAD], **attributes)
+    assert_same(results, in_float64(naive, SPREAD), rtol=1e-6, atol=2e-7)
+
+
+@pytest.mark.parametrize("name", ["Softmax", "LogSoftmax", "Hardmax"])
+@pytest.mark.parametrize("opset", [7, 11, 13])
+@pytest.mark.parametrize("axis", [None, 0, 2, -2])
+def test_the_softmax_family(name, opset, axis):
+    assert_matches_onnxruntime(name, opset, [sample((2, 3, 4)).round()], axis=axis)
+    assert_same(run_op(name, opset, [sample((2, 0, 4))], axis=axis), [sample((2, 0, 4))])
+
+
+def test_log_softmax_keeps_small_logarithms():
+    expected = floats(-np.exp(-30), -30, -np.inf)
+    assert_same(run_op("LogSoftmax", 13, [floats(0, -30, -np.inf)]), [expected], atol=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("size", [4096, 2**17])
+def test_softmax_sums_half_precision_in_float32(dtype, size):
+    expected = np.full(size, 1 / size, dtype)
+    assert_same(run_op("Softmax", 13, [np.zeros(size, dtype)]), [expected], atol=0)
+
+
+def test_prelu_slopes():
+    x, slope = -np.ones((1, 2, 2), np.float32), floats(1, 2)
+    assert_same(run_op("PRelu", 6, [x, slope]), [floats([[-1, -1], [-2, -2]])])
+    assert_same(run_op("PRelu", 7, [x, slope]), [floats([[-1, -2], [-1, -2]])])
+    with pytest.raises(RunError, match="does not broadcast"):
+        run_op("PRelu", 16, [slope, x])
