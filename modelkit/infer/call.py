@@ -136,7 +136,10 @@ class Call:
         """A tensor output. Its element type is the schema's, unless one is given."""
         if not element and isinstance(implied := self.results[output], TensorType):
             element = implied.element
-        type = TensorType(element, None if shape is None else tuple(shape))
+        if shape is None:
+            return Fact(TensorType(element, None))
+        sizes = [None if isinstance(n, int) and not 0 <= n < 2**63 else n for n in shape]
+        type = TensorType(element, tuple(sizes))
         if values is None or len(values) != small_count(type.shape):
             return Fact(type)
         if None in values and (values.count(None) == len(values) or not has_kind(type, "biu")):

@@ -55,7 +55,7 @@ def data_faults(body: Body, weights: Weights) -> Iterator[Fault]:
 
 
 def _tensors(attribute: AttributeProto) -> list[_Stored]:
-    single = [getattr(attribute, f) for f in ("t", "sparse_tensor") if attribute.HasField(f)]  # type: ignore[arg-type]
+    single = [getattr(attribute, f) for f in ("t", "sparse_tensor") if attribute.HasField(f)]
     return [*single, *attribute.tensors, *attribute.sparse_tensors]
 
 

@@ -30,8 +30,9 @@ from modelkit.protos.types import (
 class Subgraphs(Protocol):
     """The way from a rule into its node's subgraphs. Each keeps the faults of its last visit."""
 
-    names: set[str]
-    """The named sizes that have a meaning outside the subgraphs."""
+    @property
+    def names(self) -> set[str]:
+        """The named sizes that have a meaning outside the subgraphs."""
 
     def visit(
         self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True, state: range = range(0)

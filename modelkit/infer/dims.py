@@ -94,11 +94,17 @@ def ceil_divide(a: Size, b: int) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return reduce(multiply, sizes, 1)
+    result: Size = 1
+    for size in sizes:
+        result = multiply(result, size)
+    return result
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return reduce(add, sizes, 0)
+    result: Size = 0
+    for size in sizes:
+        result = add(result, size)
+    return result
 
 
 def exact_quotient(a: Size, b: Size) -> Size:

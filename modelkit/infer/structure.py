@@ -47,8 +47,8 @@ class Structure:
                     yield Fault(message, (*place, "output", i), (way,))
                 elif name:
                     scope[name] = way
-        for position, output in enumerate(body.output):
-            name = output if isinstance(output, str) else output.name
+        outputs = body.output if isinstance(body, FunctionProto) else [v.name for v in body.output]
+        for position, name in enumerate(outputs):
             if name not in scope and name not in later:
                 message = f"the output {_quoted(name)} is not defined{self._hint(name, scope)}"
                 yield Fault(message, ("output", position))

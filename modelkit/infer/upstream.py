@@ -48,7 +48,10 @@ def ask_onnx(call: Call) -> list[Fact]:
             operator.schema, node, {name: type.proto for name, type in types.items()}, data
         )
     except _ERRORS as error:
-        if not is_exact:
+        # Parts of onnx refuse an input for no other reason than that its rank is unknown.
+        if not is_exact or any(
+            isinstance(t, TensorType) and t.shape is None for t in types.values()
+        ):
             return list(map(Fact, call.results))
         operands = ", ".join(map(str, types.values())) or "these attributes"
         call.fail(f"cannot take {operands}: {plain_words(error)}")

@@ -160,6 +160,8 @@ def recurrent(call: Call) -> list[Fact]:
     if clash(hidden, r[2]):
         call.fail(f"has a hidden_size of {hidden}, but R is {call.type(2)}")
     directions = 2 if call.attribute("direction") == "bidirectional" else 1
+    every: Shape
+    last: Shape
     if call.attribute("layout"):
         every, last = (x[0], x[1], directions, hidden), (x[0], directions, hidden)
     else:

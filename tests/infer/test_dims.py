@@ -1,0 +1,111 @@
+import copy
+import operator
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from modelkit.infer import dims
+from modelkit.infer.dims import add, floor_divide, maximum, minimum, multiply, subtract
+from modelkit.infer.shapes import broadcast_size
+
+ON_INTEGERS = {
+    add: operator.add,
+    subtract: operator.sub,
+    multiply: operator.mul,
+    floor_divide: operator.floordiv,
+    minimum: min,
+    maximum: max,
+}
+
+trees = st.recursive(
+    st.sampled_from(["A", "B", "S"]) | st.integers(-3, 6),
+    lambda inner: st.tuples(st.sampled_from(list(ON_INTEGERS)), inner, inner),
+    max_leaves=7,
+)
+GRID = [{"A": a, "B": b, "S": s} for a in (0, 1, 7) for b in (0, 1, 2) for s in (0, 1, 2, 5)]
+
+
+def symbolic(tree):
+    return tree[0](symbolic(tree[1]), symbolic(tree[2])) if isinstance(tree, tuple) else tree
+
+
+def evaluations(*trees):
+    def value(tree, sizes):
+        if not isinstance(tree, tuple):
+            return sizes.get(tree, tree)
+        return ON_INTEGERS[tree[0]](value(tree[1], sizes), value(tree[2], sizes))
+
+    for sizes in GRID:
+        try:
+            yield sizes, *[value(tree, sizes) for tree in trees]
+        except ZeroDivisionError:
+            continue
+
+
+@given(trees)
+@settings(max_examples=500)
+def test_a_size_and_its_text_agree_with_integers(tree):
+    size = symbolic(tree)
+    for sizes, expected in evaluations(tree) if size is not None else ():
+        assert dims.substitute(size, sizes) == expected
+        assert eval(str(size), dict(sizes)) == expected
+
+
+@given(trees, trees)
+@settings(max_examples=400)
+def test_what_is_proved_is_true(left, right):
+    a, b = symbolic(left), symbolic(right)
+    at_most, differ, both = dims.at_most(a, b), dims.differ(a, b), broadcast_size(a, b)
+    for sizes, m, n in evaluations(left, right):
+        assert m <= n or not at_most
+        assert m != n or not differ
+        if both is not None and min(m, n) >= 0 and (m == n or 1 in (m, n)):
+            assert dims.substitute(both, sizes) == (n if m == 1 else m)
+
+
+@pytest.mark.parametrize(
+    ("size", "text"),
+    [
+        (add("S", "past"), "past + S"),
+        (add("past", "S"), "past + S"),
+        (add("S", "S"), "2*S"),
+        (multiply("S", "B"), "B*S"),
+        (subtract(1, "S"), "1 - S"),
+        (floor_divide("S", 2), "S//2"),
+        (multiply(floor_divide("S", 2), 2), "2*(S//2)"),
+        (floor_divide(dims.product(["B", "S", 8]), multiply("S", 2)), "4*B"),
+        (floor_divide(multiply(add("P", "S"), "B"), add("S", "P")), "B"),
+        (dims.ceil_divide(dims.ceil_divide("H", 2), 2), "(H + 3)//4"),
+        (minimum(512, minimum("S", 600)), "min(S, 512)"),
+        (maximum(subtract("S", 1), 0), "max(S - 1, 0)"),
+        (multiply("a + b", 2), "2*(a + b)"),
+    ],
+)
+def test_spelling(size, text):
+    assert size == text
+
+
+def test_a_lone_name_or_number_is_plain():
+    assert type(subtract(add("S", 1), 1)) is str
+    assert type(subtract(add("S", 1), "S")) is int
+
+
+def test_unknown_stays_unknown():
+    assert all(operation(None, "S") is None for operation in ON_INTEGERS)
+    assert floor_divide("S", 0) is None
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_a_copy_still_does_arithmetic(clone):
+    assert subtract(clone(add(minimum(add("S", 1), 4), "P")), "P") == "min(S + 1, 4)"
+
+
+def test_growth_is_bounded():
+    size = "S"
+    for _ in range(100):
+        size = multiply(add(size, "B"), add(size, 1))
+    assert size is None
