@@ -130,7 +130,11 @@ class OpaqueType(Type):
         return TypeProto(opaque_type=TypeProto.Opaque(domain=self.domain, name=self.name))
 
     def __repr__(self) -> str:
-        return f"opaque({self.domain},{self.name})"
+        domain, name = (
+            _spell(part) if part and any(_spell(word) != word for word in part.split(".")) else part
+            for part in (self.domain, self.name)
+        )
+        return f"opaque({domain},{name})" if domain else f"opaque({name})"
 
 
 SCALAR_TYPES: dict[str, TensorType] = {
