@@ -1,4 +1,4 @@
-"""Einsum, and operators on the diagonals of matrices."""
+"""Einsum, grouped products, and operators on the diagonals of matrices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from modelkit.engine.shapes import as_scalar
 from modelkit.protos.elements import DTYPES, Array, element_code
 
 _SMALL = 256
-"""Up to this many elements in an operand, choosing an order of products costs more than it saves."""
+"""Up to this many elements in an operand, ordering the products costs more than it saves."""
 
 
 @kernel("Einsum", since=12, widen=True)
@@ -30,6 +30,28 @@ def einsum(*operands: Array, equation: str) -> Array:
     if drops_ellipsis:
         result = result.sum(tuple(range(result.ndim - len(output))))
     return result.astype(operands[0].dtype, copy=False)
+
+
+@kernel("GroupedMatMul", since=29, widen=True, fresh=True)
+def grouped_matmul(
+    x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int
+) -> Array:
+    """One product for each group. The function body copies a matrix for each selection."""
+    if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2) or len(groups) != len(x):
+        raise ValueError("the input, weights and group_indices must be [M,K], [G,K,N] and [M,S]")
+    weights = weights.mT if transB else weights
+    count, inner, width = weights.shape
+    if x.shape[1] != inner:
+        raise ValueError(f"the inner sizes differ: {x.shape[1]} is not {inner}")
+    if bias is not None and bias.shape != (count, width):
+        raise ValueError(f"the bias must have shape {[count, width]}, not {list(bias.shape)}")
+    y = np.empty((*groups.shape, width), x.dtype)
+    for group in np.unique(groups):
+        if not 0 <= group < count:
+            raise ValueError(f"group {group} is out of range for {count} groups")
+        rows, selections = np.nonzero(groups == group)
+        y[rows, selections] = x[rows] @ weights[group]
+    return y if bias is None else y + bias[groups]
 
 
 @kernel("Det", since=11, widen=True)

@@ -44,7 +44,8 @@ def _ranking(rows: Array, largest: int) -> Array:
     if not largest:
         return np.argsort(rows, kind="stable")
     # Negating would overflow, and reversing only the result would reverse the ties.
-    return rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+    from_back = np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+    return np.asarray(rows.shape[-1] - 1 - from_back)
 
 
 def _winners(rows: Array, k: int, largest: int) -> Array | None:

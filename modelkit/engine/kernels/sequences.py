@@ -62,7 +62,7 @@ def split_to_sequence(
     axis = normal_axis(axis, x.ndim)
     length, before = x.shape[axis], (slice(None),) * axis
     if split is None and not keepdims:
-        return [x[*before, index, ...] for index in range(length)]
+        return [part.squeeze(axis) for part in split_to_sequence(x, axis=axis, keepdims=1)]
     if split is None or split.ndim == 0:
         size = 1 if split is None else split.item()
         if size < 1:

@@ -1,0 +1,183 @@
+"""Operators on text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from modelkit.engine.kernels.microsoft import MICROSOFT
+from modelkit.engine.kernels.ml_scores import as_rows, one_of
+from modelkit.engine.kernels.regex import Regex
+from modelkit.engine.registry import Run, kernel, kernel_factory
+from modelkit.engine.shapes import check_size
+from modelkit.protos.elements import Array
+
+
+@kernel("StringConcat", since=20)
+def string_concat(a: Array, b: Array) -> Array:
+    return np.asarray(a + b, object)
+
+
+@kernel("StringSplit", since=20)
+def string_split(x: Array, *, delimiter: str | None, maxsplit: int | None) -> tuple[Array, Array]:
+    """An empty string has no parts, whatever the delimiter."""
+    limit = -1 if maxsplit is None else maxsplit
+    texts = [text if delimiter else text.strip() for text in x.flat]
+    parts: list[list[str]] = [
+        text.split(delimiter or None, limit) if text else [] for text in texts
+    ]
+    return _padded(parts, x.shape, ""), np.array(list(map(len, parts)), np.int64).reshape(x.shape)
+
+
+def _padded(lists: list[list[str]], shape: tuple[int, ...], filler: str) -> Array:
+    size = (len(lists), max(map(len, lists), default=0))
+    check_size(size, object)
+    table = np.full(size, np.array(filler, object))
+    for row, items in zip(table, lists, strict=True):
+        row[: len(items)] = items
+    return table.reshape(*shape, size[1])
+
+
+@kernel_factory("StringNormalizer", since=10)
+def prepare_string_normalizer(
+    *,
+    case_change_action: str,
+    is_case_sensitive: int,
+    locale: str | None,
+    stopwords: list[str] | None,
+) -> Run:
+    # Only in Turkish and Azerbaijani does a single letter change case in another way.
+    has_dotless_i = (locale or "")[:2] in ("tr", "az")
+    lower = _by_letter(str.lower, {"İ": "i", "I": "\u0131" if has_dotless_i else "i"})
+    upper = _by_letter(str.upper, {"i": "İ" if has_dotless_i else "I"})
+    change = {"LOWER": lower, "UPPER": upper, "NONE": str}.get(case_change_action)
+    if change is None:
+        raise ValueError(f"case_change_action is LOWER, UPPER or NONE, not {case_change_action}")
+    key = str if is_case_sensitive else lower
+    stopped = set(map(key, stopwords or []))
+
+    def normalize(x: Array) -> Array:
+        if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
+            raise ValueError("the input must have shape [C] or [1, C]")
+        kept = [change(text) for text in x.flat if not stopped or key(text) not in stopped]
+        return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
+
+    return normalize
+
+
+def _by_letter(convert: Callable[[str], str], special: dict[str, str]) -> Callable[[str], str]:
+    """A change of case as a C locale makes it: one letter for one, whatever its neighbours."""
+
+    def letter(old: str) -> str:
+        new = special.get(old) or convert(old)
+        return new if len(new) == 1 else old
+
+    return lambda text: "".join(map(letter, text))
+
+
+@kernel_factory("RegexFullMatch", since=20)
+def prepare_regex_full_match(*, pattern: str | None) -> Run:
+    if pattern is None:
+        raise ValueError("the attribute pattern is needed")
+    regex = Regex(pattern)
+    return lambda x: np.array([regex.matches(text) for text in x.flat], bool).reshape(x.shape)
+
+
+@kernel_factory("Tokenizer", domain=MICROSOFT)
+def prepare_tokenizer(
+    *,
+    mark: int = 0,
+    mincharnum: int = 1,
+    pad_value: str = "",
+    separators: list[str] | None,
+    tokenexp: str | None,
+) -> Run:
+    """The text pipelines that skl2onnx writes begin with this operator of onnxruntime's."""
+    if bool(separators) == bool(tokenexp):
+        raise ValueError("exactly one of separators and tokenexp is needed")
+    if mincharnum < 1:
+        raise ValueError(f"mincharnum must be positive, not {mincharnum}")
+    if separators == [""] or tokenexp == ".":
+        separators, tokenexp = None, "(?s)."
+    token = Regex(tokenexp) if tokenexp else None
+    gaps = list(map(Regex, separators or []))
+
+    def tokens_of(text: str) -> list[str]:
+        tokens = [text[a:b] for a, b in token.spans(text, mincharnum)] if token else [text]
+        for gap in gaps:
+            tokens = [part for t in tokens for part in _between(gap, t) if len(part) >= mincharnum]
+        return ["\x02", *tokens, "\x03"] if mark else tokens
+
+    def tokenize(x: Array) -> Array:
+        if x.dtype != object or x.ndim not in (1, 2):
+            raise ValueError("the input must be strings, of rank 1 or 2")
+        return _padded(list(map(tokens_of, x.flat)), x.shape, pad_value) if x.size else x
+
+    return tokenize
+
+
+def _between(gap: Regex, text: str) -> list[str]:
+    edges = [0, *(edge for span in gap.spans(text) for edge in span), len(text)]
+    return [text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)]
+
+
+@kernel_factory("TfIdfVectorizer", since=9)
+def prepare_tf_idf_vectorizer(
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: list[int],
+    ngram_indexes: list[int],
+    pool_int64s: list[int] | None,
+    pool_strings: list[str] | None,
+    weights: list[float] | None,
+) -> Run:
+    if mode not in ("TF", "IDF", "TFIDF"):
+        raise ValueError(f"mode is TF, IDF or TFIDF, not {mode}")
+    if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
+        raise ValueError("the gram lengths must be positive and in order, and skips not negative")
+    grams = _grams(one_of("pool", pool_int64s, pool_strings).tolist(), ngram_counts)
+    if len(ngram_indexes) != len(grams) or min(ngram_indexes) < 0:
+        raise ValueError(f"ngram_indexes must have a column for each of the {len(grams)} n-grams")
+    if weights and len(weights) != len(grams):
+        raise ValueError(f"weights must have a value for each of the {len(grams)} n-grams")
+    numbers = {gram: number for number, gram in enumerate(grams)}
+    lengths = [n for n in set(map(len, grams)) if min_gram_length <= n <= max_gram_length]
+    factors = np.array(weights if weights and mode != "TF" else [1] * len(grams), np.float32)
+    columns, width = np.array(ngram_indexes), max(ngram_indexes) + 1
+
+    def vectorize(x: Array) -> Array:
+        if (x.dtype == object) != bool(pool_strings):
+            raise ValueError(f"the pool holds {'strings' if pool_strings else 'integers'}")
+        rows = as_rows(np.atleast_1d(x))
+        check_size([len(rows), width], np.float32)
+        result = np.zeros((len(rows), width), np.float32)
+        for scores, row in zip(result, rows.tolist(), strict=True):
+            seen = (gram for n in lengths for gram in _skip_grams(row, n, max_skip_count))
+            known = np.array([numbers[gram] for gram in seen if gram in numbers], np.intp)
+            found, counts = np.unique(known, return_counts=True)
+            np.add.at(scores, columns[found], factors[found] * (1 if mode == "IDF" else counts))
+        return result.reshape(*x.shape[:-1], width)
+
+    return vectorize
+
+
+def _grams(pool: list[Any], starts: list[int]) -> list[tuple[Any, ...]]:
+    """The pool holds all 1-grams, then all 2-grams, and so on."""
+    grams = []
+    for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1):
+        if not 0 <= start <= end <= len(pool) or (end - start) % length:
+            raise ValueError(f"ngram_counts does not mark out whole {length}-grams in the pool")
+        grams += [tuple(pool[first : first + length]) for first in range(start, end, length)]
+    return grams
+
+
+def _skip_grams(row: list[Any], length: int, max_skip: int) -> list[tuple[Any, ...]]:
+    """Skips make no new 1-grams."""
+    strides = range(1, min(max_skip + 1, len(row)) + 1) if length > 1 else [1]
+    shifted = ([row[place * stride :] for place in range(length)] for stride in strides)
+    return [gram for parts in shifted for gram in zip(*parts, strict=False)]
