@@ -19,12 +19,12 @@ def needed_steps(steps: list[Step], outputs: Iterable[str]) -> tuple[list[Step],
     return kept[::-1], needed - {""}
 
 
-def last_uses(steps: list[Step], outputs: Sequence[str]) -> list[list[str]]:
+def last_uses(steps: list[Step], outputs: Sequence[str]) -> list[tuple[str, ...]]:
     """For each step, the values that it is the last to read."""
     later = {"", *outputs}
     dying = []
     for step in reversed(steps):
-        dying.append([name for name in step.inputs if name not in later])
+        dying.append(tuple([name for name in step.inputs if name not in later]))
         later.update(step.inputs)
     return dying[::-1]
 

@@ -32,10 +32,10 @@ class _Instruction(NamedTuple):
     fetch: _Fetch
     target: int | None
     """The slot of the output, if there is just one."""
-    targets: list[int]
+    targets: tuple[int, ...]
     donor: int | None
     """The slot of an input that the step may overwrite with its result."""
-    dead: list[int]
+    dead: tuple[int, ...]
     """The slots that nothing reads after this."""
     step: Step
 
@@ -88,9 +88,9 @@ class Plan:
                     bind(step, known),
                     _fetcher([slots[name] for name in step.inputs]),
                     targets[0] if len(targets) == 1 else None,
-                    targets,
+                    tuple(targets),
                     donors[0] if donors and step.kernel and step.kernel.in_place else None,
-                    dead,
+                    tuple(dead),
                     step,
                 )
             )
@@ -175,6 +175,6 @@ def _fetcher(slots: list[int]) -> _Fetch:
     return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
-def _store(values: list[Any], slots: list[int], results: list[Any]) -> None:
+def _store(values: list[Any], slots: Sequence[int], results: list[Any]) -> None:
     for slot, result in zip(slots, results, strict=True):
         values[slot] = result

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from modelkit.engine import binding
 from modelkit.engine.nested import bind_call, bind_schema_body, bind_subgraphs
-from modelkit.engine.registry import Constants, Run, find_kernel
+from modelkit.engine.registry import Constants, Kernel, Run, find_kernel
 from modelkit.engine.steps import Block, Step
 from modelkit.errors import CheckError, RunError, printable
 from modelkit.protos.functions import FunctionKey, bind_attributes, function_table, has_body
@@ -19,6 +19,7 @@ from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import (
     NEWEST_OPSETS,
     RANDOM_OPERATORS,
+    Operator,
     canonical_domain,
     explain_missing,
     find_operator,
@@ -55,9 +56,9 @@ class Resolver:
             self._functions = function_table(functions)
         except CheckError as error:
             raise RunError(str(error)) from None
-        self._weights = weights
+        self.weights = weights
         self._kernels = _checked_kernels(kernels or {})
-        self._max_trips = max_trips
+        self.max_trips = max_trips
         self._calls: dict[tuple[FunctionKey, tuple[bytes, ...]], Block] = {}
         self._unsupported: dict[str, str] = {}
 
@@ -93,7 +94,7 @@ class Resolver:
             tensors: list[tuple[str, Any]] = [(t.name, t) for t in body.initializer]
             tensors += ((t.values.name, t) for t in body.sparse_initializer)
             for name, tensor in tensors:
-                initializers[name] = cache(partial(binding.read_constant, tensor, self._weights))
+                initializers[name] = cache(partial(binding.read_constant, tensor, self.weights))
         else:
             inputs, outputs = tuple(body.input), tuple(body.output)
             opsets = {**opsets, **opsets_of(body.opset_import)}
@@ -142,44 +143,16 @@ class Resolver:
 
         opset = opsets.get(domain, 0)
         operator = find_operator(domain, name, opset)
-        kernel = None if user else find_kernel(domain, name, opset)
-        if user is None:
-            _check_opset(domain, opsets)
-            if operator is None and (kernel is None or domain in NEWEST_OPSETS):
-                is_standard = domain in NEWEST_OPSETS
-                raise _Unsupported(
-                    explain_missing(domain, name, opset) if is_standard else "it has no kernel"
-                )
-            if kernel is None and operator is not None and not has_body(operator):
-                raise _Unsupported("it has no kernel")
-            if operator is not None:
-                binding.check_against_schema(operator, inputs, len(outputs), attributes)
-            if kernel is not None:
-                binding.check_against_kernel(kernel, operator, attributes)
-
-        def bind(constants: Constants) -> Run:
-            if user is None and kernel is None:
-                assert operator is not None
-                resolve = partial(self._schema_block, opsets)
-                return bind_schema_body(node, operator, opset, captured, resolve)
-            values = {
-                key: binding.decode(attribute, self._weights)
-                for key, attribute in attributes.items()
-                if key not in graphs
-            }
-            if kernel is not None:
-                run = binding.bind_kernel(kernel, operator, values, len(outputs), opset, constants)
-            elif user is not None:
-                run = binding.bind_user_kernel(user, operator, values, len(outputs))
-            if graphs:
-                return bind_subgraphs(run, node, graphs, captured, constants, self._max_trips)
-            return run
-
+        kernel = None if user else _our_kernel(domain, name, operator, opsets)
+        if user is None and operator is not None:
+            binding.check_against_schema(operator, inputs, len(outputs), attributes)
+        if kernel is not None:
+            binding.check_against_kernel(kernel, operator, attributes)
         return Step(
             node,
             inputs + captured,
             outputs,
-            bind,
+            _Binder(self, node, user or kernel, operator, opset, opsets, graphs, captured),
             operator=None if user else operator,
             kernel=kernel,
             pure=user is None and not graphs and name not in _IMPURE,
@@ -210,11 +183,46 @@ class Resolver:
         bind = partial(bind_call, node, self._calls[signature])
         return Step(node, inputs, outputs, bind, nested=True)
 
-    def _schema_block(self, opsets: _Opsets, function: FunctionProto) -> Block:
-        resolver = Resolver(self._weights, self._functions.values(), self._kernels, self._max_trips)
+    def resolve_schema_body(self, opsets: _Opsets, function: FunctionProto) -> Block:
+        """The block for the body that a schema gives, resolved when a run first needs it."""
+        resolver = Resolver(self.weights, self._functions.values(), self._kernels, self.max_trips)
         block = resolver.resolve(function, {**NEWEST_OPSETS, **opsets})
         # Some bodies use operators on more types than their schemas list.
         return block._replace(steps=[step._replace(operator=None) for step in block.steps])
+
+
+class _Binder(NamedTuple):
+    """A step's `bind`. As a closure, it would give the garbage collector ten objects a node."""
+
+    resolver: Resolver
+    node: NodeProto
+    code: Kernel | Run | None
+    """Our kernel, the user's function, or None for the schema's body."""
+    operator: Operator | None
+    opset: int
+    opsets: _Opsets
+    graphs: Mapping[str, tuple[GraphProto, Block]]
+    captured: tuple[str, ...]
+
+    def __call__(self, constants: Constants) -> Run:
+        resolver, node, code, operator, opset, opsets, graphs, captured = self
+        if code is None:
+            assert operator is not None
+            resolve = partial(resolver.resolve_schema_body, opsets)
+            return bind_schema_body(node, operator, opset, captured, resolve)
+        outputs = len(_without_omitted(tuple(node.output)))
+        attributes = {
+            name: binding.decode(attribute, resolver.weights)
+            for name, attribute in binding.given_attributes(node).items()
+            if name not in graphs
+        }
+        if isinstance(code, Kernel):
+            run = binding.bind_kernel(code, operator, attributes, outputs, opset, constants)
+        else:
+            run = binding.bind_user_kernel(code, operator, attributes, outputs)
+        if graphs:
+            return bind_subgraphs(run, node, graphs, captured, constants, resolver.max_trips)
+        return run
 
 
 def refuse_undefined(captured: Mapping[str, NodeProto | None], where: str) -> None:
@@ -227,15 +235,23 @@ def refuse_undefined(captured: Mapping[str, NodeProto | None], where: str) -> No
         raise RunError(printable(f"{where} uses undefined values: {'; '.join(lines[:20])}"))
 
 
-def _check_opset(domain: str, opsets: _Opsets) -> None:
-    label = domain or "ai.onnx"
-    if domain not in opsets:
+def _our_kernel(
+    domain: str, name: str, operator: Operator | None, opsets: _Opsets
+) -> Kernel | None:
+    """None if the operator runs through its schema's body."""
+    label, opset, newest = domain or "ai.onnx", opsets.get(domain), NEWEST_OPSETS.get(domain)
+    if opset is None:
         raise _Unsupported(f"the model imports no opset of {label}")
-    if opsets[domain] > NEWEST_OPSETS.get(domain, opsets[domain]):
+    if newest is not None and opset > newest:
         raise _Unsupported(
-            f"onnx {onnx.__version__} knows {label} up to opset {NEWEST_OPSETS[domain]}, "
-            f"not {opsets[domain]}"
+            f"onnx {onnx.__version__} knows {label} up to opset {newest}, not {opset}"
         )
+    if newest is not None and operator is None:
+        raise _Unsupported(explain_missing(domain, name, opset))
+    kernel = find_kernel(domain, name, opset)
+    if kernel is None and not (operator and has_body(operator)):
+        raise _Unsupported("it has no kernel")
+    return kernel
 
 
 def _checked_kernels(kernels: UserKernels) -> dict[tuple[str, str], Run]:
@@ -264,7 +280,7 @@ def _producers(steps: list[Step], given: set[str]) -> dict[str, int]:
 
 
 def _in_order(steps: list[Step], producers: Mapping[str, int]) -> list[Step]:
-    needs = [[producers[name] for name in step.inputs if name in producers] for step in steps]
+    needs = [tuple([producers[name] for name in s.inputs if name in producers]) for s in steps]
     order = topological_order(needs)
     if len(order) < len(steps):
         cycle = " -> ".join(describe_node(steps[i].node) for i in find_cycle(needs, order)[:8])

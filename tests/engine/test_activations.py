@@ -50,6 +50,12 @@ def test_the_softmax_family(name, opset, axis):
     assert_same(run_op(name, opset, [sample((2, 0, 4))], axis=axis), [sample((2, 0, 4))])
 
 
+def test_gelu_keeps_its_digits_in_the_negative_tail():
+    x = np.linspace(-5, -1, 1000, dtype=np.float32)
+    expected = in_float64(lambda x: x * special.ndtr(x), x)
+    assert_same(run_op("Gelu", 20, [x]), expected, rtol=1e-3, atol=0)
+
+
 def test_log_softmax_keeps_small_logarithms():
     expected = floats(-np.exp(-30), -30, -np.inf)
     assert_same(run_op("LogSoftmax", 13, [floats(0, -30, -np.inf)]), [expected], atol=0)

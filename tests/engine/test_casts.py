@@ -33,7 +33,7 @@ def test_every_pair_of_types():
             assert_same(cast(x, target), expected)
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.product(COMMON[:-1], COMMON))
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(COMMON[:-1], COMMON)))
 def test_common_types_agree_with_onnxruntime(source, target):
     x = sample((9,), source)
     x = abs(x) if target is np.uint16 else x

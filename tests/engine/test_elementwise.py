@@ -37,7 +37,8 @@ def test_every_version_type_and_kind_of_shape(name):
     """Narrow floats must round what float32 gives. The rest agree with onnxruntime, if it runs."""
     for version in operator_history()["", name]:
         operator = find_operator("", name, version)
-        for dtype in map(BY_SPELLING.get, sorted(operator.inputs[0].allowed)):
+        allowed = operator.inputs[0].allowed & operator.input_at(ARITIES[name] - 1).allowed
+        for dtype in map(BY_SPELLING.get, sorted(allowed)):
             result_type = bool if operator.outputs[0].allowed == {"tensor(bool)"} else dtype
             for shape in [(), (0, 2), (3, 5)]:
                 inputs = [operand(shape, dtype, seed) for seed in range(ARITIES[name])]

@@ -38,7 +38,11 @@ def coordinates(random, sizes, shape):
 def test_gather(x, shape, index_type, opset, random, data):
     axis = data.draw(axes_of(x))
     indices = random.integers(-x.shape[axis], x.shape[axis], shape, index_type)
-    assert_matches_onnxruntime("Gather", opset, [x, indices], axis=axis)
+    if x.dtype == object:  # onnxruntime copies only the first string of each slice.
+        (expected,) = run_op("Gather", opset, [x.astype(float), indices], axis=axis)
+        assert_same(run_op("Gather", opset, [x, indices], axis=axis)[0].astype(float), expected)
+    else:
+        assert_matches_onnxruntime("Gather", opset, [x, indices], axis=axis)
 
 
 @given(tensors, index_types, generators, st.data())

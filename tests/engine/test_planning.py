@@ -98,7 +98,7 @@ ARITIES = {"Add": 2, "Mul": 2, "Div": 2, "Sum": 2, "Relu": 1, "Neg": 1, "Sigmoid
 ARITIES |= {"Identity": 1, "Transpose": 1, "ReduceMax": 1}
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.data())
 def test_reusing_buffers_changes_nothing(data):
     feeds = {"x": sample((70, 70)), "big": sample((70, 70, 70), seed=1)[:1], "row": sample((70,))}

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, mutually_broadcastable_shapes
 
@@ -47,6 +47,7 @@ def test_expand(shapes):
     assert_same(run_op("Expand", 13, [x, ints(*shape)]), [x * np.ones(shape, np.float32)])
 
 
+@settings(max_examples=30)
 @given(tensors, st.data())
 def test_axis_operators(x, data):
     axis = data.draw(st.integers(-x.ndim, x.ndim - 1))

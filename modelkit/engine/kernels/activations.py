@@ -12,23 +12,20 @@ from modelkit.engine.registry import Run, kernel
 from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axis
 from modelkit.protos.elements import Array
 
-# erf(x) = tanh(x * P(x^2)) to within 3e-7 of its value. P is a minimax fit on [0, 4], highest
-# power first, and keeps growing beyond that.
+# In float32, erf(x) is tanh(x * P(x^2)) and Gelu(x) is x * sigmoid(x * Q(x^2)). P and Q are minimax
+# fits, highest power first, that keep growing past the range where the result is not yet flat.
+# fmt: off
 _ERF = (
-    1.4189655e-7,
-    -5.6690687e-6,
-    8.764006e-5,
-    -6.1978993e-4,
-    -1.918267e-4,
-    0.102769054,
-    1.1283792,
+    1.4189655e-7, -5.6690687e-6, 8.764006e-5, -6.1978993e-4, -1.918267e-4, 0.102769054, 1.1283792,
 )
-
-# Gelu(x) = x * sigmoid(x * P(x^2)), with the P of each `approximate`.
 _GELU = {
-    "none": tuple(math.sqrt(2) * c / 2**n for n, c in zip(range(6, -1, -1), _ERF, strict=True)),
+    "none": (
+        8.85381e-14, -8.905283e-12, 2.906447e-10, 1.4494103e-10, -2.691836e-7, 8.326182e-6,
+        -1.13685266e-4, -5.575904e-5, 0.07265478, 1.5957737,
+    ),
     "tanh": (math.sqrt(8 / math.pi) * 0.044715, math.sqrt(8 / math.pi)),
 }
+# fmt: on
 
 
 @kernel("Relu", in_place=True)
