@@ -6,10 +6,19 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx
-from onnx import FunctionProto, ModelProto, ValueInfoProto, checker, shape_inference
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    checker,
+    shape_inference,
+)
 
 from modelkit.errors import CheckError, Problem, did_you_mean, printable
-from modelkit.infer.contents import data_faults
+from modelkit.infer.contents import data_faults, rich_nodes
 from modelkit.infer.flow import NOTHING, Fault
 from modelkit.infer.graph import as_problems, model_flow
 from modelkit.infer.shapes import is_complete
@@ -19,7 +28,7 @@ from modelkit.protos.functions import function_key, function_table
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
 from modelkit.protos.versions import Need, required_ir_version
-from modelkit.protos.walk import all_nodes, copy_of
+from modelkit.protos.walk import all_nodes, bodies, copy_of
 from modelkit.protos.weights import Bundle
 
 
@@ -28,8 +37,9 @@ def find_problems(bundle: Bundle) -> list[Problem]:
     model = bundle.proto
     if not model.HasField("graph"):
         return [Problem("the model has no graph")]
-    problems = [*_header_problems(model), *_function_problems(model)]
-    faults = [*_interface_faults(model), *data_faults(model.graph, bundle.weights)]
+    rich = rich_nodes(model.graph)
+    problems = [*_header_problems(model, rich.values()), *_function_problems(model)]
+    faults = [*_interface_faults(model), *data_faults(model.graph, rich, bundle.weights)]
     flow = model_flow(model)
     faults += flow.graph(model.graph, {}).faults
     for function in model.functions:  # Some faults show without a call, and there may be none.
@@ -37,7 +47,9 @@ def find_problems(bundle: Bundle) -> list[Problem]:
         told = {fault.path for fault in faults if fault.function == key}
         found = flow.function(key, function, dict.fromkeys(function.input, NOTHING))
         faults += (f for f in found.faults if f.function == key and f.path not in told)
-        faults += _in_function(function, data_faults(function, bundle.weights))
+        faults += _in_function(
+            function, data_faults(function, rich_nodes(function), bundle.weights)
+        )
     # onnx's checker is quick but stops at one problem, so names are traced only if it objects.
     objection = None if faults or problems else _objection(model)
     if faults or problems or objection:
@@ -62,7 +74,7 @@ def _text_order(problem: Problem) -> list[int]:
     ]
 
 
-def _header_problems(model: ModelProto) -> Iterator[Problem]:
+def _header_problems(model: ModelProto, rich: Iterable[NodeProto]) -> Iterator[Problem]:
     versions: dict[str, int] = {}
     for position, entry in enumerate(model.opset_import):
         domain, path = canonical_domain(entry.domain), ("opset_import", position)
@@ -76,21 +88,32 @@ def _header_problems(model: ModelProto) -> Iterator[Problem]:
     if not 0 < stated <= onnx.IR_VERSION:
         known = f"onnx {onnx.__version__} knows IR versions 1 to {onnx.IR_VERSION}"
         yield Problem(f"{known}, not {stated}", ("ir_version",))
-    elif need := _unmet_need(model):
+    elif need := _unmet_need(model, rich):
         message = f"{need[1]} needs IR version {need[0]}, but the model has {stated}"
         yield Problem(message, ("ir_version",))
 
 
-def _unmet_need(model: ModelProto) -> Need | None:
-    """A feature that is newer than the IR version.
+def _unmet_need(model: ModelProto, rich: Iterable[NodeProto]) -> Need | None:
+    """A feature that is newer than the IR version, looked for in a model cut down to features.
 
-    Opsets do not count: exporters, and onnx's own tests, pair them with older IR versions.
+    Opsets do not count, since onnx's own models pair them with older IR versions. Nor does
+    metadata, which older readers skip.
     """
-    if model.ir_version == onnx.IR_VERSION:
-        return None
     bare = copy_of(model)
+    elements = {tensor.data_type for tensor in model.graph.initializer[:]}
+    for field in ("node", "initializer"):
+        bare.graph.ClearField(field)
+    bare.graph.node.extend(rich)
+    if model.ir_version > 3:
+        bare.graph.initializer.extend(TensorProto(data_type=code) for code in elements)
     for holder in (bare, *bare.functions):
         holder.ClearField("opset_import")
+    for body in bodies(bare):
+        parts: list[Any] = [body, *body.node, *body.value_info]
+        if isinstance(body, GraphProto):
+            parts += (*body.input, *body.output, *body.initializer)
+        for part in parts:
+            part.ClearField("metadata_props")
     need = required_ir_version(bare)
     return need if need[0] > max(model.ir_version, 3) else None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from onnx import (
     AttributeProto,
     GraphProto,
+    NodeProto,
     SparseTensorProto,
     TensorProto,
     checker,
@@ -31,26 +32,33 @@ _PLAIN_KINDS = frozenset(
 _Stored = TensorProto | SparseTensorProto
 
 
-def data_faults(body: Body, weights: Weights) -> Iterator[Fault]:
-    """The tensors of a body and its subgraphs whose data is missing or does not fit."""
+def rich_nodes(body: Body) -> dict[int, NodeProto]:
+    """The nodes, by position, whose attributes may hold tensors, types or graphs."""
+    found = {}
+    for position, node in enumerate(body.node[:]):
+        for attribute in node.attribute[:]:
+            if attribute.type not in _PLAIN_KINDS:
+                found[position] = node
+    return found
+
+
+def data_faults(body: Body, nodes: dict[int, NodeProto], weights: Weights) -> Iterator[Fault]:
+    """The tensors whose data is missing or does not fit, in a body and its `rich_nodes`."""
     if isinstance(body, GraphProto):
         for field in ("initializer", "sparse_initializer"):
-            for position, tensor in enumerate(getattr(body, field)):
+            for position, tensor in enumerate(getattr(body, field)[:]):
                 if fault := _fault(tensor, weights):
                     name = tensor.name if field == "initializer" else tensor.values.name
                     yield Fault(printable(f"the initializer '{name}' {fault}"), (field, position))
-    for position, node in enumerate(body.node):
-        attributes = node.attribute
-        if not attributes or _PLAIN_KINDS.issuperset([a.type for a in attributes[:]]):
-            continue
+    for position, node in nodes.items():
         place: FieldPath = ("node", position)
-        for i, attribute in enumerate(attributes):
+        for i, attribute in enumerate(node.attribute):
             for tensor in _tensors(attribute):
                 if fault := _fault(tensor, weights):
                     message = printable(f"the attribute {attribute.name} {fault}")
                     yield Fault(message, (*place, "attribute", i), (describe_node(node),))
         for name, path, graph in subgraph_places(node):
-            for inner in data_faults(graph, weights):
+            for inner in data_faults(graph, rich_nodes(graph), weights):
                 yield inner.within(place + path, f"in {printable(name)} of {describe_node(node)}")
 
 
@@ -62,17 +70,17 @@ def _tensors(attribute: AttributeProto) -> list[_Stored]:
 def _fault(tensor: _Stored, weights: Weights) -> str | None:
     if isinstance(tensor, SparseTensorProto):
         return _sparse_fault(tensor, weights)
-    code = tensor.data_type
+    code, shape = tensor.data_type, tensor.dims[:]
     if code not in DTYPES:
         return f"has no usable element type: it is {element_name(code)}"
-    if min(tensor.dims, default=0) < 0:
-        return f"has a negative size in {list(tensor.dims)}"
+    if shape and min(shape) < 0:
+        return f"has a negative size in {shape}"
     if tensor.data_location == TensorProto.EXTERNAL:
         if held_key(tensor) in weights:
             return None
         location = next((e.value for e in tensor.external_data if e.key == "location"), "")
         return f"has its data in the file '{location}', which was not read; use mk.load(path)"
-    count = math.prod(tensor.dims)
+    count = math.prod(shape)
     if tensor.HasField("raw_data") and code != TensorProto.STRING:
         unit, needed, found = "bytes", byte_count(code, count), len(tensor.raw_data)
     else:

@@ -26,6 +26,9 @@ from modelkit.protos.types import (
     from_proto,
 )
 
+_MAX_NESTING = 6
+"""The rounds of nested loops multiply, so the state of a deeper loop has no shape."""
+
 
 class Subgraphs(Protocol):
     """The way from a rule into its node's subgraphs. Each keeps the faults of its last visit."""
@@ -33,6 +36,10 @@ class Subgraphs(Protocol):
     @property
     def names(self) -> set[str]:
         """The named sizes that have a meaning outside the subgraphs."""
+
+    @property
+    def nesting(self) -> int:
+        """How many subgraphs the node itself lies in."""
 
     def visit(
         self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True, state: range = range(0)
@@ -156,6 +163,8 @@ def _settle(
     values = call.attribute("body").input[len(before) :]
     declared = [from_proto(value.type) for value in values[: len(initial)]]
     state = [_entering(call, *pair) for pair in zip(initial, declared, strict=True)]
+    if subgraphs.nesting >= _MAX_NESTING:
+        state = list(map(shapeless, state))
     while True:
         named = [_named(subgraphs, *pair) for pair in zip(state, declared, strict=True)]
         outputs = subgraphs.visit(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
@@ -16,7 +16,7 @@ from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.shapes import merge, shapeless, sizes_in
-from modelkit.infer.signature import attribute_faults, bind_types, plural
+from modelkit.infer.signature import ANY_TENSOR, attribute_faults, bind_types, plural
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
 from modelkit.protos.nodes import describe_node
@@ -40,6 +40,8 @@ MAX_NESTED_NODES = 1_000_000
 
 NOTHING = Fact(UNKNOWN)
 
+_explain_missing = lru_cache(maxsize=256)(explain_missing)  # A suggestion takes a millisecond.
+
 _GRAPH_KINDS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 Facts = dict[str, Fact | None]
@@ -53,6 +55,8 @@ class Fault(NamedTuple):
     way: tuple[str, ...] = ()
     """The node at fault, then what it lies in, from the inside out."""
     function: FunctionKey | None = None
+    is_shared: bool = False
+    """One mistake that many nodes run into, so it is told only once."""
 
     def within(self, path: FieldPath, *way: str) -> Fault:
         return self._replace(
@@ -84,12 +88,14 @@ class Flow:
         self.functions = functions
         self.root: Flow = caller.root if caller else self
         self.stack: tuple[FunctionKey, ...] = ()
-        self.depth: int = caller.depth + 1 if caller else 0
+        self.depth: int = caller.depth + caller.nesting + 1 if caller else 0
+        self.nesting = 0
+        """How many subgraphs deep the flow is, within the main graph or one function."""
         self.defaults_are_fixed = False
         """Before IR version 4 every initializer had to be an input, and was still a constant."""
         self._calls: dict[object, Findings] = {}
         self._nested_nodes = 0
-        self._plain: dict[tuple[str, str], Operator] = {}
+        self._plain: dict[FunctionKey, Operator] = {}
 
     def graph(
         self, graph: GraphProto, facts: Facts, inputs: Sequence[Fact] = (), state: range = range(0)
@@ -97,7 +103,7 @@ class Flow:
         """Follow a graph, given the facts that it captures and those of its first inputs."""
         found = Findings(facts)
         declared = _declarations(graph, state)
-        stored = {tensor.name: tensor_fact(tensor) for tensor in graph.initializer}
+        stored = {tensor.name: tensor_fact(tensor) for tensor in graph.initializer[:]}
         for sparse in graph.sparse_initializer:
             stored[sparse.values.name] = Fact(tensor_type(sparse))
         facts.update(stored)
@@ -137,7 +143,7 @@ class Flow:
         return found
 
     def node(self, node: NodeProto, facts: Mapping[str, Fact | None]) -> Findings:
-        """Follow any one node. The outputs of one that is at fault are unknown."""
+        """Follow any one node. The outputs of one that is at fault have no shapes."""
         found = Findings({})
         inputs = tuple([facts.get(name, NOTHING) if name else None for name in node.input])
         domain = canonical_domain(node.domain)
@@ -147,11 +153,12 @@ class Flow:
             if callee_key(node) in self.functions:
                 self._call(node, inputs, found)
             elif opset is None:
-                raise Conflict(f"the domain {_quoted(domain or 'ai.onnx')} has no opset import")
+                message = f"the domain {_quoted(domain or 'ai.onnx')} has no opset import"
+                found.faults.append(Fault(message, is_shared=True))
             elif operator := find_operator(domain, node.op_type, opset):
                 self._standard(operator, node, inputs, subgraphs, found)
             elif domain in NEWEST_OPSETS:
-                raise Conflict(explain_missing(domain, node.op_type, opset))
+                raise Conflict(_explain_missing(domain, node.op_type, opset))
         except Conflict as conflict:
             found.faults.append(Fault(str(conflict)))
         found.outputs += [NOTHING] * (len(node.output) - len(found.outputs))
@@ -162,13 +169,13 @@ class Flow:
     def _nodes(self, body: Body, found: Findings, declared: _Declarations) -> None:
         facts, plain = found.facts, self._plain
         facts[""] = None
-        nodes = list(body.node)
+        nodes = body.node[:]
         pending: Iterator[tuple[int, NodeProto]] = enumerate(nodes)
         is_sorted = False
         while item := next(pending, None):
             position, node = item
             names = node.output[:]
-            operator = plain.get((node.domain, node.op_type))
+            operator = plain.get((node.domain, node.op_type, node.overload))
             outputs: Sequence[Fact] | None = None
             if operator:  # Most nodes end here: all their inputs are known and nothing is wrong.
                 try:
@@ -203,22 +210,23 @@ class Flow:
         for position, message in attribute_faults(operator, node.attribute):
             found.faults.append(Fault(message, () if position is None else ("attribute", position)))
         count = len(node.output)
+        # These element types stand if the shapes turn out to conflict.
+        filled, results = bind_types(operator, inputs, count)
+        found.outputs = [NOTHING if type == ANY_TENSOR else Fact(type) for type in results]
         if found.faults or (self.stack and any(a.ref_attr_name for a in node.attribute)):
-            found.outputs = list(map(Fact, bind_types(operator, inputs, count)[1]))
-        elif any(spec.kind in _GRAPH_KINDS for spec in operator.attributes.values()):
-            inputs, results = bind_types(operator, inputs, count)
+            return
+        if any(spec.kind in _GRAPH_KINDS for spec in operator.attributes.values()):
             attributes = {attribute.name: attribute for attribute in node.attribute}
             for name in (name for name, proto in attributes.items() if proto.ref_attr_name):
                 raise Conflict(f"{operator.name} refers to a function's attribute for {name}")
             if not operator.domain and operator.name in CONTROL_RULES:
                 rule = CONTROL_RULES[operator.name]
-                found.outputs = rule(Call(operator, inputs, attributes, results), subgraphs)
+                found.outputs = rule(Call(operator, filled, attributes, results), subgraphs)
             else:
                 others = {n: a for n, a in attributes.items() if a.type not in _GRAPH_KINDS}
-                found.outputs = ask_onnx(Call(operator, inputs, others, results))
+                found.outputs = ask_onnx(Call(operator, filled, others, results))
         else:
-            if all(key[1] != node.op_type for key in self.functions):
-                self._plain[node.domain, node.op_type] = operator
+            self._plain[node.domain, node.op_type, node.overload] = operator
             data = tuple([attribute.SerializeToString() for attribute in node.attribute])
             found.outputs = list(infer_call(operator, inputs, data, count))
 
@@ -238,7 +246,7 @@ class Flow:
                 message = f"{name} has no attribute {printable(attribute.name)}"
                 hint = did_you_mean(attribute.name, known)
                 found.faults.append(Fault(message + hint, ("attribute", position)))
-        if found.faults or key in self.stack or self.depth >= MAX_DEPTH:
+        if found.faults or key in self.stack or self.depth + self.nesting >= MAX_DEPTH:
             return
         signature = (key, inputs, *(attribute.SerializeToString() for attribute in node.attribute))
         if signature not in root._calls:
@@ -262,6 +270,10 @@ class _Subgraphs:
         self._graphs = {name: (path, graph) for name, path, graph in subgraph_places(node)}
         self._found: dict[str, Findings] = {}
 
+    @property
+    def nesting(self) -> int:
+        return self._flow.nesting
+
     @cached_property
     def names(self) -> set[str]:
         facts = filter(None, map(self._facts.get, used_names(self._node)))
@@ -275,9 +287,9 @@ class _Subgraphs:
         outer = {name: self._facts.get(name, NOTHING) for name in captured_names(graph)}
         if not runs:
             outer = {name: fact and Fact(shapeless(fact.type)) for name, fact in outer.items()}
-        self._flow.depth += 1
+        self._flow.nesting += 1
         found = self._found[attribute] = self._flow.graph(graph, outer, inputs, state)
-        self._flow.depth -= 1
+        self._flow.nesting -= 1
         return found.outputs
 
     def is_broken(self, attribute: str) -> bool:

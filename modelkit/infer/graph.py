@@ -61,7 +61,9 @@ def as_problems(model: ModelProto, faults: Iterable[Fault]) -> list[Problem]:
     for fault in faults:
         start = ("functions", positions[fault.function]) if fault.function else ("graph",)
         path: FieldPath = start + fault.path
-        problems.setdefault((path, fault.message), Problem(str(fault), path))
+        problems.setdefault(
+            (() if fault.is_shared else path, fault.message), Problem(str(fault), path)
+        )
     return list(problems.values())
 
 

@@ -7,12 +7,14 @@ from functools import cache, lru_cache
 
 from onnx import AttributeProto
 
-from modelkit.errors import did_you_mean, printable
+from modelkit.errors import ModelkitError, did_you_mean, printable
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.shapes import is_complete, shapeless
 from modelkit.protos.attributes import KIND_NAMES
+from modelkit.protos.calls import schema_attribute
 from modelkit.protos.elements import ELEMENT_NAMES, element_name
 from modelkit.protos.schemas import Operator, Parameter, find_operator, operator_history
+from modelkit.protos.tensors import decode_text
 from modelkit.protos.types import (
     UNKNOWN,
     MapType,
@@ -78,6 +80,11 @@ def attribute_faults(
         elif spec is not None and attribute.type != spec.kind:
             kinds = f"{KIND_NAMES[spec.kind]}, not {KIND_NAMES.get(attribute.type, 'UNDEFINED')}"
             yield position, f"{operator.name} needs the attribute {name} to be {kinds}"
+        elif spec is not None and spec.kind == AttributeProto.STRING and attribute.s:
+            try:
+                schema_attribute(operator, name, decode_text(attribute.s))
+            except ModelkitError as error:  # It is not one of the attribute's choices.
+                yield position, str(error)
         seen.add(name)
     for name, spec in operator.attributes.items():
         if spec.required and name not in seen and not did_you_mean(name, unknown):

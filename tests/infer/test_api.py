@@ -108,6 +108,8 @@ def test_a_name_that_reads_like_an_expression_is_not_one():
         ("Reshape", ["float[2,3]", [4, 2]], {}, "6 elements do not make 8"),
         ("Reshape", ["float[2,3]", [4, -1]], {}, "6 elements do not divide by 4"),
         ("Reshape", ["float[N,3]", [0, 4]], {}, "3*N elements do not make 4*N"),
+        ("Reshape", ["float[N,3]", [0, 2, -1]], {}, "3*N elements do not divide by 2*N"),
+        ("Mod", ["float", "float"], {}, "Mod needs fmod=1"),
         ("Concat", ["float[2,3]", "float[2,4]"], {"axis": 0}, "3 is not 4 on axis 1"),
         ("Conv", ["float[1,4,9]", "float[8,3,3]"], {}, "its channels are 4, not 3"),
         ("Det", ["float[2,3]"], {}, "Det cannot take float[2,3]: the inner-most"),

@@ -37,7 +37,8 @@ def only_problem(model):
         ("y = Neg(t) t = Abs(y)", "cycle: Neg node for 'y' -> Abs node for 't' -> Neg", NODE),
         ("t = Rellu(data) y = Neg(t)", "did you mean Relu?", NODE),
         ("y = Gelu(data)", "Gelu needs opset 20, but the opset is 18", NODE),
-        ("y = other.F(data)", "the domain 'other' has no opset import", NODE),
+        ('y = Pad<mode = "reflekt">(data, i)', "did you mean reflect?", (*NODE, "attribute", 0)),
+        ("t = other.F(data) y = other.F(t)", "the domain 'other' has no opset import", NODE),
         ("y = Concat<axes = 0>(data)", "did you mean axis?", (*NODE, "attribute", 0)),
         ("y = Softmax<axis = 1.0>(data)", "axis to be INT, not FLOAT", (*NODE, "attribute", 0)),
         ("y = Concat(data)", "Concat needs the attribute axis", NODE),
@@ -101,6 +102,20 @@ def test_a_mistake_with_a_function(call, function, message, path):
 def test_every_problem_is_found_in_order():
     model = model_of("a = Add(data, i) b = Neg(nothing) d = Rellu(data) y = Sum(a, b, d)")
     assert [problem.path[2] for problem in find_problems(Bundle(model, {}))] == [0, 1, 2]
+
+
+def test_element_types_are_still_checked_after_a_conflict_of_shapes():
+    model = model_of("v = Shape(data) a = MatMul(i, v) y = Add(data, a)")
+    first, second = find_problems(Bundle(model, {}))
+    assert "3 is not 2" in first.message
+    assert "the element types differ" in second.message
+
+
+def test_metadata_needs_no_ir_version():
+    model = model_of("k = Constant<value = float {1}>() y = Add(data, k)")
+    model.ir_version = 8
+    model.graph.node[0].metadata_props.add(key="source", value="net.py")
+    assert find_problems(Bundle(model, {})) == []
 
 
 def test_an_ir_version_that_is_too_low():

@@ -46,7 +46,6 @@ def test_shapes_computed_as_exporters_write_them():
           steps = Range(i0, s, i1)
           wanted = Concat<axis = 0>(b1, rest)
           is_kept = Equal(wanted, rest)
-          ones = ConstantOfShape<value = int64[1] {1}>(heads)
           one = Neg(rest)
           sizes = Where(is_kept, one, wanted)
           grid = Expand(steps, sizes)
@@ -148,6 +147,15 @@ def test_the_names_of_a_loop_body_stay_inside_it():
 def test_a_faulty_loop(nodes, message):
     with pytest.raises(CheckError, match=message):
         types_of(loop("s, t", nodes))
+
+
+def test_deeply_nested_loops_that_all_grow():
+    nodes = "y20 = Neg(x)"
+    for n in reversed(range(20)):
+        inner = f"{nodes} t{n} = Concat<axis = 0>(s{n}, x)"
+        body = f"b (i{n}, c{n}, s{n}) => (c{n}, t{n}) {{ {inner} }}"
+        nodes = f'y{n} = Loop(n, "", x) <body = {body}>'
+    assert types_of(f"g (int64 n, float[2] x) => (y0) {{ {nodes} }}")["y0"] == "float[?]"
 
 
 def test_scan_along_other_axes():

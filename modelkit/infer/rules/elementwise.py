@@ -66,7 +66,7 @@ def prelu(call: Call) -> Fact:
 
 @rule(
     "Abs Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Ceil Div Equal Floor Greater "
-    "GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Neg Not Or Pow Sqrt StringConcat Sub Sum "
+    "GreaterOrEqual Less LessOrEqual Max Mean Min Mul Neg Not Or Pow Sqrt StringConcat Sub Sum "
     "Where Xor"
 )
 def broadcasting(call: Call) -> Fact:
@@ -81,6 +81,13 @@ def broadcasting(call: Call) -> Fact:
         if fact and fact.values is not None and small_count(shape) is not None:
             return call.result(shape, _compute(call, shape))
     return call.result(shape)
+
+
+@rule("Mod")
+def mod(call: Call) -> Fact | list[Fact]:
+    if call.operator.since < 28 and has_kind(call.type(0), "f") and not call.attribute("fmod"):
+        call.fail(f"needs fmod=1 for {call.type(0)} at this opset")
+    return broadcasting(call)
 
 
 @rule("Cast")

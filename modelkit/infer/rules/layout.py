@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -34,24 +35,40 @@ def reshape(call: Call) -> Fact:
     if not copies_zero and 0 in target and -1 in target:
         refuse("-1 could be anything beside a size of 0")
     new = [_reshaped_size(size, axis, old, copies_zero) for axis, size in enumerate(target)]
+    if old is None:
+        return call.result(new)
     # Copied axes cancel, even those whose size is unknown.
-    copied = [copies_zero and size == 0 for size in target]
-    rest = [size for size, is_copy in zip(new, copied, strict=True) if not is_copy]
-    if old is not None:
-        have = dims.product(size for axis, size in enumerate(old) if not any(copied[axis:][:1]))
-        if -1 in target:
-            rest.remove(None)
-            if fault := _misfit(dims.product(old), new, target.index(-1)):
-                refuse(fault)
-            new[target.index(-1)] = dims.floor_divide(have, dims.product(rest))
-        elif None not in new:
-            if clash(dims.product(old), dims.product(new)) or _scaled(old, new):
-                refuse(f"{dims.product(old)} elements do not make {dims.product(new)}")
-        elif new.count(None) == 1:
-            others = dims.product(size for size in new if size is not None)
-            if dims.at_most(1, others):
-                new[new.index(None)] = dims.floor_divide(dims.product(old), others)
+    copied = {axis for axis, size in enumerate(target) if copies_zero and size == 0}
+    free = target.index(-1) if -1 in target else None
+    have = [size for axis, size in enumerate(old) if axis not in copied]
+    want = [size for axis, size in enumerate(new) if axis not in copied and axis != free]
+    (named, count), (other_named, other_count) = _factors(have), _factors(want)
+    # Counts that are a fixed multiple of each other could agree only for an empty tensor.
+    is_comparable = named is not None and named == other_named and 0 not in old
+    if free is not None:
+        if is_comparable and other_count and count % other_count:
+            others = dims.product(new[:free] + new[free + 1 :])
+            refuse(f"{_count(dims.product(old))} elements do not divide by {_count(others)}")
+        new[free] = dims.floor_divide(dims.product(have), dims.product(want))
+    elif clash(dims.product(old), dims.product(new)) or (
+        is_comparable and other_count not in (0, count)
+    ):
+        refuse(f"{_count(dims.product(old))} elements do not make {_count(dims.product(new))}")
+    elif new.count(None) == 1:
+        others = dims.product(size for size in new if size is not None)
+        if dims.at_most(1, others):
+            new[new.index(None)] = dims.floor_divide(dims.product(old), others)
     return call.result(new, call.values(0))
+
+
+def _factors(sizes: list[Size]) -> tuple[Size, int]:
+    """A product as its named part and its fixed part."""
+    named = dims.product(size for size in sizes if not isinstance(size, int))
+    return named, math.prod(size for size in sizes if isinstance(size, int))
+
+
+def _count(size: Size) -> str:
+    return spell([size])[1:-1]
 
 
 def _reshaped_size(size: Size, axis: int, old: Shape | None, copies_zero: bool) -> Size:
@@ -87,20 +104,6 @@ def _vanishes_only_with(size: Size, shape: Shape) -> bool:
 
 def _coefficient(size: Size) -> Size:
     return dims.substitute(size, dict.fromkeys(dims.names_in(size), 1)) or 1
-
-
-def _misfit(count: Size, new: list[Size], free: int) -> str:
-    others = dims.product(new[:free] + new[free + 1 :])
-    if isinstance(count, int) and isinstance(others, int) and others and count % others:
-        return f"{count} elements do not divide by {others}"
-    return ""
-
-
-def _scaled(old: Shape, new: list[Size]) -> bool:
-    """Whether the counts differ by a constant factor, so that only an empty tensor would fit."""
-    have, want = (dims.product(s for s in shape if isinstance(s, int)) for shape in (old, new))
-    named = [dims.product(s for s in shape if not isinstance(s, int)) for shape in (old, new)]
-    return named[0] is not None and named[0] == named[1] and have != want and 0 not in (have, want)
 
 
 @rule("Flatten")

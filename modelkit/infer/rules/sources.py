@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from onnx import AttributeProto, TensorProto
 
@@ -17,6 +18,9 @@ from modelkit.protos.attributes import ITEM_KINDS
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType, has_kind
 
+_MAX_FLOATS = 8
+"""Floats shape an output only as scalars or as a scale for each axis. More of them are weights."""
+
 _ELEMENTS: dict[int, int] = {
     AttributeProto.INT: TensorProto.INT64,
     AttributeProto.FLOAT: TensorProto.FLOAT,
@@ -26,13 +30,20 @@ _ELEMENTS: dict[int, int] = {
 
 def tensor_fact(tensor: TensorProto) -> Fact:
     """A tensor's type, and its values if they are few, inside it and well formed."""
-    type = tensor_type(tensor)
-    if small_count(type.shape) is None or tensor.data_location == TensorProto.EXTERNAL:
-        return Fact(type)
+    plain, is_followed = _stored_type(tensor.data_type, *tensor.dims[:])
+    if not is_followed or tensor.data_location == TensorProto.EXTERNAL:
+        return plain
     try:
-        return Fact(type, fact_of(to_array(tensor)).values)
+        return Fact(plain.type, fact_of(to_array(tensor)).values)
     except ModelkitError:
-        return Fact(type)
+        return plain
+
+
+@lru_cache(maxsize=1024)
+def _stored_type(element: int, *shape: int) -> tuple[Fact, bool]:
+    type, count = TensorType(element, shape), small_count(shape)
+    is_followed = count is not None and (count <= _MAX_FLOATS or not has_kind(type, "f"))
+    return Fact(type), is_followed
 
 
 @rule("Constant")
