@@ -101,6 +101,7 @@ def _wrap_indices(call: Rewrite) -> None:
     if _may_be_negative(call):
         indices, depth = _indices_and_depth(call)
         wrapped = call.emit("Add", indices, depth)
+        wrapped = call.emit("Where", call.emit("Less", wrapped, 0), depth, wrapped)
         call.set_input(0, call.emit("Where", call.emit("Less", indices, 0), wrapped, indices))
 
 
@@ -256,13 +257,17 @@ def ratio_to_input(call: Rewrite) -> None:
 
 
 @down(12, "Dropout")
-def ratio_to_attribute(call: Rewrite) -> None:
+def ratio_to_attribute(call: Rewrite) -> list[str] | None:
     if call.input(2) and any(call.values(2)):
         raise Refusal("training mode needs opset 12")
     if ratio := call.known(1):
         call.set("ratio", ratio[0], _FLOAT)
+    if any(call.node.output[1:]):  # Before opset 12, nothing says that the mask is all true.
+        shape = call.emit("Shape", call.input(0))
+        return [call.input(0), call.emit("Expand", call.constant(True, np.bool_), shape)]
     call.drop("seed")
     del call.node.input[1:]
+    return None
 
 
 @up(10, "Dropout")
@@ -309,10 +314,9 @@ def keep_zeros(call: Rewrite) -> None:
         sizes = zip(wanted, (*(old or ()), *[None] * len(wanted)), strict=False)
         if all(dims.differ(new, 0) or (new is not None and new == own) for new, own in sizes):
             return
-    count = (call.shape(1) or (None,))[0]
-    if not isinstance(count, int):
-        raise Refusal("allowzero needs opset 14 when the length of the shape is not known")
-    column = call.emit("Reshape", call.input(0), [-1] + [1] * (count - 1))
+    ones = call.emit("Expand", 1, call.emit("Shape", call.input(1)))
+    rest = call.emit("Slice", ones, [1], [2**63 - 1])
+    column = call.emit("Reshape", call.input(0), call.emit("Concat", [-1], rest, axis=0))
     ones_and_zeros = call.cast(call.cast(call.input(1), TensorProto.BOOL), TensorProto.INT64)
     call.set_input(0, call.emit("Expand", column, ones_and_zeros))
 

@@ -16,7 +16,7 @@ from modelkit.protos.types import TensorType
 from modelkit.transform.opset.rewrite import DOWN, UP, Refusal, Rewrite, Site
 
 OLDEST_TARGET = 7
-"""Nothing is taken down past the versions of this opset, where broadcasting took today's form."""
+"""Nothing is taken down past this opset, in which broadcasting took today's form."""
 
 REVIEWED = 29
 """The last opset whose changes the adapters cover. A later one may only add types."""
@@ -66,7 +66,7 @@ def check_types(node: NodeProto, operator: Operator, site: Site) -> None:
     try:
         bind_types(operator, [site.fact(name) for name in node.input], len(node.output))
     except Conflict as conflict:
-        raise Refusal(str(conflict)) from None
+        raise Refusal(str(conflict).partition("; ")[0]) from None  # The advice is for builders.
     for position, name in enumerate(node.output):
         fact = site.fact(name)
         if not fact or not is_complete(fact.type):
