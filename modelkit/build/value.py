@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -21,6 +22,20 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 """What NumPy's functions, and `operator.getitem` and `setitem`, do when given a `Value`."""
+
+# Mostly written as Python's operators, so their errors are clearer without a function's name.
+_SYNTAX = {operator.getitem, operator.setitem, np.add, np.subtract, np.multiply, np.divide}
+_SYNTAX |= {np.matmul, np.shape}
+
+_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "out": (None,),
+    "dtype": (None,),
+    "where": (True,),
+    "order": (None, "C", "K"),
+    "subok": (True, False),
+    "device": (None, "cpu"),
+    "casting": ("same_kind", "unsafe"),
+}
 
 
 def implements(*functions: Any) -> Callable[[_F], _F]:
@@ -268,9 +283,45 @@ class Value(Handle, Chained):
                 "write it with the operators in modelkit.op"
             )
         draft = self._draft
-        result = draft.journal.attempt(draft.trace, implementation, args, kwargs)
-        # A new handle, so that assigning to the result never reaches an operand.
-        return result.copy() if type(result) is Value else result
+        if kwargs:
+            kwargs = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
+        try:
+            result = draft.journal.attempt(draft.trace, implementation, args, kwargs)
+        except BuildError as error:
+            _name_function(error, function)
+            raise
+        except TypeError:
+            _check_arguments(function, args, kwargs)
+            raise
+        # New handles, so that assigning to a result never reaches an operand.
+        if type(result) is Value:
+            return Value(result._slot)
+        if type(result) in (tuple, list):
+            return type(result)(x.copy() if type(x) is Value else x for x in result)
+        return result
+
+
+def _is_default(keyword: str, value: Any) -> bool:
+    """Whether a keyword of NumPy's asks for nothing. A graph has no memory layout to choose."""
+    is_simple = value is None or isinstance(value, str | bool)
+    return is_simple and value in _DEFAULTS.get(keyword, ())
+
+
+def _name_function(error: BuildError, function: Any) -> None:
+    """Name the function that the user called, and none of those that it called in turn."""
+    cause = error.__dict__.setdefault("_cause", str(error))
+    error.args = (cause if function in _SYNTAX else f"{numpy_name(function)}: {cause}",)
+
+
+def _check_arguments(function: Any, args: Any, kwargs: Any) -> None:
+    signature = inspect.signature(IMPLEMENTATIONS[function])
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        cause = f"{unknown[0]}= is not supported on a graph's values" if unknown else str(error)
+        takes = ", ".join(signature.parameters)
+        raise BuildTypeError(f"{numpy_name(function)}: {cause}; it takes {takes}") from None
 
 
 def numpy_name(function: Any) -> str:
