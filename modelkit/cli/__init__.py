@@ -1,0 +1,54 @@
+"""The `modelkit` command."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import typer
+
+from modelkit.cli import check, print_, run
+from modelkit.cli.terminal import guarded, prepare_streams, say
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "check": check.check,
+    "print": print_.print_,
+    "run": run.run,
+}
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(guarded(_command))
+
+
+@guarded
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"modelkit {version('onnx-modelkit')} (onnx {version('onnx')})")
+        raise typer.Exit
+
+
+@app.callback()
+def _modelkit(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Check, run, verify and convert ONNX models.
+
+    A path of - is standard input or output. The exit status is 0 for success, 1 for a finding
+    and 2 for misuse.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    prepare_streams()
+    app(arguments, prog_name="modelkit")

@@ -1,0 +1,83 @@
+"""`modelkit check`"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from modelkit.cli import options
+from modelkit.cli.models import label, read_model
+from modelkit.cli.terminal import FINDING, MISUSE, UsageError, progress, say, tell
+from modelkit.cli.values import emit_json
+from modelkit.errors import CheckError, ModelkitError
+from modelkit.model import Model, Session
+from modelkit.verification.inputs import InputMaker, OptionError
+from modelkit.verification.trials import MAX_TRIPS, false_declarations, generated_trial
+
+_UNREADABLE = (errno.ENOENT, errno.EISDIR, errno.EACCES, errno.ENOTDIR, errno.ENAMETOOLONG)
+
+
+def check(
+    paths: Annotated[
+        list[str], Argument(metavar="MODEL...", help="Models, or - for standard input.")
+    ],
+    run: Annotated[bool, Option("--run", help="Also run each on generated inputs.")] = False,
+    dim: options.Dims = None,
+    range: options.Ranges = None,
+    seed: options.Seed = 0,
+    max_trips: options.MaxTrips = MAX_TRIPS,
+    json: options.AsJson = False,
+) -> None:
+    """Report every problem in each model."""
+    dims, ranges = options.parse_dims(dim), options.parse_ranges(range)
+    if (dims or ranges) and not run:
+        raise UsageError("--dim and --range are for the inputs of --run")
+    status, records = 0, []
+    for path in paths:
+        problems: list[str] = []
+        is_misuse = False
+        with progress(f"Checking {label(path)}"):
+            try:
+                model = read_model(path)
+                model.check()
+                if run:
+                    problems += _try_out(model, InputMaker(model, dims, ranges, seed), max_trips)
+            except CheckError as error:
+                problems += (problem.message for problem in error.problems)
+            except ModelkitError as error:
+                problems.append(str(error))
+                is_misuse = _is_misuse(error, path)
+        status = max(status, MISUSE if is_misuse else FINDING if problems else 0)
+        records.append({"file": label(path), "valid": not problems, "problems": problems})
+        if is_misuse:
+            tell(f"error: {problems[0]}", "red")
+        elif not json:
+            _show(label(path), problems)
+    if json:
+        emit_json(records)
+    raise Exit(status)
+
+
+def _try_out(model: Model, maker: InputMaker, max_trips: int) -> Iterator[str]:
+    trial = generated_trial(model, Session(model, max_trips=max_trips), maker, 0)
+    return (f"output '{name}' is {how}" for name, how in false_declarations(model, trial))
+
+
+def _is_misuse(error: ModelkitError, path: str) -> bool:
+    """A wrong option or path is the user's mistake. A missing data file is the model's."""
+    is_unreadable = getattr(error, "errno", None) in _UNREADABLE and not os.path.isfile(path)
+    return is_unreadable or isinstance(error, UsageError | OptionError)
+
+
+def _show(name: str, problems: list[str]) -> None:
+    for problem in problems:
+        # Messages about text already start with their file, line and column.
+        is_located = problem.startswith((f"{Path(name)}:", f"cannot load {Path(name)}:"))
+        say(problem if is_located else f"{name}: {problem}", "red")
+    if not problems:
+        say(f"{name}: ok", "green")

@@ -1,0 +1,119 @@
+"""Everything that a command writes, and how it ends."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import ParamSpec, TextIO
+
+import typer
+
+from modelkit.engine.steps import NodeError
+from modelkit.errors import ModelkitError, VerificationError, printable
+
+FINDING, MISUSE = 1, 2
+INTERRUPTED, CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
+
+_P = ParamSpec("_P")
+
+
+class UsageError(ModelkitError):
+    """A command was given arguments or files that it cannot use."""
+
+
+def guarded(command: Callable[_P, None]) -> Callable[_P, None]:
+    """The same command, ending with a message and a status in place of a traceback."""
+
+    @functools.wraps(command)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        try:
+            try:
+                command(*args, **kwargs)
+            finally:
+                sys.stdout.flush()
+        except KeyboardInterrupt:
+            raise typer.Exit(INTERRUPTED) from None
+        except BrokenPipeError:
+            _discard_output()
+            raise typer.Exit(CLOSED_PIPE) from None
+        except (ModelkitError, OSError, MemoryError) as error:
+            if not isinstance(error, ModelkitError | MemoryError) and not error.filename:
+                _discard_output()
+            tell(f"error: {explain(error)}", "red")
+            is_finding = isinstance(error, NodeError | VerificationError)
+            raise typer.Exit(FINDING if is_finding else MISUSE) from None
+
+    return run
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, OSError) and not isinstance(error, ModelkitError):
+        return f"{error.filename or 'cannot write'}: {error.strerror or error}"
+    return str(error) or "there is not enough memory"
+
+
+def prepare_streams() -> None:
+    """A name that the locale cannot spell must not end the program."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def say(text: str, colour: str | None = None) -> None:
+    """Write a result for a person to read."""
+    _write(sys.stdout, text, colour)
+
+
+def tell(text: str, colour: str | None = None) -> None:
+    """Write a remark that is not part of the result."""
+    _write(sys.stderr, text, colour)
+
+
+def emit(chunks: Iterable[str]) -> None:
+    """Write a document: exactly and as UTF-8, except that a terminal gets no control characters."""
+    sys.stdout.flush()
+    for chunk in chunks:
+        if sys.stdout.isatty():
+            sys.stdout.write(inert(chunk))
+        else:
+            sys.stdout.buffer.write(chunk.encode("utf-8", "backslashreplace"))
+
+
+def inert(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def progress(task: str) -> Iterator[Callable[[str], None]]:
+    """Show what is under way, if standard error is a terminal. Gives a function to update it."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
+        line = display.add_task(printable(task))
+        yield lambda text: display.update(line, description=printable(text))
+
+
+def _write(stream: TextIO, text: str, colour: str | None) -> None:
+    """Only the first line is coloured."""
+    first, newline, rest = inert(text).partition("\n")
+    if colour and has_colour(stream):
+        first = typer.style(first, fg=colour)
+    print(first + newline + rest, file=stream)
+
+
+def _discard_output() -> None:
+    """Python flushes standard output once more as it exits, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,214 @@
+"""The values of inputs and outputs, in files."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import MapProto, OptionalProto, SequenceProto, SparseTensorProto, TensorProto
+
+from modelkit.cli.models import STREAM, label, read_stdin, write_document
+from modelkit.cli.terminal import UsageError, emit
+from modelkit.errors import did_you_mean
+from modelkit.model import Model
+from modelkit.protos.containers import to_value
+from modelkit.protos.elements import DTYPES, Array, kind_of
+from modelkit.protos.tensors import from_array
+from modelkit.protos.types import (
+    MapType,
+    OptionalType,
+    SequenceType,
+    SparseType,
+    Type,
+    has_kind,
+)
+from modelkit.verification.inputs import Feeds, defaults_of
+from modelkit.verification.report import spell_names
+from modelkit.verification.sizes import tensor_in
+
+_SUFFIXES = (".npy", ".npz", ".json", ".pb")
+_NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_PROTOS: dict[type, Any] = {
+    SequenceType: SequenceProto,
+    OptionalType: OptionalProto,
+    MapType: MapProto,
+    SparseType: SparseTensorProto,
+}
+_MALFORMED = (ValueError, EOFError, DecodeError, RecursionError, zipfile.BadZipFile, zlib.error)
+
+
+def read_feeds(entries: Sequence[str], model: Model) -> Feeds:
+    """Feeds from `NAME=FILE` and `FILE`. A file that names no input fills the next in order."""
+    types, defaults = model.inputs, defaults_of(model)
+    pairs = [_split(entry, types) for entry in entries]
+    feeds: Feeds = {}
+    for name, path in sorted(pairs, key=lambda pair: pair[0] is None):
+        unfed = sorted((key for key in types if key not in feeds), key=defaults.__contains__)
+        data = read_stdin() if path == STREAM else Path(path).read_bytes()
+        try:
+            found = _decode(data, _suffix(path, data), name, unfed, types)
+        except (*_MALFORMED, SyntaxError, TokenError) as error:
+            raise UsageError(f"cannot read {label(path)}: {error}") from None
+        for key, value in found.items():
+            if key in feeds:
+                raise UsageError(f"input '{key}' is given twice")
+            feeds[key] = value
+    return feeds
+
+
+def check_destination(path: str, count: int) -> None:
+    """Refuse, before a long run, a file that cannot hold its results."""
+    suffix = Path(path).suffix.lower()
+    if path != STREAM and suffix not in _SUFFIXES:
+        raise UsageError(f"cannot write {path}: the suffix is one of {', '.join(_SUFFIXES)}")
+    if suffix in (".npy", ".pb") and count != 1:
+        raise UsageError(f"{suffix} holds one value, not {count}; write .npz, or use --value")
+
+
+def write_values(values: Mapping[str, Any], path: str) -> None:
+    suffix = Path(path).suffix.lower()
+    if path == STREAM or suffix == ".json":
+        write_document([to_json(values)], path)
+        return
+    for name, value in values.items():
+        if not isinstance(value, np.ndarray):
+            raise UsageError(f"'{name}' is not a tensor, so write it to a .json file")
+    if suffix == ".npz":  # `np.savez` takes names as keywords, so it cannot write them all.
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, value in values.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, _storable(value), allow_pickle=False)
+        return
+    [(name, value)] = values.items()
+    with open(path, "wb") as file:
+        if suffix == ".pb":
+            file.write(from_array(value, name).SerializeToString())
+        else:
+            np.save(file, _storable(value), allow_pickle=False)
+
+
+def emit_json(value: Any) -> None:
+    emit([to_json(value)])
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, in which NaN and the infinities are strings and a complex number is a pair."""
+    return json.dumps(_plain(value), allow_nan=False) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        kind = kind_of(value.dtype)
+        is_plain = kind in "biu" or (kind == "f" and np.isfinite(value).all())
+        return value.tolist() if is_plain else _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, complex):
+        return _plain([value.real, value.imag])
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _storable(array: Array) -> Array:
+    """NumPy's files hold neither objects nor the low-precision types, which go as raw bytes."""
+    if array.dtype == object:
+        return array.astype(str)
+    return array if array.dtype.isbuiltin == 1 else array.view(f"V{array.itemsize}")
+
+
+def _split(entry: str, types: Mapping[str, Type]) -> tuple[str | None, str]:
+    for name in sorted(types, key=len, reverse=True):
+        if entry.startswith(f"{name}="):
+            return name, entry[len(name) + 1 :]
+    name, equals, _ = entry.partition("=")
+    if equals and not os.path.exists(entry):
+        raise UsageError(f"the model has no input '{name}'{did_you_mean(name, types)}")
+    return None, entry
+
+
+def _suffix(path: str, data: bytes) -> str:
+    if path == STREAM:
+        return {b"\x93N": ".npy", b"PK": ".npz"}.get(data[:2], ".json")
+    return Path(path).suffix.lower()
+
+
+def _decode(
+    data: bytes, suffix: str, name: str | None, unfed: list[str], types: Mapping[str, Type]
+) -> Feeds:
+    def target() -> str:
+        if name is None and not unfed:
+            raise ValueError(f"no input is left for it; the model has {len(types)}")
+        return unfed[0] if name is None else name
+
+    if suffix not in _SUFFIXES:
+        raise ValueError(f"inputs come from {', '.join(_SUFFIXES)} files")
+    if not data:
+        raise ValueError("it is empty")
+    if suffix == ".pb":
+        proto = _PROTOS.get(type(types[target()]), TensorProto).FromString(data)
+        own = getattr(proto, "name", None)
+        return {own if name is None and own in types else target(): to_value(proto)}
+    if suffix == ".json":
+        value, convert = json.loads(data, object_pairs_hook=_without_repeats), _from_json
+    else:
+        value, convert = _load_arrays(data), _from_numpy
+    holds_map = name is not None and isinstance(types[name], MapType)
+    if not isinstance(value, dict) or holds_map:
+        value = {target(): value}
+    elif name is not None:
+        if name not in value and len(value) != 1:
+            raise ValueError(f"it holds {spell_names(value) or 'nothing'}, but not '{name}'")
+        value = {name: value[name if name in value else next(iter(value))]}
+    return {key: convert(item, types[key]) if key in types else item for key, item in value.items()}
+
+
+def _load_arrays(data: bytes) -> Any:
+    if not data.startswith((b"\x93NUMPY", b"PK")):
+        raise ValueError("it is not a NumPy file, and pickles are never loaded")
+    loaded = np.load(io.BytesIO(data), allow_pickle=False)
+    return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entries:
+            raise ValueError(f"the key {key!r} appears twice")
+        entries[key] = value
+    return entries
+
+
+def _from_numpy(array: Any, type: Type) -> Any:
+    tensor = tensor_in(type)
+    dtype = DTYPES.get(tensor.element) if tensor else None
+    if not isinstance(array, np.ndarray) or dtype is None or dtype.isbuiltin == 1:
+        return array
+    return array.view(dtype) if array.dtype == f"V{dtype.itemsize}" else array
+
+
+def _from_json(value: Any, type: Type) -> Any:
+    """Undo what `to_json` does. The engine checks and converts the rest."""
+    if isinstance(type, OptionalType):
+        return _from_json(value, type.item)
+    if isinstance(type, MapType) and isinstance(value, dict):
+        as_key = str if type.key == TensorProto.STRING else int
+        return {as_key(key): _from_json(item, type.item) for key, item in value.items()}
+    if isinstance(value, list):
+        items = [
+            _from_json(x, type.item if isinstance(type, SequenceType) else type) for x in value
+        ]
+        is_pair = len(value) == 2 and all(isinstance(x, int | float | str) for x in value)
+        return complex(*map(float, items)) if is_pair and has_kind(type, "c") else items
+    is_word = isinstance(value, str) and has_kind(type, "fc")
+    return _NONFINITE.get(value, value) if is_word else value

@@ -1,0 +1,1 @@
+"""Comparing runs of a model, and finding where they part."""
