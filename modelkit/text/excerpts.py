@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 
-from modelkit.errors import ParseError, printable
+from modelkit.errors import BuildTypeError, ParseError, printable
 
 _WIDTH = 100
 
@@ -13,6 +13,8 @@ class Document:
     """A text and the name of its file."""
 
     def __init__(self, text: str, filename: str = "") -> None:
+        if not isinstance(text, str):
+            raise BuildTypeError(f"expected ONNX text as a str, not {type(text).__name__}")
         self.text = text.removeprefix("\ufeff")
         self.filename = filename
         self._offset, self._line = 0, 1

@@ -13,6 +13,7 @@ from modelkit.text import spelling
 from modelkit.text.excerpts import brief
 from modelkit.text.fields import merge_floats, read_literal
 from modelkit.text.floats import FLOAT32, BadNumber, read_float32, read_floats
+from modelkit.text.read_data import read_plain_list
 from modelkit.text.read_values import ValueReader
 from modelkit.text.scanner import NAME, NUMBER, integer_of
 from modelkit.text.spelling import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, LIST_KINDS, TYPE_WORDS
@@ -38,7 +39,8 @@ class AttributeReader(ValueReader, ABC):
         if self.accept("@"):
             attribute.ref_attr_name = self.name("the name of the function's attribute")
         elif self.token == "[" or (self.token == "list" and self.peek() == "["):
-            self._list(attribute, stated, path)
+            if not read_plain_list(self, attribute):
+                self._list(attribute, stated, path)
         else:
             start = self.start
             kind, value = self._value(attribute, False, path)

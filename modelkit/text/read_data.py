@@ -1,7 +1,8 @@
-"""Reading the values between a tensor's braces."""
+"""Reading the values between a tensor's braces, and other long runs of numbers."""
 
 from __future__ import annotations
 
+import locale
 import math
 import re
 from functools import cache
@@ -9,7 +10,7 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 import onnx.parser
-from onnx import TensorProto, helper
+from onnx import AttributeProto, TensorProto, helper
 
 from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, element_name, kind_of
 from modelkit.protos.tensors import from_array
@@ -81,6 +82,25 @@ def _read_few(scanner: Scanner, tensor: TensorProto) -> bool:
         else:
             tensor.int64_data.extend(list(map(int, words)))
     except BadNumber:
+        return False
+    scanner.jump(match.end())
+    return True
+
+
+def read_plain_list(scanner: Scanner, attribute: AttributeProto) -> bool:
+    """Read an attribute's `[...]` at once, if it is nothing but plain numbers of the right kind."""
+    text, stated = scanner.text, attribute.type
+    match = pattern(rf"\[({_INTEGER_RUN})\]").match(text, scanner.start)
+    if match and stated in (AttributeProto.UNDEFINED, AttributeProto.INTS):
+        attribute.type = AttributeProto.INTS
+        attribute.ints.extend(np.fromstring(match[1], np.int64, sep=",").tolist())
+    elif stated == AttributeProto.FLOATS or not stated:
+        match = pattern(rf"\[([-+.,e0-9 ]{{{_SHORT},}}+)\]").match(text, scanner.start)
+        if not match or "." not in match[1] or (values := _convert_float32_run(match[1])) is None:
+            return False
+        attribute.type = AttributeProto.FLOATS
+        merge_floats(attribute, "floats", values)
+    else:
         return False
     scanner.jump(match.end())
     return True
@@ -242,7 +262,8 @@ def _convert_float32_run(run: str) -> Array | None:
     """Bare numbers, converted by onnx's compiled routine, which is the quickest at hand."""
     if not run.isascii() or run.encode().translate(None, b"0123456789+-.e, \t\r\n"):
         return None
-    if re.search("e(?![+-]?[0-9])", run):  # Older versions read `1e` as 1.
+    # Older versions read `1e` as 1, and take the decimal point from the locale.
+    if re.search("e(?![+-]?[0-9])", run) or locale.localeconv()["decimal_point"] != ".":
         return None
     try:
         node = onnx.parser.parse_node(f"= Run <values = float {{{run}}}> ()")

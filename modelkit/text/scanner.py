@@ -148,19 +148,21 @@ class Scanner:
             raise self.expected(what)
         if "\n" in self.token:
             self._long_string = (self.start, self.end)
-        first = 2 if self.kind == BYTES else 1
         try:
-            if self.kind == STRING and not escapes:
-                value = spelling.unquote(self.token).encode()
-            else:
-                value = spelling.unescape(self.token[first:-1].encode())
+            is_plain = self.kind == STRING and not escapes
+            value = spelling.unquote(self.token).encode() if is_plain else self._unescaped()
         except UnicodeEncodeError:
             raise self.error(r'this string is not Unicode; write bytes as b"\xff"') from None
-        except ValueError as error:
-            message = r"unknown escape; the escapes are \n, \r, \t, \\, \" and \xHH"
-            raise self.error(message, self.start + first + error.args[0]) from None
         self.advance()
         return value
+
+    def _unescaped(self) -> bytes:
+        first, last = self.start + self.token.index('"') + 1, self.end - 1
+        good = pattern(spelling.WELL_ESCAPED).match(self.text, first, last)
+        if good and good.end() < last:
+            message = r"unknown escape; the escapes are \n, \r, \t, \\, \" and \xHH"
+            raise self.error(message, good.end())
+        return spelling.unescape(self.text[first:last])
 
     def integer(self, what: str = "an integer", low: int = -(2**63), high: int = 2**63 - 1) -> int:
         value = integer_of(self.token) if self.kind == NUMBER else None

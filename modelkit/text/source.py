@@ -19,11 +19,10 @@ class Source:
     """The text of a model, and the name of its file."""
 
     def __init__(self, text: str, filename: str = "") -> None:
+        self._document = Document(text, filename)
         # In a file saved with CRLF throughout, even a line break inside a string was a bare one.
         if "\r" in text and text.count("\r\n") == text.count("\n"):
-            text = text.replace("\r\n", "\n")
-        self.filename = filename
-        self._document = Document(text, filename)
+            self._document = Document(text.replace("\r\n", "\n"), filename)
 
     def model(self) -> ModelProto:
         """The model, with the opsets and IR version supplied if the header lacks them."""

@@ -52,6 +52,7 @@ TOO_DEEP = (
 
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*+"
 STRING = r'"[^"\\]*+(?:\\[\s\S][^"\\]*+)*+"'
+WELL_ESCAPED = r"""(?:[^\\]++|\\[nrt\\"']|\\x[0-9a-fA-F]{2})*+"""
 NUMBER = r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?"
 NAN_WITH_BITS = r"nan\(0x[0-9a-fA-F]++\)"
 ANNOTATION_MARK = r"@(?:[ \t]|[a-z_]++[:{.\[])"
@@ -61,7 +62,6 @@ ANNOTATION_MARK = r"@(?:[ \t]|[a-z_]++[:{.\[])"
 # unlike `str.isprintable`, so that the text is the same under every Python.
 _HIDDEN = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\udc80-\udcff"
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t", '"': r"\"", "\\": r"\\"}
-_UNESCAPES = {escape.encode(): char.encode() for char, escape in _ESCAPES.items()} | {b"\\'": b"'"}
 
 
 @cache
@@ -117,14 +117,6 @@ def escape(text: str | bytes) -> str:
     return '"' + pattern(rf'[\n\t"\\{_HIDDEN}]').sub(spell, text) + '"'
 
 
-def unescape(inner: bytes) -> bytes:
-    """The bytes that real escapes stand for. A bad escape is a `ValueError` with its offset."""
-
-    def meaning(match: re.Match[bytes]) -> bytes:
-        if match[1]:
-            return bytes([int(match[1], 16)])
-        if match[0] not in _UNESCAPES:
-            raise ValueError(len(inner[: match.start()].decode()))
-        return _UNESCAPES[match[0]]
-
-    return re.sub(rb"(?s)\\(?:x([0-9a-fA-F]{2})|.)", meaning, inner) if b"\\" in inner else inner
+def unescape(inner: str) -> bytes:
+    """The bytes that `WELL_ESCAPED` text stands for. Its escapes are a subset of Python's."""
+    return inner.encode().decode("unicode_escape").encode("latin-1")

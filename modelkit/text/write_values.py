@@ -145,9 +145,10 @@ class ValueWriter:
         ]
 
     def _values(self, proto: TensorProto, stored: list[str]) -> list[Part]:
-        code, count = proto.data_type, math.prod(proto.dims)
+        code = proto.data_type
         if not code or len(proto.dims) > 64:
             raise Irregular("a tensor of undefined type, or of a rank above 64")
+        count = math.prod(proto.dims)
         shown = _SHOWN if self.shorten and count > _SHORTEN_ABOVE else count
         closing = f", ... {count - shown} more in to_text()}}" if shown < count else "}"
         if code == TensorProto.STRING:
