@@ -84,6 +84,12 @@ def test_powers_of_two(round_mode, saturate, expected):
     assert_same(result.astype(np.float32), floats(*expected), atol=0)
 
 
+def test_an_equal_dtype_is_the_same_type():
+    x = np.array([1000], np.dtype(np.int64).newbyteorder("<"))
+    assert_same(run_op("Cast", 21, [x.repeat(200)], to=1, constant=[0]), [floats(1000).repeat(200)])
+    assert_same(cast(x, np.float32), floats(1000))
+
+
 def test_opset_1_names_the_type():
     assert_same(run_op("Cast", 1, [floats(1.5)], to="INT64"), [ints(1)])
 

@@ -7,15 +7,28 @@ import onnx.backend.test
 import pytest
 
 from modelkit import backend
-from tests.support.engine import assert_same
+from tests.support.engine import assert_same, case_data
 from tests.support.node_cases import node_cases
 
 EXCLUDED = {
     r"test_bernoulli": "the expected values are one random draw; the distribution is tested",
-    r"test_logsoftmax_small_log_probability_.*_expanded": "the function body loses the digits",
+    r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?_cpu": "the body loses digits",
     r"test_gradient_of": "Gradient is refused by name",
     r"test_loop16_seq_none": "the harness cannot compare a 0-d item; it is tested below",
 }
+
+# onnx 1.19 ships these with a model or data that differ from those of 1.24, where they pass.
+CORRECTED_SINCE = [
+    r"test_adam_multiple",
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]",
+    r"test_l2normalization_axis_0",
+    r"test_maxunpool_export_with_output_shape",
+    r"test_qlinearmatmul_[23]D_int8",
+    r"test_resize_downsample_scales_(cubic|linear)_align_corners",
+]
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+    EXCLUDED |= dict.fromkeys(CORRECTED_SINCE, "a later onnx corrected this case")
 
 
 @pytest.fixture(autouse=True)
@@ -42,8 +55,7 @@ globals().update(_cases())
 
 
 def test_the_case_that_the_harness_cannot_judge():
-    case = node_cases()["test_loop16_seq_none"]
-    inputs, expected = case.data_sets[0]
+    model, inputs, expected = case_data(node_cases()["test_loop16_seq_none"])
     with pytest.raises(TypeError, match=r"Unable to compare|len\(\) of unsized"):
         onnx.backend.test.BackendTest.assert_similar_outputs(expected, expected, 1e-3, 1e-7)
-    assert_same(backend.run_model(case.model, inputs), expected)
+    assert_same(backend.run_model(model, inputs), expected)

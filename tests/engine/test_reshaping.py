@@ -63,10 +63,17 @@ def test_axis_operators(x, data):
     assert_matches_onnxruntime("Split", 13, [x, sizes], axis=axis, outputs=2)
 
 
+@given(st.integers(-20, 20), st.integers(-20, 20), st.sampled_from([1, 2, 3, -1]))
+def test_the_length_of_a_float_range(start, limit, delta):
+    inputs = [np.array(tenths / 10, np.float32) for tenths in (start, limit, delta)]
+    assert_matches_onnxruntime("Range", 11, inputs, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "opset", "inputs", "attributes", "expected"),
     [
         ("Reshape", 1, [X], {"shape": [0, 1, -1]}, [X.reshape(2, 1, 3)]),
+        ("Reshape", 13, [sample((0, 3, 4)), ints(0, -1, 2)], {}, [sample((0, 6, 2))]),
         ("Concat", 1, [X, X], {}, [np.hstack([X, X])]),
         ("Tile", 1, [X, floats(2), floats(1)], {}, [np.hstack([X, X])]),
         ("Tile", 13, [X, ints(0, 2)], {}, [sample((0, 6))]),

@@ -5,11 +5,15 @@ In each helper, `inputs` are arrays (None omits one), `outputs` is how many the 
 is None is left out.
 """
 
+from pathlib import Path
+
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import helper
 
 from modelkit.engine.session import Session
+from modelkit.protos.containers import to_value
 from modelkit.protos.elements import kind_of
 from modelkit.protos.nodes import node
 from modelkit.protos.tensors import from_array
@@ -116,3 +120,24 @@ def ints(*values):
 
 def floats(*values):
     return np.array(values, np.float32)
+
+
+def case_data(case):
+    """The model, feeds and expected outputs of a node case. Older onnx ships them as files."""
+    model = case.model or onnx.load(Path(case.model_dir, "model.onnx"))
+
+    def read(kind, position, value):
+        field = value.type.WhichOneof("value").removesuffix("_type")
+        data = Path(case.model_dir, "test_data_set_0", f"{kind}_{position}.pb").read_bytes()
+        return getattr(onnx, f"{field.title()}Proto").FromString(data)
+
+    if case.data_sets:
+        inputs, outputs = case.data_sets[0]
+    else:
+        inputs = [read("input", *entry) for entry in enumerate(model.graph.input)]
+        outputs = [read("output", *entry) for entry in enumerate(model.graph.output)]
+    inputs, outputs = (
+        [to_value(v) if isinstance(v, Message) else v for v in values]
+        for values in (inputs, outputs)
+    )
+    return model, {info.name: v for info, v in zip(model.graph.input, inputs, strict=True)}, outputs

@@ -13,6 +13,8 @@ from modelkit.engine.registry import kernel
 from modelkit.protos.arrays import round_floats
 from modelkit.protos.elements import DTYPES, Array, bit_width, element_code, element_name, kind_of
 
+_NATIVE = frozenset(dtype for dtype in DTYPES.values() if dtype.isbuiltin == 1)
+
 
 @kernel("Cast", since=6)
 def cast(x: Array, *, to: int, opset: int, saturate: int = 1, round_mode: str = "up") -> Array:
@@ -23,11 +25,11 @@ def cast(x: Array, *, to: int, opset: int, saturate: int = 1, round_mode: str = 
         raise ValueError(f"there is no cast to {element_name(to)}")
     if x.dtype == object:
         x = _parsed(x, target)
-    elif x.dtype.isbuiltin != 1:  # ml_dtypes has no direct conversion between many of its types.
+    elif x.dtype not in _NATIVE:  # ml_dtypes cannot convert directly between many of its types.
         x = x.astype(np.float32 if kind_of(x.dtype) == "f" else np.int8)
     if to == TensorProto.STRING:
         return np.array(list(map(_spelt, x.ravel().tolist())), dtype=object).reshape(x.shape)
-    if target.isbuiltin == 1:
+    if target in _NATIVE:
         return x.astype(target, copy=False)
     if kind_of(target) != "f":
         return x.astype(np.float32 if x.dtype.kind == "f" else np.int64).astype(target)

@@ -54,11 +54,11 @@ def number_range(start: Array, limit: Array, delta: Array, *, stash_type: int = 
     if step == 0 or not all(map(math.isfinite, (first, last, step))):
         raise ValueError(f"there is no range from {first} to {last} in steps of {step}")
     if start.dtype.kind == "i":
-        count, work = -((first - last) // step), np.dtype(np.int64)
-    else:
-        count, work = math.ceil((last - first) / step), start.dtype
-    if start.dtype in HALVES:
-        work = DTYPES[element_code(stash_type)]
+        work: np.dtype[Any] = np.dtype(np.int64)
+        count = -((first - last) // step)
+    else:  # Rounded as in onnx's shape inference, so that the two agree on the length.
+        work = DTYPES[element_code(stash_type)] if start.dtype in HALVES else start.dtype
+        count = math.ceil(float(work.type(last) - work.type(first)) / step)
     check_size([max(count, 0)], work)
     values = work.type(first) + np.arange(max(count, 0)).astype(work) * work.type(step)
     return values.astype(start.dtype, copy=False)

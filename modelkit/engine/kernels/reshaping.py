@@ -44,7 +44,10 @@ def reshape(x: Array, shape: _Ints, *, allowzero: int = 0) -> Array:
     if 0 in sizes and not allowzero:
         if 0 in sizes[x.ndim :]:
             raise ValueError(f"a 0 in {sizes} copies a dimension that the input does not have")
-        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+        given, sizes = sizes, [size or x.shape[axis] for axis, size in enumerate(sizes)]
+        if 0 in sizes and -1 in sizes:  # Copied sizes cancel out, so an empty batch reshapes too.
+            rest = [size for axis, size in enumerate(x.shape) if given[axis : axis + 1] != [0]]
+            sizes[sizes.index(-1)] = math.prod(rest) // abs(math.prod(filter(None, given)))
     if sizes and min(sizes) < -1:  # NumPy would take any negative size for -1.
         raise ValueError(f"the shape {sizes} has a size below -1")
     return x.reshape(sizes)
