@@ -28,7 +28,8 @@ def bind(
     operator: Operator, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any], int]:
     """The inputs in order (None where omitted), the attributes, and the number of outputs."""
-    inputs, attributes = list(args), {}
+    inputs = list(args)
+    attributes: dict[str, Any] = {}
     formal, rules = operator.inputs, _rules(operator)
     if not keywords and len(args) in rules.plain_counts and _NONE not in map(type, args):
         return inputs, attributes, rules.outputs
@@ -179,7 +180,7 @@ def _implied_outputs(
         if isinstance(split, Handle):
             sizes = getattr(split._fact.type, "shape", None) or [None]
             return sizes[0] if isinstance(sizes[0], int) else None
-        return len(split) if hasattr(split, "__len__") else attributes.get("num_outputs")
+        return attributes.get("num_outputs") if split is None else int(np.size(split))
     if operator.name == "BatchNormalization" and attributes.get("training_mode"):
         return 3
     if operator.name in ("Adagrad", "Adam", "Momentum"):

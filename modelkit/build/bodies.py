@@ -62,6 +62,22 @@ def add_if(draft: Draft, flag: Any, then_branch: Body, else_branch: Body) -> lis
     )
 
 
+def add_if_or_taken(draft: Draft, flag: Any, then_branch: Body, else_branch: Body) -> list[Slot]:
+    """An If or, when its condition is known and the other branch cannot be built, one branch.
+
+    Exporters write such nodes: a Squeeze for when a size is 1, on a tensor where it is not.
+    """
+    condition = as_condition(draft, flag, "the condition of If")
+    try:
+        return draft.journal.attempt(add_if, draft, condition, then_branch, else_branch)
+    except BuildError:
+        known = condition.fact.values
+        if not known or known[0] is None:
+            raise
+    results = draft.trace(then_branch if known[0] else else_branch, [], {})
+    return [as_slot(draft, result) for result in leaves(results)]
+
+
 def add_loop(draft: Draft, trips: Any, flag: Any, state: Sequence[Any], body: Body) -> list[Slot]:
     """`body(trip, condition, *state)` returns the next condition, the next state, then items."""
     count = None if trips is None else _as_count(draft, trips)
@@ -95,9 +111,18 @@ def add_loop(draft: Draft, trips: Any, flag: Any, state: Sequence[Any], body: Bo
 
 
 def add_scan(
-    draft: Draft, operands: Sequence[Any], body: Body, attributes: Mapping[str, Any]
+    draft: Draft,
+    operands: Sequence[Any],
+    body: Body,
+    attributes: Mapping[str, Any],
+    *,
+    must_prove: bool = False,
 ) -> list[Slot]:
-    """`body(*state, *elements)` returns the next state, then items. State keeps its shape."""
+    """`body(*state, *elements)` returns the next state, then items.
+
+    State must keep its shape. That is taken on trust where inference cannot tell, unless
+    `must_prove`.
+    """
     slots = [as_slot(draft, operand) for operand in operands]
     split = len(slots) - attributes["num_scan_inputs"]
     if draft.opset < 9 or not 0 <= split < len(slots):
@@ -113,7 +138,8 @@ def add_scan(
         raise BuildError(f"the body must return {split} state values, then any items to stack")
     _close(block, results, list(map(dtype_of, initial)))
     for position, (type, slot) in enumerate(zip(types, block.outputs, strict=False)):
-        if _widen(position, type, slot.fact.type) != type:
+        may_change = _widen(position, type, slot.fact.type) != type
+        if may_change and (must_prove or merge(type, slot.fact.type) is None):
             raise StateChanges(
                 f"Scan cannot change the shape of its state, from {type} to {slot.fact.type}; "
                 "use mk.scan or a Loop"

@@ -63,7 +63,7 @@ def add_call(
         block = max(blocks, key=lambda block: block.depth, default=draft.root)
     try:
         facts = infer_call(
-            operator, tuple([slot and slot.fact for slot in slots]), encoded, outputs
+            operator, tuple([slot.fact if slot else None for slot in slots]), encoded, outputs
         )
     except Conflict as conflict:
         raise BuildError(f"{conflict}{list_operands(operator, inputs, slots)}") from None
@@ -91,7 +91,7 @@ def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list
             if dtypes is None and is_literal(operand):
                 dtypes = choose_dtypes(operator, inputs)
             try:
-                slots.append(as_slot(draft, operand, dtypes and dtypes[position]))
+                slots.append(as_slot(draft, operand, dtypes[position] if dtypes else None))
             except ModelkitError as error:
                 name = operator.input_at(position).name
                 operands = list_operands(operator, inputs, [])

@@ -143,7 +143,8 @@ def _build_scan(draft: Draft, body: Step, state: Any, elements: Any) -> tuple[An
         after, shape_of_items = _step(body(now, element), state)
         return after, shape_of_items
 
-    slots = add_scan(draft, [*initial, *scanned], flat_body, {"num_scan_inputs": len(scanned)})
+    attributes = {"num_scan_inputs": len(scanned)}
+    slots = add_scan(draft, [*initial, *scanned], flat_body, attributes, must_prove=True)
     return _results(slots, state, shape_of_items)
 
 

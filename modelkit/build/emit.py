@@ -10,7 +10,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from modelkit.build.records import Block, Node, Slot
 from modelkit.protos.functions import FunctionKey, Functions, callee_key
 from modelkit.protos.walk import all_nodes, subgraphs
-from modelkit.transform.rename import rename_captures
+from modelkit.transform.rename import rename_all, rename_captures
 
 
 class Emitter:
@@ -94,8 +94,11 @@ class Emitter:
         proto.input[:], proto.output[:] = inputs, outputs
         self.calls.add(callee_key(proto))
         moved = {name: slot.name for name, slot in node.captures.items() if name != slot.name}
+        displaced = node.block.draft.names.displaced
         for graph in subgraphs(proto):
             self.calls.update(map(callee_key, all_nodes(graph)))
+            if displaced:
+                rename_all(graph, lambda name: displaced.get(name, name), {})
             if moved:
                 rename_captures(graph, moved)
 

@@ -197,5 +197,5 @@ def register(draft: Draft, definition: FunctionProto) -> str:
 
 def _is_object(argument: Any) -> bool:
     """Whether an argument is for Python alone, as `self` and callbacks are."""
-    plain = int | float | complex | str | bytes | list | tuple | dict
+    plain = (int, float, complex, str, bytes, list, tuple, dict)
     return not isinstance(argument, plain) and not hasattr(argument, "__array__")

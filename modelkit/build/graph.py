@@ -40,6 +40,8 @@ class Graph:
     `opset` is the version of the default domain, or a dict that pins other domains too.
     """
 
+    _outputs: list[Output]
+
     def __init__(
         self, name: str, *, opset: int | Mapping[str, int] = DEFAULT_OPSET, doc: str = ""
     ) -> None:
@@ -91,7 +93,7 @@ class Graph:
                     f"the default of input {name!r} is {stored.fact.type}, not {fact.type}"
                 )
         slot = self._draft.add_input(name, fact)
-        slot.info, slot.tensor = declaration(type), stored and stored.tensor
+        slot.info, slot.tensor = declaration(type), stored.tensor if stored else None
         return Value(slot)
 
     def initializer(self, name: str, value: Any) -> Value:
@@ -211,7 +213,7 @@ class Graph:
     def _open(self, draft: Draft, doc: str) -> None:
         draft.owner = self
         self._draft, self._doc = draft, doc
-        self._outputs: list[Output] = []
+        self._outputs = []
         self._editor = Editor(draft)
         self._loaded: Loaded | None = None
         self.op = Operators(draft)

@@ -26,7 +26,7 @@ from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import Size, TensorType, Type, from_proto
-from modelkit.protos.walk import all_nodes, bodies, copy_of, sorted_nodes
+from modelkit.protos.walk import all_nodes, bodies, copy_of, initializers, sorted_nodes
 from modelkit.protos.weights import read
 
 
@@ -58,7 +58,7 @@ def _by_input_name(model: Model, inputs: Sequence[Any], named: Mapping[str, Any]
             fault = "twice" if name in given else f"at all{did_you_mean(name, names)}"
             raise BuildTypeError(f"{takes}, so it cannot be given {printable(name)} {fault}")
     given = {name: value for name, value in (given | dict(named)).items() if value is not None}
-    defaults = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
+    defaults = initializers(graph)
     missing = [name for name in names if name not in given and name not in defaults]
     if missing:
         raise BuildTypeError(f"{takes}, but {printable(', '.join(missing))} is missing")
@@ -86,12 +86,7 @@ class _Inlining:
         for name, operand in given.items():
             self._connect(name, operand)
         self._take_functions()
-        tensors: list[TensorProto | SparseTensorProto] = [
-            *graph.initializer,
-            *graph.sparse_initializer,
-        ]
-        for tensor in tensors:
-            name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
+        for name, tensor in initializers(graph).items():
             if name not in self._slots:
                 self._slots[name] = self._constant(tensor, name)
         declared = {v.name: from_proto(v.type) for v in (*graph.value_info, *graph.output)}

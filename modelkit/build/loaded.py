@@ -22,6 +22,7 @@ from modelkit.protos.walk import (
     captured_names,
     copy_of,
     defined_names,
+    initializers,
     sorted_nodes,
     subgraphs,
 )
@@ -94,8 +95,7 @@ class Loaded:
         for value in graph.input:
             self.slots[value.name] = draft.add_input(value.name, self._fact(value.name))
             self.slots[value.name].info = value
-        named = [(tensor.name, tensor) for tensor in graph.initializer]
-        for name, tensor in (*named, *((s.values.name, s) for s in graph.sparse_initializer)):
+        for name, tensor in initializers(graph).items():
             slot = draft.stored(tensor, self._fact(name))
             if name in self.slots:
                 self.slots[name].tensor, self.slots[name].rank = tensor, slot.rank

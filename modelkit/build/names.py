@@ -12,6 +12,8 @@ class Names:
         self.prefix = ""
         self.slots: dict[str, Slot | None] = {}
         """None marks a name that is used inside a subgraph proto. Entries may be stale."""
+        self.displaced: dict[str, str] = {}
+        """New names for those inside subgraph protos that a user has since chosen."""
         self._journal = journal
         self._counts: dict[str, int] = {}
 
@@ -43,22 +45,20 @@ class Names:
             raise BuildValueError("a name cannot be empty")
         holder = self.find(name)
         if holder is not None and holder is not slot and not holder.is_generated:
-            user = f"{'a value' if holder.node else 'an input or initializer'} of type "
-            user += str(holder.fact.type)
-        elif name in self.slots and self.slots[name] is None:
-            user = "a value inside a subgraph"
-        else:
-            return
-        raise BuildValueError(
-            f"the name '{printable(name)}' is already used by {user}; choose another name"
-        )
+            role = "a value" if holder.node else "an input or initializer"
+            raise BuildValueError(
+                f"the name '{printable(name)}' is already used by {role} of type "
+                f"{holder.fact.type}; choose another name"
+            )
 
     def assign(self, slot: Slot, name: str) -> None:
-        """Give a slot the name that a user chose. A generated name makes way for it."""
+        """Give a slot the name that a user chose. A generated or a subgraph's name makes way."""
         self.require_free(name, slot)
         holder = self.find(name)
         if holder is not None and holder is not slot:
             self.move_aside(holder)
+        elif self.slots.get(name, slot) is None:
+            self.displaced[name] = self.reserve(name)
         slot.name, slot.is_generated = name, False
         if self.slots.get(name) is not slot:
             self._journal.put(self.slots, name, slot)

@@ -13,13 +13,14 @@ from modelkit.build.arguments import bind
 from modelkit.build.calls import add_call, as_slot, input_slots
 from modelkit.build.domains import Domains
 from modelkit.build.draft import TRACING, Draft
-from modelkit.build.journal import Journal
+from modelkit.build.journal import Journal, users_frames
 from modelkit.build.literals import dtype_beside
 from modelkit.build.records import Handle, Node, Slot
 from modelkit.build.specs import declaration
 from modelkit.build.value import Value
-from modelkit.errors import BuildError, BuildTypeError, BuildValueError
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
 from modelkit.infer.facts import Fact
+from modelkit.infer.shapes import is_complete
 from modelkit.protos import nodes
 from modelkit.protos.calls import schema_attribute
 from modelkit.protos.schemas import (
@@ -111,8 +112,14 @@ def find_draft(operands: Iterable[Any]) -> Draft | None:
 def _add_standard(
     draft: Draft, domain: str, name: str, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> list[Slot]:
-    operator = draft.domains.operator(domain, name, keywords)
-    inputs, attributes, outputs = bind(operator, args, keywords)
+    try:
+        operator = draft.domains.operator(domain, name, keywords)
+        inputs, attributes, outputs = bind(operator, args, keywords)
+    except BuildError as error:
+        operands = (x for x in (*args, *keywords.values()) if isinstance(x, Value))
+        raise type(error)(
+            str(error) + "".join(f"\n  on {x._described}" for x in operands)
+        ) from None
     if attributes and any(map(_is_body, attributes.values())):
         return _add_traced(draft, operator, inputs, attributes)
     if attributes and any(
@@ -131,7 +138,7 @@ def _add_traced(
 ) -> list[Slot]:
     match operator.name:
         case "If":
-            return bodies.add_if(
+            return bodies.add_if_or_taken(
                 draft, inputs[0], attributes["then_branch"], attributes["else_branch"]
             )
         case "Loop":
@@ -192,7 +199,7 @@ def _add_custom(
     infos = [declaration(spec) for spec in specs]
     slots = draft.add_node(node, [Fact(from_proto(info.type)) for info in infos] or facts)
     for slot, info in zip(slots, infos, strict=False):
-        slot.info = info
+        slot.info = info if is_complete(slot.fact.type) else None
     return slots
 
 
@@ -205,19 +212,27 @@ def _one_or_tuple(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def _function(domain: str, name: str, *, is_chained: bool) -> Callable[..., Any]:
+    def operator(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        try:
+            if is_chained:
+                return call(None, domain, name, (self, *args), keywords)
+            return call(self._draft, domain, name, args, keywords)
+        except ModelkitError as error:
+            error.__traceback__ = users_frames(error.__traceback__)
+            raise
+
+    operator.__name__ = operator.__qualname__ = name
+    return operator
+
+
 def _install() -> None:
-    def function(domain: str, name: str) -> Callable[..., Any]:
-        return lambda self, /, *args, **keywords: call(self._draft, domain, name, args, keywords)
-
-    def method(name: str) -> Callable[..., Any]:
-        return lambda *args, **keywords: call(None, "", name, args, keywords)
-
     namespaces = {cls._domain: cls for cls in surface.Namespace.__subclasses__()}
     for domain, name in operator_history():
         if domain in namespaces:
-            setattr(namespaces[domain], name, function(domain, name))
+            setattr(namespaces[domain], name, _function(domain, name, is_chained=False))
         if not domain:
-            setattr(surface.Chained, name, method(name))
+            setattr(surface.Chained, name, _function(domain, name, is_chained=True))
 
 
 _install()

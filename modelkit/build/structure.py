@@ -46,6 +46,6 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
 def _is_group(tree: Any) -> bool:
     """A tuple is a group. A list is one unless it holds only numbers, and so spells a tensor."""
     if isinstance(tree, list):
-        parts = Handle | np.ndarray | Type | dict
+        parts = (Handle, np.ndarray, Type, dict)
         return not tree or any(isinstance(item, parts) or _is_group(item) for item in tree)
     return isinstance(tree, tuple)

@@ -22,14 +22,17 @@ def node(
     doc: str = "",
     **attributes: Any,
 ) -> NodeProto:
-    """Make a `NodeProto`. Inputs and outputs are names or named protos; None omits one."""
+    """Make a `NodeProto`. Inputs and outputs are names or named protos; None omits one.
+
+    An attribute given as a proto keeps its own name, so it can be one such as `domain`.
+    """
     proto = helper.make_node(
         op_type, _names(inputs), _names(outputs), name or None, doc or None, domain or None
     )
     for key, value in attributes.items():
         if isinstance(value, AttributeProto):
             proto.attribute.append(value)
-            proto.attribute[-1].name = key
+            proto.attribute[-1].name = value.name or key
         elif value is not None:
             proto.attribute.append(attribute(key, value))
     return proto

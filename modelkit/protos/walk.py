@@ -7,7 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from google.protobuf.message import Message
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 from modelkit.errors import CheckError
 from modelkit.protos.nodes import describe_node
@@ -71,6 +79,12 @@ def all_tensors(root: ModelProto | Body) -> Iterator[TensorProto]:
         for item in sparse:
             yield item.values
             yield item.indices
+
+
+def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    """A graph's dense and then its sparse initializers, by name."""
+    dense: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in graph.initializer}
+    return dense | {sparse.values.name: sparse for sparse in graph.sparse_initializer}
 
 
 def given_names(body: Body) -> list[str]:

@@ -1,0 +1,111 @@
+"""Python expressions for a model's types, tensors and attribute values.
+
+Every name and string from the model goes through `quoted`, so it is always data and never code.
+"""
+
+from __future__ import annotations
+
+import base64
+import math
+from typing import Any
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto
+
+from modelkit.protos.elements import DTYPES, Array
+from modelkit.protos.tensors import from_array
+from modelkit.protos.types import (
+    SCALAR_TYPES,
+    MapType,
+    OptionalType,
+    SequenceType,
+    SparseType,
+    TensorType,
+    Type,
+)
+from modelkit.protos.weights import Weights, read
+
+MAX_LISTED = 64
+"""Tensors of more elements than this are not written out number by number."""
+
+_ELEMENTS = {type.element: f"mk.{name}" for name, type in SCALAR_TYPES.items()}
+
+
+def quoted(text: str | bytes) -> str:
+    spelt = ascii(text)
+    has_no_quotes = spelt[0] == "'" and "'" not in spelt[1:-1] and '"' not in spelt
+    return f'"{spelt[1:-1]}"' if has_no_quotes else spelt
+
+
+def element_source(code: int) -> str:
+    return _ELEMENTS.get(code, str(code))
+
+
+def type_source(type: Type) -> str:
+    match type:
+        case TensorType(element, shape) if element in _ELEMENTS:
+            if shape is None:
+                return f"{_ELEMENTS[element]}[...]"
+            return _ELEMENTS[element] + (plain_source(list(shape)) if shape else "")
+        case SequenceType(item):
+            return f"mk.sequence_of({type_source(item)})"
+        case OptionalType(item):
+            return f"mk.optional_of({type_source(item)})"
+        case SparseType(dense):
+            return f"mk.sparse_of({type_source(dense)})"
+        case MapType(key, item):
+            return f"mk.map_of({element_source(key)}, {type_source(item)})"
+    if not type.proto.ByteSize():
+        return "onnx.TypeProto()"
+    return f"onnx.TypeProto.FromString({type.proto.SerializeToString()!r})"
+
+
+def plain_source(value: Any, is_float32: bool = False) -> str:
+    """Numbers, strings and None, and lists and dicts of them."""
+    if isinstance(value, list):
+        return f"[{', '.join(plain_source(item, is_float32) for item in value)}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{quoted(k)}: {plain_source(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, str | bytes):
+        return quoted(value)
+    if isinstance(value, complex):
+        return f"complex({plain_source(value.real)}, {plain_source(value.imag)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value).replace("inf", "np.inf").replace("nan", "np.nan")
+    if isinstance(value, float) and is_float32:
+        short = float(str(np.float32(value)))
+        return repr(short if np.float32(short) == value else value)
+    return repr(value)
+
+
+class TensorWriter:
+    """Writes small tensors out, and collects large ones for a file if there is to be one."""
+
+    def __init__(self, weights: Weights, has_file: bool) -> None:
+        self.filed: dict[str, Array] = {}
+        self._weights, self._has_file = weights, has_file
+
+    def source(self, tensor: TensorProto | SparseTensorProto) -> str:
+        if isinstance(tensor, SparseTensorProto):
+            values, indices = self.source(tensor.values), self.source(tensor.indices)
+            return f"mk.sparse_tensor({values}, {indices}, {list(tensor.dims)})"
+        array = read(tensor, self._weights)
+        element = _ELEMENTS[tensor.data_type]
+        if array.dtype == object or (array.size <= MAX_LISTED and _survives_listing(array)):
+            listed = plain_source(array.tolist() if array.size else [], array.dtype == np.float32)
+            reshape = f".reshape({list(array.shape)})" if not array.size else ""
+            return f"np.array({listed}, {element}){reshape}"
+        if self._has_file:
+            key = f"w{len(self.filed)}"
+            is_native = DTYPES[tensor.data_type].isbuiltin == 1
+            self.filed[key] = array if is_native else array.view(f"u{array.itemsize}")
+            return f'weights["{key}"]' + ("" if is_native else f".view({element}.dtype)")
+        data = base64.b64encode(from_array(array).raw_data).decode()
+        return f'mk.to_value(mk.tensor(b64decode("{data}"), {element}, shape={list(array.shape)}))'
+
+
+def _survives_listing(array: Array) -> bool:
+    """False where a NaN has a sign or payload that `np.nan` lacks."""
+    with np.errstate(invalid="ignore"):
+        plain = np.where(array != array, np.array(np.nan).astype(array.dtype), array)
+    return bool(plain.tobytes() == array.tobytes())

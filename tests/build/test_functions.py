@@ -1,0 +1,127 @@
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+import modelkit as mk
+from modelkit import op
+from tests.support.building import op_types, refused, run_both
+from tests.support.engine import floats, sample
+
+
+@mk.function(domain="my")
+def Act(x, *, slope: float = 0.1):
+    return x.LeakyRelu(alpha=slope) + slope
+
+
+@mk.function(domain="my")
+def Twice(x, y=None, *, slope: float, axes=(0,)):
+    result = Act(Act(x, slope=slope))
+    return result if y is None else result * y, result.ReduceSum(axes=axes)
+
+
+@mk.function
+def Flat(x, *, scale=1):
+    return x.reshape(x.shape[0], -1)[:, -1] * (scale + 1) * 0.5
+
+
+def names(model):
+    return [function.name for function in model.proto.functions]
+
+
+def test_one_definition_serves_many_calls():
+    def program(x):
+        return Act(x), Act(x, slope=2), *Twice(x, slope=0.5), *Twice(x, slope=0.25, axes=[1])
+
+    model, data = mk.trace(program, mk.float32["N", 2], opset=18), sample((3, 2))
+    assert (names(model), model.opsets, model.ir_version) == (
+        ["Act", "Twice"],
+        {"": 18, "my": 1},
+        9,
+    )
+    assert mk.to_value(model.proto.functions[0].attribute_proto[0]) == np.float32(0.1)
+    onnx.checker.check_model(model.proto, full_check=True)
+    for ours, eager in zip(run_both(model, x=data), program(data), strict=True):
+        np.testing.assert_allclose(ours, eager, rtol=1e-5)
+
+
+def test_other_types_ranks_and_derived_attributes_get_their_own_definitions():
+    def program(a, b):
+        return Flat(a), Flat(b), Flat(a, scale=3), Flat(a + 1), Twice(a, 2.0, slope=1)[0]
+
+    a, b = sample((2, 3)), sample((2, 2, 2), np.float64)
+    model = mk.trace(program, a, b)
+    assert names(model) == ["Flat", "Flat_1", "Flat_2", "Act", "Twice"]
+    for ours, eager in zip(run_both(model, a=a, b=b), program(a, b), strict=True):
+        assert ours.dtype == eager.dtype
+        np.testing.assert_allclose(ours, eager, rtol=1e-5)
+
+
+def test_control_flow_and_weights_inside_a_function():
+    weights = sample((20, 20))
+
+    @mk.function
+    def Power(x, *, slope: float = 0.5):
+        return mk.loop(
+            lambda i, s: ((s @ weights).LeakyRelu(alpha=slope).Tanh(), None), x, trips=2
+        )[0]
+
+    model = mk.trace(lambda x: Power(Power(x, slope=0.1)), mk.float32[1, 20])
+    assert names(model) == ["Power"]
+    data = sample((1, 20)) / 100
+    expected = Power(Power(data, slope=0.1))
+    np.testing.assert_allclose(model.run({"x": data})["output"], expected, atol=1e-5)
+
+
+def test_mistakes_with_functions():
+    x = mk.Graph("g").input("x", mk.float32[2])
+
+    @mk.function
+    def Endless(a):
+        return Endless(a)
+
+    with refused("pass it to the function as an argument"):
+        mk.function(lambda a: a + x)(x)
+    with refused("recursive"):
+        Endless(x)
+    with refused("slop"):
+        Act(x, slop=1)
+    with refused("slope is keyword-only"):
+        Act(x, slope=x)
+    assert not x.graph.output("y", -x).build().proto.functions
+
+
+def test_ordinary_python_works_while_tracing():
+    class Result(NamedTuple):
+        hidden: object
+        total: object
+
+    class Net:
+        def __init__(self):
+            self.layers = [sample((2, 2), seed=seed) for seed in range(3)]
+
+        def __call__(self, tokens, scale=2):
+            assert not hasattr(tokens, "nonsense")
+            assert not hasattr(tokens, "Nonsense")
+            for weights in self.layers:
+                hidden = tokens = op.Tanh(tokens @ weights)
+            del tokens
+            return Result(hidden, hidden.sum() * scale)
+
+    data = sample((3, 2))
+    model = mk.trace(Net(), data)
+    assert (model.inputs, list(model.outputs)) == (
+        {"tokens": mk.float32[3, 2]},
+        ["hidden", "total"],
+    )
+    np.testing.assert_allclose(run_both(model, tokens=data)[1], Net()(data).total, rtol=1e-5)
+
+
+def test_names_of_traced_inputs_and_outputs():
+    model = mk.trace(lambda *xs: ((xs[0] + xs[1]).named("sum"), xs[0]), "float[2]", floats(1, 2))
+    assert (list(model.inputs), list(model.outputs)) == (["xs_0", "xs_1"], ["sum", "output_1"])
+    assert op_types(mk.trace(lambda x: {"y": -x}, mk.float32)) == ["Neg"]
+    with refused("one type for each"):
+        mk.trace(lambda a, b: a, mk.float32)
+    with refused("returned no value"):
+        mk.trace(lambda a: None, mk.float32)

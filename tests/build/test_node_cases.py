@@ -1,0 +1,62 @@
+"""The builder reaches every operator: onnx's node cases, opened and rebuilt."""
+
+import onnx
+
+import modelkit as mk
+from modelkit.infer.shapes import merge
+from modelkit.protos.types import UNKNOWN, from_proto
+from tests.support.published_cases import each_case
+
+NAMESPACES = {
+    "ai.onnx.ml": "ml",
+    "ai.onnx.preview": "preview",
+    "ai.onnx.preview.training": "training",
+}
+
+
+def rebuild(model):
+    """The values of a model's outputs, made again through `op.*` with nothing declared."""
+    g = mk.Graph("again", opset={entry.domain: entry.version for entry in model.opset_import})
+    values = {"": None} | {v.name: g.input(v.name, v.type) for v in model.graph.input}
+    values |= {t.name: g.initializer(t.name, t) for t in model.graph.initializer}
+    for node in model.graph.node:
+        operators = getattr(g.op, NAMESPACES[node.domain]) if node.domain in NAMESPACES else g.op
+        results = getattr(operators, node.op_type)(
+            *(values[name] for name in node.input),
+            outputs=len(node.output),
+            **{a.name: onnx.helper.get_attribute_value(a) for a in node.attribute},
+        )
+        results = results if isinstance(results, tuple) else [results]
+        values |= {n: v.named(n) for n, v in zip(node.output, results, strict=True) if n}
+    return g, [values[value.name] for value in model.graph.output]
+
+
+def failures(check):
+    found = {}
+    for name, model, feeds in each_case():
+        try:
+            check(model, feeds)
+        except Exception as error:
+            found[name] = repr(error)[:300]
+    return found
+
+
+def test_every_case_is_rebuilt_with_the_right_output_types():
+    def check(model, _):
+        g, outputs = rebuild(model)
+        for value, declared in zip(outputs, model.graph.output, strict=True):
+            assert value.type is not UNKNOWN
+            assert merge(value.type, from_proto(declared.type)), (value.type, declared.type)
+            g.output(declared.name, value)
+        assert list(g.build().outputs) == [value.name for value in model.graph.output]
+
+    assert failures(check) == {}
+
+
+def test_every_case_is_kept_exactly_by_from_model():
+    def check(model, _):
+        built = mk.Graph.from_model(model).build()
+        assert mk.diff(model, built) == []
+        assert built.proto.SerializeToString() == model.SerializeToString()
+
+    assert failures(check) == {}

@@ -1,0 +1,106 @@
+import ast
+import runpy
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import modelkit as mk
+from tests.build.test_control import PROGRAMS
+from tests.build.test_editing import FEEDS, NET
+from tests.build.test_functions import Twice
+from tests.build.test_node_cases import failures
+from tests.support.engine import assert_same, floats, sample
+
+
+def rebuilt(source):
+    namespace = {}
+    exec(source, namespace)
+    return namespace["build"]()
+
+
+def assert_same_results(a, b, feeds):
+    assert (a.inputs, list(a.outputs), a.metadata) == (b.inputs, list(b.outputs), b.metadata)
+    assert_same(list(b.run(feeds).values()), list(a.run(feeds).values()), rtol=0, atol=0)
+
+
+def test_every_node_case():
+    def check(proto, feeds):
+        model = mk.Model(proto)
+        again = rebuilt(mk.to_python(model))
+        if {"Bernoulli", "RandomUniformLike"} & {node.op_type for node in proto.graph.node}:
+            assert again.outputs == model.outputs
+        else:
+            assert_same_results(model, again, feeds)
+
+    assert failures(check) == {}
+
+
+def test_the_source_reads_as_a_person_would_write_it():
+    model = mk.trace(lambda x: (x * 0.1).Softmax(axis=0), mk.float32["N", 2], name="tiny")
+    assert mk.to_python(model).splitlines()[6:] == [
+        "def build():",
+        '    g = mk.Graph("tiny", opset=21)',
+        '    x = g.input("x", mk.float32["N", 2])',
+        '    const_0 = g.initializer("const_0", np.array(0.1, mk.float32))',
+        "",
+        "    mul_0 = op.Mul(x, const_0)",
+        "    output = op.Softmax(mul_0, axis=0)",
+        "",
+        '    g.output("output", output, mk.float32["N", 2])',
+        "    return g.build()",
+    ]
+
+
+@pytest.mark.parametrize("program", [*PROGRAMS, lambda x: Twice(x, x, slope=0.5, axes=[1])])
+def test_subgraphs_and_functions(program):
+    model = mk.trace(program, mk.float32["N", 2])
+    again = rebuilt(mk.to_python(model))
+    assert len(again.proto.functions) == len(model.proto.functions)
+    assert_same_results(model, again, {"x": sample((3, 2))})
+
+
+def test_defaults_and_metadata():
+    assert_same_results(mk.parse(NET), rebuilt(mk.to_python(mk.parse(NET))), FEEDS)
+
+
+def test_large_weights_go_to_a_file_beside_the_source(tmp_path):
+    weights = sample((40, 40))
+    low = weights.astype(mk.bfloat16.dtype)
+    model = mk.trace(lambda x: (x @ weights).astype(low.dtype) @ low, mk.float32[1, 40])
+    source = mk.to_python(model, weights=tmp_path / "w.npz")
+    (tmp_path / "net.py").write_text(source)
+    assert len(source) < 1000
+    for again in (runpy.run_path(tmp_path / "net.py")["build"](), rebuilt(mk.to_python(model))):
+        assert_same_results(model, again, {"x": sample((1, 40))})
+
+
+@pytest.mark.parametrize(
+    "name", ['"); print("code', "'''\nprint(1)\n", "lambda", "g", "é\\", "types"]
+)
+def test_names_and_strings_stay_data(name):
+    node = mk.node(name, [name], ["y"], domain=name, a=mk.attribute(name, name))
+    infos = [[mk.value_info(value, mk.float32[name])] for value in (name, "y")]
+    graph = helper.make_graph([node], name, *infos, doc_string=name)
+    proto = helper.make_model(graph, opset_imports=[helper.make_opsetid(name, 3)], doc_string=name)
+    source = mk.to_python(proto)
+    assert "print" not in {n.id for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Name)}
+    assert rebuilt(source).proto.graph == graph
+
+
+def test_odd_floats_keep_their_bits():
+    values = np.array([0x7FC12345, 0xFFC00000, 0x80000000, 0x7F800000, 1], np.uint32).view(
+        np.float32
+    )
+    model = mk.trace(lambda x: (x.graph.constant(values), x.graph.constant(values[2:])), floats(1))
+    results = rebuilt(mk.to_python(model)).run({"x": floats(1)}).values()
+    assert [result.tobytes() for result in results] == [values.tobytes(), values[2:].tobytes()]
+
+
+@pytest.mark.download
+def test_minilm(minilm_path, tmp_path):
+    model = mk.load(minilm_path)
+    (tmp_path / "minilm.py").write_text(mk.to_python(model, weights=tmp_path / "minilm.npz"))
+    ids = np.array([[101, 7592, 2088, 102]])
+    feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    assert_same_results(model, runpy.run_path(tmp_path / "minilm.py")["build"](), feeds)

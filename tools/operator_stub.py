@@ -1,0 +1,85 @@
+"""Write modelkit/build/surface.pyi from the installed onnx: `python tools/operator_stub.py`."""
+
+import re
+from pathlib import Path
+
+import onnx
+from onnx import AttributeProto as A
+
+from modelkit.build import surface
+from modelkit.protos.schemas import Operator, operator_history, versions_of
+
+PATH = Path(surface.__file__).with_suffix(".pyi")
+
+HEADER = f"""\
+# Generated from onnx {onnx.__version__} by tools/operator_stub.py. Do not edit.
+# ruff: noqa: E501
+# fmt: off
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, overload
+
+from modelkit.build.value import Value
+
+_In: TypeAlias = Any
+_Ints: TypeAlias = Sequence[Any] | int | Value
+_Floats: TypeAlias = Sequence[float] | Any
+_Strings: TypeAlias = Sequence[str] | Any
+_Values: TypeAlias = tuple[Value, ...]
+"""
+
+ANNOTATIONS = {A.INT: "int", A.FLOAT: "float", A.STRING: "str"}
+ANNOTATIONS |= {A.INTS: "_Ints", A.FLOATS: "_Floats", A.STRINGS: "_Strings"}
+ELEMENT_TYPES = re.compile(r"to|.*dtype|.*datatype|stash_type|.*precision")
+# Their number of outputs follows from their other arguments.
+COUNTED = {"If", "Loop", "Scan", "SequenceMap", "BatchNormalization", "Gradient"}
+
+
+def parameters(versions: list[Operator]) -> list[str]:
+    """The newest version's inputs, then every keyword that any version takes."""
+    newest = versions[-1]
+    positional = [
+        f"*{p.name}: _In" if p.variadic else f"{p.name}: _In" + " = ..." * (i > 0 or p.optional)
+        for i, p in enumerate(newest.inputs)
+    ]
+    keywords = {p.name: "_In" for old in versions for p in old.inputs if not p.variadic}
+    for version in versions:
+        for name, spec in version.attributes.items():
+            is_element = ELEMENT_TYPES.fullmatch(name)
+            keywords[name] = "Any" if is_element else ANNOTATIONS.get(spec.kind, "Any")
+    for name in ("consumed_inputs", *(p.name for p in newest.inputs)):
+        keywords.pop(name, None)
+    star = [] if newest.inputs and newest.inputs[-1].variadic else ["*"]
+    return [*positional, *star, *(f"{k}: {v} = ..." for k, v in sorted(keywords.items()))]
+
+
+def signatures(versions: list[Operator]) -> list[str]:
+    newest = versions[-1]
+    start = f"def _{newest.name}({', '.join(parameters(versions))}, outputs: "
+    if newest.name in COUNTED:
+        return [f"{start}int = ...) -> Any: ..."]
+    if newest.min_outputs > 1 or newest.outputs[-1].variadic:
+        return [f"{start}int = ...) -> _Values: ..."]
+    single = f"{start}Literal[1] = ...) -> Value: ..."
+    if max(version.max_outputs for version in versions) == 1:
+        return [single]
+    counts = ", ".join(map(str, range(2, newest.max_outputs + 1)))
+    return ["@overload", single, "@overload", f"{start}Literal[{counts}]) -> _Values: ..."]
+
+
+def stub() -> str:
+    operators = {key: versions_of(*key) for key in sorted(operator_history())}
+    lines = [HEADER, *(line for versions in operators.values() for line in signatures(versions))]
+    lines += ["", "class Chained:"]
+    lines += [
+        f"    {name} = _{name}" for (d, name), v in operators.items() if not d and v[-1].inputs
+    ]
+    lines += ["", "class Namespace:", "    _domain: str", "    _draft: Any"]
+    lines += ["    def __init__(self, draft: Any) -> None: ..."]
+    for cls in surface.Namespace.__subclasses__():
+        lines += ["", f"class {cls.__name__}(Namespace):"]
+        lines += [f"    {n} = staticmethod(_{n})" for d, n in operators if d == cls._domain]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PATH.write_text(stub(), encoding="utf-8")
