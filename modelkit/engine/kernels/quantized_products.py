@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,6 @@ from modelkit.protos.elements import Array, kind_of
 _EXACT_WEIGHT = 2**24 // 255
 """While the magnitudes of some weights sum to no more, their product with any bytes is exact."""
 
-_EXACT_TERMS = _EXACT_WEIGHT // 255
-"""This many weights always keep to that sum."""
-
 
 class _Columns:
     """The right operand of a product, less its zero point."""
@@ -34,21 +32,34 @@ class _Columns:
     def __init__(self, b: Array, zero_point: Array | None) -> None:
         self.values = _centred(b, zero_point, "b_zero_point")
         self.is_integer = kind_of(b.dtype) != "f"
-        axis = -2 if b.ndim > 1 else 0
-        self.fits = (
-            not b.ndim
-            or b.shape[axis] <= _EXACT_TERMS
-            or np.abs(self.values).sum(axis).max(initial=0) <= _EXACT_WEIGHT
-        )
+        self.pieces = _exact_pieces(self.values) if self.is_integer and b.ndim else 1
 
     def multiply(self, a: Array, zero_point: Array | None) -> Any:
         """The product with `a`: int32, wrapping on overflow, or float64 for float8 operands."""
         rows, columns = _centred(a, _per_row(zero_point), "a_zero_point"), self.values
         if not self.is_integer or kind_of(a.dtype) == "f":
             return matmul(rows.astype(np.float64), columns.astype(np.float64))
-        if self.fits:
+        # Operands that do not go together are left whole, for `matmul` to explain.
+        if self.pieces == 1 or rows.shape[-1:] != (columns.shape[_inner_axis(columns)],):
             return matmul(rows, columns).astype(np.int32)
-        return _as_int32(matmul(rows.astype(np.float64), columns.astype(np.float64)))
+        left = np.array_split(rows, self.pieces, -1)
+        right = np.array_split(columns, self.pieces, _inner_axis(columns))
+        return reduce(np.add, (part.astype(np.int32) for part in map(matmul, left, right)))
+
+
+def _exact_pieces(columns: Array) -> int:
+    """Into how many pieces the inner dimension must be cut, for each product to be exact."""
+    sizes, axis, count = np.abs(columns), _inner_axis(columns), 1
+    while any(
+        piece.sum(axis).max(initial=0) > _EXACT_WEIGHT
+        for piece in np.array_split(sizes, count, axis)
+    ):
+        count *= 2
+    return count
+
+
+def _inner_axis(columns: Array) -> int:
+    return max(columns.ndim - 2, 0)
 
 
 @kernel_factory("MatMulInteger", since=10, fresh=True)
@@ -92,7 +103,8 @@ class _Filters:
     def convolve(self, x: Array, zero_point: Array | None, attributes: dict[str, Any]) -> Array:
         centred = _centred(x, _scalar(zero_point, "x_zero_point"), "x_zero_point")
         y = convolve(centred.astype(self.values.dtype, copy=False), self.values, **attributes)
-        return y.astype(np.int32) if y.dtype == np.float32 else _as_int32(y)
+        # A float beyond int32 would not wrap.
+        return (y if y.dtype == np.float32 else y.astype(np.int64)).astype(np.int32)
 
 
 @kernel_factory("ConvInteger", since=10, fresh=True)
@@ -164,11 +176,6 @@ def _centred(x: Array, zero_point: Array | None, name: str) -> Array:
     if zero_point is not None and zero_point.any():
         values -= _fitted(zero_point, x.shape, name).astype(np.float32)
     return values
-
-
-def _as_int32(sums: Array) -> Array:
-    """Through int64, since a float beyond int32 does not wrap."""
-    return sums.astype(np.int64).astype(np.int32)
 
 
 def _fitted(parameter: Array, shape: tuple[int, ...], name: str) -> Array:

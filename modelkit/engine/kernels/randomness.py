@@ -50,7 +50,7 @@ def random_uniform_like(
 
 @kernel("Bernoulli", since=15)
 def bernoulli(p: Array, *, dtype: int | None, seed: float | None) -> Any:
-    """Some function bodies have the comparison backwards, and give 1 with probability 1 - p."""
+    """The function body has the comparison backwards, and gives 1 with probability 1 - p."""
     draws = _generator(seed).random(p.shape) < p.astype(np.float64)
     return draws.astype(DTYPES[element_code(dtype or p.dtype)])
 

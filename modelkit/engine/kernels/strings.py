@@ -108,12 +108,15 @@ def prepare_tokenizer(
         tokens = [text[a:b] for a, b in token.spans(text, mincharnum)] if token else [text]
         for gap in gaps:
             tokens = [part for t in tokens for part in _between(gap, t) if len(part) >= mincharnum]
-        return ["\x02", *tokens, "\x03"] if mark else tokens
+        return tokens
 
     def tokenize(x: Array) -> Array:
         if x.dtype != object or x.ndim not in (1, 2):
             raise ValueError("the input must be strings, of rank 1 or 2")
-        return _padded(list(map(tokens_of, x.flat)), x.shape, pad_value) if x.size else x
+        lists = list(map(tokens_of, x.flat))
+        if mark and any(lists):
+            lists = [["\x02", *tokens, "\x03"] for tokens in lists]
+        return _padded(lists, x.shape, pad_value) if x.size else x
 
     return tokenize
 
