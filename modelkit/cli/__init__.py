@@ -7,13 +7,20 @@ from typing import Annotated
 
 import typer
 
-from modelkit.cli import check, print_, run
+from modelkit.cli import check, convert, diff, draw, extract, info, print_, run, to_python, verify
 from modelkit.cli.terminal import guarded, prepare_streams, say
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "check": check.check,
     "print": print_.print_,
     "run": run.run,
+    "verify": verify.verify,
+    "convert": convert.convert,
+    "extract": extract.extract,
+    "diff": diff.diff,
+    "info": info.info,
+    "draw": draw.draw,
+    "to-python": to_python.to_python,
 }
 
 app = typer.Typer(

@@ -15,6 +15,10 @@ ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model, or - for sta
 Destination = Annotated[
     str, Option("--output", "-o", metavar="FILE", help="Where to write; - is standard output.")
 ]
+Target = Annotated[
+    str | None, Argument(metavar="OUTPUT", help="The same as --output.", show_default=False)
+]
+Binary = Annotated[bool, Option("--binary", help="Write .onnx to standard output, not text.")]
 AsJson = Annotated[bool, Option("--json", help="Write JSON, for scripts.")]
 InputFiles = Annotated[
     list[str] | None,
@@ -40,6 +44,12 @@ Ranges = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, help="The seed for generated inputs.")]
 MaxTrips = Annotated[int, Option(min=0, help="Stop a Loop that goes past this many trips.")]
+
+
+def one_destination(argument: str | None, option: str) -> str:
+    if argument is not None and option != "-":
+        raise UsageError("give the output once, as an argument or with --output")
+    return option if argument is None else argument
 
 
 def parse_dims(entries: Sequence[str] | None) -> dict[str, list[int]]:

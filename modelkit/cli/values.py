@@ -157,7 +157,7 @@ def _decode(
         raise ValueError("it is empty")
     if suffix == ".pb":
         proto = _PROTOS.get(type(types[target()]), TensorProto).FromString(data)
-        own = getattr(proto, "name", None)
+        own = str(getattr(proto, "name", ""))
         return {own if name is None and own in types else target(): to_value(proto)}
     if suffix == ".json":
         value, convert = json.loads(data, object_pairs_hook=_without_repeats), _from_json
@@ -189,12 +189,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _from_numpy(array: Any, type: Type) -> Any:
+def _from_numpy(value: Any, type: Type) -> Any:
     tensor = tensor_in(type)
     dtype = DTYPES.get(tensor.element) if tensor else None
-    if not isinstance(array, np.ndarray) or dtype is None or dtype.isbuiltin == 1:
-        return array
-    return array.view(dtype) if array.dtype == f"V{dtype.itemsize}" else array
+    if not isinstance(value, np.ndarray) or dtype is None or dtype.isbuiltin == 1:
+        return value
+    return value.view(dtype) if value.dtype == f"V{dtype.itemsize}" else value
 
 
 def _from_json(value: Any, type: Type) -> Any:

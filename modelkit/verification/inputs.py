@@ -58,10 +58,10 @@ class InputMaker:
     def __init__(
         self, model: Model, dims: Dims | None = None, ranges: Ranges | None = None, seed: int = 0
     ) -> None:
-        if not isinstance(seed, Integral) or seed < 0:
+        if not isinstance(seed, int | np.integer) or seed < 0:
             raise OptionError(f"the seed is an integer from 0 up, not {seed!r}")
         declared = model.inputs
-        self._seed = seed
+        self._seed = int(seed)
         self._ranges = _checked_ranges(ranges or {}, declared)
         kept = {k: value for k, value in defaults_of(model).items() if k not in self._ranges}
         self.types = {name: type for name, type in declared.items() if name not in kept}

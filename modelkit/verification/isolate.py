@@ -15,7 +15,7 @@ from modelkit.protos.functions import function_key, function_table
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.types import type_of
 from modelkit.protos.versions import required_ir_version
-from modelkit.protos.walk import all_nodes
+from modelkit.protos.walk import all_nodes, bodies
 from modelkit.protos.weights import store, to_bundle
 from modelkit.transform.calls import called_functions
 
@@ -30,6 +30,15 @@ def values_made(event: NodeEvent) -> dict[str, Any]:
     return {name: v for name, v in zip(event.node.output, event.outputs, strict=True) if name}
 
 
+def names_in_use(model: Model) -> set[str]:
+    """The values that anything reads. A node's other outputs cannot be to blame."""
+    names: set[str] = set()
+    for body in bodies(model.bundle.proto):
+        names.update(name for node in body.node for name in node.input)
+        names.update(value if isinstance(value, str) else value.name for value in body.output)
+    return names
+
+
 def node_alone(model: Model, event: NodeEvent) -> Model:
     """A model of the node, to be fed `values_read(event)`. It claims no sizes or output types."""
     graph = _graph(event)
@@ -41,9 +50,12 @@ def node_alone(model: Model, event: NodeEvent) -> Model:
     return _model(model, event, graph, {})
 
 
-def reproducer(model: Model, event: NodeEvent) -> Model:
+def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
     """A model of the node whose inputs have, as defaults, the values that it was given."""
     graph, weights = _graph(event), dict[str, Array]()
+    for position in reversed(range(len(graph.output))):
+        if graph.output[position].name != output:
+            del graph.output[position]
     for position, (name, value) in reversed(list(enumerate(values_read(event).items()))):
         parts: Mapping[str, Any] = {name: value}
         if isinstance(value, list) and value and isinstance(value[0], np.ndarray):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from modelkit.engine.watch import NodeEvent
 from modelkit.errors import RunError, VerificationError, printable
@@ -31,7 +31,8 @@ class Found(Exception):
     """Raised by a watcher to end a run early."""
 
 
-class Mismatch(NamedTuple):
+@dataclass(frozen=True)
+class Mismatch:
     """How two values differ. `index`, `ours` and `theirs` are of the worst element, if any."""
 
     name: str
@@ -73,7 +74,7 @@ class Culprit:
             {name: str(type_of(item)) for name, item in values_read(event).items()},
             cause,
             what if isinstance(what, str) else what.message,
-            reproducer(model, event),
+            reproducer(model, event, value),
             None if isinstance(what, str) else what,
         )
 
@@ -89,7 +90,7 @@ class Culprit:
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("value", "operator", "node", "path", "inputs", "cause", "detail")
-        worst = self.mismatch._asdict() if self.mismatch else {}
+        worst = asdict(self.mismatch) if self.mismatch else {}
         return {key: getattr(self, key) for key in keys} | {
             key: worst.get(key) for key in ("index", "ours", "theirs")
         }
@@ -132,13 +133,16 @@ class Report:
         return self.nonfinite.value if self.nonfinite else None
 
     @property
+    def culprit(self) -> Culprit | None:
+        return self.divergence or self.nonfinite
+
+    @property
     def reproducer(self) -> Model | None:
         """The node at fault as a model, whose input defaults are the values that it was given."""
-        culprit = self.divergence or self.nonfinite
-        return culprit.reproducer if culprit else None
+        return self.culprit.reproducer if self.culprit else None
 
     def note(self, text: str) -> None:
-        if text not in self.notes:
+        if text and text not in self.notes:
             self.notes.append(text)
 
     def failed(self, why: str, kind: type[VerificationError] = VerificationError) -> Exception:
@@ -150,7 +154,7 @@ class Report:
         keys = ("passed", "against", "failure", "trials", "compared", "largest_difference")
         more = ("first_divergence", "first_nonfinite", "random_outputs", "only_when_optimized")
         return {key: getattr(self, key) for key in (*keys, *more, "notes")} | {
-            "mismatches": [mismatch._asdict() for mismatch in self.mismatches],
+            "mismatches": list(map(asdict, self.mismatches)),
             "divergence": self.divergence and self.divergence.to_dict(),
             "nonfinite": self.nonfinite and self.nonfinite.to_dict(),
         }

@@ -1,0 +1,51 @@
+"""`modelkit convert`"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from modelkit.cli import options
+from modelkit.cli.models import STREAM, read_model, write_model
+
+
+def convert(
+    path: options.ModelPath,
+    target: options.Target = None,
+    output: options.Destination = STREAM,
+    opset: Annotated[int | None, Option(metavar="N", help="Move to this opset.")] = None,
+    dim: Annotated[
+        list[str] | None,
+        Option("--dim", metavar="NAME=SIZE", help="Fix a dimension, or give it another name."),
+    ] = None,
+    inline_functions: Annotated[
+        bool, Option("--inline-functions", help="Replace each call by the function's nodes.")
+    ] = False,
+    external_data: Annotated[
+        bool | None,
+        Option(
+            help="Whether weights go in a file beside the model. By default they do near 2 GB.",
+            show_default=False,
+        ),
+    ] = None,
+    binary: options.Binary = False,
+) -> None:
+    """Change a model's format, opset or dimensions.
+
+    The output's suffix picks the format: .onnx, .onnxtxt, .json or .textproto.
+    """
+    destination = options.one_destination(target, output)
+    sizes = options.parse_pairs(dim, _size_or_name, "--dim N=1")
+    model = read_model(path)
+    if inline_functions:
+        model = model.inline_functions()
+    if sizes:
+        model = model.with_dims(sizes)
+    if opset is not None:
+        model = model.with_opset(opset)
+    write_model(model, destination, binary=binary, external_data=external_data)
+
+
+def _size_or_name(text: str) -> int | str:
+    return text if text.isidentifier() else int(text)

@@ -1,0 +1,38 @@
+"""`modelkit extract`"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from modelkit.cli import options
+from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_model
+from modelkit.cli.terminal import UsageError
+from modelkit.model import from_bundle
+from modelkit.protos.weights import to_bundle
+from modelkit.transform.extract import extract as extract_part
+
+
+def extract(
+    path: options.ModelPath,
+    target: options.Target = None,
+    output: options.Destination = STREAM,
+    inputs: Annotated[
+        list[str] | None,
+        Option("--from", metavar="NAME", help="A value to start at. By default, the inputs."),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        Option("--to", metavar="NAME", help="A value to end at. By default, the outputs."),
+    ] = None,
+    binary: options.Binary = False,
+) -> None:
+    """Cut out the part of a model between some of its values."""
+    destination = options.one_destination(target, output)
+    if not inputs and not outputs:
+        raise UsageError("say where to cut, with --from, --to or both")
+    refuse_overwriting(destination, path)
+    proto, weights = read_model(path).bundle
+    part = extract_part(proto, inputs or None, outputs or None)
+    write_model(from_bundle(to_bundle(part, weights)), destination, binary=binary)

@@ -1,0 +1,47 @@
+"""`mk.draw`: a picture of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from modelkit.errors import BuildValueError, did_you_mean
+from modelkit.export.diagram import Diagram
+from modelkit.export.dot import to_dot, to_svg
+from modelkit.export.mermaid import to_mermaid
+from modelkit.model import ModelLike, as_model
+from modelkit.protos.walk import all_nodes
+
+MAX_NODES = 80
+
+_WRITERS: dict[str, Callable[[Diagram], str]] = {
+    "mermaid": to_mermaid,
+    "dot": to_dot,
+    "svg": to_svg,
+}
+
+
+def draw(
+    model: ModelLike,
+    format: str = "mermaid",
+    *,
+    mark: str | Iterable[str] | None = None,
+    max_nodes: int | None = MAX_NODES,
+    depth: int | None = None,
+) -> str:
+    """A picture of a model, as `"mermaid"`, `"dot"` or `"svg"`, which needs graphviz.
+
+    The nodes that make the values in `mark` stand out. A graph of more than `max_nodes` has its
+    scopes folded; `depth` says instead how many levels of scope to open.
+    """
+    if format not in _WRITERS:
+        raise BuildValueError(f"the format is mermaid, dot or svg, not {format!r}")
+    for name, number, least in (("max_nodes", max_nodes, 1), ("depth", depth, 0)):
+        if number is not None and not (isinstance(number, int) and number >= least):
+            raise BuildValueError(f"{name} is a number from {least} up, not {number!r}")
+    model = as_model(model)
+    marked = {mark} if isinstance(mark, str) else set(mark or ())
+    if marked:
+        made = {name for node in all_nodes(model.bundle.proto) for name in node.output}
+        for name in sorted(marked - made):
+            raise BuildValueError(f"no node makes {name!r}{did_you_mean(name, map(str, made))}")
+    return _WRITERS[format](Diagram(model, marked, max_nodes, depth))

@@ -1,0 +1,192 @@
+"""`mk.verify_trace`: whether tracing a function gives a model that does what the function does."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelkit.build.eager import as_eager
+from modelkit.build.graph import Graph
+from modelkit.build.structure import leaves, outline, refill
+from modelkit.build.tracing import trace
+from modelkit.errors import (
+    BuildError,
+    BuildTypeError,
+    DataDependenceError,
+    VerificationError,
+)
+from modelkit.model import Model
+from modelkit.protos.arrays import as_array
+from modelkit.protos.elements import Array, element_code
+from modelkit.protos.schemas import DEFAULT_OPSET
+from modelkit.protos.types import TensorType, Type, type_of
+from modelkit.verification import state
+from modelkit.verification.compare import Comparer
+from modelkit.verification.outline import constant_difference, structural_difference
+from modelkit.verification.peers import Function, name_of
+from modelkit.verification.report import CannotRunError, Report
+from modelkit.verification.trials import MAX_TRIPS, describe_feeds
+from modelkit.verification.verify import Verification
+
+
+def verify_trace(
+    fn: Callable[..., Any],
+    args: Any,
+    *,
+    test_args: Iterable[Any] = (),
+    opset: int | Mapping[str, int] = DEFAULT_OPSET,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_trips: int | None = MAX_TRIPS,
+) -> Report:
+    """Trace a function twice, and compare the traces with each other and with calls on data.
+
+    `args` is a tuple of example arrays, and `test_args` a list of more such tuples. A size that
+    varies among them is traced as a symbol. The report's `model` is the trace.
+    """
+    if not callable(fn):
+        raise BuildTypeError(f"verify_trace takes a function, not {type(fn).__name__}")
+    examples = [_as_example(example) for example in (args, *test_args)]
+    # One model can serve examples that differ only in their sizes.
+    groups: dict[object, list[tuple[Any, ...]]] = {}
+    for example in examples:
+        kinds = tuple((array.dtype, array.ndim) for array in leaves(example))
+        groups.setdefault((outline(example), kinds), []).append(example)
+    tracer = _Tracer(fn, opset)
+    jobs = [job for group in groups.values() for job in tracer.models(group)]
+    tracer.refuse_changed_objects()
+
+    total, comparer = tracer.report, Comparer(rtol, atol)
+    total.model = jobs[0][0]
+    for model, group in jobs:
+        peer = Function(tracer.on_data(group[0]))
+        verification = Verification(model, peer, comparer, max_trips, report=total)
+        feeds = [dict(zip(model.inputs, leaves(example), strict=True)) for example in group]
+        try:
+            verification.run(verification.given(feeds))
+        except VerificationError as error:
+            if isinstance(error, CannotRunError) or not total.mismatches:
+                raise
+            total.model = model
+            which = "args" if total.trials == 1 else f"test_args ({describe_feeds(total.inputs)})"
+            raise total.failed(
+                f"The traced model's results differ from those of {tracer.name} on {which}:"
+            ) from None
+    return total
+
+
+class _Tracer:
+    """Traces one function, and keeps track of what that does to the state around it."""
+
+    def __init__(self, function: Callable[..., Any], opset: int | Mapping[str, int]) -> None:
+        self._function, self._opset = function, opset
+        self.name = name_of(function)
+        self.report = Report(f"the function {self.name}")
+        self._object_changes: list[str] = []
+        self._variable_changes: list[str] = []
+
+    def models(self, group: list[tuple[Any, ...]]) -> list[tuple[Model, list[tuple[Any, ...]]]]:
+        """Models for the examples, each with those that it takes."""
+        types = [refill(example, map(type_of, leaves(example))) for example in group]
+        first = self._trace_exactly(types[0])
+        self._refuse_difference(first, self._trace_exactly(types[0]), "two traces")
+        if all(other == types[0] for other in types):
+            return [(first, group)]
+        try:
+            return [(self._trace(_with_symbols(group)), group)]
+        except (BuildError, TypeError, ValueError):  # The function needs its sizes as numbers.
+            models = [first, *map(self._trace_exactly, types[1:])]
+        for model in models[1:]:
+            self._refuse_difference(first, model, "traces with different shapes")
+        return [(model, [example]) for model, example in zip(models, group, strict=True)]
+
+    def on_data(self, example: tuple[Any, ...]) -> Callable[..., Any]:
+        """The function, made to take and give flat lists of arrays as its model does."""
+
+        def call(*arrays: Array) -> Any:
+            draft = Graph(self.name, opset=self._opset)._draft  # It sets the opset of `op` calls.
+            result = draft.trace(self._function, refill(example, map(as_eager, arrays)), {})
+            return tuple(as_array(x) if isinstance(x, list) else x for x in leaves(result))
+
+        call.__name__ = self.name
+        return call
+
+    def refuse_changed_objects(self, effect: str = "") -> None:
+        if self._object_changes:
+            raise self.report.failed(
+                f"Tracing {self.name} changed the state of an object: "
+                f"{_first_few(self._object_changes)}.\n"
+                "A model keeps nothing between runs. Take it as an input and return it as an "
+                f"output.{effect}"
+            )
+        if self._variable_changes:
+            self.report.note(f"while it was traced, {_first_few(self._variable_changes)}")
+
+    def _trace(self, types: Sequence[Any]) -> Model:
+        before = self._snapshots()
+        model = trace(self._function, *types, opset=self._opset)
+        objects, variables = map(state.changes, before, self._snapshots())
+        self._object_changes = self._object_changes or objects
+        self._variable_changes = self._variable_changes or variables
+        return model
+
+    def _trace_exactly(self, types: Sequence[Any]) -> Model:
+        try:
+            return self._trace(types)
+        except DataDependenceError as error:
+            why = f"Python branching on data in {self.name} cannot be traced{_line_of(error)}."
+            raise self.report.failed(f"{why}\n{error}") from error
+
+    def _snapshots(self) -> tuple[state.State, state.State]:
+        roots = state.roots_of(self._function)
+        objects = {name: value for name, value in roots.items() if state.is_object(value)}
+        variables = {name: value for name, value in roots.items() if name not in objects}
+        return state.snapshot(objects), state.snapshot(variables)
+
+    def _refuse_difference(self, a: Model, b: Model, which: str) -> None:
+        if how := structural_difference(a, b):
+            why = f"The graph's structure differs between {which} of {self.name}: {how}."
+        elif how := constant_difference(a, b):
+            why = f"A constant differs between {which} of {self.name}: {how}."
+        else:
+            return
+        self.refuse_changed_objects(f"\n{why}")
+        raise self.report.failed(f"{why}\nA model keeps whatever Python decided in one trace.")
+
+
+def _as_example(args: Any) -> tuple[Any, ...]:
+    is_several = isinstance(args, tuple) or (
+        isinstance(args, list) and any(isinstance(item, np.ndarray | np.generic) for item in args)
+    )
+    example = tuple(args) if is_several else (args,)
+    if any(isinstance(leaf, Type) for leaf in leaves(example)):
+        raise BuildTypeError("verify_trace calls the function on data, so it needs arrays")
+    return tuple(refill(example, map(as_array, leaves(example))))
+
+
+def _with_symbols(group: list[tuple[Any, ...]]) -> Any:
+    """Types for all the examples. Axes whose sizes always agree share a name."""
+    names: dict[tuple[int, ...], str] = {}
+    types = []
+    for arrays in zip(*map(leaves, group), strict=True):
+        shape = tuple(
+            sizes[0] if len(set(sizes)) == 1 else names.setdefault(sizes, f"n{len(names)}")
+            for sizes in zip(*(array.shape for array in arrays), strict=True)
+        )
+        types.append(TensorType(element_code(arrays[0].dtype), shape))
+    return refill(group[0], types)
+
+
+def _first_few(changes: list[str]) -> str:
+    return "; ".join(changes[:3]) + f"; and {len(changes) - 3} more" * (len(changes) > 3)
+
+
+def _line_of(error: Exception) -> str:
+    """The innermost place outside modelkit that an error passed through."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("modelkit", "numpy"):
+            return f" ({frame.f_code.co_filename}, line {line})"
+    return ""
