@@ -16,8 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from modelkit.errors import ModelkitError
-from modelkit.storage.formats import decode, format_of
-from modelkit.storage.load import external_tensors, reference_of
+from modelkit.storage.load import external_tensors, read_proto, reference_of
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -85,7 +84,7 @@ class Replacement:
         if not self._path.exists() or not self._named_for_model(os.listdir(self._path.parent)):
             return set()
         try:
-            model, _ = decode(self._path.read_bytes(), format_of(self._path), "")
+            model, _ = read_proto(self._path)
         except ModelkitError:
             return set()
         locations = (reference_of(tensor)["location"] for tensor in external_tensors(model))

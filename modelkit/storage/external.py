@@ -34,10 +34,9 @@ class Layout:
         self._moved: list[TensorProto] = []
         self.size = 0
         for tensor in _movable_tensors(self._bundle.proto):
-            key = held_key(tensor)
-            array = bundle.weights[key] if key else _unheld_array(tensor)
-            if array is not None:
-                self._move(tensor, array)
+            if _is_worth_moving(tensor):
+                key = held_key(tensor)
+                self._move(tensor, bundle.weights[key] if key else _as_held(tensor))
 
     def bundle(self, location: str) -> Bundle:
         """The rest of the model, which refers to the data file by this name."""
@@ -108,11 +107,13 @@ def _movable_tensors(model: ModelProto) -> Iterator[TensorProto]:
                 yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
 
-def _unheld_array(tensor: TensorProto) -> Array | None:
-    """The data of a large tensor that is inside its proto, in the form of a held one."""
+def _is_worth_moving(tensor: TensorProto) -> bool:
     is_packed = tensor.data_type in DTYPES and tensor.data_type != TensorProto.STRING
-    if not is_packed or data_size(tensor) <= HOLD_ABOVE or tensor.HasField("segment"):
-        return None
+    return is_packed and data_size(tensor) > HOLD_ABOVE and not tensor.HasField("segment")
+
+
+def _as_held(tensor: TensorProto) -> Array:
+    """The data of a tensor that is inside its proto, in the form of a held one."""
     array = to_array(tensor)
     if bit_width(tensor.data_type) < 8:
         return np.frombuffer(from_array(array).raw_data, np.uint8)

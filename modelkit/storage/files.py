@@ -40,9 +40,9 @@ def failing_as(action: str) -> Iterator[None]:
         raise failure from None
 
 
-def refuse_pointer(start: bytes) -> None:
-    """Say so if a file that starts with these bytes only stands in for the real one."""
-    if start.startswith(b"version https://git-lfs"):
+def refuse_pointer(data: bytes | memoryview) -> None:
+    """Say so if a file with these bytes only stands in for the real one."""
+    if bytes(data[:64]).startswith(b"version https://git-lfs"):
         raise StorageError("it is a Git LFS pointer; run `git lfs pull` to get the real file")
 
 

@@ -26,12 +26,12 @@ def format_of(path: Path) -> str:
     return serialization.registry.get_format_from_file_extension(path.suffix) or BINARY
 
 
-def guess_format(data: bytes) -> str:
+def guess_format(data: bytes | memoryview) -> str:
     """Binary or text. Text has no need of the low bytes that number and size protobuf's fields."""
     return BINARY if min(data[:256], default=0) < ord("\t") else TEXT
 
 
-def decode(data: bytes, format: str, name: str) -> tuple[ModelProto, Source | None]:
+def decode(data: bytes | memoryview, format: str, name: str) -> tuple[ModelProto, Source | None]:
     """The model in a file's bytes and, for ONNX text, the source that locates its parts."""
     if not data:
         raise StorageError("it is empty")
@@ -39,7 +39,7 @@ def decode(data: bytes, format: str, name: str) -> tuple[ModelProto, Source | No
     if format == BINARY:
         return _decode_binary(data), None
     try:
-        text = data.decode("utf-8-sig")
+        text = str(data, "utf-8-sig")
     except UnicodeDecodeError as error:
         raise StorageError(
             f"byte {error.start} is not UTF-8 text; a binary model needs the suffix .onnx"
@@ -70,11 +70,11 @@ def encode(bundle: Bundle, format: str) -> Iterable[bytes]:
     return [binary if format == BINARY else _encode_exactly(model, binary, format)]
 
 
-def _decode_binary(data: bytes) -> ModelProto:
+def _decode_binary(data: bytes | memoryview) -> ModelProto:
     if len(data) > PROTOBUF_LIMIT:
         raise StorageError("it is over protobuf's limit of 2 GB, so it is not an ONNX model")
     try:
-        model = ModelProto.FromString(data)
+        model = ModelProto.FromString(data)  # type: ignore[arg-type]
     except DecodeError:
         model = ModelProto()
     if not model.HasField("graph"):

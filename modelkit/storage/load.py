@@ -25,12 +25,15 @@ from modelkit.storage.files import PathLike, as_path, failing_as, is_hub_blob, r
 from modelkit.storage.formats import decode, format_of, guess_format
 from modelkit.text.source import Source
 
+_MAP_ABOVE = 2**20
+"""A larger model is parsed from a map of its file, which saves a copy of its weights."""
+
 
 def load(path: PathLike) -> tuple[Bundle, Source | None]:
     """The model in a file and, for ONNX text, its source. External data is read when used."""
     file = as_path(path)
     with failing_as(f"cannot load {file}"):
-        model, source = decode(file.read_bytes(), format_of(file), str(file))
+        model, source = read_proto(file)
         return to_bundle(model, _map_external_data(model, file)), source
 
 
@@ -39,6 +42,12 @@ def load_bytes(data: bytes, name: str) -> tuple[Bundle, Source | None]:
     with failing_as(f"cannot load {name}"):
         model, source = decode(data, guess_format(data), name)
         return to_bundle(model), source
+
+
+def read_proto(file: Path) -> tuple[ModelProto, Source | None]:
+    """What one file holds, with its external data left where it is."""
+    is_large = file.is_file() and file.stat().st_size > _MAP_ABOVE
+    return decode(_map(file).data if is_large else file.read_bytes(), format_of(file), str(file))
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:
@@ -95,7 +104,7 @@ def _map(file: Path) -> Array:
     if not status.st_size:  # An empty file cannot be mapped.
         return np.frombuffer(b"", np.uint8)
     data = np.memmap(file, np.uint8, "r").view(np.ndarray)
-    refuse_pointer(data[:64].tobytes())
+    refuse_pointer(data.data)
     return data
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import BuildValueError, CheckError, printable
+from modelkit.infer.shapes import shapeless
 from modelkit.protos.functions import Functions, bind_attributes, callee_key, function_table
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.types import from_proto
 from modelkit.protos.walk import all_nodes, copy_of, subgraphs
 from modelkit.transform.calls import called_functions, expand_call, graphs_of
 from modelkit.transform.opset import with_opset
@@ -31,6 +35,7 @@ def inline_functions(model: ModelProto) -> ModelProto:
     values = Names(name for root in roots for name in value_names(root))
     nodes = Names(node.name for root in roots for node in all_nodes(root))
     imports = _merged_imports(result, functions)
+    _loosen_shared_declarations(result, functions)
     for root in roots:
         _inline(root, functions, values, nodes)
     gone = {function.domain for function in model.functions} - set(NEWEST_OPSETS)
@@ -93,6 +98,16 @@ def _merged_imports(model: ModelProto, functions: Functions) -> dict[str, int]:
                     )
                 )
     return merged
+
+
+def _loosen_shared_declarations(model: ModelProto, functions: Functions) -> None:
+    """A function may be called with many shapes, so those it declares may not hold in a copy."""
+    calls = Counter(callee_key(node) for root in graphs_of(model) for node in all_nodes(root))
+    for key, function in reversed(list(functions.items())):  # Callers come first.
+        for node in all_nodes(function):
+            calls[callee_key(node)] += calls[key]
+        for value in function.value_info if calls[key] > 1 else ():
+            value.type.CopyFrom(shapeless(from_proto(value.type)).proto)
 
 
 def _inline(graph: GraphProto, functions: Functions, values: Names, node_names: Names) -> None:

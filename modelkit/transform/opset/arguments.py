@@ -94,7 +94,9 @@ def count_axes_from_the_front(call: Rewrite) -> None:
         _wrap_indices(call)
     if call.given(name) is not None and np.min(value, initial=0) < 0:
         added = np.size(value) if call.old.name in ("Unsqueeze", "OneHot") else 0
-        call.set(name, np.mod(value, call.rank(0) + added).tolist())
+        call.set(name, value := np.mod(value, call.rank(0) + added).tolist())
+    if call.old.name == "Squeeze" and value and value != sorted(value):
+        call.set(name, sorted(value))  # onnx infers the first Squeeze only with its axes in order.
 
 
 def _wrap_indices(call: Rewrite) -> None:

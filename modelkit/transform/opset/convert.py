@@ -9,7 +9,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from modelkit.errors import BuildTypeError, BuildValueError, CheckError, printable
 from modelkit.infer.facts import Fact
-from modelkit.infer.flow import NOTHING, Facts, Flow
+from modelkit.infer.flow import MAX_DEPTH, NOTHING, Facts, Flow
 from modelkit.infer.graph import model_flow
 from modelkit.protos.functions import (
     FunctionKey,
@@ -27,6 +27,7 @@ from modelkit.protos.schemas import (
 from modelkit.protos.versions import min_ir_version, required_ir_version
 from modelkit.protos.walk import bodies, copy_of
 from modelkit.transform.calls import graphs_of
+from modelkit.transform.opset.rewrite import Refusal
 from modelkit.transform.opset.writer import BodyWriter
 from modelkit.transform.rename import Names, value_names
 
@@ -67,6 +68,7 @@ class _Conversion:
         self._refused: dict[tuple[str, str], dict[str, None]] = {}
         """The nodes that cannot be converted, by operator and reason."""
         self._function_names = Names(function.name for function in model.functions)
+        self._depth = 0
         self._calls: dict[object, str] = {}
         self._variants: dict[FunctionKey, dict[bytes, FunctionProto]] = {}
 
@@ -103,7 +105,11 @@ class _Conversion:
             *(a.SerializeToString() for a in given or ()),
         )
         if signature not in self._calls:
+            if self._depth >= MAX_DEPTH:
+                raise Refusal(f"it is more than {MAX_DEPTH} calls deep")
+            self._depth += 1
             function = self._convert_function(key, inputs, given)
+            self._depth -= 1
             variants = self._variants.setdefault(key, {})
             content = function.SerializeToString()
             if content not in variants:
