@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
 
-from modelkit.engine.precision import in_float32, widened
+from modelkit.engine.precision import widened
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.shapes import check_size
 from modelkit.engine.values import as_value, frozen
@@ -112,7 +112,7 @@ def bind_kernel(
         run = run(**keywords)
     elif keywords:
         run = partial(run, **keywords)
-    return in_float32(run, operator) if kernel.widen else run
+    return run
 
 
 def bind_user_kernel(

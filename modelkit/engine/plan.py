@@ -14,7 +14,7 @@ from modelkit.engine.fusion import fuse
 from modelkit.engine.lifetimes import last_uses, needed_steps, unshared_values
 from modelkit.engine.registry import Run
 from modelkit.engine.shapes import broadcasts_to
-from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, run_checked
+from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, for_types, run_checked
 from modelkit.engine.values import frozen
 from modelkit.engine.watch import NodeEvent, Trace, WatchStopped
 from modelkit.errors import ModelkitError, RunError, printable
@@ -96,18 +96,17 @@ class Plan:
             )
         self._results = _fetcher([slots[name] for name in outputs])
         self._opsets = block.opsets
-        self._checked = False
+        self._typed_code: list[_Instruction] | None = None
 
     def run(self, inputs: Sequence[Any], trace: Trace | None = None) -> Sequence[Any]:
         values = self._start.copy()
         values[: len(inputs)] = inputs
-        # Element types are the same in every run, so only the first has to check them.
-        if trace is not None or not self._checked:
-            self._run_checked(values, trace)
-            self._checked = True
+        # Element types are the same in every run, so only the first has to look at them.
+        if trace is not None or self._typed_code is None:
+            self._typed_code = self._run_checked(values, trace)
             return self._results(values)
         array = np.ndarray
-        for run, fetch, target, targets, donor, dead, step in self._code:
+        for run, fetch, target, targets, donor, dead, step in self._typed_code:
             try:
                 if donor is not None and values[donor].size > REUSE_ABOVE:
                     result = _run_into(values[donor], run, *fetch(values))
@@ -126,8 +125,13 @@ class Plan:
                 values[slot] = None
         return self._results(values)
 
-    def _run_checked(self, values: list[Any], trace: Trace | None) -> None:
-        for run, fetch, _, targets, donor, dead, step in self._code:
+    def _run_checked(self, values: list[Any], trace: Trace | None) -> list[_Instruction]:
+        """Run with every check. Returns the code as it suits the element types that were seen."""
+        typed_code = []
+        for instruction in self._code:
+            run, fetch, _, targets, donor, dead, step = instruction
+            typed = for_types(step, run, fetch(values))
+            typed_code.append(instruction if typed is run else instruction._replace(run=typed))
             if trace is not None and step.nested:
                 run = partial(run, trace=trace)
             elif donor is not None and getattr(values[donor], "size", 0) > REUSE_ABOVE:
@@ -137,6 +141,7 @@ class Plan:
                 self._report(trace, step, fetch(values), [values[slot] for slot in targets])
             for slot in dead:
                 values[slot] = None
+        return typed_code
 
     def _report(self, trace: Trace, step: Step, inputs: Sequence[Any], outputs: list[Any]) -> None:
         node = step.node

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import ml_dtypes
@@ -19,19 +20,17 @@ def widened(value: Any) -> Any:
     return value.astype(np.float32) if is_half else value
 
 
+def has_halves(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, np.ndarray) and value.dtype in HALVES for value in values)
+
+
 def in_float32(run: Run, operator: Operator | None) -> Run:
     """`run`, made to compute half-precision inputs in float32 and round its results once."""
 
     def run_widened(*inputs: Any) -> Any:
-        for value in inputs:
-            if value is not None and value.dtype in HALVES:
-                break
-        else:
-            return run(*inputs)
         result = run(*map(widened, inputs))
         results = result if isinstance(result, tuple) else (result,)
-        narrow = tuple(_narrowed(r, _origin(operator, i, inputs)) for i, r in enumerate(results))
-        return narrow if isinstance(result, tuple) else narrow[0]
+        return tuple(_narrowed(r, _origin(operator, i, inputs)) for i, r in enumerate(results))
 
     return run_widened
 

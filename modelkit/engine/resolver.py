@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
@@ -188,10 +189,11 @@ class Resolver:
         resolver = Resolver(self.weights, self._functions.values(), self._kernels, self.max_trips)
         block = resolver.resolve(function, {**NEWEST_OPSETS, **opsets})
         # Some bodies use operators on more types than their schemas list.
-        return block._replace(steps=[step._replace(operator=None) for step in block.steps])
+        return block._replace(steps=[step._replace(strict=False) for step in block.steps])
 
 
-class _Binder(NamedTuple):
+@dataclass(slots=True)
+class _Binder:
     """A step's `bind`. As a closure, it would give the garbage collector ten objects a node."""
 
     resolver: Resolver
@@ -205,10 +207,11 @@ class _Binder(NamedTuple):
     captured: tuple[str, ...]
 
     def __call__(self, constants: Constants) -> Run:
-        resolver, node, code, operator, opset, opsets, graphs, captured = self
+        resolver, node, code, operator = self.resolver, self.node, self.code, self.operator
+        opset, graphs, captured = self.opset, self.graphs, self.captured
         if code is None:
             assert operator is not None
-            resolve = partial(resolver.resolve_schema_body, opsets)
+            resolve = partial(resolver.resolve_schema_body, self.opsets)
             return bind_schema_body(node, operator, opset, captured, resolve)
         outputs = len(_without_omitted(tuple(node.output)))
         attributes = {

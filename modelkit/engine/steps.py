@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
+from modelkit.engine.precision import has_halves, in_float32
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.values import as_value
 from modelkit.errors import ModelkitError, RunError, printable
@@ -26,7 +27,8 @@ class Step(NamedTuple):
     bind: Callable[[Constants], Run]
     """Makes the function that runs the step, given the inputs that are constant."""
     operator: Operator | None = None
-    """The schema that the inputs must fit."""
+    strict: bool = True
+    """Whether the types of the inputs must be among those that `operator` lists."""
     kernel: Kernel | None = None
     """Ours, if one of ours runs the step."""
     pure: bool = False
@@ -108,12 +110,19 @@ def as_outputs(step: Step, result: Any) -> list[Any]:
     return [as_value(value) for value in results[: len(step.outputs)]]
 
 
+def for_types(step: Step, run: Run, inputs: Sequence[Any]) -> Run:
+    """`run`, widened if its kernel asks for that and these inputs need it."""
+    if step.kernel is not None and step.kernel.widen and has_halves(inputs):
+        return in_float32(run, step.operator)
+    return run
+
+
 def run_checked(step: Step, run: Run, inputs: Sequence[Any]) -> list[Any]:
     """Run a step, first making sure that its inputs have types that its schema allows."""
     try:
-        if step.operator is not None:
+        if step.operator is not None and step.strict:
             _check_types(step.operator, inputs[: len(step.node.input)])
-        return as_outputs(step, run(*inputs))
+        return as_outputs(step, for_types(step, run, inputs)(*inputs))
     except Exception as error:
         described = failure(step, inputs, error)
         raise described from described.__cause__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,17 @@ _GELU = {
 # fmt: on
 
 
+@cache
+def _typed(number: int, dtype: np.dtype[Any]) -> Array:
+    """On small arrays, NumPy spends longer converting a Python number than computing."""
+    return np.array(number, dtype)
+
+
 @kernel("Relu", in_place=True)
 def relu(x: Array, out: Array | None = None) -> Any:
     if x.size > 4096 and x.dtype.kind == "f":  # NumPy vectorises `clip` better than `maximum`.
         return x.clip(0, np.inf, out)
-    return np.maximum(x, x.dtype.type(0), out=out)
+    return np.maximum(x, _typed(0, x.dtype), out=out)
 
 
 @kernel("LeakyRelu", widen=True, fresh=True)
@@ -87,7 +94,8 @@ def shrink(x: Array, *, bias: float, lambd: float) -> Any:
 
 @kernel("Sigmoid", widen=True, fresh=True)
 def sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(-x))
+    one = _typed(1, x.dtype)
+    return one / (np.exp(-x) + one)
 
 
 @kernel("HardSigmoid", widen=True, fresh=True)

@@ -13,16 +13,19 @@ from modelkit.engine.registry import kernel
 from modelkit.protos.arrays import round_floats
 from modelkit.protos.elements import DTYPES, Array, bit_width, element_code, element_name, kind_of
 
-_NATIVE = frozenset(dtype for dtype in DTYPES.values() if dtype.isbuiltin == 1)
+_NATIVE = frozenset(dtype for dtype in DTYPES.values() if dtype.isbuiltin == 1) - {np.dtype(object)}
+"""The numeric types that NumPy itself has."""
 
 
 @kernel("Cast", since=6)
 def cast(x: Array, *, to: int, opset: int, saturate: int = 1, round_mode: str = "up") -> Array:
-    target = DTYPES[element_code(to)]
+    target = DTYPES.get(to)
+    if target is None or target.kind == "c":
+        raise ValueError(f"there is no cast to {element_name(to)}")
+    if x.dtype in _NATIVE and target in _NATIVE:
+        return x.astype(target, copy=False)
     if x.dtype == target and to != TensorProto.FLOAT8E5M2:  # Its infinities may have to saturate.
         return x
-    if target.kind == "c":
-        raise ValueError(f"there is no cast to {element_name(to)}")
     if x.dtype == object:
         x = _parsed(x, target)
     elif x.dtype not in _NATIVE:  # ml_dtypes cannot convert directly between many of its types.
@@ -99,4 +102,4 @@ def _to_powers_of_two(x: Array, saturate: int, round_mode: str) -> Array:
         raise ValueError(f"round_mode is up, down or nearest, not {round_mode}")
     fits = ~np.isnan(size) if saturate else (size >= 2.0**-127) & (size <= 2.0**127)
     bits: Array = np.where(fits, exponent + 126 + rounds_up[round_mode], 255)
-    return bits.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
+    return bits.astype(np.uint8).view(DTYPES[TensorProto.FLOAT8E8M0])

@@ -47,8 +47,9 @@ def loop(
         state = results[1:carried]
         if condition is not None:
             going = results[0]
-        for position, stack in enumerate(stacks, carried):
-            stack.append(results[position])
+        if stacks:
+            for position, stack in enumerate(stacks, carried):
+                stack.append(results[position])
     if stacks and not stacks[0]:
         types = map(type_of, [np.zeros(counter_shape, np.int64), going, *state])
         return (*state, *map(_no_items, body.output_types(list(types))[carried:]))

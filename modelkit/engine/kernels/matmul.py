@@ -14,15 +14,22 @@ from modelkit.protos.elements import Array
 
 @kernel("MatMul", widen=True, fresh=True)
 def matmul(a: Array, b: Array) -> Any:
+    try:
+        if a.ndim > 2 and b.ndim == 2:  # NumPy would call BLAS once for each matrix of the stack.
+            rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+            return (rows @ b).reshape(*a.shape[:-1], b.shape[1])
+        return a @ b
+    except ValueError:
+        raise ValueError(_mismatch(a, b)) from None
+
+
+def _mismatch(a: Array, b: Array) -> str:
     if not a.ndim or not b.ndim:
-        raise ValueError("a scalar is not a matrix")
+        return "a scalar is not a matrix"
     inner = b.shape[-2 if b.ndim > 1 else 0]
     if a.shape[-1] != inner:
-        raise ValueError(f"the inner sizes differ: {a.shape[-1]} is not {inner}")
-    if a.ndim > 2 and b.ndim == 2:  # NumPy would call BLAS once for each matrix of the stack.
-        rows = a.reshape(math.prod(a.shape[:-1]), inner)
-        return (rows @ b).reshape(*a.shape[:-1], b.shape[1])
-    return a @ b
+        return f"the inner sizes differ: {a.shape[-1]} is not {inner}"
+    return f"the stacks {list(a.shape[:-2])} and {list(b.shape[:-2])} do not broadcast"
 
 
 @kernel("Gemm", widen=True, fresh=True)
