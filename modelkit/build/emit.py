@@ -21,7 +21,8 @@ class Emitter:
         self.constants: set[Slot] = set()
         self.calls: set[FunctionKey] = set()
         """The operators and functions that the written nodes call."""
-        pending = [*outputs, *(slot for node in self.live for slot in node.reads())]
+        self._outputs = set(outputs)
+        pending = [*self._outputs, *(slot for node in self.live for slot in node.reads())]
         while pending:
             slot = pending.pop()
             if slot.tensor is not None:
@@ -65,7 +66,7 @@ class Emitter:
             for name, block in node.bodies.items():
                 self._write_body(block, proto.attribute.add(name=name, type=AttributeProto.GRAPH).g)
             for slot in node.outputs:
-                if slot and slot.info is not None:
+                if slot and slot.info is not None and slot not in self._outputs:
                     body.value_info.append(value_info(slot, slot.info))
 
     def called_functions(self, functions: Functions) -> list[FunctionProto]:

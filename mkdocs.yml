@@ -1,0 +1,63 @@
+site_name: modelkit
+site_description: Author ONNX models in Python
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette:
+    primary: teal
+
+nav:
+  - Start:
+      - Tutorial: index.md
+      - Examples: examples.md
+      - Coming from other libraries: coming-from.md
+  - Author:
+      - Tensors and types: types.md
+      - Building: building.md
+      - NumPy on values: numpy.md
+      - Control flow and functions: control-flow.md
+      - Inference and checking: inference.md
+  - Existing models:
+      - Composing and editing: existing-models.md
+      - Transforms: transforms.md
+      - Files and large models: files.md
+      - Text: text.md
+  - Run:
+      - The engine: engine.md
+      - Verifying: verifying.md
+      - The command line: command-line.md
+  - Reference:
+      - API: reference.md
+      - Operators: operators.md
+      - Limits: limits.md
+      - Performance: performance.md
+      - Architecture: architecture.md
+
+markdown_extensions:
+  - tables
+  - md_in_html
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.tabbed:
+      alternate_style: true
+  - toc:
+      permalink: true
+
+hooks:
+  - tools/site_examples.py
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            members_order: source
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            filters: ["!^_", "!^(over|bundle)$"]

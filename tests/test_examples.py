@@ -1,0 +1,42 @@
+"""Every file in examples/ runs, prints what its docstring shows, and passes mypy."""
+
+import ast
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+
+
+def marked(path):
+    marks = [pytest.mark.download] if "hf_hub_download" in path.read_text() else []
+    return pytest.param(path, marks=marks, id=path.stem)
+
+
+@pytest.mark.parametrize("path", [marked(path) for path in EXAMPLES])
+def test_an_example_prints_what_it_shows(path, tmp_path):
+    shown = ast.get_docstring(ast.parse(path.read_text())).split("Output:\n")[1]
+    result = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.strip() == textwrap.dedent(shown).strip()
+
+
+def test_mypy_passes_the_examples_and_catches_misspellings(tmp_path):
+    wrong = tmp_path / "wrong.py"
+    wrong.write_text(
+        "import modelkit as mk\n"
+        'x = mk.Graph("g").input("x", mk.float32[2])\n'
+        "x.Rleu()\n"
+        "mk.op.Sofmax(x)\n"
+        "(x * 2).Softmax(axs=0)\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", wrong, *EXAMPLES]
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    errors = [line for line in report.splitlines() if ": error:" in line]
+    assert len(errors) == 3, report
+    for error, word in zip(errors, ["Rleu", "Sofmax", "axs"], strict=True):
+        assert word in error
