@@ -212,6 +212,20 @@ def test_refusals_say_why(opset, targets, nodes, inputs, weights, options):
         typed(opset, nodes, inputs, weights).with_opset(*targets)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "why"),
+    [
+        ("y, z = Split<axis = 7, num_outputs = 2>(x)", "not valid"),
+        ('y = Softmax<axis = "last">(x)', "not valid"),
+        ("y = Frobnicate(x)", "no operator Frobnicate"),
+        ("t = my.Custom(x)\n u = Cast<to = 1>(t)\n y = LayerNormalization<axis = 1>(u, x)", "rank"),
+    ],
+)
+def test_invalid_and_unknown_nodes_are_refused(nodes, why):
+    with pytest.raises(BuildValueError, match=why):
+        at_opset(18, f"g (float[2,2] x) => (y) {{ {nodes} }}").with_opset(11)
+
+
 def test_everything_that_cannot_be_converted_is_named_at_once():
     model = at_opset(
         18,

@@ -11,7 +11,7 @@ from onnx import AttributeProto, TensorProto
 from modelkit.infer import dims
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.elements import DTYPES
-from modelkit.protos.tensors import tensor
+from modelkit.protos.tensors import from_array
 from modelkit.transform.opset.rewrite import Refusal, Rewrite, down, up
 
 _INTS, _FLOAT = AttributeProto.INTS, AttributeProto.FLOAT
@@ -331,7 +331,7 @@ def value_to_tensor(call: Rewrite) -> None:
 
 
 def _constant_of(name: str, value: object) -> TensorProto:
-    return tensor(value, _CONSTANT_TYPES[name.removeprefix("value_").removesuffix("s")])
+    return from_array(np.array(value, _CONSTANT_TYPES[name.removeprefix("value_").rstrip("s")]))
 
 
 @up(11, "Scatter")

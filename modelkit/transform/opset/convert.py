@@ -82,7 +82,7 @@ class _Conversion:
             BodyWriter(self, self.flow.opsets, facts, names, {}, "").convert(graph, shared)
             if graph is graphs[0]:  # Training may change what would otherwise be constant.
                 outer = {name: fact and Fact(fact.type) for name, fact in facts.items()}
-        for key, function in reversed(self.functions.items()):  # Callers come first.
+        for key, function in reversed(list(self.functions.items())):  # Callers come first.
             if key not in self._variants:
                 self.variant(key, [NOTHING] * len(function.input), None)
         if self._refused:

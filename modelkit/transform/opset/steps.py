@@ -11,6 +11,7 @@ from modelkit.infer.facts import Conflict
 from modelkit.infer.shapes import is_complete, shapeless
 from modelkit.infer.signature import allowed_types, bind_types
 from modelkit.protos.attributes import attribute_value
+from modelkit.protos.functions import has_body
 from modelkit.protos.schemas import Operator, explain_missing, versions_of
 from modelkit.protos.types import TensorType
 from modelkit.transform.opset.rewrite import DOWN, UP, Refusal, Rewrite, Site
@@ -60,6 +61,12 @@ def step_through(node: NodeProto, operator: Operator, site: Site) -> tuple[Seque
         raise Refusal(f"it is deprecated from opset {operator.since}")
     check_types(node, operator, site)
     return (), False
+
+
+def has_sound_body(operator: Operator) -> bool:
+    """Whether to trust the schema's body. An adapter for the first version takes its place."""
+    first = versions_of(operator.domain, operator.name)[0]
+    return has_body(operator) and (operator.name, first.since) not in DOWN
 
 
 def check_types(node: NodeProto, operator: Operator, site: Site) -> None:

@@ -30,7 +30,7 @@ from modelkit.protos.walk import Body, all_nodes, copy_of, subgraphs, used_names
 from modelkit.transform.calls import expand_call
 from modelkit.transform.opset.leftovers import remove_leftovers, store_constants
 from modelkit.transform.opset.rewrite import Refusal
-from modelkit.transform.opset.steps import step_through
+from modelkit.transform.opset.steps import has_sound_body, step_through
 from modelkit.transform.order import set_nodes
 from modelkit.transform.rename import Names, rename_all
 
@@ -156,7 +156,7 @@ class BodyWriter:
                 self._add(new, opsets, original=node)
         except Refusal as refusal:
             del self._nodes[start:]
-            can_expand = self.target < operator.since and has_body(operator)
+            can_expand = self.target < operator.since and has_sound_body(operator)
             body = self._body(node, operator) if can_expand else None
             if body is None:
                 raise
@@ -168,6 +168,11 @@ class BodyWriter:
                     raise refusal from None
                 raise Refusal(f"{refusal}, and its body cannot be converted: {inner}") from None
             results, is_kept = node.output, False
+        except (ArithmeticError, LookupError, TypeError, ValueError):
+            # Adapters take a valid node for granted. If this one is valid, the fault is ours.
+            for fault in self._flow(opsets).node(self._bound(node), self._facts).faults:
+                raise Refusal(f"it is not valid: {fault.message}") from None
+            raise
         if results and not is_kept and len(self._nodes) > start:
             self._nodes[-1].MergeFrom(_annotations(node))
 
