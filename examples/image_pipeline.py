@@ -1,7 +1,7 @@
 """Put resizing and normalising before an image network, and Softmax and TopK after it.
 
-The network is the opset-9 SqueezeNet that comes with onnx. Its weights are placeholders, so its classes
-mean nothing. Give the path of a trained network of the same shape to use that.
+The network is the opset-9 SqueezeNet that comes with onnx. Its weights are placeholders, so its
+classes mean nothing. Give the path of a trained network of the same shape to use that.
 
 Output:
 

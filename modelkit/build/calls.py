@@ -22,6 +22,7 @@ from modelkit.build.literals import (
 )
 from modelkit.build.records import Handle, Node, Slot
 from modelkit.build.references import is_reference
+from modelkit.build.specs import read_type
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
@@ -193,6 +194,8 @@ def _pack(draft: Draft, items: Sequence[Any], dtype: DType | None) -> Slot:
 
 
 def _encode(operator: Operator, name: str, value: Any) -> bytes:
+    if isinstance(value, str) and operator.attributes[name].kind == AttributeProto.TYPE_PROTO:
+        value = read_type(value)
     if type(value) in (int, float, str):
         return _encode_simple(operator, name, value, repr(value))
     if type(value) in (list, tuple) and len(value) <= 16 and set(map(type, value)) == {int}:

@@ -41,7 +41,9 @@ class Draft:
         self.names = Names(self.journal)
         self.root = self.block = Block(self, name, 0)
         self.shared: dict[Hashable, Slot] = {}
-        """Constants and shape computations, which are made once."""
+        """Shape computations, which are made once."""
+        self.pooled: dict[Hashable, Slot] = {}
+        """Constants by content."""
         self.size_sources: dict[str, tuple[Slot, int]] = {}
         """Where to measure each named dimension."""
         self.unindexed: list[Node] = []
@@ -98,14 +100,14 @@ class Draft:
     def constant(self, array: Array, name: str = "") -> Slot:
         """The one initializer with this content. `name` is a suggestion."""
         tensor = self.constants.tensor(array)
-        slot = self.shared.get(id(tensor))
+        slot = self.pooled.get(id(tensor))
         if slot is None:
             slot = self.stored(tensor, fact_of(array))
             if name:
                 self.names.suggest(slot, name)
             else:
                 self.names.generate(slot, "const")
-            self.journal.put(self.shared, id(tensor), slot)
+            self.journal.put(self.pooled, id(tensor), slot)
         return slot
 
     def add_node(self, node: Node, facts: Sequence[Fact]) -> list[Slot]:

@@ -132,8 +132,7 @@ class Editor:
         if any(node.is_attached for node in moved):
             self.attach(new)
         self.has_edited = True
-        # A size or a constant that was shared may now mean something else.
-        self._draft.shared = {}
+        self._draft.shared = {}  # Some of those nodes may now read other values.
 
     def _unattached(
         self, slots: Iterable[Slot], stop: Slot | None = None

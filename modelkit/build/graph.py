@@ -47,7 +47,7 @@ class Graph:
     ) -> None:
         if not isinstance(name, str) or not name:
             raise BuildValueError(f"a graph needs a name, not {name!r}")
-        self._open(Draft(name, opset), doc)
+        self._open(Draft(name, opset), _text("doc", doc))
 
     @classmethod
     def from_model(cls, model: ModelLike) -> Graph:
@@ -155,7 +155,7 @@ class Graph:
         """Remove an input. One with a default becomes a constant; any other must be unused."""
         slot, inputs = self._slot(value), self._draft.root.inputs
         if slot not in inputs:
-            raise BuildValueError(self._explain_absent(slot, "an input", self.inputs))
+            raise BuildValueError(_explain_absent(slot, "an input", self.inputs))
         if slot.tensor is None and self._is_needed(slot):
             raise BuildError(f"input {slot.name!r} is still in use; replace it before dropping it")
         inputs.remove(slot)
@@ -169,7 +169,7 @@ class Graph:
         """Remove an output. Its name is then free for another."""
         slot = self._slot(value)
         if slot.name not in self.outputs:
-            raise BuildValueError(self._explain_absent(slot, "an output", self.outputs))
+            raise BuildValueError(_explain_absent(slot, "an output", self.outputs))
         self._outputs = [output for output in self._outputs if output[0] is not slot]
         slot.is_generated = slot.node is not None
         return self
@@ -197,9 +197,9 @@ class Graph:
         if loaded:
             loaded.restore_notes(proto)
         if doc:
-            proto.doc_string = doc
+            proto.doc_string = _text("doc", doc)
         if producer is not None:
-            proto.producer_name = producer
+            proto.producer_name = _text("producer", producer)
         set_metadata(proto, metadata or {})
         write_imports(proto, self._draft, emitter)
         write_ir_version(proto, ir_version, loaded.needed_ir_version if loaded else 0)
@@ -308,6 +308,12 @@ class Graph:
         emitter.write_nodes(nodes, graph)
         return emitter
 
-    @staticmethod
-    def _explain_absent(slot: Slot, role: str, present: Mapping[str, Value]) -> str:
-        return f"{printable(slot.name)} is not {role}{did_you_mean(slot.name, present)}"
+
+def _explain_absent(slot: Slot, role: str, present: Mapping[str, Value]) -> str:
+    return f"{printable(slot.name)} is not {role}{did_you_mean(slot.name, present)}"
+
+
+def _text(role: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise BuildTypeError(f"{role} is a string, not {type(value).__name__}")
+    return value

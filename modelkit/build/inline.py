@@ -182,10 +182,10 @@ class _Inlining:
         if isinstance(tensor, TensorProto):
             return draft.constant(read(tensor, self._model.bundle.weights), name)
         key = tensor.SerializeToString()
-        if key not in draft.shared:
-            draft.journal.put(draft.shared, key, draft.stored(tensor, Fact(tensor_type(tensor))))
-            draft.names.suggest(draft.shared[key], name)
-        return draft.shared[key]
+        if key not in draft.pooled:
+            draft.journal.put(draft.pooled, key, draft.stored(tensor, Fact(tensor_type(tensor))))
+            draft.names.suggest(draft.pooled[key], name)
+        return draft.pooled[key]
 
     def _resized(self, type: Type) -> Type:
         """A declared type with the model's names for sizes replaced by this graph's."""

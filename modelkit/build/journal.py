@@ -30,13 +30,19 @@ class Journal:
             self._entries.append((items, -1, _ABSENT))
         items.append(item)
 
+    def on_undo(self, action: Callable[[], None]) -> None:
+        if self._depth:
+            self._entries.append((None, None, action))
+
     def mark(self) -> int:
         return len(self._entries)
 
     def undo(self, mark: int) -> None:
         while len(self._entries) > mark:
             container, key, earlier = self._entries.pop()
-            if earlier is _ABSENT:
+            if container is None:
+                earlier()
+            elif earlier is _ABSENT:
                 del container[key]
             else:
                 container[key] = earlier

@@ -58,15 +58,23 @@ class Names:
         if holder is not None and holder is not slot:
             self.move_aside(holder)
         elif self.slots.get(name, slot) is None:
-            self.displaced[name] = self.reserve(name)
-        slot.name, slot.is_generated = name, False
+            self._journal.put(self.displaced, name, self.reserve(name))
+        self._rename(slot, name, False)
         if self.slots.get(name) is not slot:
             self._journal.put(self.slots, name, slot)
 
     def move_aside(self, slot: Slot) -> None:
         """Free a slot's name for another."""
-        slot.name, slot.is_generated = self._numbered(slot.name), True
-        self.slots[slot.name] = slot
+        self._rename(slot, self._numbered(slot.name), True)
+        self._journal.put(self.slots, slot.name, slot)
+
+    def _rename(self, slot: Slot, name: str, is_generated: bool) -> None:
+        def restore(earlier: tuple[str, bool] = (slot.name, slot.is_generated)) -> None:
+            slot.name, slot.is_generated = earlier
+
+        if slot.name:
+            self._journal.on_undo(restore)
+        slot.name, slot.is_generated = name, is_generated
 
     def _numbered(self, stem: str) -> str:
         number = self._counts.get(stem, 0)

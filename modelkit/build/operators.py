@@ -116,10 +116,9 @@ def _add_standard(
         operator = draft.domains.operator(domain, name, keywords)
         inputs, attributes, outputs = bind(operator, args, keywords)
     except BuildError as error:
-        operands = (x for x in (*args, *keywords.values()) if isinstance(x, Value))
-        raise type(error)(
-            str(error) + "".join(f"\n  on {x._described}" for x in operands)
-        ) from None
+        values = (x for x in (*args, *keywords.values()) if isinstance(x, Value))
+        operands = dict.fromkeys(f"\n  on {value._described}" for value in values)
+        raise type(error)(str(error) + "".join(operands)) from None
     if attributes and any(map(_is_body, attributes.values())):
         return _add_traced(draft, operator, inputs, attributes)
     if attributes and any(

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from onnx import TypeProto
 
 from modelkit.build.graph import Graph
@@ -76,4 +77,8 @@ def _numbered(stem: str, tree: Any, count: int) -> list[str]:
 
 
 def _as_spec(spec: Any) -> Any:
-    return spec if isinstance(spec, Type | TypeProto | str) else type_of(as_array(spec))
+    return (
+        spec
+        if isinstance(spec, Type | TypeProto | str | type | np.dtype)
+        else type_of(as_array(spec))
+    )

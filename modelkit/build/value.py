@@ -140,7 +140,7 @@ class Value(Handle, Chained):
         """Set the value's name, and return the value."""
         draft = self._draft
         slot = draft.slot_of(self)
-        if slot.tensor is not None and draft.shared.get(id(slot.tensor)) is slot:
+        if slot.tensor is not None and draft.pooled.get(id(slot.tensor)) is slot:
             # Equal constants are one slot, and the first to be named keeps its name.
             slot = slot if slot.is_generated else draft.stored(slot.tensor, slot.fact)
         draft.names.assign(slot, name)
@@ -239,8 +239,8 @@ class Value(Handle, Chained):
         raise DataDependenceError(
             f"{self._described} has no data until the model runs, so it cannot become a Python "
             "number or a NumPy array. To index an array by it, use op.Gather or g.constant(array); "
-            "to make a tensor of its size, pass like=x to np.zeros, np.full or np.arange; "
-            "to repeat by it, use mk.loop"
+            "to make a tensor of its size, use np.zeros_like(x, shape=...), or pass like=x to "
+            "np.full, np.ones or np.arange; to repeat by it, use mk.loop"
         )
 
     __index__ = __int__ = __float__ = __array__ = item = tolist = _has_no_data

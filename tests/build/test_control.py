@@ -124,17 +124,19 @@ def test_mistakes_in_bodies():
     assert op_types(g.output("y", -x).build()) == ["Neg"]
 
 
-def test_an_initializer_that_a_body_keeps_survives_tracing_it_again():
+def test_what_a_body_keeps_or_names_survives_tracing_it_again():
     g = mk.Graph("g")
     kept = {}
 
     def grow(i, s):
         if not kept:
             kept["w"] = g.initializer("w", floats(7))
-        return op.Concat(s, kept["w"], axis=0), None
+        return op.Concat(s, kept["w"], outer.named("outer"), axis=0), None
 
-    g.output("y", mk.loop(grow, g.input("x", mk.float32[1]), trips=2)[0])
-    assert run_both(g.build(), x=floats(1)).tolist() == [1, 7, 7]
+    x = g.input("x", mk.float32[1])
+    outer = -x
+    g.output("y", mk.loop(grow, x, trips=2)[0])
+    assert run_both(g.build(), x=floats(1)).tolist() == [1, 7, -1, 7, -1]
 
 
 def test_operators_take_functions_or_protos_as_bodies():
