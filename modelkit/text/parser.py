@@ -29,7 +29,7 @@ from modelkit.text.spelling import TYPE_WORDS
 # An ordinary node on one line: nearly all of a large graph, and read with a single match.
 _NAME = rf'(?:{spelling.IDENTIFIER}|"[ !#-+\--\[\]-~]*+")'
 _NAMES = rf"({_NAME}(?:, ?{_NAME})*+)"
-_ATTRIBUTES = r'(<(?:[^<>"#(]{1,400}+|"[^"\\]{0,400}+"){1,40}+>)'
+_ATTRIBUTES = r'(<(?:[^<>"#(]{1,400}+|"[^"\\]{0,400}+"){1,40}+(?<!=)>)'
 _NODE_LINE = (
     rf"{SPACE}(?:\[({_NAME})\] *+)?{_NAMES} *+= *+((?:{spelling.IDENTIFIER}\.)*+)"
     rf"({spelling.IDENTIFIER}) *+{_ATTRIBUTES}? *+\({_NAMES}?\)(?(5)|(?: *+{_ATTRIBUTES})?+)"

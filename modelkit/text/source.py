@@ -20,9 +20,10 @@ class Source:
 
     def __init__(self, text: str, filename: str = "") -> None:
         self._document = Document(text, filename)
-        # In a file saved with CRLF throughout, even a line break inside a string was a bare one.
+        # In a file saved with CRLF or CR throughout, even a break inside a string was a line feed.
         if "\r" in text and text.count("\r\n") == text.count("\n"):
-            self._document = Document(text.replace("\r\n", "\n"), filename)
+            ending = "\r\n" if "\n" in text else "\r"
+            self._document = Document(text.replace(ending, "\n"), filename)
 
     def model(self) -> ModelProto:
         """The model, with the opsets and IR version supplied if the header lacks them."""

@@ -18,6 +18,7 @@ from modelkit.text.source import Source
         "y = Op(x,,)",
         ", y, = Op(,x)",
         "= Op()",
+        "y = If(c) <then_branch = yes => (r) {}>",
         "[] y = a.b.Op:v(x)",
         r'y = Op <a = "\n\\\""> (x)',
         "y = Op <a: int = [1, 2], b: floats = [], c = [2.5, 1], d: floats = [-0.0]> (x)",

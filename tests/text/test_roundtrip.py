@@ -58,7 +58,8 @@ def test_hard_case_comes_back_and_does_not_mislead_upstream(name):
     was_read = assert_upstream_is_not_misled(model, text)
     if UPSTREAM_IS_CURRENT:
         assert was_read == (name not in {*NOT_PORTABLE, *READABLE_SMALL_NUMBERS})
-    assert differences(model, Source(text.replace("\n", "\r\n")).model()) == []
+    for ending in ("\r\n", "\r"):
+        assert differences(model, Source(text.replace("\n", ending)).model()) == []
 
 
 @pytest.mark.parametrize("name", WRITABLE)
