@@ -95,6 +95,12 @@ class Call:
             name, wanted = self.operator.input_at(position).name, " or ".join(map(str, ranks))
             self.fail(f"needs {name} to have rank {wanted}, but it is {self.type(position)}")
 
+    def need_scalar(self, position: int) -> None:
+        """Refuse an input of several elements, or none. Runtimes take [1] for a scalar."""
+        if any(clash(size, 1) for size in self.shape(position) or ()):
+            name = self.operator.input_at(position).name
+            self.fail(f"needs {name} to hold one element, but it is {self.type(position)}")
+
     def need_broadcast(self, position: int, target: Shape | None) -> None:
         """Refuse an input that cannot be stretched to a shape without changing that shape."""
         shape = self.shape(position)

@@ -68,8 +68,7 @@ def branch_type(a: Type, b: Type) -> Type:
 
 
 def _if(call: Call, subgraphs: Subgraphs) -> list[Fact]:
-    if any(clash(size, 1) for size in call.shape(0) or ()):
-        call.fail(f"needs a condition of one element, not {call.type(0)}")
+    call.need_scalar(0)
     [taken] = call.values(0) or (None,)
     branches = {}
     for name, when in (("then_branch", True), ("else_branch", False)):
@@ -87,10 +86,8 @@ def _loop(call: Call, subgraphs: Subgraphs) -> list[Fact]:
     if len(call.results) < carried:
         call.fail(f"carries {plural(carried, 'value')}, so it needs as many outputs")
     body = _need_counts(call, "body", len(call.inputs), len(call.results) + 1)
-    for position in (0, 1):
-        if any(clash(size, 1) for size in call.shape(position) or ()):
-            name = call.operator.inputs[position].name
-            call.fail(f"needs {name} to have one element, not to be {call.type(position)}")
+    call.need_scalar(0)
+    call.need_scalar(1)
     trip = Fact(TensorType(TensorProto.INT64, _single(body, 0, ())))
     going = TensorType(TensorProto.BOOL, _single(body, 1, call.shape(1) if call.has(1) else ()))
     # With no condition, the standard ignores the body's, and runtimes heed it.

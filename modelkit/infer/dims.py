@@ -7,6 +7,7 @@ when an operand is, or when it would be too long to be of use.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
@@ -46,7 +47,7 @@ def add(a: Size, b: Size) -> Size:
         return None
     if isinstance(a, int) and isinstance(b, int):
         return a + b
-    return _size(_sum(_terms(a), _terms(b)))
+    return _size(_rejoined(_sum(_terms(a), _terms(b))))
 
 
 def subtract(a: Size, b: Size) -> Size:
@@ -291,6 +292,19 @@ def _extreme(kind: str, a: Size, b: Size) -> Size:
         return kept[0]
     text = f"{kind}({', '.join(_spell(_terms(size)) for size in kept)})"
     return _size({(_Atom(text, kind, tuple(kept)),): 1})
+
+
+def _rejoined(terms: _Terms) -> _Terms:
+    """Uses max(a, b) + min(a + c, b + c) = a + b + c, so the two sides of a cut add up again."""
+    pairs = [f[0] for f in terms if len(f) == 1 and len(f[0].operands) == 2]
+    for high, low in itertools.permutations(pairs, 2):
+        if (high.kind, low.kind) == ("max", "min") and terms[high,] == terms[low,]:
+            a, b = map(_terms, high.operands)
+            for x, y in itertools.permutations(map(_terms, low.operands)):
+                if _sum(x, a, -1) == _sum(y, b, -1):
+                    change = _sum(_sum(x, b), {(high,): 1, (low,): 1}, -1)
+                    return _sum(terms, change, terms[high,])
+    return terms
 
 
 def _never_negative(terms: _Terms, splits: int) -> bool:

@@ -89,7 +89,7 @@ class Flow:
         self.root: Flow = caller.root if caller else self
         self.stack: tuple[FunctionKey, ...] = ()
         self.depth: int = caller.depth + caller.nesting + 1 if caller else 0
-        self.nesting = 0
+        self.nesting: int = 0
         """How many subgraphs deep the flow is, within the main graph or one function."""
         self.defaults_are_fixed = False
         """Before IR version 4 every initializer had to be an input, and was still a constant."""

@@ -80,6 +80,7 @@ def test_what_is_proved_is_true(left, right):
         (dims.ceil_divide(dims.ceil_divide("H", 2), 2), "(H + 3)//4"),
         (minimum(512, minimum("S", 600)), "min(S, 512)"),
         (maximum(subtract("S", 1), 0), "max(S - 1, 0)"),
+        (add(maximum(subtract("S", 3), 0), minimum("S", 3)), "S"),
         (multiply("a + b", 2), "2*(a + b)"),
     ],
 )

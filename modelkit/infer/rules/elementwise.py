@@ -14,7 +14,7 @@ from onnx import TensorProto
 from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count
 from modelkit.infer.facts import Fact
-from modelkit.infer.shapes import clash, merge
+from modelkit.infer.shapes import merge
 from modelkit.infer.signature import allowed_types
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, element_name
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
@@ -45,10 +45,8 @@ def identity(call: Call) -> Fact:
 
 @rule("Clip")
 def clip(call: Call) -> Fact:
-    for position in (1, 2):
-        if any(clash(size, 1) for size in call.shape(position) or ()):
-            name = call.operator.inputs[position].name
-            call.fail(f"needs {name} to be a scalar, not {call.type(position)}; use Min or Max")
+    call.need_scalar(1)
+    call.need_scalar(2)
     values = call.values(0) if has_kind(call.type(0), "iu") else None
     for position, limit in ((1, dims.maximum), (2, dims.minimum)):
         if values is not None and call.has(position):

@@ -42,7 +42,8 @@ def layer_normalization(call: Call) -> list[Fact]:
 
 @rule("OneHot")
 def one_hot(call: Call) -> list[Fact]:
-    facts, shape = _improved(call, []), call.shape(0)
+    call.need_scalar(1)
+    facts, shape = ask_onnx(call), call.shape(0)
     if shape is None:
         return facts
     depth = stored((call.values(1) or (None,))[0], TensorProto.INT64)
@@ -103,6 +104,21 @@ def by_elements(call: Call) -> Fact:
     return call.result(data)
 
 
+# onnx 1.19 ends the process on the faults that the next two rules refuse.
+@rule("GatherND")
+def gather_nd(call: Call) -> list[Fact]:
+    if call.attribute("batch_dims", 0) < 0:
+        call.fail(f"needs batch_dims of at least 0, not {call.attribute('batch_dims')}")
+    return ask_onnx(call)
+
+
+@rule("SplitToSequence")
+def split_to_sequence(call: Call) -> list[Fact]:
+    if call.shape(1) == () and dims.at_most(_number(call, 1), 0):
+        call.fail(f"cannot cut {call.type(0)} into parts of {_number(call, 1)}")
+    return ask_onnx(call)
+
+
 @rule("CumProd CumSum")
 def running(call: Call) -> Fact:
     shape, axis = call.shape(0), _number(call, 1)
@@ -114,12 +130,12 @@ def running(call: Call) -> Fact:
 @rule("Attention")
 def attention(call: Call) -> list[Fact]:
     """onnx reads a named size as 0 here, so it is asked only to find faults."""
-    ask_onnx(call)
     (batch, heads, queries, _), key, value = (
         _by_head(call, position, "kv_num_heads" if position else "q_num_heads")
         for position in range(3)
     )
     call.need_rank(4, 4)
+    ask_onnx(call)
     length = dims.add((call.shape(4) or (None,) * 4)[2] if call.has(4) else 0, key[2])
     y: Shape | None = (batch, heads, queries, value[3])
     if (rank := len(call.shape(0) or ())) != 4:
@@ -135,6 +151,8 @@ def _by_head(call: Call, position: int, count: str) -> Shape:
     shape, heads = call.shape(position) or (None,) * 4, call.attribute(count)
     if len(shape) == 4:
         return shape
+    if heads is None or heads < 1:
+        call.fail(f"needs a positive {count} to cut {call.type(position)} into heads")
     return shape[0], heads, shape[1], dims.floor_divide(shape[2], heads)
 
 

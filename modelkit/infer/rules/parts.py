@@ -141,7 +141,8 @@ def _position(index: Size, size: Size) -> Size:
     # The sign of an index does not matter while the axis is empty, so `S - 1` is from the front.
     if index == size or dims.at_most(dims.minimum(dims.subtract(size, 1), 0), index):
         return index
-    return dims.add(index, size) if dims.at_most(index, -1) else None
+    is_negative = dims.at_most(dims.add(index, dims.minimum(size, 1)), 0)
+    return dims.add(index, size) if is_negative else None
 
 
 @rule("Gather")
@@ -185,8 +186,7 @@ def pad(call: Call) -> Fact:
 
 @rule("TopK")
 def top_k(call: Call) -> list[Fact]:
-    if call.shape(1) is not None and len(call.elements(1) or (None,)) != 1:
-        call.fail(f"needs K to hold one number, not to be {call.type(1)}")
+    call.need_scalar(1)
     call.need_rank(1, 1)
     shape = call.shape(0)
     if shape is not None:

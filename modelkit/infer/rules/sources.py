@@ -13,7 +13,6 @@ from modelkit.infer.call import Call, all_numbers, rule, small_count
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
-from modelkit.infer.shapes import clash
 from modelkit.protos.attributes import ITEM_KINDS
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType, has_kind
@@ -95,9 +94,8 @@ def size_of(call: Call) -> Fact:
 
 @rule("Range")
 def range_of(call: Call) -> Fact:
-    for position, parameter in enumerate(call.operator.inputs):
-        if any(clash(size, 1) for size in call.shape(position) or ()):
-            call.fail(f"needs {parameter.name} to be a scalar, not {call.type(position)}")
+    for position in range(3):
+        call.need_scalar(position)
     start, limit, delta = ((call.values(position) or (None,))[0] for position in range(3))
     if delta == 0:
         call.fail("cannot count in steps of 0")
