@@ -1,6 +1,10 @@
 """Hypothesis strategies for the attributes of convolution and pooling."""
 
+from hypothesis import settings
 from hypothesis import strategies as st
+
+# Each example makes a session on both engines, so these tests take a share of the profile's.
+quick = settings(max_examples=settings().max_examples // 3)
 
 
 def lists_of(count, low, high):

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
+
+import numpy as np
 
 from modelkit.engine.kernels.windows import (
     Axes,
     Axis,
     Ints,
+    at_end,
     declared_axes,
     is_same,
     overlap_add,
@@ -21,6 +26,10 @@ from modelkit.engine.kernels.windows import (
 from modelkit.engine.registry import kernel
 from modelkit.engine.shapes import as_ints, check_size
 from modelkit.protos.elements import Array
+
+BLOCK_ELEMENTS = 2**16
+BLOCK_COLUMNS = 1024
+"""BLAS packs the filters anew for each block, which fewer columns would not repay."""
 
 
 @kernel("Conv", widen=True, fresh=True)
@@ -44,13 +53,37 @@ def convolve(
 
 def _by_columns(x: Array, w: Array, axes: Axes, group: int) -> Array:
     """Copy each window into a column, and multiply by the filters as rows."""
-    steps = [axis.steps for axis in axes]
-    depth = math.prod(w.shape[1:])
-    windows = patches(pad(x, axes), axes)
-    check_size(windows.shape, x.dtype)
-    columns = windows.reshape(len(x), group, depth, math.prod(steps))
-    y: Array = w.reshape(group, len(w) // group, depth) @ columns
+    steps, depth = [axis.steps for axis in axes], math.prod(w.shape[1:])
+    filters = w.reshape(group, len(w) // group, depth)
+    y = np.empty((len(x), *filters.shape[:2], math.prod(steps)), np.result_type(x, w))
+    if all(a.kernel == 1 and not a.before and a.steps == a.padded == a.size for a in axes):
+        np.matmul(filters, x.reshape(len(x), group, depth, y.shape[3]), out=y)
+    elif y.size:
+        windows = patches(pad(x, axes), axes)
+        windows = windows.reshape(len(x), group, w.shape[1], *windows.shape[2:])
+        line, whole = math.prod(steps[1:]), [slice(None)] * (len(axes) - 1)
+        for entries, groups, lines in _blocks(len(x), group, steps[0], line, depth):
+            block = windows[entries, groups][at_end(lines, *whole)]
+            check_size(block.shape, x.dtype)
+            out = y[entries, groups, :, lines.start * line : lines.stop * line]
+            np.matmul(filters[groups], block.reshape(*out.shape[:2], depth, out.shape[3]), out=out)
     return y.reshape(len(x), len(w), *steps)
+
+
+def _blocks(
+    batch: int, groups: int, lines: int, line: int, depth: int
+) -> Iterator[tuple[slice, ...]]:
+    """Parts of the batch, the groups and the output's first axis, whose columns fit the cache.
+
+    All columns at once would be as many times larger than the input as the kernel has elements.
+    """
+    columns = max(BLOCK_ELEMENTS // max(depth, 1), BLOCK_COLUMNS)
+    room, cuts = columns // line, []
+    for count in (lines, groups, batch):
+        parts = -(-count // max(room, 1))
+        cuts.append([slice(i * count // parts, (i + 1) * count // parts) for i in range(parts)])
+        room //= count
+    return itertools.product(*reversed(cuts))
 
 
 @kernel("ConvTranspose", widen=True, fresh=True)

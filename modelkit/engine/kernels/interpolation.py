@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,14 +59,14 @@ def taps_around(points: Array, weigh: Filter, radius: int, stretch: float = 1) -
 
 def blend_axis(x: Array, taps: Taps, axis: int) -> Array:
     """`x` resampled along one axis, at the same points in every row."""
-    weights = taps.weights.astype(x.dtype)
-    total = None
-    for places, weight in zip(taps.places, weights, strict=True):
-        term = x.take(places, axis)
-        term *= weight.reshape(-1, *[1] * (x.ndim - axis - 1))
-        term[(*[slice(None)] * axis, weight == 0)] = 0  # Zero times infinity is not zero.
-        total = term if total is None else np.add(total, term, out=total)
-    assert total is not None
+
+    def term(places: Array, weights: Array) -> Array:
+        values = x.take(places, axis)
+        values *= weights.reshape(-1, *[1] * (x.ndim - axis - 1))
+        values[(*[slice(None)] * axis, weights == 0)] = 0  # Zero times infinity is not zero.
+        return values
+
+    total: Array = reduce(operator.iadd, map(term, taps.places, taps.weights.astype(x.dtype)))
     return total
 
 
@@ -75,7 +77,7 @@ def blend_points(x: Array, taps: Sequence[Taps]) -> Array:
     total = np.zeros(shape, x.dtype)
     for corner in itertools.product(*[zip(*axis, strict=True) for axis in taps]) if x.size else ():
         places, weights = zip(*corner, strict=True)
-        weight = math.prod(weights).astype(x.dtype)[:, None]
+        weight = reduce(np.multiply, weights).astype(x.dtype)[:, None]
         np.add(total, pick_points(x, places) * weight, out=total, where=weight != 0)
     return total
 

@@ -56,19 +56,21 @@ def _pad(x: Array, pads: list[int], axes: Sequence[int] | None, mode: str, fill:
     axes = range(x.ndim) if axes is None else normal_axes(axes, x.ndim)
     if len(pads) != 2 * len(axes):
         raise ValueError(f"pads must have {2 * len(axes)} values, not {len(pads)}")
-    shape, kept, placed = list(x.shape), [slice(None)] * x.ndim, [slice(None)] * x.ndim
+    # The ellipsis keeps a 0-d array an array.
+    kept: list[Any] = [*[slice(None)] * x.ndim, ...]
+    shape, placed = list(x.shape), kept.copy()
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         shape[axis] += before + after
         first, start = max(-before, 0), max(before, 0)
         count = max(x.shape[axis] - first + min(after, 0), 0)
         kept[axis], placed[axis] = slice(first, first + count), slice(start, start + count)
     check_size(shape, x.dtype)
-    y = x[(*kept, ...)]
+    y: Array = x[tuple(kept)]
     if mode == "constant" or 0 in shape:
         padded = np.zeros(shape, x.dtype)
         if fill is not None or x.dtype == object:
             padded.fill("" if fill is None else fill)
-        padded[(*placed, ...)] = y
+        padded[tuple(placed)] = y
         return padded
     grown = [axis for axis in axes if shape[axis] != y.shape[axis]]
     for axis in grown:
@@ -78,7 +80,7 @@ def _pad(x: Array, pads: list[int], axes: Sequence[int] | None, mode: str, fill:
     return y if grown else y.copy()
 
 
-def folded(places: Array, size: int, mode: str) -> Array:
+def folded(places: Array, size: int, mode: str) -> Any:
     """Places along an endless axis, brought back among `size` elements by a mode of Pad."""
     if mode == "wrap":
         return places % size

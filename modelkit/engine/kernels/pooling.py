@@ -11,6 +11,7 @@ from modelkit.engine.kernels.windows import (
     Axes,
     Axis,
     Ints,
+    at_end,
     declared_axes,
     pad,
     patches,
@@ -49,7 +50,7 @@ def _indices_of(maxima: Array, padded: Array, axes: Axes, storage_order: int) ->
     places = pad(places, axes, -1)
     indices = np.full(maxima.shape, -1, np.int64)
     for taps in np.ndindex(*[axis.kernel for axis in axes]):
-        tap = (..., *map(Axis.tap, axes, taps))
+        tap = at_end(*map(Axis.tap, axes, taps))
         values = padded[tap]
         is_first = (indices < 0) & ((values == maxima) | (values != values))
         np.copyto(indices, places[tap], where=is_first)
@@ -88,7 +89,8 @@ def _counts(axis: Axis, with_padding: int) -> Array:
     starts = np.arange(axis.steps) * axis.stride - axis.before
     first = np.maximum(-((starts - low) // axis.dilation), 0)
     end = np.minimum(-((starts - high) // axis.dilation), axis.kernel)
-    return np.maximum(end - first, 0)
+    counts: Array = np.maximum(end - first, 0)
+    return counts
 
 
 @kernel("LpPool", widen=True, fresh=True)

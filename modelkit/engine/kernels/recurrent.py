@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], dict[str, float]]] = {
 }
 
 
-class _Weights(NamedTuple):
+class _Direction(NamedTuple):
     """What a cell needs for one direction."""
 
     r: Array
@@ -43,6 +43,8 @@ class _Weights(NamedTuple):
     peepholes: Array | None
     activations: list[_Activation]
     clip: float | None
+    input_forget: int
+    linear_before_reset: int
 
     def gate(self, index: int) -> _Activation:
         """One of the activations, with its input clipped."""
@@ -50,20 +52,20 @@ class _Weights(NamedTuple):
         return activate if clip is None else lambda x: activate(x.clip(-clip, clip))
 
 
-def _rnn_cell(weights: _Weights) -> _Step:
-    f = weights.gate(0)
-    return lambda x, h: (f(x + h @ weights.r + weights.r_bias),)
+def _rnn_cell(given: _Direction) -> _Step:
+    f = given.gate(0)
+    return lambda x, h: (f(x + h @ given.r + given.r_bias),)
 
 
-def _gru_cell(weights: _Weights, linear_before_reset: int) -> _Step:
-    f, g, size = weights.gate(0), weights.gate(1), len(weights.r)
-    gates_r, candidate_r = np.split(weights.r, [2 * size], 1)
-    gates_bias, candidate_bias = np.split(weights.r_bias, [2 * size])
+def _gru_cell(given: _Direction) -> _Step:
+    f, g, size = given.gate(0), given.gate(1), len(given.r)
+    gates_r, candidate_r = np.split(given.r, [2 * size], 1)
+    gates_bias, candidate_bias = np.split(given.r_bias, [2 * size])
 
     def step(x: Array, h: Array) -> _State:
         gates = f(x[:, : 2 * size] + h @ gates_r + gates_bias)
         update, reset = gates[:, :size], gates[:, size:]
-        if linear_before_reset:
+        if given.linear_before_reset:
             recurrence = reset * (h @ candidate_r + candidate_bias)
         else:
             recurrence = (reset * h) @ candidate_r + candidate_bias
@@ -72,16 +74,16 @@ def _gru_cell(weights: _Weights, linear_before_reset: int) -> _Step:
     return step
 
 
-def _lstm_cell(weights: _Weights, input_forget: int) -> _Step:
+def _lstm_cell(given: _Direction) -> _Step:
     # `clip` bounds the gates. As in onnxruntime, the cell state goes into `squash` as it is.
-    f, g, squash = weights.gate(0), weights.gate(1), weights.activations[2]
-    size = len(weights.r)
-    peepholes = None if weights.peepholes is None else weights.peepholes.reshape(3, 1, size)
+    f, g, squash = given.gate(0), given.gate(1), given.activations[2]
+    size = len(given.r)
+    peepholes = None if given.peepholes is None else given.peepholes.reshape(3, 1, size)
 
     def step(x: Array, h: Array, c: Array) -> _State:
-        gates = (x + h @ weights.r + weights.r_bias).reshape(len(x), 4, size).swapaxes(0, 1)
+        gates = (x + h @ given.r + given.r_bias).reshape(len(x), 4, size).swapaxes(0, 1)
         admit, emit, keep = f(gates[:3] if peepholes is None else gates[:3] + peepholes * c)
-        c = (1 - admit if input_forget else keep) * c + admit * g(gates[3])
+        c = (1 - admit if given.input_forget else keep) * c + admit * g(gates[3])
         if peepholes is not None:  # The output gate peeps at the new cell state.
             emit = f(gates[1] + peepholes[1] * c)
         return emit * squash(c), c
@@ -90,7 +92,7 @@ def _lstm_cell(weights: _Weights, input_forget: int) -> _Step:
 
 
 class _Kind(NamedTuple):
-    cell: Callable[..., _Step]
+    cell: Callable[[_Direction], _Step]
     gates: int
     states: int
     activations: tuple[str, ...]
@@ -118,7 +120,7 @@ def _recurrent(
     clip: float | None,
     direction: str,
     hidden_size: int | None,
-    input_forget: int | None,
+    input_forget: int = 0,
     layout: int = 0,
     linear_before_reset: int = 0,
     output_sequence: int = 0,
@@ -149,7 +151,6 @@ def _recurrent(
     if np.any((lengths < 0) | (lengths > steps)):
         raise ValueError(f"sequence_lens must be from 0 to {steps}, not {lengths.tolist()}")
     gates = _activations(kind, count, activations, activation_alpha, activation_beta)
-    options = {_GRU: [linear_before_reset], _LSTM: [input_forget]}.get(kind, [])
 
     check_size((steps, batch, count * width), x.dtype)
     y = np.zeros((steps, count, batch, hidden), x.dtype)
@@ -158,9 +159,10 @@ def _recurrent(
         state[...] = 0 if initial is None else initial
     biases = np.zeros((count, 2 * width), x.dtype) if bias is None else bias
     rows = x.reshape(steps * batch, features)
+    options = clip, input_forget, linear_before_reset
     for d, backward in enumerate(backwards):
         peeps = None if peepholes is None else peepholes[d]
-        cell = kind.cell(_Weights(r[d].T, biases[d, width:], peeps, gates[d], clip), *options)
+        cell = kind.cell(_Direction(r[d].T, biases[d, width:], peeps, gates[d], *options))
         projected = (rows @ w[d].T + biases[d, :width]).reshape(steps, batch, width)
         state = states[:, :, d] if layout else states[:, d]
         state[...] = _unroll(cell, projected, tuple(state), lengths, backward, y[:, d])
@@ -186,7 +188,7 @@ def _unroll(
         else:
             running = (time < lengths)[:, None]
             np.copyto(y[time], following[0], where=running)
-            state = tuple(map(partial(np.where, running), following, state))
+            state = tuple(np.where(running, *pair) for pair in zip(following, state, strict=True))
     return state
 
 

@@ -51,7 +51,7 @@ class _Stretch(NamedTuple):
 
     def unscaled(self, places: Array) -> Array:
         if isinstance(self.scale, Fraction):
-            return places * self.scale.denominator / self.scale.numerator
+            return np.asarray(places * self.scale.denominator / self.scale.numerator)
         # A scale stands for the decimal that it was rounded from: 3 / float32(0.6) is to be 5.
         quotient = places / float(self.scale)
         halves = np.rint(2 * quotient) / 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,10 +98,24 @@ def slide(
     pads: Ints | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-) -> list[Axis]:
+) -> Axes:
     """The windows over an input whose spatial axes have `sizes`."""
+    lists = [tuple(values or ()) for values in (sizes, kernel, strides, dilations, pads)]
+    return _slide(*lists, auto_pad, ceil_mode)
+
+
+@lru_cache(1024)  # Working this out takes as long as a small convolution.
+def _slide(
+    sizes: Ints,
+    kernel: Ints,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+    auto_pad: str,
+    ceil_mode: int,
+) -> Axes:
     declared = declared_axes(sizes, kernel, strides, dilations, pads)
-    axes = [_placed(axis, auto_pad, ceil_mode) for axis in declared]
+    axes = tuple(_placed(axis, auto_pad, ceil_mode) for axis in declared)
     if pads and any(pads) and list(pads) != [a.before for a in axes] + [a.after for a in axes]:
         raise ValueError(f"pads {list(pads)} contradict auto_pad {auto_pad}")
     return axes
@@ -140,6 +155,11 @@ def _placed(axis: Axis, auto_pad: str, ceil_mode: int) -> Axis:
     return Axis(size, kernel, stride, dilation, before, after, steps)
 
 
+def at_end(*indices: Any) -> Any:
+    """An index into the last axes of an array."""
+    return (..., *indices)
+
+
 def pad(x: Array, axes: Axes, fill: Any = 0) -> Array:
     """`x` with its last axes padded to hold every window. It is not copied if they already do."""
     shape = (*x.shape[: -len(axes)], *[axis.padded for axis in axes])
@@ -147,7 +167,7 @@ def pad(x: Array, axes: Axes, fill: Any = 0) -> Array:
         return x
     check_size(shape, x.dtype)
     padded = np.full(shape, fill, x.dtype) if fill else np.zeros(shape, x.dtype)
-    padded[(..., *[axis.data for axis in axes])] = x
+    padded[at_end(*[axis.data for axis in axes])] = x
     return padded
 
 
@@ -171,5 +191,5 @@ def overlap_add(columns: Array, axes: Axes) -> Array:
     padded = np.full(shape, "" if columns.dtype == object else 0, columns.dtype)
     steps = [slice(None)] * len(axes)
     for taps in np.ndindex(*[axis.kernel for axis in axes]) if columns.size else ():
-        padded[(..., *map(Axis.tap, axes, taps))] += columns[(..., *taps, *steps)]
-    return np.ascontiguousarray(padded[(..., *[axis.data for axis in axes])])
+        padded[at_end(*map(Axis.tap, axes, taps))] += columns[at_end(*taps, *steps)]
+    return np.ascontiguousarray(padded[at_end(*[axis.data for axis in axes])])

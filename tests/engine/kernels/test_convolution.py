@@ -4,6 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from modelkit.engine.kernels import convolution
 from modelkit.errors import RunError
 from tests.support.engine import (
     assert_matches_onnxruntime,
@@ -13,7 +14,7 @@ from tests.support.engine import (
     run_op,
     sample,
 )
-from tests.support.windows import is_same, lists_of, skips_elements, windows
+from tests.support.windows import is_same, lists_of, quick, skips_elements, windows
 
 OPSETS = st.sampled_from([7, 11, 22])
 COUNTS = st.integers(1, 3)
@@ -32,6 +33,7 @@ def naive_conv(x, w, *, group=1, strides, dilations, pads):
     return y
 
 
+@quick
 @given(windows(), OPSETS, COUNTS, COUNTS, COUNTS, COUNTS, st.booleans(), st.booleans())
 def test_conv_matches_onnxruntime(case, opset, batch, group, depth, maps, biased, constant):
     sizes, window = case
@@ -43,6 +45,7 @@ def test_conv_matches_onnxruntime(case, opset, batch, group, depth, maps, biased
     assert_matches_onnxruntime("Conv", opset, inputs, **window, **options)
 
 
+@quick
 @given(windows(), OPSETS, COUNTS, COUNTS, COUNTS, st.booleans(), st.data())
 def test_conv_transpose_matches_onnxruntime(case, opset, group, depth, maps, biased, data):
     sizes, window = case
@@ -60,6 +63,7 @@ def test_conv_transpose_matches_onnxruntime(case, opset, group, depth, maps, bia
         assert_matches_onnxruntime("ConvTranspose", opset, inputs, atol=1e-3, **options)
 
 
+@quick
 @given(windows(auto_pads=()), COUNTS)
 def test_col2im(case, channels):
     """It is the adjoint of cutting an image into blocks. onnxruntime agrees at rank 2."""
@@ -77,6 +81,7 @@ def test_col2im(case, channels):
         assert_matches_onnxruntime("Col2Im", 18, inputs, atol=1e-4, **window)
 
 
+@quick
 @given(st.integers(1, 2), st.sampled_from([1, 2, 24]), COUNTS, COUNTS, st.data())
 def test_conv_in_double_matches_the_definition(rank, depth, group, maps, data):
     """Pads may be wider than the kernel here, which onnxruntime does not always take."""
@@ -90,6 +95,15 @@ def test_conv_in_double_matches_the_definition(rank, depth, group, maps, data):
     x = sample((2, group * depth, *data.draw(lists_of(rank, 5, 9))), np.float64)
     w = sample((group * maps, depth, *kernel), np.float64)
     assert_same(run_op("Conv", 1, [x, w], **window), [naive_conv(x, w, **window)], rtol=1e-12)
+
+
+@pytest.mark.parametrize("columns", [1, 11, 30, 70, 200])
+def test_blocks_of_any_size_give_the_same(columns, monkeypatch):
+    monkeypatch.setattr(convolution, "BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(convolution, "BLOCK_COLUMNS", columns)
+    x, w = sample((3, 6, 7, 5), np.float64), sample((9, 2, 3, 2), np.float64)
+    window = {"strides": [1, 2], "dilations": [1, 2], "pads": [1, 1, 1, 2], "group": 3}
+    assert_same(run_op("Conv", 22, [x, w], **window), [naive_conv(x, w, **window)])
 
 
 @pytest.mark.parametrize(("auto_pad", "pads"), [("SAME_UPPER", [1, 2]), ("SAME_LOWER", [2, 1])])

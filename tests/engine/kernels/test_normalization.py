@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from modelkit.errors import RunError
 from modelkit.protos.schemas import NEWEST_OPSETS
 from tests.support.engine import assert_matches_onnxruntime, assert_same, floats, run_op, sample
+from tests.support.windows import quick
 
 EPSILONS = st.sampled_from([None, 1e-3, 0.5])
 TOLERANCE = {"rtol": 1e-3, "atol": 1e-3}
@@ -21,6 +22,7 @@ def statistics(shape, dtype=np.float32):
     return [*[sample(shape, dtype, seed) for seed in (1, 2, 3)], abs(sample(shape, dtype, 4))]
 
 
+@quick
 @given(
     shapes(2, 5), st.sampled_from([7, 9, 14, 15]), st.sampled_from("fd"), EPSILONS, st.booleans()
 )
@@ -36,12 +38,14 @@ def test_batch_normalization_matches_onnxruntime(shape, opset, dtype, epsilon, u
     )
 
 
+@quick
 @given(shapes(3, 5), st.sampled_from([7, 22]), EPSILONS)
 def test_instance_normalization_matches_onnxruntime(shape, opset, epsilon):
     inputs = [sample(shape), *statistics(shape[1])[:2]]
     assert_matches_onnxruntime("InstanceNormalization", opset, inputs, epsilon=epsilon, **TOLERANCE)
 
 
+@quick
 @given(shapes(3, 4), st.integers(1, 3), EPSILONS)
 def test_group_normalization_matches_onnxruntime(shape, groups, epsilon):
     x = sample((shape[0], shape[1] * groups, *shape[2:]))
@@ -49,6 +53,7 @@ def test_group_normalization_matches_onnxruntime(shape, groups, epsilon):
     assert_matches_onnxruntime("GroupNormalization", 21, inputs, **options, **TOLERANCE)
 
 
+@quick
 @given(shapes(1, 4), st.sampled_from("efd"), EPSILONS, st.booleans(), st.data())
 def test_layer_and_rms_normalization_match_onnxruntime(shape, dtype, epsilon, biased, data):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
@@ -59,6 +64,7 @@ def test_layer_and_rms_normalization_match_onnxruntime(shape, dtype, epsilon, bi
     assert_matches_onnxruntime("RMSNormalization", 23, [x, scale], **options)
 
 
+@quick
 @given(shapes(1, 4), st.integers(1, 2), st.sampled_from("fd"), st.data())
 def test_lp_and_mean_variance_normalization_match_onnxruntime(shape, p, dtype, data):
     axis = st.integers(-len(shape), len(shape) - 1)
@@ -69,6 +75,7 @@ def test_lp_and_mean_variance_normalization_match_onnxruntime(shape, p, dtype, d
     assert_matches_onnxruntime("MeanVarianceNormalization", 13, [x], axes=axes, **TOLERANCE)
 
 
+@quick
 @given(shapes(4, 4), st.sampled_from([1, 3, 5, 11]), st.sampled_from([0.5, 0.75, 2.0]))
 def test_lrn_matches_onnxruntime(shape, size, beta):
     options = {"size": size, "alpha": 0.1, "beta": beta, "bias": 2.0}

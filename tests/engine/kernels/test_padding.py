@@ -14,7 +14,7 @@ from tests.support.engine import (
     run_op,
     sample,
 )
-from tests.support.windows import lists_of
+from tests.support.windows import lists_of, quick
 
 SHAPES = st.lists(st.integers(1, 5), min_size=1, max_size=4)
 
@@ -23,6 +23,7 @@ def some_axes(rank):
     return st.lists(st.integers(-rank, rank - 1), min_size=1, unique_by=lambda axis: axis % rank)
 
 
+@quick
 @given(SHAPES, st.sampled_from([7, 11, 13, 18, 19, 21]), st.sampled_from("fdiqB"), st.data())
 def test_pad_matches_onnxruntime(shape, opset, dtype, data):
     mode = data.draw(st.sampled_from(["constant", "edge", "reflect"] + ["wrap"] * (opset >= 19)))
@@ -44,6 +45,7 @@ def test_pad_matches_onnxruntime(shape, opset, dtype, data):
         )
 
 
+@quick
 @given(lists_of(2, 1, 4), lists_of(4, 0, 9), st.sampled_from(["edge", "reflect", "wrap"]))
 def test_long_pads_repeat_as_in_numpy(shape, pads, mode):
     x = sample(shape)
@@ -51,6 +53,7 @@ def test_long_pads_repeat_as_in_numpy(shape, pads, mode):
     assert_same(run_op("Pad", 19, [x, ints(*pads)], mode=mode), [expected])
 
 
+@quick
 @given(SHAPES, st.data())
 def test_center_crop_pad_matches_onnxruntime(shape, data):
     axes = data.draw(st.none() | some_axes(len(shape)))

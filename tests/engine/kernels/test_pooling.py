@@ -13,7 +13,7 @@ from tests.support.engine import (
     run_op,
     sample,
 )
-from tests.support.windows import is_same, skips_elements, windows
+from tests.support.windows import is_same, quick, skips_elements, windows
 
 FLAGS = st.integers(0, 1)
 
@@ -29,6 +29,7 @@ def pools(draw, opsets, dilated_since, ceil_since):
     return opset, (2, 2, *sizes), window
 
 
+@quick
 @given(pools([7, 8, 10, 11, 12, 22], 10, 10), st.sampled_from("fdbB"), FLAGS, FLAGS)
 def test_max_pool_matches_onnxruntime(case, dtype, indexed, order):
     opset, shape, window = case
@@ -38,6 +39,7 @@ def test_max_pool_matches_onnxruntime(case, dtype, indexed, order):
     assert_matches_onnxruntime("MaxPool", opset, [x], **window)
 
 
+@quick
 @given(pools([7, 10, 11, 19, 22], 19, 10), FLAGS)
 def test_average_pool_matches_onnxruntime(case, with_padding):
     opset, shape, window = case
@@ -47,6 +49,7 @@ def test_average_pool_matches_onnxruntime(case, with_padding):
     assert_matches_onnxruntime("AveragePool", opset, [sample(shape)], atol=1e-5, **window)
 
 
+@quick
 @given(pools([7, 11, 18, 22], 18, 18), st.integers(1, 4))
 def test_lp_pool_matches_onnxruntime(case, p):
     opset, shape, window = case
@@ -80,6 +83,14 @@ def test_nan_is_the_maximum():
     x = floats(1, np.nan, 3, 2).reshape(1, 1, 4)
     y, indices = run_op("MaxPool", 12, [x], outputs=2, kernel_shape=[2])
     assert_same([y[0, 0], indices[0, 0]], [floats(np.nan, np.nan, 3), ints(1, 1, 2)])
+
+
+@pytest.mark.parametrize(("dilation", "last"), [(1, 6), (2, 2)])
+def test_the_overhang_of_ceil_mode_counts_only_when_dilated(dilation, last):
+    window = {"kernel_shape": [3], "strides": [2], "dilations": [dilation], "ceil_mode": 1}
+    x = floats(0, 0, 0, 0, 6, 6).reshape(1, 1, 6)
+    (y,) = run_op("AveragePool", 22, [x], count_include_pad=1, **window)
+    assert y[0, 0, -1] == last
 
 
 def test_ceil_mode_has_no_effect_on_valid():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from modelkit.errors import RunError
 from tests.support.engine import assert_matches_onnxruntime, assert_same, floats, run_op, sample
-from tests.support.windows import lists_of
+from tests.support.windows import lists_of, quick
 
 # The number of gates, of activations and of outputs.
 KINDS = {"RNN": (1, 1, 2), "GRU": (3, 2, 2), "LSTM": (4, 3, 3)}
@@ -29,6 +29,7 @@ def run(op_type, opset, inputs, **options):
 
 
 @pytest.mark.parametrize("op_type", KINDS)
+@quick
 @given(st.sampled_from([7, 14, 22]), lists_of(3, 1, 3), st.data())
 def test_matches_onnxruntime(op_type, opset, sizes, data):
     steps, batch, hidden = sizes

@@ -13,7 +13,7 @@ from tests.support.engine import (
     run_op,
     sample,
 )
-from tests.support.windows import lists_of
+from tests.support.windows import lists_of, quick
 
 SCALES = st.lists(st.sampled_from([0.3, 0.5, 0.6, 0.7, 1, 1.25, 1.5, 2, 3]), min_size=2, max_size=2)
 TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -39,6 +39,7 @@ def resizes(draw, sizes):
     return opset, [x, None, None, ints(*new)], options
 
 
+@quick
 @given(resizes(st.integers(1, 9)), st.sampled_from(["linear", "cubic"]), st.data())
 def test_blending_matches_onnxruntime(case, mode, data):
     opset, inputs, options = case
@@ -50,6 +51,7 @@ def test_blending_matches_onnxruntime(case, mode, data):
     assert_matches_onnxruntime("Resize", opset, inputs, mode=mode, atol=1e-4, **options)
 
 
+@quick
 @given(resizes(st.sampled_from([1, 2, 4, 8, 16])), st.sampled_from(ROUNDINGS))
 def test_nearest_matches_onnxruntime(case, rounding):
     """The ratios of these sizes are exact in float32, so onnxruntime sees the ties as we do."""
@@ -57,6 +59,7 @@ def test_nearest_matches_onnxruntime(case, rounding):
     assert_matches_onnxruntime("Resize", opset, inputs, nearest_mode=rounding, **options)
 
 
+@quick
 @given(lists_of(2, 2, 9), lists_of(2, 2, 9), st.sampled_from(["not_larger", "not_smaller"]))
 def test_aspect_ratio_policies_match_onnxruntime(old, new, policy):
     inputs = [sample((1, 2, *old)), None, None, ints(*new)]
@@ -68,6 +71,7 @@ def test_aspect_ratio_policies_match_onnxruntime(old, new, policy):
     assert_matches_onnxruntime("Resize", 18, inputs, atol=1e-4, **options)
 
 
+@quick
 @given(lists_of(4, -3, 11), lists_of(2, 1, 3), st.sampled_from(["nearest", "linear", "cubic"]))
 def test_crop_and_resize_matches_onnxruntime(eighths, new, mode):
     top, left, bottom, right = np.divide(eighths, 8)
@@ -77,6 +81,7 @@ def test_crop_and_resize_matches_onnxruntime(eighths, new, mode):
     assert_matches_onnxruntime("Resize", 13, inputs, mode=mode, atol=1e-4, **options)
 
 
+@quick
 @given(lists_of(2, 4, 10), SCALES, st.sampled_from(["nearest", "linear"]), st.sampled_from("fi"))
 def test_opset_10_and_upsample_match_onnxruntime(sizes, scales, mode, dtype):
     x, scales = sample((1, 2, *sizes), dtype), floats(1, 1, *scales)
@@ -89,6 +94,7 @@ def test_opset_10_and_upsample_match_onnxruntime(sizes, scales, mode, dtype):
         assert_same(run_op("Upsample", 1, [x], mode=mode.replace("li", "bili"), **factors), [y])
 
 
+@quick
 @given(st.integers(1, 60), st.integers(1, 60))
 def test_ties_are_exact_for_any_sizes(old, new):
     options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}

@@ -12,13 +12,14 @@ from tests.support.engine import (
     run_op,
     sample,
 )
-from tests.support.windows import lists_of, windows
+from tests.support.windows import lists_of, quick, windows
 
 FLAGS = st.integers(0, 1)
 SEEDS = st.integers(0, 99)
 PADDINGS = ["zeros", "border", "reflection"]
 
 
+@quick
 @given(st.integers(2, 3), st.sampled_from(PADDINGS), FLAGS, SEEDS, st.data())
 def test_grid_sample_matches_onnxruntime(rank, padding, aligned, seed, data):
     mode = data.draw(st.sampled_from(["nearest", "linear"] + ["cubic"] * (rank == 2)))
@@ -30,12 +31,14 @@ def test_grid_sample_matches_onnxruntime(rank, padding, aligned, seed, data):
     assert_matches_onnxruntime("GridSample", 20, [x, grid], atol=1e-4, **options)
 
 
+@quick
 @given(st.integers(2, 3), FLAGS, st.data())
 def test_affine_grid_matches_onnxruntime(rank, aligned, data):
     inputs = [sample((2, rank, rank + 1)), ints(2, 3, *data.draw(lists_of(rank, 2, 9)))]
     assert_matches_onnxruntime("AffineGrid", 20, inputs, align_corners=aligned, atol=1e-5)
 
 
+@quick
 @given(windows(auto_pads=()), st.integers(1, 2), st.integers(1, 3), st.booleans())
 def test_deform_conv(case, group, offset_group, masked):
     """With no offsets it is Conv at every rank. onnxruntime has it for images only."""
@@ -52,6 +55,7 @@ def test_deform_conv(case, group, offset_group, masked):
         assert_matches_onnxruntime("DeformConv", 19, inputs, atol=1e-3, **options)
 
 
+@quick
 @given(st.sampled_from([10, 16]), st.sampled_from(["avg", "max"]), lists_of(3, 0, 3), SEEDS, FLAGS)
 def test_roi_align_matches_onnxruntime(opset, mode, counts, seed, shifted):
     corners = sample((3, 2), seed=seed) + 2
@@ -64,6 +68,7 @@ def test_roi_align_matches_onnxruntime(opset, mode, counts, seed, shifted):
     assert_matches_onnxruntime("RoiAlign", opset, inputs, atol=1e-4, **options)
 
 
+@quick
 @given(lists_of(4, -4, 18), st.sampled_from([[1, 1], [2, 4], [3, 2]]), st.sampled_from([0.5, 1.0]))
 def test_max_roi_pool_matches_onnxruntime(corners, bins, scale):
     inputs = [sample((2, 2, 6, 7)), floats(1, *corners)[None]]

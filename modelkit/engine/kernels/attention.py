@@ -1,0 +1,229 @@
+"""Attention and its companions.
+
+Their schemas have bodies, but those fail on empty sequences, take a rank for granted from the
+attributes, and pass over caches of the wrong size. LinearAttention and FlexAttention use theirs.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from modelkit.engine.kernels.activations import softmax, swish
+from modelkit.engine.kernels.convolution import convolve
+from modelkit.engine.kernels.interpolation import check_choice
+from modelkit.engine.precision import widened
+from modelkit.engine.registry import kernel
+from modelkit.engine.shapes import check_broadcasts_to, check_size
+from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
+
+
+@kernel("Attention", since=23)
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    lengths: Array | None = None,
+    *,
+    is_causal: int,
+    kv_num_heads: int | None,
+    left_window_size: int = -1,
+    q_num_heads: int | None,
+    qk_matmul_output_mode: int,
+    right_window_size: int = -1,
+    scale: float | None,
+    softcap: float,
+    softmax_precision: int | None,
+    opset: int,
+    outputs: int,
+) -> Array | tuple[Array, ...]:
+    if not q.ndim == k.ndim == v.ndim:
+        raise ValueError("Q, K and V must have the same rank")
+    if qk_matmul_output_mode not in range(4):
+        raise ValueError(f"qk_matmul_output_mode must be from 0 to 3, not {qk_matmul_output_mode}")
+    rank, q = q.ndim, _by_heads(q, q_num_heads, "q_num_heads")
+    k, v = (_by_heads(x, kv_num_heads, "kv_num_heads") for x in (k, v))
+    k, v = _after_past(k, v, past_key, past_value)
+    batch, heads, queries, size = q.shape
+    if k.shape[:3] != v.shape[:3] or (len(k), k.shape[3]) != (batch, size):
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+        raise ValueError(f"Q, K and V do not fit together: by heads they are {shapes}")
+    if not k.shape[1] or heads % k.shape[1]:
+        raise ValueError(f"{heads} query heads cannot share {k.shape[1]} key heads")
+    shape = (batch, heads, queries, k.shape[2])
+    check_size(shape, np.promote_types(q.dtype, np.float32))
+
+    offset = np.array(0 if past_key is None else past_key.shape[2])
+    if lengths is not None:
+        if lengths.shape != (batch,) or past_key is not None:
+            raise ValueError(f"nonpad_kv_seqlen must have shape [{batch}], and no past beside it")
+        lengths = lengths.reshape(batch, 1, 1, 1)
+        offset = lengths - queries
+    window = left_window_size, right_window_size
+    hidden = _out_of_reach(queries, k.shape[2], offset, lengths, is_causal, *window)
+    bias = _bias(mask, hidden, shape, q.dtype, pads_mask=opset >= 24)
+
+    # Each stage is rounded to the input's type, as the specification draws it.
+    factor = 1 / math.sqrt(size or 1) if scale is None else scale
+    root = q.dtype.type(math.sqrt(abs(factor)))
+    stages = [_grouped_product(q * (-root if factor < 0 else root), (k * root).swapaxes(2, 3))]
+    stages.append(softcap * np.tanh(stages[0] / softcap) if softcap else stages[0])
+    stages.append(stages[1] if bias is None else stages[1] + bias)
+    stages.append(_probabilities(stages[2], bias, q.dtype, softmax_precision))
+    y = _grouped_product(stages[3], v)
+    y = _packed(y) if rank == 3 else y
+    return y if outputs == 1 else (y, k, v, stages[qk_matmul_output_mode].astype(q.dtype))
+
+
+def _after_past(
+    k: Array, v: Array, past_key: Array | None, past_value: Array | None
+) -> tuple[Array, Array]:
+    if past_key is None and past_value is None:
+        return k, v
+    if past_key is None or past_value is None:
+        raise ValueError("past_key and past_value must be given together")
+    for past, new in ((past_key, k), (past_value, v)):
+        if past.shape[:2] + past.shape[3:] != new.shape[:2] + new.shape[3:]:
+            raise ValueError(f"{list(new.shape)} cannot follow a past of {list(past.shape)}")
+    return np.concatenate([past_key, k], 2), np.concatenate([past_value, v], 2)
+
+
+def _out_of_reach(
+    queries: int,
+    keys: int,
+    offset: Array,
+    lengths: Array | None,
+    is_causal: int,
+    left: int,
+    right: int,
+) -> Array | None:
+    """The keys that each query may not see for their position, if there is a rule about that."""
+    if min(left, right) < -1:
+        raise ValueError(f"a window size must be -1 or more, not {min(left, right)}")
+    right = 0 if is_causal else right
+    if left < 0 and right < 0 and lengths is None:
+        return None
+    places = np.arange(keys)
+    ahead = places - np.arange(queries)[:, None] - offset
+    hidden: Array = ((right >= 0) & (ahead > right)) | ((left >= 0) & (ahead < -left))
+    return hidden if lengths is None else hidden | (places >= lengths)
+
+
+def _bias(
+    mask: Array | None,
+    hidden: Array | None,
+    shape: tuple[int, ...],
+    dtype: np.dtype[np.floating],
+    pads_mask: bool,
+) -> Array | None:
+    """What is added to the scores."""
+    zero, never = dtype.type(0), dtype.type(-np.inf)
+    if mask is not None:
+        mask = np.where(mask, zero, never) if mask.dtype == bool else mask.astype(dtype, copy=False)
+        if pads_mask and mask.ndim and mask.shape[-1] < shape[3]:
+            rest = np.full((*mask.shape[:-1], shape[3] - mask.shape[-1]), never)
+            mask = np.concatenate([mask, rest], -1)
+        check_broadcasts_to(mask, shape, "attn_mask")
+    return mask if hidden is None else np.where(hidden, never, zero if mask is None else mask)
+
+
+def _grouped_product(a: Array, b: Array) -> Array:
+    """`a @ b` for each head, where neighbouring heads of `a` share one of `b`."""
+    batch, heads, rows, inner = a.shape
+    stacked = a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, inner)
+    product: Array = widened(stacked) @ widened(b)
+    return product.reshape(batch, heads, rows, b.shape[3]).astype(a.dtype, copy=False)
+
+
+def _probabilities(
+    scores: Array, bias: Array | None, dtype: np.dtype[np.floating], precision: int | None
+) -> Array:
+    """The softmax of the scores, and zeros for a query that may see no key."""
+    if precision is not None and kind_of(DTYPES.get(precision, np.dtype(object))) != "f":
+        raise ValueError(f"softmax_precision must be a float type, not {element_name(precision)}")
+    inner = dtype if precision is None else DTYPES[precision]
+    weights = softmax(scores.astype(inner, copy=False), axis=-1).astype(dtype, copy=False)
+    if bias is not None:
+        sees_nothing = np.all(np.atleast_1d(bias) == -np.inf, -1, keepdims=True)
+        np.copyto(weights, dtype.type(0), where=sees_nothing)
+    return weights
+
+
+@kernel("RotaryEmbedding", since=23, fresh=True)
+def rotary_embedding(
+    x: Array,
+    cos: Array,
+    sin: Array,
+    positions: Array | None = None,
+    *,
+    interleaved: int,
+    num_heads: int | None,
+    rotary_embedding_dim: int,
+) -> Array:
+    heads = _by_heads(widened(x), num_heads, "num_heads")
+    batch, _, length, size = heads.shape
+    width = rotary_embedding_dim or size
+    if width % 2 or not 0 <= width <= size:
+        raise ValueError(f"the rotated width must be even and at most {size}, not {width}")
+    half = width // 2
+    for cache in (cos, sin):
+        if cache.ndim != (3 if positions is None else 2) or cache.shape[-1] != half:
+            wanted = f"[batch, sequence, {half}]" if positions is None else f"[positions, {half}]"
+            raise ValueError(f"a cache must have shape {wanted}, not {list(cache.shape)}")
+    if positions is not None:
+        if positions.ndim != 2:
+            raise ValueError(f"position_ids must have rank 2, not {positions.ndim}")
+        cos, sin = cos.take(positions, 0), sin.take(positions, 0)
+    check_broadcasts_to(cos, (batch, length, half), "the cosines")
+    check_broadcasts_to(sin, (batch, length, half), "the sines")
+    cos, sin = widened(cos)[:, None], widened(sin)[:, None]
+    real = np.s_[..., 0:width:2] if interleaved else np.s_[..., :half]
+    imaginary = np.s_[..., 1:width:2] if interleaved else np.s_[..., half:width]
+    y = heads.astype(x.dtype)
+    y[real] = cos * heads[real] - sin * heads[imaginary]
+    y[imaginary] = sin * heads[real] + cos * heads[imaginary]
+    return _packed(y) if x.ndim == 3 else y
+
+
+def _by_heads(x: Array, heads: int | None, attribute: str) -> Array:
+    """`x` as `[batch, heads, sequence, size]`, whether or not its heads are packed."""
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3:
+        raise ValueError(f"the input must have rank 3 or 4, not {x.ndim}")
+    if heads is None or heads < 1 or x.shape[2] % heads:
+        raise ValueError(f"an input of rank 3 needs a {attribute} that divides {x.shape[2]}")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def _packed(x: Array) -> Array:
+    batch, heads, length, size = x.shape
+    return x.swapaxes(1, 2).reshape(batch, length, heads * size)
+
+
+@kernel("CausalConvWithState", since=27, widen=True)
+def causal_conv_with_state(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    past: Array | None = None,
+    *,
+    activation: str,
+    dilation: int = 1,
+) -> tuple[Array, Array]:
+    check_choice("activation", activation, ("none", "silu", "swish"))
+    if x.ndim != 3 or w.ndim != 3 or w.shape[:2] != (x.shape[1], 1) or not w.shape[2]:
+        raise ValueError("the input must have shape [B, C, L], and the weights [C, 1, K]")
+    if dilation < 1:
+        raise ValueError(f"dilation must be at least 1, not {dilation}")
+    shape = (*x.shape[:2], (w.shape[2] - 1) * dilation)
+    check_size(shape, x.dtype)
+    if past is not None and past.shape != shape:
+        raise ValueError(f"past_state must have shape {list(shape)}, not {list(past.shape)}")
+    history = np.concatenate([np.zeros(shape, x.dtype) if past is None else past, x], 2)
+    y = convolve(history, w, bias, dilations=[dilation], group=len(w)) if len(w) else x
+    return y if activation == "none" else swish(y, alpha=1), history[:, :, x.shape[2] :].copy()
