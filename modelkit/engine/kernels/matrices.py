@@ -19,6 +19,7 @@ def einsum(*operands: Array, equation: str) -> Array:
     terms, arrow, output = equation.replace(" ", "").partition("->")
     if not re.fullmatch(r"[a-zA-Z.,]*", terms + output):
         raise ValueError(f"{equation!r} is not an equation")
+    _check_sizes(terms.split(","), operands)
     # ONNX sums over an ellipsis that the output leaves out, which NumPy refuses to do.
     drops_ellipsis = bool(arrow) and "..." in terms and "..." not in output
     is_small = len(operands) <= 2 and max(operand.size for operand in operands) <= _SMALL
@@ -30,6 +31,24 @@ def einsum(*operands: Array, equation: str) -> Array:
     if drops_ellipsis:
         result = result.sum(tuple(range(result.ndim - len(output))))
     return result.astype(operands[0].dtype, copy=False)
+
+
+def _check_sizes(terms: list[str], operands: tuple[Array, ...]) -> None:
+    """A size of 1 broadcasts between operands. NumPy misses a diagonal that starts with 0."""
+    if len(terms) != len(operands):
+        raise ValueError(f"the equation has {len(terms)} terms for {len(operands)} inputs")
+    known: dict[str, int] = {}
+    for term, operand in zip(terms, operands, strict=True):
+        front, ellipsis, back = term.partition("...")
+        spare = operand.ndim - len(front + back)
+        if spare < 0 or (spare and not ellipsis):
+            raise ValueError(f"the term {term!r} does not fit an input of rank {operand.ndim}")
+        own: dict[str, int] = {}
+        sizes = operand.shape[: len(front)] + operand.shape[len(front) + spare :]
+        for label, size in zip(front + back, sizes, strict=True):
+            other = own.setdefault(label, size if size == 1 else known.setdefault(label, size))
+            if other != size:
+                raise ValueError(f"the label {label} has two sizes: {other} and {size}")
 
 
 @kernel("GroupedMatMul", since=29, widen=True, fresh=True)

@@ -31,6 +31,28 @@ def test_einsum_sums_an_ellipsis_that_the_output_leaves_out():
     assert_same(run_op("Einsum", 12, [x], equation="...i -> i"), [x.sum((0, 1), np.int32)])
 
 
+@pytest.mark.parametrize("size", [2, 30])
+def test_einsum_broadcasts(size):
+    a, b = sample([2, 1, 3, size]), sample([4, size, 1])
+    ours = run_op("Einsum", 12, [a, b], equation="...ij,...ji->...i")
+    assert_same(ours, [(a * b.mT).sum(-1)], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "message"),
+    [
+        ("...ii->...i", [(3, 0, 5)], "the label i has two sizes: 0 and 5"),
+        ("ij,jk", [(2, 3), (4, 5)], "the label j has two sizes: 3 and 4"),
+        ("ij", [(2,)], "does not fit an input of rank 1"),
+        ("i,j", [(2,)], "2 terms for 1 inputs"),
+        ("i+j", [(2,)], "is not an equation"),
+    ],
+)
+def test_einsum_refuses(equation, shapes, message):
+    with pytest.raises(RunError, match=message):
+        run_op("Einsum", 12, list(map(sample, shapes)), equation=equation)
+
+
 def test_einsum_keeps_every_digit_of_int64():
     big = np.full(300, 2**53 + 1)
     [y] = run_op("Einsum", 12, [big, np.ones(300, np.int64)], equation="i,i")

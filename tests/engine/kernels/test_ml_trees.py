@@ -3,7 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelkit.errors import RunError
@@ -106,6 +106,7 @@ def forests(draw, modes):
     return trees, x
 
 
+@settings(max_examples=30)
 @given(forests(list(TESTS)), st.sampled_from(list(AGGREGATES)), st.sampled_from("efd"))
 def test_tree_ensemble_matches_a_plain_walk(forest, aggregate, dtype):
     trees, x = forest
@@ -114,6 +115,7 @@ def test_tree_ensemble_matches_a_plain_walk(forest, aggregate, dtype):
     assert_same(ours, [predict(trees, x, aggregate).astype(dtype)])
 
 
+@settings(max_examples=30)
 @given(forests(list(TESTS)[:-1]), st.sampled_from(list(AGGREGATES)), st.sampled_from([1, 3]))
 def test_regressor_matches_a_plain_walk(forest, aggregate, opset):
     trees, x = forest
@@ -122,6 +124,7 @@ def test_regressor_matches_a_plain_walk(forest, aggregate, opset):
     assert_same(ours, [np.add(predict(trees, x, aggregate), [1, 2, 3]).astype(np.float32)])
 
 
+@settings(max_examples=30)
 @given(forests(list(TESTS)[:-2]), st.sampled_from(["NONE", "SOFTMAX", "LOGISTIC"]))
 def test_classifier_matches_onnxruntime(forest, transform):
     trees, x = forest

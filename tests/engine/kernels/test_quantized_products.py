@@ -10,9 +10,11 @@ from tests.support.engine import (
     assert_matches_onnxruntime,
     assert_same,
     floats,
+    node_model,
     run_onnxruntime,
     run_op,
     run_ours,
+    session,
 )
 
 SIZES = st.integers(1, 4)
@@ -100,6 +102,14 @@ def test_conv_integer_matches_onnxruntime(convolution, rng, constant, given_inpu
     assert_matches_onnxruntime("ConvInteger", 10, inputs, constant=constant, **attributes)
 
 
+@pytest.mark.parametrize(("depth", "group"), [(64, 1), (1, 64)])
+def test_conv_integer_is_exact_at_the_sizes_of_real_layers(depth, group):
+    """Whichever way Conv takes for such shapes must do nothing but multiply and add."""
+    rng = np.random.default_rng(0)
+    x, w = codes(rng, [1, 64, 28, 28], np.uint8), codes(rng, [64, depth, 3, 3], np.uint8, 7)
+    assert_matches_onnxruntime("ConvInteger", 10, [x, w], constant=[1], group=group, pads=[1] * 4)
+
+
 def test_conv_integer_with_a_zero_point_for_each_filter():
     x, w = np.array([[[1, 2]]], np.int8), np.array([[[5]], [[7]]], np.uint8)
     [y] = run_op(
@@ -131,7 +141,10 @@ def test_bad_input(shapes, message):
 
 @pytest.mark.download
 def test_int8_minilm_matches_onnxruntime(minilm_int8_path):
-    """A last-digit difference can tip a rounding, which later layers spread. Hence the cosine."""
+    """A last-digit difference can tip a rounding, which later layers spread.
+
+    So the outputs are compared by direction, and each quantized node exactly, on our inputs.
+    """
     ids = np.random.default_rng(0).integers(1000, 20_000, (2, 128))
     mask = (np.arange(128) < [[128], [70]]).astype(np.int64)
     feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
@@ -140,3 +153,11 @@ def test_int8_minilm_matches_onnxruntime(minilm_int8_path):
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     lengths = np.linalg.norm(ours, axis=-1) * np.linalg.norm(theirs, axis=-1)
     assert (np.vecdot(ours, theirs) / lengths).min() > 0.99
+
+    events = []
+    session(model).run(None, feeds, watch=events.append)
+    quantized = [e for e in events if e.node.op_type in ("MatMulInteger", "DynamicQuantizeLinear")]
+    assert len(quantized) == 60
+    for event in quantized:
+        node = node_model(event.node.op_type, 11, event.inputs, outputs=len(event.outputs))
+        assert_same(event.outputs, run_onnxruntime(*node), rtol=0, atol=0)
