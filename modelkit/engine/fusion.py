@@ -42,8 +42,7 @@ def fuse(steps: list[Step], constants: dict[str, Any], kept: Collection[str]) ->
 
 
 def _is(step: Step, name: str) -> bool:
-    operator = step.operator
-    return bool(step.kernel and operator and operator.name == name and len(step.outputs) == 1)
+    return step.builtin == name and len(step.outputs) == 1
 
 
 def _parameters(conv: Step, norm: Step, constants: dict[str, Any]) -> tuple[Array, Array] | None:

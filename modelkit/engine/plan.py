@@ -12,6 +12,7 @@ import numpy as np
 from modelkit.engine.folding import fold
 from modelkit.engine.fusion import fuse
 from modelkit.engine.lifetimes import last_uses, needed_steps, unshared_values
+from modelkit.engine.logits import with_exact_logits
 from modelkit.engine.registry import Run
 from modelkit.engine.shapes import broadcasts_to
 from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, for_types, run_checked
@@ -61,6 +62,7 @@ class Plan:
             known[name] = _read(block, name)
         if not literal:
             steps = fuse(fold(steps, known, outputs), known, outputs)
+        steps = with_exact_logits(steps)
 
         # The inputs come first, so that one assignment puts them all in place.
         slots = {name: slot for slot, name in enumerate(inputs) if name}

@@ -37,6 +37,11 @@ class Step(NamedTuple):
     """Whether the step runs other nodes, and so takes the keyword `trace`."""
 
     @property
+    def builtin(self) -> str | None:
+        """The operator's name, if it is a standard one that runs on our kernel."""
+        return self.operator.name if self.kernel and self.operator else None
+
+    @property
     def fresh(self) -> bool:
         return self.kernel is not None and self.kernel.fresh
 

@@ -145,6 +145,18 @@ def test_batch_normalization_is_folded_into_conv(monkeypatch, outputs, options, 
     assert bool(calls) != is_fused
 
 
+def test_equal_filters_give_equal_probabilities():
+    nodes = [
+        node("Conv", ["x", "w"], ["c"]),
+        node("GlobalAveragePool", ["c"], ["logits"]),
+        node("Softmax", ["logits"], ["y"], axis=1),
+    ]
+    weights = np.repeat(sample((1, 512, 1, 1)), 100, axis=0)
+    ready = session(graph_model(nodes, ["x"], ["y"], {"w": weights}))
+    (y,) = ready.run(None, {"x": sample((1, 512, 13, 13), seed=1) * 1e9})
+    assert_same(y, np.full((1, 100, 1, 1), 0.01, np.float32))
+
+
 VAST = ints(10**6, 10**6)
 
 
