@@ -12,6 +12,7 @@ from modelkit.build.draft import Draft
 from modelkit.build.literals import literal_kind
 from modelkit.build.records import Slot
 from modelkit.build.value import Value, implements
+from modelkit.errors import BuildIndexError
 from modelkit.infer import dims
 from modelkit.infer.facts import Fact
 from modelkit.protos.elements import Array
@@ -136,6 +137,8 @@ def ndim(a: Value) -> int:
 @implements(np.size)
 def size(a: Value, axis: int | None = None) -> Any:
     if axis is not None:
+        if axis not in range(-a.ndim, a.ndim):
+            raise BuildIndexError(f"axis {axis} is out of range for {a._described}")
         return a.shape[axis]
     sizes = a._tensor_type.shape
     count = None if sizes is None else dims.product(sizes)
@@ -171,6 +174,8 @@ def _arithmetic(draft: Draft, ufunc: np.ufunc, a: Any, b: Any) -> Any:
     for operand, operand_size in zip((a, b), sizes, strict=True):
         if result is not None and result == operand_size:
             return operand
+    if op_type in ("Min", "Max") and draft.opset < 12:  # They took no integers.
+        return _sized(ufunc(*(Value(as_slot(draft, x)) for x in (a, b)))._slot, result)
     if op_type == "Div" and not (_is_natural(a) and _is_natural(b)):
         # Div rounds towards zero, so take away the remainder first.
         a = apply(draft, "Sub", a, apply(draft, "Mod", a, b, once=True), once=True)

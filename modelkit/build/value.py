@@ -147,17 +147,22 @@ class Value(Handle, Chained):
         self._slot = slot
         return self
 
-    def reshape(self, *shape: Any) -> Value:
+    def reshape(self, *shape: Any, **keywords: Any) -> Value:
         """As `numpy.ndarray.reshape`. Sizes may be symbols or values."""
-        return self._numpy(np.reshape, self, shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
+        sizes = shape[0] if len(shape) == 1 else shape or None
+        return self._numpy(np.reshape, self, sizes, **keywords)  # type: ignore[no-any-return]
 
     def transpose(self, *axes: Any) -> Value:
         """As `numpy.ndarray.transpose`."""
         return self._numpy(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[no-any-return]
 
-    def clip(self, min: Any = None, max: Any = None) -> Value:
+    def clip(self, min: Any = None, max: Any = None, **keywords: Any) -> Value:
         """As `numpy.ndarray.clip`."""
-        return self._numpy(np.clip, self, min, max)  # type: ignore[no-any-return]
+        return self._numpy(np.clip, self, min, max, **keywords)  # type: ignore[no-any-return]
+
+    def sort(self, axis: int = -1, **keywords: Any) -> None:
+        """As `numpy.ndarray.sort`: the name then means the sorted value."""
+        self[...] = self._numpy(np.sort, self, axis, **keywords)
 
     def copy(self) -> Value:
         """The same value under a new Python name, to be assigned to apart from this one."""
@@ -175,6 +180,7 @@ class Value(Handle, Chained):
     argsort, round, dot = _method(np.argsort), _method(np.round), _method(np.dot)
     take, repeat = _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
+    searchsorted = _method(np.searchsorted)
 
     def nonzero(self) -> tuple[Value, ...]:
         """As `numpy.nonzero`."""
@@ -228,6 +234,12 @@ class Value(Handle, Chained):
 
     def __iter__(self) -> Iterator[Value]:
         return iter([self[i] for i in range(len(self))])
+
+    def __contains__(self, item: Any) -> NoReturn:
+        raise DataDependenceError(
+            f"Python cannot search {self._described}, which has no data until the model runs; "
+            "use np.isin or (x == item).any()"
+        )
 
     def __bool__(self) -> NoReturn:
         raise DataDependenceError(

@@ -145,7 +145,8 @@ def absolute(x: Value, /) -> Value:
 @implements(np.sign)
 def sign(x: Value, /) -> Value:
     _refuse_bool(x)
-    return compute("Sign", x)
+    # onnxruntime's kernel for half precision turns NaN into 0.
+    return cast(compute("Sign", in_full_precision(x)), x.dtype)
 
 
 @implements(np.copysign)

@@ -46,7 +46,8 @@ def invert(x: Any, /) -> Value:
 
 @implements(np.left_shift)
 def left_shift(x1: Any, x2: Any, /) -> Value:
-    return _shift(*_shiftable(x1, x2), "LEFT")
+    a, count = _shiftable(x1, x2)
+    return _shift(a, count, "LEFT")
 
 
 @implements(np.right_shift)

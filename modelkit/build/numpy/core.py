@@ -15,6 +15,7 @@ from modelkit.build.symbols import Symbol
 from modelkit.build.value import Value
 from modelkit.errors import BuildIndexError, BuildTypeError, BuildValueError
 from modelkit.infer import dims
+from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import broadcast_size, clash, either
 from modelkit.protos.elements import DTYPES, element_code, kind_of
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
@@ -63,9 +64,9 @@ def common_dtype(items: Sequence[Any], default: DType | None = None) -> DType:
                 f"the operands are {typed[0]} and {other}, and neither is promoted silently; "
                 "convert one with astype"
             )
-    if typed[0] == BOOL and any(is_literal(x) and literal_kind(x) == "i" for x in items):
+    if typed[0] == BOOL and any(is_literal(x) and literal_kind(x) in "if" for x in items):
         raise BuildTypeError(
-            "an integer cannot be used as bool; write True or False, "
+            "a number cannot be used as bool; write True or False, "
             "or convert the other operand with astype"
         )
     return typed[0]
@@ -122,7 +123,7 @@ def refine(x: Value, shape: Iterable[Size]) -> Value:
     merged = tuple(shape)
     if type.shape is not None:
         merged = tuple(either(*pair) for pair in zip(merged, type.shape, strict=True))
-    x._slot.fact = x._fact._replace(type=TensorType(type.element, merged), values=values)
+    x._slot.fact = Fact(TensorType(type.element, merged), values)
     return x
 
 
@@ -163,7 +164,9 @@ def length(number: Any, name: str) -> Any:
     if isinstance(number, Symbol):
         return number
     values = known_values(number)
-    return values[0] if values else Symbol(cast(number, INT64)._slot)
+    if values and number._slot.is_generated:  # What the user named stays in the graph.
+        return values[0]
+    return Symbol(cast(number, INT64)._slot)
 
 
 def lengths(numbers: Any, name: str) -> list[Any]:
@@ -171,11 +174,15 @@ def lengths(numbers: Any, name: str) -> list[Any]:
     return [length(number, name) for number in listed(numbers)]
 
 
+def is_several(items: Any) -> bool:
+    if isinstance(items, Value | np.ndarray):
+        return items.ndim > 0
+    return isinstance(items, list | tuple | range)
+
+
 def listed(items: Any) -> list[Any]:
     """The items of an argument that may be one item or several."""
-    if isinstance(items, Value | np.ndarray):
-        return list(items) if items.ndim else [items]
-    return list(items) if isinstance(items, list | tuple | range) else [items]
+    return list(items) if is_several(items) else [items]
 
 
 def vector(items: Sequence[Any]) -> Value:
@@ -218,8 +225,7 @@ def require_choice(name: str, choice: Any, options: Sequence[Any]) -> None:
 
 def _is_nested(items: Sequence[Any]) -> bool:
     """Whether a list holds values in rows, and so is more than a vector of scalars."""
-    rows = [item for item in items if isinstance(item, list | tuple) or getattr(item, "ndim", 0)]
-    return bool(rows) and holds_values(items)
+    return any(map(is_several, items)) and holds_values(items)
 
 
 def holds_values(item: Any) -> bool:

@@ -1,4 +1,4 @@
-"""New tensors: `np.zeros_like(x)`, and `np.zeros(shape, like=x)` for sizes that are symbols."""
+"""New tensors: `np.zeros_like(x)`, and `np.full(shape, 0, like=x)` for sizes that are symbols."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Value:
     """Unlike an operand, what is given here takes NumPy's default types, and converts freely."""
     wanted = None if dtype is None else as_dtype(dtype)
     if not holds_values(a):
-        return tensor(np.asarray(a, wanted))
+        try:
+            return tensor(np.asarray(a, wanted))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise BuildValueError(str(error)) from None
     is_float = is_literal(a) and literal_kind(a) == "f"
     x = tensor(a, FLOAT64 if is_float else None)
     return x if wanted is None else cast(x, wanted)

@@ -39,6 +39,7 @@ from modelkit.build.numpy.keys import (
 from modelkit.build.numpy.logic import where
 from modelkit.build.numpy.shapes import (
     broadcast_arrays,
+    expand,
     expand_dims,
     moveaxis,
     ravel,
@@ -61,7 +62,8 @@ def getitem(x: Value, index: Any) -> Value:
     if len(arrays) > 1:
         array_sizes(parts)
     x = sliced(x, {part.axis: part.key for part in parts if part.kind == "slice"})
-    axis, new_axes, keys = 0, [], {}
+    new_axes: list[int] = []
+    axis, keys = 0, {}
     for part in parts:
         if part.kind == "scalar":
             x = node("Gather", x, part.key, axis=axis - len(new_axes) or None)
@@ -232,4 +234,4 @@ def _stretched(x: Value, other: Value, axis: int) -> Value:
     if not any(needs):
         return x
     shape = [size if need else 1 for size, need in zip(other.shape, needs, strict=True)]
-    return node("Expand", x, vector(shape))
+    return expand(x, shape)

@@ -14,6 +14,7 @@ from modelkit.build.numpy.core import (
     cast,
     draft,
     integer,
+    is_several,
     lengths,
     node,
     operands,
@@ -144,7 +145,7 @@ def _split(x: Value, cuts: Any, axis: int, evenly: bool) -> list[Value]:
     require_rank(x, 1)
     axis = axis_in(x, axis)
     total = x.shape[axis]
-    if isinstance(cuts, list | tuple | range) or getattr(cuts, "ndim", 0):
+    if is_several(cuts):
         edges = [0, *lengths(cuts, "an index"), total]
         if all(dims.at_most(size_of(a), size_of(b)) for a, b in pairwise(edges)):
             return _split_by_sizes(x, [b - a for a, b in pairwise(edges)], axis)

@@ -70,9 +70,9 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
         raise BuildValueError(
             f"each condition needs one choice, and there are {len(condlist)} and {len(choicelist)}"
         )
-    *choices, result = operands(
-        *choicelist, False if type(default) is int and not default else default
-    )
+    if type(default) is int and default == 0:
+        default = False  # The zero that suits bools as well as numbers.
+    *choices, result = operands(*choicelist, default)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         result = where(condition, choice, result)
     return result
@@ -149,7 +149,7 @@ def isfinite(x: Value, /) -> Value:
 def signbit(x: Any, /) -> Value:
     x = in_full_precision(tensor(x))
     # Only its reciprocal shows the sign of a zero.
-    return x + node("Reciprocal", x) < 0 if kind(x) == "f" else x < 0
+    return compute("Less", x + node("Reciprocal", x) if kind(x) == "f" else x, 0)
 
 
 @implements(np.nan_to_num)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.build.numpy.arithmetic import remainder
 from modelkit.build.numpy.core import (
     BOOL,
     INT64,
@@ -14,6 +15,7 @@ from modelkit.build.numpy.core import (
     draft,
     integer,
     is_positive,
+    is_several,
     kind,
     length,
     lengths,
@@ -36,6 +38,7 @@ from modelkit.build.numpy.reductions import sum_
 from modelkit.build.numpy.searching import searchsorted
 from modelkit.build.numpy.shapes import (
     broadcast_to,
+    expand,
     expand_dims,
     moveaxis,
     ravel,
@@ -65,9 +68,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
     if counts.ndim == 0 or (isinstance(counts.size, int) and counts.size == 1):
         [count] = _counts(counts, "repeats")
         shape = [*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]]
-        copies = node(
-            "Expand", expand_dims(x, axis + 1), vector([count] + [1] * (x.ndim - axis - 1))
-        )
+        copies = expand(expand_dims(x, axis + 1), [count] + [1] * (x.ndim - axis - 1))
         return reshape(copies, shape)
     if isinstance(counts, Value):
         counts = broadcast_to(cast(counts, INT64), x.shape[axis])
@@ -100,7 +101,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
 
 @implements(np.rot90)
 def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
-    found = [axis_in(m, axis) for axis in axes]
+    found = [axis_in(m, axis) for axis in listed(axes)]
     if len(found) != 2 or found[0] == found[1]:
         raise BuildValueError(f"axes must be two different axes, not {axes}")
     turns = integer(k, "k") % 4
@@ -118,7 +119,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
     x = array
     if mode == "constant":
         fills = _pairs(constant_values, array.ndim, "constant_values")
-        if not listed(constant_values)[1:] and np.ndim(listed(constant_values)[0]) == 0:
+        if not is_several(constant_values):
             return _pad_with(x, widths, fills[0][0]) if widths else x
         for axis, ((before, after), pair) in enumerate(zip(widths, fills, strict=True)):
             for side, fill in zip(([before, 0], [0, after]), pair, strict=True):
@@ -130,7 +131,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
     if padded and _is_native(x, widths, mode):
         return compute("Pad", x, pads=_pads(widths), mode=mode)
     for axis in padded:
-        x = node("Gather", x, _sources(array.shape[axis], *widths[axis], mode), axis=axis)
+        x = node("Gather", x, _sources(array.shape[axis], widths[axis], mode), axis=axis)
     return x
 
 
@@ -185,8 +186,7 @@ def _counts(numbers: Any, name: str) -> list[Any]:
 def _pairs(given: Any, rank: int, name: str) -> list[list[Any]]:
     """One number, one pair, or either for each axis, as a pair for each axis."""
     items = listed(given)
-    is_nested = any(isinstance(item, list | tuple) or getattr(item, "ndim", 0) for item in items)
-    rows = [listed(item) for item in items] if is_nested else [items]
+    rows = [listed(item) for item in items] if any(map(is_several, items)) else [items]
     if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
         raise BuildValueError(
             f"{name} is a number, a pair, or a pair for each of the {rank} axes, not {given}"
@@ -216,13 +216,14 @@ def _is_native(x: Value, widths: list[list[Any]], mode: str) -> bool:
     )
 
 
-def _sources(size: Any, before: Any, after: Any, mode: str) -> Value:
+def _sources(size: Any, widths: list[Any], mode: str) -> Value:
     """For each place along a padded axis, the place that it copies."""
+    before, after = widths
     places = positions(before + size + after, -before)
     if mode == "edge":
         return places.clip(0, size - 1)
     if mode == "wrap":
-        return places % size
+        return remainder(places, size)
     period = 2 * size if mode == "symmetric" else 2 * size - 2
     phase = places % period
     return where(phase < size, phase, period - int(mode == "symmetric") - phase)
@@ -233,5 +234,5 @@ def _triangle(m: Value, k: Any, is_upper: bool) -> Value:
     x = broadcast_to(m, m.shape * 2) if m.ndim == 1 else m
     if draft().opset >= 14 and kind(x) != "O":
         return compute("Trilu", x, k=None if size_of(k) == 0 else tensor(k), upper=int(is_upper))
-    is_lower = tri(*x.shape[-2:], k=k - int(is_upper), dtype=BOOL)
+    is_lower = tri(x.shape[-2], x.shape[-1], k - int(is_upper), BOOL)
     return refine(where(~is_lower if is_upper else is_lower, x, zeros((), x.dtype)), sizes(x))

@@ -104,6 +104,18 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return all_(isclose(a, b, rtol, atol, equal_nan))
 
 
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
+    a, b = operands(a1, a2)
+    if a.ndim != b.ndim or any(map(clash, sizes(a), sizes(b))):
+        return tensor(False)
+    # The sizes may still differ when the model runs, so compare what both have.
+    common = tuple(slice(np.minimum(m, n)) for m, n in zip(a.shape, b.shape, strict=True))
+    x, y = a[common], b[common]
+    is_equal = all_((x == y) | isnan(x) & isnan(y) if equal_nan else x == y)
+    return is_equal & all_(node("Shape", a) == node("Shape", b)) if a.ndim else is_equal
+
+
 @implements(np.mean)
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     x = _for_statistics(a, dtype)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.build.control import scan
-from modelkit.build.numpy import analysis, bits, reductions  # noqa: F401  (for `outer`)
+from modelkit.build.numpy import reductions
 from modelkit.build.numpy.core import (
     axis_in,
     draft,
@@ -28,7 +28,7 @@ from modelkit.build.numpy.logic import maximum, minimum
 from modelkit.build.numpy.reductions import accumulator, count_nonzero, replace_nan
 from modelkit.build.numpy.shapes import broadcast_to, expand_dims, moveaxis
 from modelkit.build.numpy.widening import compute
-from modelkit.build.value import IMPLEMENTATIONS, Value, implements
+from modelkit.build.value import Value, implements
 from modelkit.errors import BuildValueError
 from modelkit.protos.schemas import find_operator
 
@@ -82,6 +82,8 @@ def _running(combine: Callable[..., Any], x: Value, axis: int, neutral: Any) -> 
 
 
 def _running_extreme(x: Value, axis: int, is_largest: bool) -> Value:
+    low: float
+    high: float
     if kind(x) in "iu":
         low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     else:
@@ -143,7 +145,7 @@ def _register_methods() -> None:
         implements((ufunc, "accumulate"))(_accumulator(accumulate))
     for ufunc, total in ((np.add, cumsum), (np.multiply, cumprod)):
         implements((ufunc, "accumulate"))(_along_first_axis(total))
-    for function in list(IMPLEMENTATIONS):
+    for function in vars(np).values():
         if isinstance(function, np.ufunc) and function.nin == 2 and function.signature is None:
             implements((function, "outer"))(_outer(function))
 

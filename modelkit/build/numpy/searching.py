@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from modelkit.build.numpy import logic
 from modelkit.build.numpy.core import (
     INT64,
+    axes_in,
     cast,
     draft,
     has_rank,
@@ -26,8 +28,8 @@ from modelkit.build.numpy.core import (
 from modelkit.build.numpy.indexing import along, flat_unless
 from modelkit.build.numpy.joining import concatenate
 from modelkit.build.numpy.logic import isnan
-from modelkit.build.numpy.reductions import any_, replace_nan, require_elements
-from modelkit.build.numpy.shapes import expand_dims, ravel, reshape, with_rank
+from modelkit.build.numpy.reductions import any_, mean, replace_nan, require_elements
+from modelkit.build.numpy.shapes import expand_dims, moveaxis, ravel, reshape, with_rank
 from modelkit.build.numpy.widening import compute, in_signed_order, widen, working_dtype
 from modelkit.build.operators import call
 from modelkit.build.value import Value, implements
@@ -83,6 +85,18 @@ def argsort(a: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -
 def sort(a: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
     x, axis = flat_unless(a, axis)
     return node("GatherElements", x, _order(x, axis), axis=axis)
+
+
+@implements(np.median)
+def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    axes = list(range(a.ndim)) if axis is None else axes_in(a, axis)
+    kept = [size for i, size in enumerate(a.shape) if i not in axes]
+    count = math.prod(a.shape[i] for i in axes)
+    rows = reshape(moveaxis(a, axes, range(len(kept), a.ndim)), [*kept, count])
+    result = mean(along(sort(rows), len(kept), (count - 1) // 2, count // 2 + 1), -1)
+    if kind(a) == "f":
+        result = logic.where(any_(isnan(rows), -1), np.nan, result)
+    return expand_dims(result, axes) if keepdims else result
 
 
 @implements(np.searchsorted)

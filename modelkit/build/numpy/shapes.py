@@ -40,9 +40,7 @@ from modelkit.protos.types import Shape
 
 @implements(np.astype)
 def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
-    if x._is_weak:
-        x = Value(x._slot)
-    return cast(x, as_dtype(dtype))
+    return cast(Value(x._slot), as_dtype(dtype))  # A symbol, too, then keeps its type.
 
 
 @implements(np.copy)
@@ -57,16 +55,10 @@ def reshape(a: Any, shape: Any = None, *, newshape: Any = None, copy: Any = None
         return _reshape_by_vector(a, _shape_vector(shape))
     target = lengths(shape, "a size")
     wanted = [size_of(size) for size in target]
-    present = sizes(a) if has_rank(a) else ()
-    count = dims.product(present) if has_rank(a) else None
+    count = dims.product(sizes(a)) if has_rank(a) else None
     _check_reshape(a, tuple(wanted), count)
     # In ONNX a 0 copies the operand's size, which saves measuring it, but hides a true 0.
-    is_copied = [
-        not is_positive(size) and i < len(present) and a.shape[i]._is_certainly(size)
-        if i < len(present) and not isinstance(present[i], int)
-        else wanted[i] == 0 and present[i : i + 1] == (0,)
-        for i, size in enumerate(target)
-    ]
+    is_copied = [_is_own_size(a, axis, size) for axis, size in enumerate(target)]
     short = [0 if copied else size for size, copied in zip(target, is_copied, strict=True)]
     if -1 in wanted:  # NumPy refuses a 0 beside -1, so what ONNX makes of one does not matter.
         return node("Reshape", a, vector(short))
@@ -93,7 +85,8 @@ def transpose(a: Any, axes: Any = None) -> Value:
     if axes is None:
         return permute(a, range(a.ndim)[::-1]) if has_rank(a) else node("Transpose", a)
     if not has_rank(a):
-        return node("Transpose", a, perm=[n % len(axes) for n in axes_in(a, axes)])
+        order = axes_in(a, axes)
+        return node("Transpose", a, perm=[axis + len(order) * (axis < 0) for axis in order])
     order = axes_in(a, axes)
     if len(order) != a.ndim:
         raise BuildValueError(f"the axes {axes} must list all {a.ndim} of {a._described}")
@@ -182,7 +175,7 @@ def broadcast_to(array: Any, shape: Any) -> Value:
         require_broadcast(array, wanted)
         if sizes(array) == wanted and None not in wanted:
             return array
-    return refine(node("Expand", array, vector(target)), wanted)
+    return refine(expand(array, target), wanted)
 
 
 @implements(np.broadcast_arrays)
@@ -196,9 +189,16 @@ def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     results = []
     for value in values:
         for other in values:
-            value = node("Expand", value, vector(other.shape))
+            value = expand(value, other.shape)
         results.append(value)
     return tuple(results)
+
+
+def expand(x: Value, shape: Sequence[Any]) -> Value:
+    """Broadcast against a shape. onnxruntime drops an Expand that only makes a 1 a constant 0."""
+    empty = [axis - len(shape) for axis, size in enumerate(shape) if size_of(size) == 0]
+    x = node("Expand", x, vector([1 if size_of(size) == 0 else size for size in shape]))
+    return node("Slice", x, [0] * len(empty), [0] * len(empty), empty) if empty else x
 
 
 def require_broadcast(x: Value, shape: Shape) -> None:
@@ -207,6 +207,14 @@ def require_broadcast(x: Value, shape: Shape) -> None:
     is_negative = any(isinstance(size, int) and size < 0 for size in shape)
     if is_negative or x.ndim > len(shape) or any(a != 1 and clash(a, b) for a, b in pairs):
         raise BuildValueError(f"{x._described} cannot be broadcast to the shape {spell(shape)}")
+
+
+def _is_own_size(a: Value, axis: int, size: Any) -> bool:
+    """Whether a size that may be 0, or that would need measuring, is that of the same axis."""
+    if not has_rank(a) or axis >= a.ndim:
+        return False
+    own = a.shape[axis]
+    return own == size_of(size) == 0 if isinstance(own, int) else bool(own._is_certainly(size))
 
 
 def _check_reshape(a: Value, wanted: Shape, count: Any) -> None:

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from modelkit.build.literals import DType, dtype_of
-from modelkit.build.numpy.core import FLOAT32, INT64, cast, draft, node, operands, tensor
+from modelkit.build.numpy.core import (
+    FLOAT32,
+    INT64,
+    cast,
+    draft,
+    known_values,
+    node,
+    operands,
+    tensor,
+)
 from modelkit.build.value import Value
 from modelkit.protos.elements import ELEMENT_NAMES, element_code, kind_of
 from modelkit.protos.schemas import Operator
@@ -17,7 +26,7 @@ from modelkit.protos.schemas import Operator
 _KERNELS = {
     op_type: {np.dtype(name) for name in names.split()}
     for op_types, names in {
-        "ReduceSum ReduceProd CumSum Einsum Pow": "int32 int64",
+        "ReduceSum ReduceProd CumSum MatMul Einsum Pow": "int32 int64",
         "ReduceMax ReduceMin ArgMax ArgMin": "int8 uint8 int32 int64",
         "Max Min Clip": "int8 uint8 int32 uint32 int64 uint64",
         "Pad": "bool int8 uint8 int32 uint32 int64 uint64",
@@ -61,8 +70,8 @@ def working_dtype(op_type: str, dtype: DType) -> DType:
 
 def widen(x: Value, dtype: DType) -> Value:
     """A cast that makes no node for a constant scalar."""
-    type, values = x._fact
-    if x._slot.tensor is not None and values and getattr(type, "shape", None) == ():
+    slot, values = x._slot, known_values(x)
+    if slot.tensor is not None and slot.is_generated and values and x.ndim == 0:
         return tensor(np.array(values[0], x.dtype).astype(dtype))
     return cast(x, dtype)
 

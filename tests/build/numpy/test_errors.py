@@ -1,0 +1,76 @@
+import operator
+
+import numpy as np
+import pytest
+
+import modelkit as mk
+
+MISTAKES = [
+    (lambda x, i: x[0, 0, 8], IndexError, "index 8 is out of range for axis 2 of x"),
+    (lambda x, i: x[..., [1, -9]], IndexError, "index -9 is out of range"),
+    (lambda x, i: operator.setitem(x, (..., 8), 0), IndexError, "index 8 is out of range"),
+    (lambda x, i: x[0, 0, 0, 0], IndexError, "too many indices"),
+    (lambda x, i: x[..., ...], IndexError, "only one ellipsis"),
+    (lambda x, i: x[1.5], IndexError, "not 1.5"),
+    (lambda x, i: x[x], IndexError, "integers or bools, not x"),
+    (lambda x, i: x[[0, 1], [0, 1, 2]], IndexError, r"\[2\] and \[3\] cannot be broadcast"),
+    (lambda x, i: x[..., [True, False]], IndexError, r"mask of shape \[2\] does not match"),
+    (lambda x, i: x[::0], ValueError, "step cannot be zero"),
+    (lambda x, i: x[0.5:], TypeError, "bound must be an integer"),
+    (lambda x, i: operator.setitem(x, 0, i), TypeError, "cannot assign int64.*astype"),
+    (lambda x, i: operator.setitem(i, 0, 0.5), TypeError, "0.5 cannot be used as int64"),
+    (lambda x, i: operator.setitem(x, 0, [1, 2]), ValueError, "cannot be broadcast"),
+    (lambda x, i: x + i, mk.BuildError, "astype"),
+    (lambda x, i: x @ np.ones((8, 2)), mk.BuildError, "astype"),
+    (lambda x, i: i * 0.5, TypeError, "astype"),
+    (lambda x, i: i / 0.5, TypeError, "astype"),
+    (lambda x, i: x**i, TypeError, "np.power: .*float32 and int64.*astype"),
+    (lambda x, i: (x > 0) + 1, TypeError, "cannot be used as bool.*astype"),
+    (lambda x, i: -(x > 0), TypeError, "use ~"),
+    (lambda x, i: i**-1, ValueError, "negative power"),
+    (lambda x, i: x & x, TypeError, "bools and integers"),
+    (lambda x, i: np.hypot(x, i), TypeError, "^np.hypot: the operands"),
+    (lambda x, i: np.fft.fft(x), TypeError, "np.fft.fft is not supported"),
+    (lambda x, i: np.add.at(x, 0, 1), TypeError, "np.add.at is not supported"),
+    (lambda x, i: np.sum(x, out=x), TypeError, "np.sum: out= is not supported"),
+    (lambda x, i: np.add(x, 1, where=x > 0), TypeError, "np.add: where= is not supported"),
+    (lambda x, i: x.reshape(-1, order="F"), TypeError, "np.reshape: order= is not supported"),
+    (lambda x, i: x.sum(1, None, None, True), TypeError, "np.sum: too many positional"),
+    (lambda x, i: x.std(3), IndexError, "^np.std: axis 3 is out of range for x"),
+    (lambda x, i: x.sum((0, -3)), ValueError, "repeated"),
+    (lambda x, i: x.sum(i[0]), TypeError, "axis must be known now"),
+    (lambda x, i: x[..., :0].max(-1), ValueError, "no elements"),
+    (lambda x, i: x.reshape(-1, -1), ValueError, "only one size may be negative"),
+    (lambda x, i: x[0, 0].reshape(3, -1), ValueError, "it has 8 elements"),
+    (lambda x, i: x.squeeze(), ValueError, "pass axis"),
+    (lambda x, i: x.transpose(1, 0), ValueError, "must list all 3"),
+    (lambda x, i: i.mT, ValueError, "np.matrix_transpose: the rank of i"),
+    (lambda x, i: np.broadcast_to(x, (2, 2, 1)), ValueError, "cannot be broadcast"),
+    (lambda x, i: np.split(x, 3, -1), ValueError, "3 equal parts"),
+    (lambda x, i: np.pad(x, 1, "mean"), ValueError, "np.pad: mode='mean' is not supported"),
+    (lambda x, i: np.full_like(i, "a"), ValueError, "np.full_like: "),
+    (lambda x, i: np.zeros(x.shape, like=x), TypeError, "np.zeros_like"),
+    (lambda x, i: 2 in x, TypeError, "np.isin"),
+]
+
+
+@pytest.mark.parametrize(("mistake", "kind", "message"), MISTAKES)
+def test_a_mistake_is_explained(mistake, kind, message):
+    graph = mk.Graph("g")
+    x, i = graph.input("x", mk.float32["B", "S", 8]), graph.input("i", mk.int64["K"])
+    with pytest.raises(kind, match=message) as caught:
+        mistake(x, i)
+    assert isinstance(caught.value, mk.BuildError)
+
+
+def test_a_failed_call_leaves_no_nodes():
+    graph = mk.Graph("g")
+    x = graph.input("x", mk.float32["N", 8])
+    with pytest.raises(mk.BuildError):
+        x[1:, 2:] = np.ones(5, np.float32)
+    assert graph.nodes() == []
+
+
+def test_keywords_at_their_defaults_are_accepted():
+    x = mk.Graph("g").input("x", mk.float32["N", 8])
+    assert np.sum(x.reshape(-1, order="C"), out=None, dtype=None).type == mk.float32
