@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 
 from modelkit.cli import options
 from modelkit.cli.models import label, read_model
-from modelkit.cli.terminal import FINDING, MISUSE, UsageError, progress, say, tell
+from modelkit.cli.terminal import FINDING, MISUSE, UsageError, explain, progress, say, tell
 from modelkit.cli.values import emit_json
 from modelkit.errors import CheckError, ModelkitError
 from modelkit.model import Model, Session
@@ -50,7 +50,7 @@ def check(
             except CheckError as error:
                 problems += (problem.message for problem in error.problems)
             except ModelkitError as error:
-                problems.append(str(error))
+                problems.append(explain(error))
                 is_misuse = _is_misuse(error, path)
         status = max(status, MISUSE if is_misuse else FINDING if problems else 0)
         records.append({"file": label(path), "valid": not problems, "problems": problems})

@@ -20,11 +20,18 @@ def extract(
     output: options.Destination = STREAM,
     inputs: Annotated[
         list[str] | None,
-        Option("--from", metavar="NAME", help="A value to start at. By default, the inputs."),
+        Option(
+            "--from",
+            "--inputs",
+            metavar="NAME",
+            help="A value to start at. By default, the inputs.",
+        ),
     ] = None,
     outputs: Annotated[
         list[str] | None,
-        Option("--to", metavar="NAME", help="A value to end at. By default, the outputs."),
+        Option(
+            "--to", "--outputs", metavar="NAME", help="A value to end at. By default, the outputs."
+        ),
     ] = None,
     binary: options.Binary = False,
 ) -> None:

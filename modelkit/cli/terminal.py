@@ -53,11 +53,21 @@ def guarded(command: Callable[_P, None]) -> Callable[_P, None]:
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and not isinstance(error, ModelkitError):
         return f"{error.filename or 'cannot write'}: {error.strerror or error}"
-    return str(error) or "there is not enough memory"
+    return in_options(str(error)) or "there is not enough memory"
+
+
+def in_options(message: str) -> str:
+    """A message from the library, with its advice about keywords put in the terms of options."""
+    return message.replace("; raise max_trips if", "; raise --max-trips if").replace(
+        "\nSupply your own with kernels=", "\nFrom Python, supply your own with kernels="
+    )
 
 
 def prepare_streams() -> None:
-    """A name that the locale cannot spell must not end the program."""
+    """Neither a closed stream nor a name that the locale cannot spell may end the program."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

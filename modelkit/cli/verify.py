@@ -9,7 +9,7 @@ from typer import Exit, Option
 from modelkit.cli import options
 from modelkit.cli.draw import format_of
 from modelkit.cli.models import STREAM, label, read_model, refuse_overwriting, write_document
-from modelkit.cli.terminal import FINDING, UsageError, progress, say, tell
+from modelkit.cli.terminal import FINDING, UsageError, in_options, progress, say, tell
 from modelkit.cli.values import emit_json, read_feeds
 from modelkit.errors import VerificationError
 from modelkit.export.draw import draw as draw_model
@@ -70,7 +70,7 @@ def verify(
     if json:
         emit_json(report.to_dict())
     else:
-        say(str(report), "green" if report.passed else "red")
+        say(in_options(str(report)), "green" if report.passed else "red")
     if reproducer:
         _save_reproducer(report, reproducer)
     if draw:

@@ -29,11 +29,13 @@ def fold(
     opened = {scopes[i][:end] for i in marked for end in range(len(scopes[i]) + 1)}
     if depth is not None or max_nodes is None:
         return _units(nodes, scopes, opened, _DEEPEST if depth is None else depth)
+    if len(nodes) <= max_nodes:
+        return _units(nodes, scopes, opened, _DEEPEST)
     units = _units(nodes, scopes, opened, 0)
     for deeper in range(1, max(map(len, scopes), default=0) + 1):
         more = _units(nodes, scopes, opened, deeper)
-        # One shape for the whole graph shows nothing, whatever the next level holds.
-        if len(more) > max_nodes and len(units) > 1:
+        # An overview should be well under the limit, but one shape alone shows nothing.
+        if len(more) > max_nodes // 2 and len(units) > 1:
             break
         units = more
     spared = {id(nodes[i]) for i in marked}

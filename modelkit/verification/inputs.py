@@ -154,6 +154,8 @@ class _Draw:
             # Each row starts with a one. Attention to nothing at all has no agreed result.
             lengths = self._random.integers(1, shape[-1], (*shape[:-1], 1), endpoint=True)
             return (np.arange(shape[-1]) < lengths).astype(np.uint8).astype(dtype)
+        if kind == "b" and math.prod(shape) == 1 and not self._limits and self._trial < 2:
+            return np.full(shape, self._trial == 0)  # Both branches of an If get a turn.
         if kind in "biu":
             return self._random.integers(*self._bounds(dtype), shape, endpoint=True).astype(dtype)
         if kind == "c":

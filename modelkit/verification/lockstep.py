@@ -159,10 +159,12 @@ def _events(run: _WatchedRun) -> Generator[NodeEvent]:
         finally:
             events.put(None)
 
-    threading.Thread(target=work, daemon=True).start()
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
     try:
         while event := events.get():
             yield event
             wanted.put(True)
     finally:
         wanted.put(False)
+        worker.join()

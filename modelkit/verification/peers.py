@@ -15,7 +15,9 @@ from modelkit.build.structure import leaves
 from modelkit.engine.values import owned
 from modelkit.errors import BuildTypeError, BuildValueError, ModelkitError, did_you_mean
 from modelkit.model import Model, Session, as_model
-from modelkit.protos.types import OptionalType, SequenceType, TensorType
+from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type
+from modelkit.protos.walk import copy_of
+from modelkit.protos.weights import Bundle, held_key, read, to_proto
 from modelkit.verification import runtime
 from modelkit.verification.inputs import Feeds, defaults_of
 from modelkit.verification.report import spell_names
@@ -150,16 +152,32 @@ def refusing(what: str) -> Iterator[None]:
 def _open_reference(model: Model) -> Run:
     from onnx.reference import ReferenceEvaluator
 
-    evaluator = ReferenceEvaluator(model.proto)
+    proto, weights = copy_of(model.bundle.proto), model.bundle.weights
+    given: Feeds = {k: None for k, type in model.inputs.items() if isinstance(type, OptionalType)}
+    if runtime.is_large(model):  # Its weights are fed, since a proto would hold another copy.
+        for position, tensor in reversed(list(enumerate(proto.graph.initializer))):
+            if held_key(tensor):
+                given[tensor.name] = read(tensor, weights)
+                del proto.graph.initializer[position]
+    evaluator = ReferenceEvaluator(to_proto(Bundle(proto, weights)))
     names = [value.name for value in model.bundle.proto.graph.output]
-    empty = {name: None for name, type in model.inputs.items() if isinstance(type, OptionalType)}
+    types = model.outputs
 
     def run(feeds: Feeds) -> Results:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            results = evaluator.run(None, empty | owned(feeds, set()))
-        return dict(zip(names, results, strict=True))
+            results = evaluator.run(None, given | owned(feeds, set()))
+        pairs = zip(names, results, strict=True)
+        return {name: _unwrapped(value, types[name]) for name, value in pairs}
 
     return run
+
+
+def _unwrapped(value: Any, type: Type) -> Any:
+    """onnx.reference gives an optional that it has made as a list of one item."""
+    if isinstance(type, OptionalType) and isinstance(value, list) and len(value) == 1:
+        is_sequence = isinstance(type.item, SequenceType) and isinstance(value[0], np.ndarray)
+        return value if is_sequence else value[0]
+    return value
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

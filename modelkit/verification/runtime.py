@@ -21,8 +21,8 @@ from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.protos.weights import Bundle
 from modelkit.verification.inputs import Feeds
 
-IN_FILES_ABOVE = 2**28
-"""Larger weights go through a temporary file, which saves two copies and has no 2 GB limit."""
+LARGE_ABOVE = 2**28
+"""More bytes of weights than this reach a peer outside the proto, which is limited to 2 GB."""
 
 # onnxruntime passes only NumPy's own types as arrays.
 _FOREIGN = {code for code, dtype in DTYPES.items() if dtype.isbuiltin != 1}
@@ -31,6 +31,10 @@ _FOREIGN_TENSORS = {f"tensor({ELEMENT_NAMES[code]})" for code in _FOREIGN}
 
 def require() -> Any:
     return import_extra("onnxruntime", "comparing with onnxruntime")
+
+
+def is_large(model: Model) -> bool:
+    return sum(array.nbytes for array in model.bundle.weights.values()) > LARGE_ABOVE
 
 
 class Loaded:
@@ -74,7 +78,7 @@ class Loaded:
             providers = ["CPUExecutionProvider"]
             return self._ort.InferenceSession(source, self._options, providers, enable_fallback=0)
 
-        if sum(array.nbytes for array in model.bundle.weights.values()) <= IN_FILES_ABOVE:
+        if not is_large(model):
             return session(model.proto.SerializeToString())
         # The folder goes when this object does: onnxruntime may map the weights, not read them.
         self._folder = tempfile.TemporaryDirectory(prefix="modelkit-", ignore_cleanup_errors=True)

@@ -57,6 +57,8 @@ def find_fault(failure: Failure, runtime: Runtime) -> Culprit | None:
     refused: set[str] = set()
 
     def run_alone(event: NodeEvent) -> Results:
+        if event.node.op_type == "Optional":  # It changes a type, which no value shows.
+            return {}
         feeds = values_read(event)
         kinds = [(getattr(v, "dtype", None), getattr(v, "ndim", None)) for v in feeds.values()]
         key = event.node.SerializeToString(), *feeds, *kinds

@@ -12,6 +12,7 @@ from modelkit.build.eager import as_eager
 from modelkit.build.graph import Graph
 from modelkit.build.structure import leaves, outline, refill
 from modelkit.build.tracing import trace
+from modelkit.build.value import Value
 from modelkit.errors import (
     BuildError,
     BuildTypeError,
@@ -107,9 +108,16 @@ class _Tracer:
         """The function, made to take and give flat lists of arrays as its model does."""
 
         def call(*arrays: Array) -> Any:
-            draft = Graph(self.name, opset=self._opset)._draft  # It sets the opset of `op` calls.
-            result = draft.trace(self._function, refill(example, map(as_eager, arrays)), {})
-            return tuple(as_array(x) if isinstance(x, list) else x for x in leaves(result))
+            # This graph gives `op` calls their opset, and takes any random operators.
+            graph = Graph(self.name, opset=self._opset)
+            arguments = refill(example, map(as_eager, arrays))
+            results = leaves(graph._draft.trace(self._function, arguments, {}))
+            pending = {f"result {i}": x for i, x in enumerate(results) if isinstance(x, Value)}
+            for name, value in pending.items():
+                graph.output(name, value)
+            computed = graph.build().run() if pending else {}
+            results = [computed.get(f"result {i}", x) for i, x in enumerate(results)]
+            return tuple(as_array(x) if isinstance(x, list) else x for x in results)
 
         call.__name__ = self.name
         return call
