@@ -7,7 +7,7 @@ import onnx.backend.test
 import pytest
 
 from modelkit import backend
-from tests.support.engine import assert_same, case_data
+from tests.support.engine import OUTDATED_CASES, assert_same, case_data
 from tests.support.node_cases import node_cases
 
 EXCLUDED = {
@@ -17,18 +17,7 @@ EXCLUDED = {
     r"test_loop16_seq_none": "the harness cannot compare a 0-d item; it is tested below",
 }
 
-# onnx 1.19 ships these with a model or data that differ from those of 1.24, where they pass.
-CORRECTED_SINCE = [
-    r"test_adam_multiple",
-    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]",
-    r"test_l2normalization_axis_0",
-    r"test_maxunpool_export_with_output_shape",
-    r"test_qlinearmatmul_[23]D_int8",
-    r"test_resize_downsample_scales_(cubic|linear)_align_corners",
-]
-if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
-    EXCLUDED |= dict.fromkeys(CORRECTED_SINCE, "a later onnx corrected this case")
+EXCLUDED |= dict.fromkeys(OUTDATED_CASES, "a later onnx corrected this case")
 
 
 @pytest.fixture(autouse=True)

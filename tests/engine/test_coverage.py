@@ -9,7 +9,7 @@ from onnx import defs, helper
 from modelkit.engine.registry import all_kernels, find_kernel
 from modelkit.errors import RunError
 from modelkit.protos.schemas import NEWEST_OPSETS
-from tests.support.engine import case_data, session
+from tests.support.engine import OUTDATED_CASES, case_data, session
 from tests.support.node_cases import node_cases
 from tools import operator_coverage
 
@@ -67,7 +67,7 @@ def test_fresh_kernels_share_no_memory_with_their_inputs():
                 arrays.append(result)
 
     for name, case in node_cases().items():
-        if "expanded" not in name:
+        if "expanded" not in name and not any(re.match(old, name) for old in OUTDATED_CASES):
             model, feeds, _ = case_data(case)
             session(model).run(None, feeds, watch=watch)
     assert {"Add", "Conv", "Gather"} <= seen

@@ -21,6 +21,21 @@ from modelkit.protos.types import type_of
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import to_bundle
 
+# onnx 1.19 ships these with a model or data that differ from those of 1.24, where they pass.
+_CORRECTED = [
+    r"test_adam_multiple",
+    r"test_attention_[34]d_gqa(?!.*expanded)",
+    r"test_attention_[34]d_.*qk_matmul_(bias|softcap)(?!.*expanded)",
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]",
+    r"test_l2normalization_axis_0",
+    r"test_maxunpool_export_with_output_shape",
+    r"test_qlinearmatmul_[23]D_int8",
+    r"test_resize_downsample_scales_(cubic|linear)_align_corners",
+    r"test_rotary_embedding_.*rotary_dim(?!.*expanded)",
+]
+OUTDATED_CASES = _CORRECTED if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24) else []
+
 
 def node_model(op_type, opset, inputs, *, outputs=1, domain="", constant=(), **attributes):
     """A model of one node, and its feeds. `opset` is that of `domain`."""
