@@ -104,6 +104,8 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
     """The slot for anything that a user can pass as a value. A literal takes `dtype`."""
     if type(operand) is Slot:
         return operand
+    if type(operand) is np.ndarray:
+        return draft.constant(as_array(operand))
     if isinstance(operand, TensorProto):
         return draft.constant(to_array(operand))
     if isinstance(operand, SparseTensorProto):

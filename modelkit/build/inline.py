@@ -19,15 +19,16 @@ from modelkit.build.value import Value
 from modelkit.errors import BuildError, BuildTypeError, did_you_mean, printable
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in
-from modelkit.model import Model, ModelLike, as_model
+from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.schemas import ML, NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import Size, TensorType, Type, from_proto
 from modelkit.protos.walk import all_nodes, bodies, copy_of, initializers, sorted_nodes
-from modelkit.protos.weights import read
+from modelkit.protos.weights import read, to_bundle
+from modelkit.transform.opset import with_opset
 
 
 def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
@@ -68,6 +69,10 @@ def _by_input_name(model: Model, inputs: Sequence[Any], named: Mapping[str, Any]
 def _inline(draft: Draft, model: Model, given: Mapping[str, Any]) -> list[Slot]:
     if model.opsets.get("", draft.opset) != draft.opset:
         model = model.with_opset(draft.opset)
+    here, there = draft.domains.current().get(ML), model.opsets.get(ML)
+    if here and there and (there < here or (there > here and ML in draft.domains.pinned)):
+        proto, weights = model.bundle
+        model = from_bundle(to_bundle(with_opset(proto, here, ML), weights))
     return _Inlining(draft, model).apply(given)
 
 

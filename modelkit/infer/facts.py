@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from modelkit.errors import ModelkitError
-from modelkit.protos.elements import Array, element_code
+from modelkit.protos.elements import DTYPES, Array, element_code
 from modelkit.protos.types import Size, TensorType, Type
 
 MAX_KNOWN = 64
 """The contents of tensors up to this many elements are followed. That covers shapes and pads."""
+
+_MAX_FLOATS = 8  # Enough for Resize's scales. More are weights, which would only spoil the caches.
 
 
 class Fact(NamedTuple):
@@ -27,7 +31,15 @@ class Conflict(ModelkitError):
 
 
 def fact_of(array: Array) -> Fact:
-    type = TensorType(element_code(array.dtype), array.shape)
-    if array.size > MAX_KNOWN or array.dtype.kind not in "biuf":
-        return Fact(type)
-    return Fact(type, tuple(array.ravel().tolist()))
+    plain, is_followed = stored_fact(element_code(array.dtype), *array.shape)
+    return Fact(plain.type, tuple(array.ravel().tolist())) if is_followed else plain
+
+
+@lru_cache(maxsize=1024)
+def stored_fact(element: int, *shape: int) -> tuple[Fact, bool]:
+    """A constant's fact without its values, and whether those are worth following."""
+    kind = DTYPES[element].kind if element in DTYPES else ""
+    limit = _MAX_FLOATS if kind == "f" else MAX_KNOWN if kind in ("b", "i", "u") else -1
+    return Fact(TensorType(element, shape)), min(shape, default=0) >= 0 and math.prod(
+        shape
+    ) <= limit

@@ -18,6 +18,8 @@ _DEFAULT_CODES = {
     "c": TensorProto.COMPLEX64,
 }
 
+_NUMERIC = frozenset(DTYPES.values()) - {np.dtype(object)}
+
 
 def as_array(values: Any, dtype: Any = None) -> Array:
     """`values` as an array of `dtype`, which may be the very array that was passed in.
@@ -25,6 +27,8 @@ def as_array(values: Any, dtype: Any = None) -> Array:
     Without `dtype`, NumPy values keep theirs, Python floats are float32 and Python ints int64.
     Floats round to the nearest. Anything else that does not fit is an error.
     """
+    if dtype is None and type(values) is np.ndarray and values.dtype in _NUMERIC:
+        return values
     array, natural = _gather(values)
     code = natural if dtype is None else element_code(dtype)
     target = DTYPES[code]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,7 +55,11 @@ def from_array(array: Array, name: str = "", *, raw: bool = True) -> TensorProto
         proto = TensorProto(data_type=TensorProto.STRING, dims=array.shape, name=name or None)
         proto.string_data.extend(map(encode_text, array.flat))
         return proto
-    proto = numpy_helper.from_array(array, name)
+    if array.dtype.isbuiltin == 1:  # The same as numpy_helper gives, at a third of its cost.
+        code, data = element_code(array.dtype), little_endian(array).tobytes()
+        proto = TensorProto(dims=array.shape, data_type=code, name=name or None, raw_data=data)
+    else:
+        proto = numpy_helper.from_array(array, name)
     if not raw:
         getattr(proto, helper.tensor_dtype_to_field(proto.data_type)).extend(
             _typed_items(array, proto).tolist()
@@ -132,6 +137,11 @@ def to_dense(proto: SparseTensorProto) -> Array:
     if items.size:
         dense[_linear_indices(to_array(proto.indices), sizes)] = items
     return dense.reshape(sizes)
+
+
+def little_endian(array: Array) -> Array:
+    """An array in the byte order of `raw_data`."""
+    return array if sys.byteorder == "little" else array.byteswap()
 
 
 def encode_text(text: str | bytes) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildTypeError, BuildValueError, printable
 from modelkit.protos.elements import DTYPES, element_code, element_name, kind_of
 
 Size = int | str | None
@@ -269,4 +269,4 @@ def _spell(size: Size) -> str:
         return "?"
     if isinstance(size, int) or (size.isascii() and size.isidentifier()):
         return str(size)
-    return '"' + size.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return '"' + printable(size.replace("\\", "\\\\").replace('"', '\\"')) + '"'

@@ -56,16 +56,16 @@ def _opset_needs(opsets: Mapping[str, int]) -> Iterator[Need]:
 
 
 def _graph_needs(graph: GraphProto) -> Iterator[Need]:
-    inputs = {value.name for value in graph.input}
-    if any(tensor.name not in inputs for tensor in graph.initializer):
+    inputs, tensors = {value.name for value in graph.input}, graph.initializer[:]
+    if any(tensor.name not in inputs for tensor in tensors):
         yield 4, "an initializer that is not an input"
     if graph.quantization_annotation:
         yield 5, "quantization annotations"
     for sparse in graph.sparse_initializer:
         yield 6, "a sparse initializer"
         yield _element_need(sparse.values.data_type)
-    yield from map(_element_need, {tensor.data_type for tensor in graph.initializer})
-    parts: list[Any] = [*graph.initializer, *graph.input, *graph.output]
+    yield from map(_element_need, {tensor.data_type for tensor in tensors})
+    parts: list[Any] = [*tensors, *graph.input, *graph.output]
     if any(part.metadata_props for part in parts):
         yield 10, "metadata on a value"
     for value in (*graph.input, *graph.output):
@@ -89,12 +89,12 @@ def _body_needs(body: GraphProto | FunctionProto) -> Iterator[Need]:
         if value.metadata_props:
             yield 10, "metadata on a value"
         yield from _type_needs(value.type)
-    for node in body.node:
+    for node in body.node[:]:
         if node.metadata_props or node.overload:
             yield 10, "a function overload" if node.overload else "node metadata"
         if node.device_configurations:
             yield 11, "device configurations"
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             if attribute.type not in (AttributeProto.INT, AttributeProto.FLOAT):
                 yield from _attribute_needs(attribute)
 

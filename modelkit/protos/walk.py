@@ -1,4 +1,7 @@
-"""Walking graphs, their subgraphs and functions, with ONNX's rules of scope."""
+"""Walking graphs, their subgraphs and functions, with ONNX's rules of scope.
+
+Hot loops here and elsewhere go over `field[:]`, which protobuf lists far faster than it iterates.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ def copy_of(proto: _M) -> _M:
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     """The graphs in a node's own attributes."""
     found = []
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:
         if attribute.type == _GRAPH and attribute.HasField("g"):
             found.append(attribute.g)
         elif attribute.type == _GRAPHS:
@@ -49,13 +52,13 @@ def bodies(root: ModelProto | Body) -> Iterator[Body]:
     while pending:
         body = pending.pop()
         yield body
-        inner = [graph for node in body.node if node.attribute for graph in subgraphs(node)]
+        inner = [graph for node in body.node[:] if node.attribute for graph in subgraphs(node)]
         pending.extend(reversed(inner))
 
 
 def all_nodes(root: ModelProto | Body) -> Iterator[NodeProto]:
     for body in bodies(root):
-        yield from body.node
+        yield from body.node[:]
 
 
 def all_tensors(root: ModelProto | Body) -> Iterator[TensorProto]:
@@ -113,7 +116,7 @@ def captured_names(graph: GraphProto) -> list[str]:
 
 def used_names(node: NodeProto) -> list[str]:
     """The values that a node reads: its inputs, then what its subgraphs capture."""
-    names = [name for name in node.input if name]
+    names = [name for name in node.input[:] if name]
     if node.attribute:
         for graph in subgraphs(node):
             names += captured_names(graph)

@@ -16,7 +16,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, element_code
-from modelkit.protos.tensors import from_array, to_array
+from modelkit.protos.tensors import from_array, little_endian, to_array
 from modelkit.protos.walk import bodies, copy_of
 
 Weights = Mapping[str, Array]
@@ -51,8 +51,8 @@ def holdable_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """The tensors that may be held: dense initializers and the values of Constant nodes."""
     for body in bodies(model):
         if isinstance(body, GraphProto):
-            yield from body.initializer
-        for node in body.node:
+            yield from body.initializer[:]
+        for node in body.node[:]:
             if node.op_type == "Constant":
                 yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
@@ -61,15 +61,13 @@ def data_size(tensor: TensorProto) -> int:
     """The bytes that a tensor's values take when packed."""
     if tensor.data_type == TensorProto.STRING or tensor.data_type not in DTYPES:
         return sum(map(len, tensor.string_data))
-    return byte_count(tensor.data_type, math.prod(tensor.dims))
+    return byte_count(tensor.data_type, math.prod(tensor.dims[:]))
 
 
 def hold_bytes(tensor: TensorProto, data: Array, weights: dict[str, Array]) -> None:
     """Make `tensor` refer to `data`, its packed bytes as read-only uint8, in place of its own."""
     if bit_width(tensor.data_type) >= 8:
-        little_endian = DTYPES[tensor.data_type].newbyteorder("<")
-        data = data.view(little_endian).astype(DTYPES[tensor.data_type], copy=False)
-        data = data.reshape(tuple(tensor.dims))
+        data = little_endian(data.view(DTYPES[tensor.data_type])).reshape(tuple(tensor.dims))
     _refer(tensor, data, weights)
 
 
@@ -115,7 +113,7 @@ def embed(tensor: TensorProto, weights: Weights) -> None:
     else:
         tensor.data_location = TensorProto.DEFAULT
     tensor.ClearField("external_data")
-    tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    tensor.raw_data = little_endian(array).tobytes()
 
 
 def to_bundle(model: ModelProto, weights: Weights | None = None) -> Bundle:

@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from modelkit.errors import printable
 from modelkit.protos.elements import DTYPES, Array, bit_width
-from modelkit.protos.tensors import from_array, to_array
+from modelkit.protos.tensors import from_array, little_endian, to_array
 from modelkit.protos.walk import Body, bodies, copy_of
 from modelkit.protos.weights import HOLD_ABOVE, Bundle, data_size, held_key
 
@@ -53,7 +53,7 @@ class Layout:
             items = array.reshape(-1) if array.flags.c_contiguous else array.flat
             for start in range(0, array.size, step):
                 chunk = items[start : start + step]
-                yield chunk.astype(chunk.dtype.newbyteorder("<"), copy=False).view(np.uint8).data
+                yield little_endian(chunk).view(np.uint8).data
             end = offset + array.nbytes
 
     def _move(self, tensor: TensorProto, array: Array) -> None:

@@ -23,7 +23,7 @@ _SYNTAX_ERRORS = (json_format.Error, text_format.Error, ValueError, RecursionErr
 
 def format_of(path: Path) -> str:
     """onnx's name for the format of a file."""
-    return serialization.registry.get_format_from_file_extension(path.suffix) or BINARY
+    return serialization.registry.get_format_from_file_extension(path.suffix.lower()) or BINARY
 
 
 def guess_format(data: bytes | memoryview) -> str:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 from onnx import AttributeProto, TensorProto
 
 from modelkit.errors import ModelkitError
 from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count
-from modelkit.infer.facts import Fact, fact_of
+from modelkit.infer.facts import Fact, fact_of, stored_fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
 from modelkit.protos.attributes import ITEM_KINDS
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType, has_kind
-
-_MAX_FLOATS = 8
-"""Floats shape an output only as scalars or as a scale for each axis. More of them are weights."""
 
 _ELEMENTS: dict[int, int] = {
     AttributeProto.INT: TensorProto.INT64,
@@ -29,20 +25,13 @@ _ELEMENTS: dict[int, int] = {
 
 def tensor_fact(tensor: TensorProto) -> Fact:
     """A tensor's type, and its values if they are few, inside it and well formed."""
-    plain, is_followed = _stored_type(tensor.data_type, *tensor.dims[:])
+    plain, is_followed = stored_fact(tensor.data_type, *tensor.dims[:])
     if not is_followed or tensor.data_location == TensorProto.EXTERNAL:
         return plain
     try:
-        return Fact(plain.type, fact_of(to_array(tensor)).values)
+        return fact_of(to_array(tensor))
     except ModelkitError:
         return plain
-
-
-@lru_cache(maxsize=1024)
-def _stored_type(element: int, *shape: int) -> tuple[Fact, bool]:
-    type, count = TensorType(element, shape), small_count(shape)
-    is_followed = count is not None and (count <= _MAX_FLOATS or not has_kind(type, "f"))
-    return Fact(type), is_followed
 
 
 @rule("Constant")
