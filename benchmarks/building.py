@@ -2,6 +2,7 @@
 
 import itertools
 import runpy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,10 +36,11 @@ def with_modelkit(layers, batch="N"):
 def with_helper(layers):
     nodes, tensors, x = [], [], "x"
     for i, (weights, bias) in enumerate(layers):
-        tensors.append(numpy_helper.from_array(weights, f"w{i}"))
-        tensors.append(numpy_helper.from_array(bias, f"b{i}"))
-        nodes.append(helper.make_node("MatMul", [x, f"w{i}"], [f"m{i}"]))
-        nodes.append(helper.make_node("Add", [f"m{i}", f"b{i}"], [f"a{i}"]))
+        if i == 0 or weights is not layers[i - 1][0]:
+            tensors.append(numpy_helper.from_array(weights, w := f"w{i}"))
+            tensors.append(numpy_helper.from_array(bias, b := f"b{i}"))
+        nodes.append(helper.make_node("MatMul", [x, w], [f"m{i}"]))
+        nodes.append(helper.make_node("Add", [f"m{i}", b], [f"a{i}"]))
         nodes.append(helper.make_node("LeakyRelu", [f"a{i}"], [x := f"y{i}"], alpha=0.1))
     first = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["N", len(layers[0][0])])
     last = helper.make_tensor_value_info(x, TensorProto.FLOAT, ["N", len(layers[-1][1])])
@@ -50,17 +52,20 @@ def with_helper(layers):
 
 def with_spox(layers):
     x = first = spox.argument(spox.Tensor(np.float32, ("N", len(layers[0][0]))))
-    for weights, bias in layers:
-        product = spox_op.matmul(x, spox_op.const(weights))
-        x = spox_op.leaky_relu(spox_op.add(product, spox_op.const(bias)), alpha=0.1)
+    for i, (weights, bias) in enumerate(layers):
+        if i == 0 or weights is not layers[i - 1][0]:
+            w, b = spox_op.const(weights), spox_op.const(bias)
+        x = spox_op.leaky_relu(spox_op.add(spox_op.matmul(x, w), b), alpha=0.1)
     return spox.build({"x": first}, {"y": x})
 
 
 def main():
-    same = dense_layers([16] * (LAYERS + 1))
-    ours = seconds(lambda: with_modelkit(same))
-    row("3,000 nodes, beside onnx.helper", ours, seconds(lambda: with_helper(same)), 3)
-    row("3,000 nodes, beside spox", ours, seconds(lambda: with_spox(same), 3), 0.1)
+    tied, own = dense_layers([16, 16]) * LAYERS, dense_layers([16] * (LAYERS + 1))
+    for label, layers in (("one pair of weights", tied), ("2,000 weights", own)):
+        ours = seconds(partial(with_modelkit, layers), 15)
+        work = f"3,000 nodes with {label}, beside"
+        row(f"{work} onnx.helper", ours, seconds(partial(with_helper, layers), 15), 3)
+        row(f"{work} spox", ours, seconds(partial(with_spox, layers), 3), 0.1)
 
     # No two layers are alike, and a new name for the batch defeats the cache between repeats.
     different = dense_layers(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -156,6 +155,8 @@ class Model:
         return f"<Model {self._bundle.proto.graph.name!r} ({inputs}) => ({outputs})>"
 
     def _repr_html_(self) -> str:
+        import html  # Its table of entities would be a tenth of the time to import modelkit.
+
         rows = "".join(
             f"<tr><th>{role}</th><td>{html.escape(name)}</td>"
             f"<td><code>{html.escape(str(type))}</code></td></tr>"

@@ -73,7 +73,7 @@ def stub() -> str:
     lines += [
         f"    {name} = _{name}" for (d, name), v in operators.items() if not d and v[-1].inputs
     ]
-    lines += ["", "class Namespace:", "    _domain: str", "    _draft: Any"]
+    lines += ["", "class Namespace:", "    _domain: str", "    _draft: Any", "    _call: Any"]
     lines += ["    def __init__(self, draft: Any) -> None: ..."]
     for cls in surface.Namespace.__subclasses__():
         lines += ["", f"class {cls.__name__}(Namespace):"]

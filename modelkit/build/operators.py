@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, NodeProto
@@ -13,12 +13,12 @@ from modelkit.build.arguments import bind
 from modelkit.build.calls import add_call, as_slot, input_slots
 from modelkit.build.domains import Domains
 from modelkit.build.draft import TRACING, Draft
-from modelkit.build.journal import Journal, users_frames
+from modelkit.build.journal import Journal
 from modelkit.build.literals import dtype_beside
 from modelkit.build.records import Handle, Node, Slot
 from modelkit.build.specs import declaration
 from modelkit.build.value import Value
-from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete
 from modelkit.protos import nodes
@@ -29,7 +29,6 @@ from modelkit.protos.schemas import (
     RANDOM_OPERATORS,
     Operator,
     canonical_domain,
-    operator_history,
 )
 from modelkit.protos.types import from_proto
 from modelkit.protos.walk import all_nodes
@@ -211,29 +210,6 @@ def _one_or_tuple(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _function(domain: str, name: str, *, is_chained: bool) -> Callable[..., Any]:
-    def operator(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        try:
-            if is_chained:
-                return call(None, domain, name, (self, *args), keywords)
-            return call(self._draft, domain, name, args, keywords)
-        except ModelkitError as error:
-            error.__traceback__ = users_frames(error.__traceback__)
-            raise
-
-    operator.__name__ = operator.__qualname__ = name
-    return operator
-
-
-def _install() -> None:
-    namespaces = {cls._domain: cls for cls in surface.Namespace.__subclasses__()}
-    for domain, name in operator_history():
-        if domain in namespaces:
-            setattr(namespaces[domain], name, _function(domain, name, is_chained=False))
-        if not domain:
-            setattr(surface.Chained, name, _function(domain, name, is_chained=True))
-
-
-_install()
+surface.Namespace._call = call
 
 op = Operators()

@@ -1,12 +1,15 @@
-"""The classes that carry one method for each operator.
+"""The classes that have one method for each operator of the installed onnx.
 
-`operators.py` fills them in from the installed onnx. Editors and type checkers read `surface.pyi`.
+A method is made at its first use, since listing onnx's schemas would slow the import. Editors and
+type checkers read `surface.pyi`.
 """
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-from modelkit.errors import BuildAttributeError, did_you_mean
-from modelkit.protos.schemas import DEFAULT_OPSET, explain_missing
+from modelkit.build.journal import users_frames
+from modelkit.errors import BuildAttributeError, ModelkitError, did_you_mean
+from modelkit.protos.schemas import DEFAULT_OPSET, explain_missing, operator_history
 
 
 class Chained:
@@ -14,22 +17,30 @@ class Chained:
 
     __slots__ = ()
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name[:1].isupper():
-            raise BuildAttributeError(explain_missing("", name, DEFAULT_OPSET))
-        members = [member for member in dir(type(self)) if not member.startswith("_")]
-        hint = "" if name.startswith("_") else did_you_mean(name, members)
+            return _add_method(Chained, "", name).__get__(self)
+        hint = "" if name.startswith("_") else did_you_mean(name, dir(self))
         raise BuildAttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
+
+    def __dir__(self) -> list[str]:
+        return _members(self, "")
 
 
 class Namespace:
     _domain = ""
 
+    _call: ClassVar[Callable[..., Any]]
+    """Set by `operators.py`, which is above the values that need this module."""
+
     def __init__(self, draft: Any) -> None:
         self._draft = draft
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise BuildAttributeError(explain_missing(self._domain, name, DEFAULT_OPSET))
+    def __getattr__(self, name: str) -> Any:
+        return _add_method(type(self), self._domain, name).__get__(self)
+
+    def __dir__(self) -> list[str]:
+        return _members(self, self._domain)
 
 
 class DefaultOperators(Namespace):
@@ -52,3 +63,26 @@ class TrainingOperators(Namespace):
     """The operators of `ai.onnx.preview.training`."""
 
     _domain = "ai.onnx.preview.training"
+
+
+def _add_method(cls: type, domain: str, name: str) -> Any:
+    if (domain, name) not in operator_history():
+        raise BuildAttributeError(explain_missing(domain, name, DEFAULT_OPSET))
+
+    def operator(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        try:
+            if cls is Chained:
+                return Namespace._call(None, domain, name, (self, *args), keywords)
+            return Namespace._call(self._draft, domain, name, args, keywords)
+        except ModelkitError as error:
+            error.__traceback__ = users_frames(error.__traceback__)
+            raise
+
+    operator.__name__ = operator.__qualname__ = name
+    setattr(cls, name, operator)
+    return operator
+
+
+def _members(instance: object, domain: str) -> list[str]:
+    operators = (name for other, name in operator_history() if other == domain)
+    return sorted({*object.__dir__(instance), *operators})

@@ -487,6 +487,7 @@ class Chained:
 class Namespace:
     _domain: str
     _draft: Any
+    _call: Any
     def __init__(self, draft: Any) -> None: ...
 
 class DefaultOperators(Namespace):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto
 
-from modelkit.protos.elements import DTYPES, Array
+from modelkit.protos.elements import Array, is_numpy_own
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import (
     SCALAR_TYPES,
@@ -97,7 +97,7 @@ class TensorWriter:
             return f"np.array({listed}, {element}){reshape}"
         if self._has_file:
             key = f"w{len(self.filed)}"
-            is_native = DTYPES[tensor.data_type].isbuiltin == 1
+            is_native = is_numpy_own(array.dtype)
             self.filed[key] = array if is_native else array.view(f"u{array.itemsize}")
             return f'weights["{key}"]' + ("" if is_native else f".view({element}.dtype)")
         data = base64.b64encode(from_array(array).raw_data).decode()

@@ -40,6 +40,5 @@ def stored_fact(element: int, *shape: int) -> tuple[Fact, bool]:
     """A constant's fact without its values, and whether those are worth following."""
     kind = DTYPES[element].kind if element in DTYPES else ""
     limit = _MAX_FLOATS if kind == "f" else MAX_KNOWN if kind in ("b", "i", "u") else -1
-    return Fact(TensorType(element, shape)), min(shape, default=0) >= 0 and math.prod(
-        shape
-    ) <= limit
+    is_small = min(shape, default=0) >= 0 and math.prod(shape) <= limit
+    return Fact(TensorType(element, shape)), is_small

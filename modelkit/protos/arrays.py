@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from modelkit.errors import BuildTypeError, BuildValueError
-from modelkit.protos.elements import DTYPES, Array, bit_width, element_code, kind_of
+from modelkit.protos.elements import DTYPES, Array, bit_width, element_code, is_numpy_own, kind_of
 
 _DEFAULT_CODES = {
     "b": TensorProto.BOOL,
@@ -130,7 +130,7 @@ def round_floats(wide: Array, target: np.dtype[Any]) -> Array:
     ml_dtypes goes through float32, and so rounds twice. Rounding to an odd float32 first leaves
     the second step enough to decide rightly.
     """
-    if target.isbuiltin == 1:
+    if is_numpy_own(target):
         return wide.astype(target)
     single = wide.astype(np.float32)
     towards = np.where(single < wide, np.float32(np.inf), np.float32(-np.inf))

@@ -58,6 +58,11 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     return dtype.kind
 
 
+def is_numpy_own(dtype: np.dtype[Any]) -> bool:
+    """False for the types of ml_dtypes. `isbuiltin` is no guide: a copy of a dtype loses it."""
+    return dtype.type.__module__ == "numpy"
+
+
 @cache
 def bit_width(code: int) -> int:
     """The bits that one element takes in `raw_data`."""

@@ -19,6 +19,7 @@ from modelkit.protos.elements import (
     byte_count,
     element_code,
     element_name,
+    is_numpy_own,
 )
 from modelkit.protos.types import TensorType
 
@@ -51,11 +52,11 @@ def tensor(
 
 def from_array(array: Array, name: str = "", *, raw: bool = True) -> TensorProto:
     """The proto for an array that already has one of ONNX's element types, bit for bit."""
-    if array.dtype == object:
+    if array.dtype.kind in "OU":
         proto = TensorProto(data_type=TensorProto.STRING, dims=array.shape, name=name or None)
         proto.string_data.extend(map(encode_text, array.flat))
         return proto
-    if array.dtype.isbuiltin == 1:  # The same as numpy_helper gives, at a third of its cost.
+    if is_numpy_own(array.dtype):  # The same as numpy_helper gives, at a third of its cost.
         code, data = element_code(array.dtype), little_endian(array).tobytes()
         proto = TensorProto(dims=array.shape, data_type=code, name=name or None, raw_data=data)
     else:
@@ -140,8 +141,8 @@ def to_dense(proto: SparseTensorProto) -> Array:
 
 
 def little_endian(array: Array) -> Array:
-    """An array in the byte order of `raw_data`."""
-    return array if sys.byteorder == "little" else array.byteswap()
+    """An array whose bytes are in the order of `raw_data`."""
+    return array if array.dtype.isnative == (sys.byteorder == "little") else array.byteswap()
 
 
 def encode_text(text: str | bytes) -> bytes:

@@ -11,9 +11,17 @@ from onnx import TensorProto
 
 from modelkit.engine.registry import kernel
 from modelkit.protos.arrays import round_floats
-from modelkit.protos.elements import DTYPES, Array, bit_width, element_code, element_name, kind_of
+from modelkit.protos.elements import (
+    DTYPES,
+    Array,
+    bit_width,
+    element_code,
+    element_name,
+    is_numpy_own,
+    kind_of,
+)
 
-_NATIVE = frozenset(dtype for dtype in DTYPES.values() if dtype.isbuiltin == 1) - {np.dtype(object)}
+_NATIVE = frozenset(filter(is_numpy_own, DTYPES.values())) - {np.dtype(object)}
 """The numeric types that NumPy itself has."""
 
 

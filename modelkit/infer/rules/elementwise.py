@@ -16,7 +16,7 @@ from modelkit.infer.call import Call, all_numbers, rule, small_count
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import merge
 from modelkit.infer.signature import allowed_types
-from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, element_name
+from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, element_name, is_numpy_own
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
 
 
@@ -109,7 +109,7 @@ def cast_like(call: Call) -> Fact:
 def stored(value: Any, element: int) -> Any:
     """A value as a tensor of this element type holds it, or None where that is in doubt."""
     dtype = DTYPES.get(element)
-    if value is None or dtype is None or dtype.isbuiltin != 1 or dtype.kind not in "biuf":
+    if value is None or dtype is None or not is_numpy_own(dtype) or dtype.kind not in "biuf":
         return None
     if dtype.kind == "b":
         return _not(_equal(value, 0)) if isinstance(value, str) else bool(value)
