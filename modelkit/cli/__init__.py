@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
+import onnx
 import typer
 
 from modelkit.cli import check, convert, diff, draw, extract, info, print_, run, to_python, verify
@@ -37,9 +38,10 @@ for _name, _command in _COMMANDS.items():
 @guarded
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        say(f"modelkit {version('onnx-modelkit')} (onnx {version('onnx')})")
+        versions = (found.version for found in distributions(name="onnx-modelkit"))
+        say(f"modelkit {next(versions, 'from source')} (onnx {onnx.__version__})")
         raise typer.Exit
 
 

@@ -49,7 +49,8 @@ def _parts(parts: list[Shape | Box], indent: str) -> Iterator[str]:
         extra = {"port": ', style="filled,rounded"', "folded": ", style=filled, shape=box3d"}.get(
             part.role, ", style=filled" + ", penwidth=3" * (part.role == "marked")
         )
-        extra += f', tooltip="{_escaped(part.tooltip)}"' if part.tooltip else ""
+        tooltip = _escaped(part.tooltip.replace("\\", "\\\\"))  # Its backslashes are read twice.
+        extra += f', tooltip="{tooltip}"' if tooltip else ""
         yield f'{indent}{part.id} [label="{label}", fillcolor="{fill}", color="{outline}"{extra}];'
 
 

@@ -16,6 +16,7 @@ from modelkit.verification.isolate import reproducer, values_read
 
 Cause = Literal["fault", "drift", "optimization", "nonfinite"]
 
+_PRE = '<pre style="white-space:pre-wrap">'
 _EXPLANATIONS = {
     "fault": "The node differs when run alone on the same inputs.",
     "drift": "The node agrees when run alone on the same inputs: this is drift that has built up.",
@@ -178,10 +179,10 @@ class Report:
         colour = "#1a7f37" if self.passed else "#cf222e"
         parts = [f"<strong>{html.escape(headline)}</strong>"]
         if rest:
-            parts.append(f'<pre style="white-space:pre-wrap">{html.escape(rest)}</pre>')
+            parts.append(f"{_PRE}{html.escape(rest)}</pre>")
         if self.reproducer:
             text = html.escape(str(self.reproducer))
-            parts.append(f"<details><summary>Reproducer</summary><pre>{text}</pre></details>")
+            parts.append(f"<details><summary>Reproducer</summary>{_PRE}{text}</pre></details>")
         style = f"border-left:4px solid {colour};padding-left:1em"
         return f'<div style="{style}">{"".join(parts)}</div>'
 

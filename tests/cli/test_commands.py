@@ -264,4 +264,4 @@ def test_to_python(cli):
 
 
 def test_version(cli):
-    assert cli("--version").out.startswith("modelkit 0.")
+    assert cli("--version").out.endswith(f"(onnx {onnx.__version__})\n")

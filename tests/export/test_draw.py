@@ -89,8 +89,10 @@ def test_names_stay_text_in_mermaid(name):
 @pytest.mark.parametrize("name", AWKWARD)
 def test_names_stay_text_in_svg(name):
     root = ElementTree.fromstring(mk.draw(named(name), "svg"))
+    links = root.findall(".//{*}a")
     texts = [part.text.replace("\xa0", " ") for part in root.findall(".//{*}text")]
     assert name in texts and f"text = {name}" in texts
+    assert name in [link.get("{http://www.w3.org/1999/xlink}title")[-len(name) :] for link in links]
     assert not root.findall(".//{*}img") and not root.findall(".//{*}b")
 
 
