@@ -148,6 +148,8 @@ def isfinite(x: Value, /) -> Value:
 @implements(np.signbit)
 def signbit(x: Any, /) -> Value:
     x = in_full_precision(tensor(x))
+    if kind(x) == "b":
+        return _never(x)
     # Only its reciprocal shows the sign of a zero.
     return compute("Less", x + node("Reciprocal", x) if kind(x) == "f" else x, 0)
 

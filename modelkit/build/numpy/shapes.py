@@ -165,7 +165,7 @@ implements(np.atleast_3d)(_each(at_least_3d))
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any) -> Value:
+def broadcast_to(array: Value, shape: Any) -> Value:
     array = tensor(array)
     if type(shape) is Value and has_rank(shape) and shape.ndim and type(sizes(shape)[0]) is not int:
         return node("Expand", array, _shape_vector(shape))

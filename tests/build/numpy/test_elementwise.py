@@ -62,6 +62,8 @@ def test_binary(name, data, opset, style):
     dtype = data.draw(st.sampled_from(dtypes_of(name)))
     left, right = data.draw(broadcastable(2)).input_shapes
     a, b = (data.draw(arrays(dtype, shape)) for shape in (left, right))
+    if name.endswith("power") and a.dtype.kind == "f":
+        a[a == -np.inf] = -3  # NumPy's own `(-inf) ** 0.5` depends on the exponent's shape.
     if name == "power" and a.dtype.kind in "iu":
         a, b = np.asarray(a % 9), np.asarray(b % 16)  # onnxruntime takes Pow through float64.
     assert_like_numpy(getattr(np, name), a, b, opset=opset, style=style)

@@ -54,9 +54,10 @@ def indices(draw, shape, kinds):
         size = shape[axis] if axis < len(shape) else 0
         if kind == "new":
             items.append(None)
-        elif kind == "ellipsis" and not has_ellipsis:
-            items.append(...)
-            has_ellipsis, axis = True, draw(st.integers(axis, len(shape)))
+        elif kind == "ellipsis":
+            if not has_ellipsis:
+                items.append(...)
+                has_ellipsis, axis = True, draw(st.integers(axis, len(shape)))
         elif kind == "mask":
             rank = draw(st.sampled_from([1, 1, 2, 0, 3]))
             items.append(either_way(np.asarray(random.random(shape[axis : axis + rank]) < 0.6)))
