@@ -89,7 +89,7 @@ def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list
         elif isinstance(operand, Handle) and not operand._is_weak:
             slots.append(draft.slot_of(operand))
         else:
-            if dtypes is None and is_literal(operand):
+            if dtypes is None and type(operand) is not np.ndarray and is_literal(operand):
                 dtypes = choose_dtypes(operator, inputs)
             try:
                 slots.append(as_slot(draft, operand, dtypes[position] if dtypes else None))

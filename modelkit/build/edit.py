@@ -159,7 +159,7 @@ class Editor:
             if node is None or node.rank < floor or node in seen:
                 continue
             seen.add(node)
-            reads = list(node.reads())
+            reads = node.reads()
             if old in reads:
                 raise BuildError(
                     printable(

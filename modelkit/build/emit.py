@@ -123,7 +123,7 @@ def dependency_order(block: Block, live: set[Node]) -> list[Node]:
         if start in seen or start not in live:
             continue
         seen.add(start)
-        stack = [(start, start.reads())]
+        stack = [(start, iter(start.reads()))]
         while stack:
             node, reads = stack[-1]
             needed = next((s.node for s in reads if s.node and s.node not in seen), None)
@@ -132,7 +132,7 @@ def dependency_order(block: Block, live: set[Node]) -> list[Node]:
                 order += [node] * (node.block is block)
             else:
                 seen.add(needed)
-                stack.append((needed, needed.reads()))
+                stack.append((needed, iter(needed.reads())))
     return order
 
 

@@ -21,6 +21,7 @@ from modelkit.build.records import Handle, Slot
 from modelkit.build.specs import TypeLike, declaration, read_type
 from modelkit.build.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean, printable
+from modelkit.infer.check import onnx_objection
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
 from modelkit.model import Model, ModelLike, as_model, from_bundle
@@ -204,7 +205,9 @@ class Graph:
         write_imports(proto, self._draft, emitter)
         write_ir_version(proto, ir_version, loaded.needed_ir_version if loaded else 0)
         model = from_bundle(to_bundle(proto, self._draft.constants.weights))
-        model.check()
+        # Each call was checked as it was made, so only edits call for inferring it all again.
+        if loaded or self._editor.has_edited or onnx_objection(model.bundle.proto):
+            model.check()
         return model
 
     def __repr__(self) -> str:

@@ -43,7 +43,9 @@ def is_literal(operand: Any) -> bool:
 def dtype_of(operand: Any) -> DType | None:
     """The element type that an operand insists on: None for literals and for other types."""
     if isinstance(operand, Handle):
-        return None if operand._is_weak else dtype_of(operand._slot)
+        if operand._is_weak:
+            return None
+        operand = operand._slot
     if isinstance(operand, Slot):
         type = operand.fact.type
         return DTYPES.get(type.element) if isinstance(type, TensorType) else None

@@ -5,7 +5,7 @@ They are not protos yet because names and wiring can change until then.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -83,12 +83,13 @@ class Node:
         self.rank = next(_ranks)
         self.is_attached = False
 
-    def reads(self) -> Iterator[Slot]:
+    def reads(self) -> list[Slot]:
         """The values that this node needs. Those that its bodies read follow from their outputs."""
-        yield from filter(None, self.inputs)
-        yield from self.captures.values()
-        for body in self.bodies.values():
-            yield from body.outputs
+        slots = [*filter(None, self.inputs)]
+        if self.captures or self.bodies:
+            slots += self.captures.values()
+            slots += (slot for body in self.bodies.values() for slot in body.outputs)
+        return slots
 
 
 class Handle:

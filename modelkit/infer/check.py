@@ -51,7 +51,7 @@ def find_problems(bundle: Bundle) -> list[Problem]:
             function, data_faults(function, rich_nodes(function), bundle.weights)
         )
     # onnx's checker is quick but stops at one problem, so names are traced only if it objects.
-    objection = None if faults or problems else _objection(model)
+    objection = None if faults or problems else onnx_objection(model)
     if faults or problems or objection:
         faults += Structure(flow.opsets).faults(model.graph)
         for function in model.functions:
@@ -147,7 +147,7 @@ def _interface_faults(model: ModelProto) -> Iterator[Fault]:
                 )
 
 
-def _objection(model: ModelProto) -> str | None:
+def onnx_objection(model: ModelProto) -> str | None:
     """What onnx's checker holds against a model, but for inputs and outputs of unknown rank."""
     values = [*model.graph.input, *model.graph.output]
     if any(map(_unranked, values)):

@@ -48,7 +48,7 @@ def test_every_case_is_rebuilt_with_the_right_output_types():
             assert value.type is not UNKNOWN
             assert merge(value.type, from_proto(declared.type)), (value.type, declared.type)
             g.output(declared.name, value)
-        assert list(g.build().outputs) == [value.name for value in model.graph.output]
+        g.build().check()
 
     assert failures(check) == {}
 

@@ -13,6 +13,7 @@ from tests.support.engine import assert_same, run_onnxruntime
 
 def run_both(model, **feeds):
     """The outputs on our engine, once onnx has accepted the model and onnxruntime has agreed."""
+    model.check()
     onnx.checker.check_model(model.proto)
     ours = list(model.run(feeds).values())
     assert_same(ours, run_onnxruntime(model.proto, feeds), atol=1e-5)
