@@ -22,7 +22,7 @@ from modelkit.cli.terminal import UsageError, emit
 from modelkit.errors import did_you_mean
 from modelkit.model import Model
 from modelkit.protos.containers import to_value
-from modelkit.protos.elements import DTYPES, Array, kind_of
+from modelkit.protos.elements import DTYPES, Array, is_numpy_own, kind_of
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import (
     MapType,
@@ -124,7 +124,7 @@ def _storable(array: Array) -> Array:
     """NumPy's files hold neither objects nor the low-precision types, which go as raw bytes."""
     if array.dtype == object:
         return array.astype(str)
-    return array if array.dtype.isbuiltin == 1 else array.view(f"V{array.itemsize}")
+    return array if is_numpy_own(array.dtype) else array.view(f"V{array.itemsize}")
 
 
 def _split(entry: str, types: Mapping[str, Type]) -> tuple[str | None, str]:
@@ -192,7 +192,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _from_numpy(value: Any, type: Type) -> Any:
     tensor = tensor_in(type)
     dtype = DTYPES.get(tensor.element) if tensor else None
-    if not isinstance(value, np.ndarray) or dtype is None or dtype.isbuiltin == 1:
+    if not isinstance(value, np.ndarray) or dtype is None or is_numpy_own(dtype):
         return value
     return value.view(dtype) if value.dtype == f"V{dtype.itemsize}" else value
 

@@ -14,7 +14,14 @@ from onnx import TensorProto
 
 from modelkit.export.extras import import_extra
 from modelkit.model import Model, from_bundle
-from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, bit_width, byte_count, element_code
+from modelkit.protos.elements import (
+    DTYPES,
+    ELEMENT_NAMES,
+    bit_width,
+    byte_count,
+    element_code,
+    is_numpy_own,
+)
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_nodes, copy_of
@@ -25,7 +32,7 @@ LARGE_ABOVE = 2**28
 """More bytes of weights than this reach a peer outside the proto, which is limited to 2 GB."""
 
 # onnxruntime passes only NumPy's own types as arrays.
-_FOREIGN = {code for code, dtype in DTYPES.items() if dtype.isbuiltin != 1}
+_FOREIGN = {code for code, dtype in DTYPES.items() if not is_numpy_own(dtype)}
 _FOREIGN_TENSORS = {f"tensor({ELEMENT_NAMES[code]})" for code in _FOREIGN}
 
 

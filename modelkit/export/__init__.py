@@ -1,0 +1,1 @@
+"""Other views of a model: Python source, diagrams and differences."""
