@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
 
 import modelkit as mk
-from benchmarks.timing import in_new_process, row, seconds
+from benchmarks.timing import in_new_processes, row, seconds
 
 LAYERS = 1000
 
@@ -61,30 +61,24 @@ def with_spox(layers):
 
 def main():
     tied, own = dense_layers([16, 16]) * LAYERS, dense_layers([16] * (LAYERS + 1))
-    for label, layers in (("one pair of weights", tied), ("2,000 weights", own)):
-        ours = seconds(partial(with_modelkit, layers), 15)
-        work = f"3,000 nodes with {label}, beside"
-        row(f"{work} onnx.helper", ours, seconds(partial(with_helper, layers), 15), 3)
-        row(f"{work} spox", ours, seconds(partial(with_spox, layers), 3), 0.1)
+    for label, layers in (("2 weights", tied), ("2,000 weights", own)):
+        ours, work = partial(with_modelkit, layers), f"3,000 nodes and {label}, beside"
+        row(f"{work} onnx.helper", *seconds(ours, partial(with_helper, layers), calls=3), 3)
+        row(f"{work} spox", *seconds(ours, partial(with_spox, layers), rounds=3), 0.1)
 
-    # No two layers are alike, and a new name for the batch defeats the cache between repeats.
-    different = dense_layers(
-        [width for i in range(LAYERS // 2) for width in (i + 5, 1 + i % 4)] + [3]
-    )
-    names = (f"N{i}" for i in itertools.count())
-    ours = seconds(lambda: with_modelkit(different, next(names)))
-    row(
-        "3,000 nodes of differing shapes, beside onnx.helper",
-        ours,
-        seconds(lambda: with_helper(different)),
-    )
+    # No two layers are alike, and a new name for the batch defeats the cache between calls.
+    widths = [width for i in range(LAYERS // 2) for width in (i + 5, 1 + i % 4)]
+    different, names = dense_layers([*widths, 3]), (f"N{i}" for i in itertools.count())
+    times = seconds(lambda: with_modelkit(different, next(names)), partial(with_helper, different))
+    row("3,000 nodes of differing shapes, beside onnx.helper", *times)
 
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "minilm.py"))
     weights = load_file(hf_hub_download(example["REPOSITORY"], "model.safetensors"))
-    proto = example["build"](weights).proto
-    ours = seconds(lambda: example["build"](weights))
-    peer = seconds(lambda: onnx.checker.check_model(proto, full_check=True))
-    row("The MiniLM example, beside one full check of it", ours, peer)
+    build = partial(example["build"], weights)
+    check = partial(onnx.checker.check_model, build().proto, full_check=True)
+    row("The MiniLM example, beside one full check of its result", *seconds(build, check))
 
-    ours, peer = (in_new_process("", f"import {name}", 15) for name in ("modelkit", "onnx"))
-    row("`import modelkit`, beside `import onnx`", ours, peer, 1.3)
+    imports = "import modelkit", "from modelkit import Graph", "import onnx"
+    package, builder, peer = in_new_processes("", *imports)
+    row("`import modelkit`, beside `import onnx`", package, peer, 1.3)
+    row("The same with the builder, which loads on first use", builder, peer)

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 
 LOOP = """
 <ir_version: 10, opset_import: ["" : 21]>
-loop (int64 trips, float[16] x, float[16] a) => (float[16] y) {
+loop (int64 trips, float[16] x, float[16] a, float[16,16] w) => (float[16] y) {
   y = Loop(trips, "", x) <body = body (int64 i, bool go, float[16] s) => (bool go, float[16] t) {
     scaled = Mul(s, a)
     shifted = Add(scaled, x)
@@ -57,6 +57,7 @@ def piper():
     return hf_hub_download("rhasspy/piper-voices", voice), feeds
 
 
-def loop():
+def loop(first="Mul(s, a)"):
     x = np.linspace(0, 1, 16, dtype=np.float32)
-    return onnx.parser.parse_model(LOOP), {"trips": np.array(10_000), "x": x, "a": x / 2}
+    feeds = {"trips": np.array(10_000), "x": x, "a": x / 2, "w": np.diag(x)}
+    return onnx.parser.parse_model(LOOP.replace("Mul(s, a)", first)), feeds

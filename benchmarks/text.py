@@ -29,8 +29,7 @@ def main():
     cases = [("30,000 nodes", many_nodes(), 10), ("2 million float32 weights", many_weights(), 1.5)]
     for label, proto, target in cases:
         printers = (partial(mk.text.to_text, proto), partial(onnx.printer.to_text, proto))
-        row(f"Print {label}", *map(seconds, printers), target)
-        ours = seconds(partial(mk.text.parse_model, printers[0]()))
-        row(
-            f"Parse {label}", ours, seconds(partial(onnx.parser.parse_model, printers[1]())), target
-        )
+        row(f"Print {label}", *seconds(*printers), target)
+        ours = partial(mk.text.parse_model, printers[0]())
+        theirs = partial(onnx.parser.parse_model, printers[1]())
+        row(f"Parse {label}", *seconds(ours, theirs), target)

@@ -10,25 +10,30 @@ from pathlib import Path
 HEADER = "| Work | modelkit | Peer | Ratio | Target |\n|---|--:|--:|--:|--:|"
 
 
-def seconds(work, repeats=7):
-    """The median time of some calls."""
-    time.sleep(0.2)  # The threads of the last library to run spin for a while.
-    times = []
-    for _ in range(repeats):
-        gc.collect()
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def seconds(*works, rounds=7, calls=1):
+    """The median time of each work. They take turns, so that a slow spell falls on all alike."""
+    times = [[] for _ in works]
+    for _ in range(rounds):
+        for work, own in zip(works, times, strict=True):
+            time.sleep(0.2)  # The threads of the last library to run spin for a while.
+            gc.collect()
+            for _ in range(calls):
+                start = time.perf_counter()
+                work()
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
 
 
-def in_new_process(setup, work, repeats=5):
-    """The median time of the statement `work`, each time after `setup` in a new interpreter."""
-    program = f"import time\n{setup}\nstart = time.perf_counter()\n{work}\n"
-    program += "print(time.perf_counter() - start)"
-    command, root = [sys.executable, "-c", program], Path(__file__).parent.parent
-    runs = (subprocess.check_output(command, cwd=root) for _ in range(repeats))
-    return statistics.median(map(float, runs))
+def in_new_processes(setup, *statements, rounds=9):
+    """The median time of each statement, every time after `setup` in a new interpreter."""
+
+    def once(statement):
+        program = f"import time\n{setup}\nstart = time.perf_counter()\n{statement}\n"
+        command = [sys.executable, "-c", program + "print(time.perf_counter() - start)"]
+        return float(subprocess.check_output(command, cwd=Path(__file__).parent.parent))
+
+    times = [list(map(once, statements)) for _ in range(rounds)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
 def row(work, ours, peer, target=None):

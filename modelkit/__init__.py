@@ -4,14 +4,6 @@ import importlib as _importlib
 import typing as _typing
 
 from modelkit import text
-from modelkit.build import numpy as _numpy  # noqa: F401  # It registers NumPy's functions.
-from modelkit.build.control import cond, loop, scan, while_loop
-from modelkit.build.functions import function
-from modelkit.build.graph import Graph
-from modelkit.build.inline import inline
-from modelkit.build.operators import op
-from modelkit.build.tracing import trace
-from modelkit.build.value import Value
 from modelkit.errors import (
     BuildError,
     CheckError,
@@ -32,8 +24,18 @@ from modelkit.protos.types import SCALAR_TYPES as _SCALAR_TYPES
 from modelkit.protos.types import Type, map_of, optional_of, sequence_of, sparse_of
 from modelkit.protos.versions import min_ir_version
 
-# Most programs use none of these, so they load on first use.
+# These rooms load on first use, so that a program which only runs a model starts quickly.
 _LAZY = {
+    "cond": "modelkit.build.control",
+    "loop": "modelkit.build.control",
+    "scan": "modelkit.build.control",
+    "while_loop": "modelkit.build.control",
+    "function": "modelkit.build.functions",
+    "Graph": "modelkit.build.graph",
+    "inline": "modelkit.build.inline",
+    "op": "modelkit.build.operators",
+    "trace": "modelkit.build.tracing",
+    "Value": "modelkit.build.value",
     "diff": "modelkit.export.diff",
     "draw": "modelkit.export.draw",
     "to_python": "modelkit.export.python",
@@ -42,6 +44,13 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
+    from modelkit.build.control import cond, loop, scan, while_loop
+    from modelkit.build.functions import function
+    from modelkit.build.graph import Graph
+    from modelkit.build.inline import inline
+    from modelkit.build.operators import op
+    from modelkit.build.tracing import trace
+    from modelkit.build.value import Value
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
@@ -80,9 +89,12 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "backend":
+            return _importlib.import_module("modelkit.backend")
         if name not in _LAZY:
             raise AttributeError(f"modelkit has no {name!r}{_did_you_mean(name, __all__)}")
-        return getattr(_importlib.import_module(_LAZY[name]), name)
+        globals()[name] = getattr(_importlib.import_module(_LAZY[name]), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted(__all__)

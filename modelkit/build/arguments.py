@@ -22,6 +22,7 @@ _ALIASES = _RENAMED | {new: old for old, new in _RENAMED.items()}
 _VECTORS = frozenset({"K", "axes", "starts", "ends", "steps"})
 
 _NONE = type(None)
+_SIMPLE = frozenset({int, float, str})
 
 
 def bind(
@@ -31,8 +32,13 @@ def bind(
     inputs = list(args)
     attributes: dict[str, Any] = {}
     formal, rules = operator.inputs, _rules(operator)
-    if not keywords and len(args) in rules.plain_counts and _NONE not in map(type, args):
-        return inputs, attributes, rules.outputs
+    if len(args) in rules.plain_counts and _NONE not in map(type, args):
+        if not keywords:
+            return inputs, attributes, rules.outputs
+        if rules.plain_keywords >= keywords.keys() and _SIMPLE.issuperset(
+            map(type, keywords.values())
+        ):
+            return inputs, dict(keywords), rules.outputs
     given = {key: value for key, value in keywords.items() if value is not None}
     outputs = given.pop("outputs", None)
     if not rules.is_variadic and len(inputs) > len(formal):
@@ -72,7 +78,9 @@ class _Rules:
             or any(spec.required for spec in operator.attributes.values())
         )
         self.plain_counts = range(max(1, operator.min_inputs), 0 if needs_care else len(formal) + 1)
-        """Calls with this many positional arguments, and no others, need no sorting."""
+        """Calls with this many positional arguments need no sorting."""
+        self.plain_keywords = operator.attributes.keys() - _VECTORS - {"k", "training_mode"}
+        """Nor do these keywords, when they are numbers or strings."""
 
 
 _rules = cache(_Rules)

@@ -196,8 +196,6 @@ def _pack(draft: Draft, items: Sequence[Any], dtype: DType | None) -> Slot:
 
 
 def _encode(operator: Operator, name: str, value: Any) -> bytes:
-    if isinstance(value, str) and operator.attributes[name].kind == AttributeProto.TYPE_PROTO:
-        value = read_type(value)
     if type(value) in (int, float, str):
         return _encode_simple(operator, name, value, repr(value))
     if type(value) in (list, tuple) and len(value) <= 16 and set(map(type, value)) == {int}:
@@ -208,6 +206,8 @@ def _encode(operator: Operator, name: str, value: Any) -> bytes:
 @lru_cache(maxsize=4096)
 def _encode_simple(operator: Operator, name: str, value: Any, spelling: str) -> bytes:
     """`spelling` keeps apart what Python holds equal: 0, 0.0 and -0.0."""
+    if isinstance(value, str) and operator.attributes[name].kind == AttributeProto.TYPE_PROTO:
+        value = read_type(value)
     return schema_attribute(operator, name, value).SerializeToString()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.protos.elements import Array
+from modelkit.protos.tensors import from_array
 from modelkit.protos.weights import HOLD_ABOVE, read, store
 
 _SAMPLES = 64
@@ -23,12 +24,14 @@ class Constants:
 
     def tensor(self, array: Array) -> TensorProto:
         """The one unnamed tensor with this array's type, shape and bits."""
-        if array.dtype == object or array.nbytes <= HOLD_ABOVE:
-            content = tuple(array.flat) if array.dtype == object else array.tobytes()
+        is_text = array.dtype.hasobject
+        if is_text or array.nbytes <= HOLD_ABOVE:
+            content = tuple(array.flat) if is_text else array.tobytes()
             key = (array.dtype, array.shape, content)
-            if key not in self._small:
-                self._small[key] = store(array, "", self.weights)
-            return self._small[key]
+            tensor = self._small.get(key)
+            if tensor is None:
+                tensor = self._small[key] = from_array(array)
+            return tensor
         sample = array.flat[:: array.size // _SAMPLES | 1].tobytes()
         candidates = self._large.setdefault((array.dtype, array.shape, sample), [])
         for candidate in candidates[-_CANDIDATES:]:

@@ -112,8 +112,9 @@ class Draft:
 
     def add_node(self, node: Node, facts: Sequence[Fact]) -> list[Slot]:
         """Add a node whose outputs have these facts, and name the outputs after its operator."""
-        slots = [Slot(node.block, fact, node) for fact in facts]
-        for slot in slots:
+        slots = []
+        for fact in facts:
+            slots.append(slot := Slot(node.block, fact, node))
             self.names.generate(slot, node.op_type)
         node.outputs += slots
         self.append(node)
