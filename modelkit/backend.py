@@ -10,9 +10,11 @@ from onnx import NodeProto
 from onnx.backend.base import BackendRep, namedtupledict
 
 from modelkit.engine import session as engine
+from modelkit.engine.feeds import checked_feeds
 from modelkit.errors import RunError
 from modelkit.model import ModelLike, as_model
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
+from modelkit.protos.types import UNKNOWN
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -52,7 +54,7 @@ def is_compatible(model: ModelLike, device: str = "CPU", **kwargs: Any) -> bool:
 def prepare(model: ModelLike, device: str = "CPU", **kwargs: Any) -> PreparedModel:
     """Load a model. `kernels` and `max_trips` are as for `Session`; other options are ignored."""
     _check_device(device)
-    return PreparedModel(model, kernels=kwargs.get("kernels"), max_trips=kwargs.get("max_trips"))
+    return PreparedModel(model, **_options(kwargs))
 
 
 def run_model(model: ModelLike, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
@@ -63,7 +65,10 @@ def run_model(model: ModelLike, inputs: Any, device: str = "CPU", **kwargs: Any)
 def run_node(
     node: NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
 ) -> tuple[Any, ...]:
-    """Run one node, at `opset_version` or else at the newest opset of its domain."""
+    """Run one node, at `opset_version` or else at the newest opset of its domain.
+
+    `kernels` and `max_trips` are as for `Session`.
+    """
     _check_device(device)
     domain = canonical_domain(node.domain)
     opsets = {**NEWEST_OPSETS, domain: kwargs.get("opset_version", NEWEST_OPSETS.get(domain, 1))}
@@ -74,9 +79,15 @@ def run_node(
     for name in node.input:
         if name and name not in inputs:
             raise RunError(f"missing input {name!r}")
-    results = engine.run_node(node, [inputs[name] if name else None for name in node.input], opsets)
+    feeds = checked_feeds(inputs, dict.fromkeys(inputs, UNKNOWN))
+    values = [feeds[name] if name else None for name in node.input]
+    results = engine.run_node(node, values, opsets, **_options(kwargs))
     named = {name: value for name, value in zip(node.output, results, strict=True) if name}
     return namedtupledict("Outputs", list(named))(*named.values())
+
+
+def _options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: kwargs.get(name) for name in ("kernels", "max_trips")}
 
 
 def _check_device(device: str) -> None:

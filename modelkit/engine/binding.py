@@ -13,6 +13,7 @@ from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.shapes import check_size
+from modelkit.engine.streams import Stream
 from modelkit.engine.values import as_value, frozen
 from modelkit.errors import did_you_mean
 from modelkit.protos.attributes import KIND_NAMES, attribute_value
@@ -105,6 +106,8 @@ def bind_kernel(
         keywords["outputs"] = outputs
     if "opset" in names:
         keywords["opset"] = opset
+    if "stream" in names:
+        keywords["stream"] = Stream()
     if "constants" in names:
         keywords["constants"] = [widened(c) for c in constants] if kernel.widen else constants
     run = kernel.function

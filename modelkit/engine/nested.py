@@ -18,6 +18,9 @@ from modelkit.protos.schemas import Operator
 from modelkit.protos.types import UNKNOWN, Type, from_proto, type_of
 from modelkit.protos.walk import copy_of
 
+HOT_TRIP = 100
+"""By this trip a body has taken about as long as it takes to turn it into straight-line code."""
+
 
 class Body:
     """A subgraph or function at one place in a plan. It is planned when it first runs."""
@@ -62,12 +65,20 @@ class Subgraph:
         self._captured = captured
         self._trace = trace
         self._plan: Plan | None = None
+        self._straight_line: Callable[..., Sequence[Any]] | None = None
 
     def __call__(self, inputs: Sequence[Any], trip: int | None = None) -> Sequence[Any]:
+        if self._straight_line is not None:
+            try:
+                return self._straight_line(*inputs, *self._captured)
+            except Exception:
+                self._straight_line = None  # The plan will fail in the same way, and say where.
         trace = self._trace and self._trace.inside(Frame(self.node, self._attribute, trip))
         try:
             if self._plan is None:
                 self._plan = self._body.plan(len(inputs), trace is not None)
+            if trip == HOT_TRIP and trace is None:
+                self._straight_line = self._plan.straight_line()
             return self._plan.run([*inputs, *self._captured], trace)
         except NodeError as error:
             error.add_scope(Frame(self.node, self._attribute, trip))
@@ -81,7 +92,8 @@ class Subgraph:
         for name, captured in zip(block.captured, self._captured, strict=True):
             graph.input.add(name=name, type=type_of(captured).proto)
         imports = [helper.make_opsetid(*entry) for entry in block.opsets.items()]
-        model = onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=imports))
+        model = helper.make_model(graph, opset_imports=imports, functions=block.functions)
+        model = onnx.shape_inference.infer_shapes(model)
         given = {value.name: value.type for value in graph.input}
         return [from_proto(given.get(value.name, value.type)) for value in model.graph.output]
 

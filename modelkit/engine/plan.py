@@ -2,43 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from modelkit.engine.folding import fold
 from modelkit.engine.fusion import fuse
+from modelkit.engine.instructions import (
+    REUSE_ABOVE,
+    Fetch,
+    Instruction,
+    only_output,
+    run_into,
+    straight_line,
+)
 from modelkit.engine.lifetimes import last_uses, needed_steps, unshared_values
 from modelkit.engine.logits import with_exact_logits
 from modelkit.engine.registry import Run
-from modelkit.engine.shapes import broadcasts_to
 from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, for_types, run_checked
 from modelkit.engine.values import frozen
 from modelkit.engine.watch import NodeEvent, Trace, WatchStopped
 from modelkit.errors import ModelkitError, RunError, printable
-
-REUSE_ABOVE = 4096
-"""A new array of fewer elements costs less than finding out whether an old one would do."""
-
-_Fetch = Callable[[list[Any]], Sequence[Any]]
-
-
-class _Instruction(NamedTuple):
-    """A step, with its values as positions ("slots") in one list."""
-
-    run: Run
-    fetch: _Fetch
-    target: int | None
-    """The slot of the output, if there is just one."""
-    targets: tuple[int, ...]
-    donor: int | None
-    """The slot of an input that the step may overwrite with its result."""
-    dead: tuple[int, ...]
-    """The slots that nothing reads after this."""
-    step: Step
 
 
 class Plan:
@@ -86,7 +73,7 @@ class Plan:
                     self._start.append(None)
             donors = [slots[name] for name in dying if name in unshared]
             self._code.append(
-                _Instruction(
+                Instruction(
                     bind(step, known),
                     _fetcher([slots[name] for name in step.inputs]),
                     targets[0] if len(targets) == 1 else None,
@@ -97,8 +84,9 @@ class Plan:
                 )
             )
         self._results = _fetcher([slots[name] for name in outputs])
-        self._opsets = block.opsets
-        self._typed_code: list[_Instruction] | None = None
+        self._opsets, self._inputs = block.opsets, len(inputs)
+        self._straight_line: Run | None = None
+        self._typed_code: list[Instruction] | None = None
 
     def run(self, inputs: Sequence[Any], trace: Trace | None = None) -> Sequence[Any]:
         values = self._start.copy()
@@ -111,15 +99,13 @@ class Plan:
         for run, fetch, target, targets, donor, dead, step in self._typed_code:
             try:
                 if donor is not None and values[donor].size > REUSE_ABOVE:
-                    result = _run_into(values[donor], run, *fetch(values))
+                    result = run_into(values[donor], run, *fetch(values))
                 else:
                     result = run(*fetch(values))
-                if target is not None and type(result) is array:
-                    values[target] = result
-                elif target is not None and isinstance(result, np.generic):
-                    values[target] = np.asarray(result)
-                else:
+                if target is None:
                     _store(values, targets, as_outputs(step, result))
+                else:
+                    values[target] = result if type(result) is array else only_output(step, result)
             except Exception as error:
                 described = failure(step, fetch(values), error)
                 raise described from described.__cause__
@@ -127,7 +113,17 @@ class Plan:
                 values[slot] = None
         return self._results(values)
 
-    def _run_checked(self, values: list[Any], trace: Trace | None) -> list[_Instruction]:
+    def straight_line(self) -> Run | None:
+        """A faster `run` for a plan that has run before, taking the inputs by position.
+
+        Its errors name no node. Only a pure plan has one, so that `run` can repeat what failed.
+        """
+        code = self._typed_code
+        if self._straight_line is None and code and all(entry.step.pure for entry in code):
+            self._straight_line = straight_line(code, self._start, self._inputs, self._results)
+        return self._straight_line
+
+    def _run_checked(self, values: list[Any], trace: Trace | None) -> list[Instruction]:
         """Run with every check. Returns the code as it suits the element types that were seen."""
         typed_code = []
         for instruction in self._code:
@@ -137,7 +133,7 @@ class Plan:
             if trace is not None and step.nested:
                 run = partial(run, trace=trace)
             elif donor is not None and getattr(values[donor], "size", 0) > REUSE_ABOVE:
-                run = partial(_run_into, values[donor], run)
+                run = partial(run_into, values[donor], run)
             _store(values, targets, run_checked(step, run, fetch(values)))
             if trace is not None:
                 self._report(trace, step, fetch(values), [values[slot] for slot in targets])
@@ -163,12 +159,6 @@ class Plan:
             raise WatchStopped(error) from None
 
 
-def _run_into(donor: Any, run: Run, *inputs: Any) -> Any:
-    """Write the result over a dead input, if that has the result's shape."""
-    fits = all(broadcasts_to(value.shape, donor.shape) for value in inputs)
-    return run(*inputs, out=donor) if fits and donor.flags.writeable else run(*inputs)
-
-
 def _read(block: Block, name: str) -> Any:
     try:
         return block.initializers[name]()
@@ -176,7 +166,7 @@ def _read(block: Block, name: str) -> Any:
         raise RunError(printable(f"initializer '{name}' cannot be read: {error}")) from None
 
 
-def _fetcher(slots: list[int]) -> _Fetch:
+def _fetcher(slots: list[int]) -> Fetch:
     if len(slots) > 1:
         return itemgetter(*slots)
     return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))

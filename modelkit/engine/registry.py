@@ -16,11 +16,12 @@ have been checked against the schema. Strings are object arrays of `str`.
 Attributes come as keyword-only parameters: numbers, `str`, read-only arrays, `Type`s, callable
 `Subgraph`s, or lists of those. One that the node leaves out has the schema's default, else the
 parameter's own, else None. A node with an attribute that its kernel does not take is refused at
-load, except for `consumed_inputs`, which never changes a result. Three more keywords may be
+load, except for `consumed_inputs`, which never changes a result. Four more keywords may be
 asked for:
 
     outputs     how many outputs the node has, without the omitted ones at the end
     opset       the version of the operator's domain that is in force
+    stream      the `Stream` that holds a random node's generator for the length of a run
     constants   factories only: for each of the node's inputs its value if constant, else None
 
 The result is one value, or a tuple for several outputs; those beyond the node's are dropped.

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 from modelkit.engine import binding
 from modelkit.engine.nested import bind_call, bind_schema_body, bind_subgraphs
@@ -26,7 +33,14 @@ from modelkit.protos.schemas import (
     find_operator,
     opsets_of,
 )
-from modelkit.protos.walk import Body, find_cycle, topological_order
+from modelkit.protos.walk import (
+    Body,
+    captured_names,
+    copy_of,
+    find_cycle,
+    subgraphs,
+    topological_order,
+)
 from modelkit.protos.weights import Weights
 
 UserKernels = Mapping[tuple[str, str], Run]
@@ -95,7 +109,7 @@ class Resolver:
             tensors: list[tuple[str, Any]] = [(t.name, t) for t in body.initializer]
             tensors += ((t.values.name, t) for t in body.sparse_initializer)
             for name, tensor in tensors:
-                initializers[name] = cache(partial(binding.read_constant, tensor, self.weights))
+                initializers[name] = _Initializer(tensor, self.weights)
         else:
             inputs, outputs = tuple(body.input), tuple(body.output)
             opsets = {**opsets, **opsets_of(body.opset_import)}
@@ -111,7 +125,10 @@ class Resolver:
         for name in outputs:
             if name not in producers and name not in given:
                 captured.setdefault(name, None)
-        return Block(inputs, outputs, _in_order(steps, producers), initializers, captured, opsets)
+        steps = _in_order(steps, producers)
+        return Block(
+            inputs, outputs, steps, initializers, captured, opsets, self._functions.values()
+        )
 
     def _step(self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]) -> Step:
         try:
@@ -175,14 +192,17 @@ class Resolver:
         ):
             if len(given) > len(formal):
                 raise ValueError(f"the function has {len(formal)} {noun}puts, not {len(given)}")
-        signature = key, tuple(attribute.SerializeToString() for attribute in node.attribute)
+        call, aliases = _with_aliased_captures(node)
+        signature = key, tuple(attribute.SerializeToString() for attribute in call.attribute)
         if signature not in self._calls:
-            self._calls[signature] = self._block(bind_attributes(function, node.attribute), opsets)
-            refuse_undefined(
-                self._calls[signature].captured, f"function {printable(function.name)}"
-            )
-        bind = partial(bind_call, node, self._calls[signature])
-        return Step(node, inputs, outputs, bind, nested=True)
+            self._calls[signature] = self._block(bind_attributes(function, call.attribute), opsets)
+        block = self._calls[signature]
+        undefined = {k: reader for k, reader in block.captured.items() if k not in aliases.values()}
+        refuse_undefined(undefined, f"function {printable(function.name)}")
+        # What the call's graph attributes capture follows its own inputs.
+        formals = (*block.inputs[: len(inputs)], *aliases.values(), *block.inputs[len(inputs) :])
+        bind = partial(bind_call, node, block._replace(inputs=formals, captured={}))
+        return Step(node, (*inputs, *aliases), outputs, bind, nested=True)
 
     def resolve_schema_body(self, opsets: _Opsets, function: FunctionProto) -> Block:
         """The block for the body that a schema gives, resolved when a run first needs it."""
@@ -190,6 +210,20 @@ class Resolver:
         block = resolver.resolve(function, {**NEWEST_OPSETS, **opsets})
         # Some bodies use operators on more types than their schemas list.
         return block._replace(steps=[step._replace(strict=False) for step in block.steps])
+
+
+@dataclass(slots=True)
+class _Initializer:
+    """Reads a tensor when it is first called. `functools.cache` takes ten times the memory."""
+
+    tensor: TensorProto | SparseTensorProto
+    weights: Weights
+    array: Any = None
+
+    def __call__(self) -> Any:
+        if self.array is None:
+            self.array = binding.read_constant(self.tensor, self.weights)
+        return self.array
 
 
 @dataclass(slots=True)
@@ -236,6 +270,26 @@ def refuse_undefined(captured: Mapping[str, NodeProto | None], where: str) -> No
     ]
     if lines:
         raise RunError(printable(f"{where} uses undefined values: {'; '.join(lines[:20])}"))
+
+
+def _with_aliased_captures(call: NodeProto) -> tuple[NodeProto, dict[str, str]]:
+    """A call whose graph attributes read outer values by names that the function cannot hide."""
+    aliases = {n: f"{n} of the caller" for graph in subgraphs(call) for n in captured_names(graph)}
+    if aliases:
+        call = copy_of(call)
+        for graph in subgraphs(call):
+            _rename_captured(graph, aliases)
+    return call, aliases
+
+
+def _rename_captured(graph: GraphProto, aliases: Mapping[str, str]) -> None:
+    names = {name: aliases[name] for name in captured_names(graph) if name in aliases}
+    for value in graph.output:
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        for inner in subgraphs(node):
+            _rename_captured(inner, names)
 
 
 def _our_kernel(

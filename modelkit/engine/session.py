@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from modelkit.engine.lifetimes import needed_steps
 from modelkit.engine.plan import Plan
 from modelkit.engine.resolver import Resolver, UserKernels, refuse_undefined
 from modelkit.engine.steps import bind, run_checked
+from modelkit.engine.streams import fresh_streams
 from modelkit.engine.values import as_value, frozen, owned
 from modelkit.engine.watch import Trace, Watch, WatchStopped
 from modelkit.errors import RunError, did_you_mean, printable
@@ -46,7 +49,8 @@ class Session:
         # Before IR version 3 there were no imports, and only opset 1.
         opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
         resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
-        self._block = block = resolver.resolve(model.graph, opsets)
+        with _collector_paused():
+            self._block = block = resolver.resolve(model.graph, opsets)
         refuse_undefined(block.captured, "the graph")
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
         self._outputs = [Port(value.name, from_proto(value.type)) for value in model.graph.output]
@@ -88,7 +92,7 @@ class Session:
         values = checked_feeds(feeds, self._types)
         fed = tuple(name for name in self._types if name in values)
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), fresh_streams():
                 plan = self._plan(outputs, fed, values, literal=watch is not None)
                 trace = None if watch is None else Trace(watch)
                 return _handed_over(plan.run([values[name] for name in fed], trace))
@@ -111,7 +115,8 @@ class Session:
             plan = self._plans.pop(key, None)
             if plan is None:
                 self._refuse_missing(outputs, set(fed))
-                plan = Plan(self._block, fed, outputs, {}, literal=literal)
+                with _collector_paused():
+                    plan = Plan(self._block, fed, outputs, {}, literal=literal)
             self._plans[key] = plan
             if len(self._plans) > _PLANS_KEPT:
                 del self._plans[next(iter(self._plans))]
@@ -133,16 +138,36 @@ class Session:
             raise RunError(printable(f"missing {noun} {', '.join(missing)}"))
 
 
-def run_node(node: NodeProto, inputs: Sequence[Any], opsets: Mapping[str, int]) -> list[Any]:
+def run_node(
+    node: NodeProto,
+    inputs: Sequence[Any],
+    opsets: Mapping[str, int],
+    *,
+    kernels: UserKernels | None = None,
+    max_trips: int | None = None,
+) -> list[Any]:
     """One value for each of a node's outputs, from one for each input. None is an omitted one."""
     opsets = {canonical_domain(domain): version for domain, version in opsets.items()}
     if len(inputs) != len(node.input):
         raise RunError(f"{describe_node(node)} has {len(node.input)} inputs, not {len(inputs)}")
-    step = Resolver({}).resolve_node(node, opsets)
+    step = Resolver({}, (), kernels, max_trips).resolve_node(node, opsets)
     values = [frozen(as_value(value)) for value in inputs]
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), fresh_streams():
         results = _handed_over(run_checked(step, bind(step, {}), values))
     return results + [None] * (len(node.output) - len(results))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Steps and plans are not garbage, but the collector would search them again as they grow."""
+    was_enabled = gc.isenabled()
+    if was_enabled:  # Otherwise another thread may be about to turn it on again.
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _handed_over(results: Iterable[Any]) -> list[Any]:

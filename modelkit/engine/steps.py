@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+from onnx import FunctionProto, NodeProto
 
 from modelkit.engine.precision import has_halves, in_float32
 from modelkit.engine.registry import Constants, Kernel, Run
@@ -56,6 +56,8 @@ class Block(NamedTuple):
     captured: Mapping[str, NodeProto | None]
     """The names that come from outer scopes, each with a node that reads it."""
     opsets: Mapping[str, int]
+    functions: Collection[FunctionProto]
+    """All those of the model."""
 
 
 class NodeError(RunError):

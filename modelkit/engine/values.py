@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+
+from modelkit.protos.elements import Array
 
 
 def as_value(result: Any) -> Any:
@@ -26,6 +29,22 @@ def frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: frozen(item) for key, item in value.items()}
     return value
+
+
+@lru_cache(256)
+def typed(number: int, dtype: np.dtype[Any]) -> Array:
+    """On small arrays, NumPy spends longer converting a Python number than computing."""
+    return np.array(number, dtype)
+
+
+def part_of(x: Array, slices: tuple[slice, ...]) -> Array:
+    """A view, or a copy if the view would keep much more memory alive than it needs.
+
+    Read-only arrays are feeds and constants, which outlive the run anyway.
+    """
+    part = x[slices]
+    whole = x.base if isinstance(x.base, np.ndarray) else x
+    return part.copy() if whole.nbytes > 4 * part.nbytes + 1024 and x.flags.writeable else part
 
 
 def owned(value: Any, seen: set[int]) -> Any:

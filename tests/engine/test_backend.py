@@ -46,3 +46,16 @@ def test_refusals():
         backend.prepare(MODEL, "CUDA")
     with pytest.raises(RunError, match="expected 1 inputs"):
         backend.run_model(MODEL, [])
+
+
+def test_run_node_converts_its_inputs_as_a_session_does():
+    concat = helper.make_node("StringConcat", ["a", "b"], ["y"])
+    joined = backend.run_node(concat, [np.array(["a"]), np.array([b"bc"])])
+    assert_same(joined, [np.array(["abc"], object)])
+    reshape = helper.make_node("Reshape", ["x", "shape"], ["y"])
+    assert_same(backend.run_node(reshape, [X, [2, 1]]), [X.reshape(2, 1)])
+
+
+def test_run_node_with_a_kernel():
+    custom = helper.make_node("Flip", ["x"], ["y"], domain="my")
+    assert_same(backend.run_node(custom, [X], kernels={("my", "Flip"): np.flip}), [X[::-1]])

@@ -91,3 +91,22 @@ def test_a_schema_body_follows_the_real_input_types(monkeypatch):
     for dtype in (np.float32, np.float64):
         x = sample((2, 3), dtype)
         assert_same(ready.run(None, {"x": x}), [x * special.ndtr(x)])
+
+
+def test_a_graph_attribute_captures_from_the_caller_not_from_the_function():
+    model = text_model(
+        f"""g (float[2] x, bool c) => (y) {{
+            y = my.Outer<branch = b () => (r) {{ r = Neg(x) }}>(c)
+        }}
+        {HEADER} Outer <branch> (x, unused) => (y) {{ y = my.Inner<branch: graph = @branch>(x) }}
+        {HEADER} Inner <branch> (x) => (y) {{
+            y = If(x) <then_branch: graph = @branch, else_branch: graph = @branch>
+        }}"""
+    )
+    assert_same(run_ours(model, {"x": X, "c": True}), [-X])
+
+
+def test_a_loop_of_no_trips_infers_its_scan_outputs_through_functions():
+    body = "b (int64 i, bool go) => (go, y) { y = my.Outer(x) }"
+    graph = f'g (int64 n, float[2] x) => (ys) {{ ys = Loop(n, "") <body = {body}> }}'
+    assert_same(run_ours(text_model(graph + LEAKY), {"n": 0, "x": X}), [sample((0, 2))])

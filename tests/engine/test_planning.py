@@ -1,5 +1,6 @@
 """Folding, fusion, freeing and reuse. A watched run does none of them, so it is the naive one."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from modelkit.engine import folding, registry
+from modelkit.engine.nested import HOT_TRIP
 from modelkit.errors import RunError
 from modelkit.protos.nodes import node
 from modelkit.protos.tensors import from_array, sparse_tensor
@@ -182,3 +184,62 @@ def test_a_vast_sparse_tensor_loads_and_is_refused_when_needed():
     assert ready.run(["a"], {"x": floats(1)}) == [-1]
     with pytest.raises(RunError, match=r"initializer 'w' .* too large for memory"):
         ready.run(None, {"x": floats(1)})
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        "u = Slice(t, zero, one)",
+        "u, rest = Split(t, sizes)",
+        "parts = SplitToSequence(t, sizes)  u = SequenceAt(parts, zero)",
+    ],
+)
+def test_a_small_part_does_not_keep_the_whole_alive(cut):
+    ready = session(
+        text_model(
+            f"""g (n, x, zero, one, sizes) => (y, us) {{
+                y, us = Loop(n, "", x) <body = b (i, go, s) => (go, t, u) {{ t = Neg(s)  {cut} }}>
+            }}"""
+        )
+    )
+    x = sample(100_000)
+    feeds = {"n": 50, "x": x, "zero": [0], "one": [1], "sizes": [1, x.size - 1]}
+    assert peak_bytes(lambda: ready.run(None, feeds)) < 5 * x.nbytes
+
+
+@pytest.mark.parametrize("size", [1, 5000])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_long_loop_gives_what_a_watched_one_does(size, dtype):
+    ready = session(
+        text_model(
+            """g (n, x) => (y, peaks, places) <int64[1] k = {1}, bool yes = {1}> {
+                y, peaks, places = Loop("", yes, x) <body = b (i, go, s) => (more, t, peak, place) {
+                    a = Mul(s, x)  b = Cos(a)  c = Sigmoid(b)  t = Identity(c)
+                    top = ReduceMax<keepdims = 0>(t)  peak = Clip(top, "", top)
+                    unread, place = TopK(t, k)
+                    more = Less(i, n)
+                }>
+            }"""
+        )
+    )
+    feeds = {"n": HOT_TRIP + 5, "x": sample(size, dtype)}
+    assert_same(ready.run(None, feeds), ready.run(None, feeds, watch=id), rtol=0, atol=0)
+
+
+def test_a_failure_late_in_a_loop_names_its_node_and_trip():
+    body = "b (i, go) => (go, u) { [pick] u = Gather(x, i) }"
+    ready = session(text_model(f'g (x) => (us) {{ us = Loop("", "") <body = {body}> }}'))
+    with pytest.raises(RunError, match=rf"(?s)Gather node 'pick' failed.*trip {2 * HOT_TRIP}"):
+        ready.run(None, {"x": sample(2 * HOT_TRIP)})
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    with pytest.raises(RunError, match="cycle"):
+        session(text_model("g () => (y) { y = Neg(y) }"))
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        session(text_model(FOLDABLE)).run(None, {"x": floats(1, 1)})
+        assert not gc.isenabled()
+    finally:
+        gc.enable()

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, mutually_broadcastable_shapes
 
@@ -64,6 +64,7 @@ def test_axis_operators(x, data):
 
 
 @given(st.integers(-20, 20), st.integers(-20, 20), st.sampled_from([1, 2, 3, -1]))
+@example(1, 4, 1)  # In float32 the length would be 4, and the limit would be in the range.
 def test_the_length_of_a_float_range(start, limit, delta):
     inputs = [np.array(tenths / 10, np.float32) for tenths in (start, limit, delta)]
     assert_matches_onnxruntime("Range", 11, inputs, atol=1e-5)
@@ -80,7 +81,7 @@ def test_the_length_of_a_float_range(start, limit, delta):
         ("Split", 1, [X], {"outputs": 2}, [X[:1], X[1:]]),
         ("Split", 1, [X, floats(1, 2)], {"outputs": 2, "axis": 1}, [X[:, :1], X[:, 1:]]),
         ("Split", 18, [ints(1, 2, 3)], {"outputs": 2, "num_outputs": 2}, [ints(1, 2), ints(3)]),
-        ("Squeeze", 13, [floats([1]), ints()], {}, [floats([1])]),
+        ("Squeeze", 13, [floats([1, 2]), ints()], {}, [floats(1, 2)]),
         ("Constant", 13, [], {"value_string": "a"}, [np.array("a", object)]),
         ("Constant", 13, [], {"value_ints": [2**62 + 1]}, [ints(2**62 + 1)]),
         ("Constant", 13, [], {"sparse_value": sparse_tensor(floats(0, 2))}, [floats(0, 2)]),

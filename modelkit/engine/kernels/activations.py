@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import Run, kernel
 from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axis
+from modelkit.engine.values import typed
 from modelkit.protos.elements import Array
 
 # In float32, erf(x) is tanh(x * P(x^2)) and Gelu(x) is x * sigmoid(x * Q(x^2)). P and Q are minimax
@@ -29,17 +29,11 @@ _GELU = {
 # fmt: on
 
 
-@cache
-def _typed(number: int, dtype: np.dtype[Any]) -> Array:
-    """On small arrays, NumPy spends longer converting a Python number than computing."""
-    return np.array(number, dtype)
-
-
 @kernel("Relu", in_place=True)
 def relu(x: Array, out: Array | None = None) -> Any:
     if x.size > 4096 and x.dtype.kind == "f":  # NumPy vectorises `clip` better than `maximum`.
         return x.clip(0, np.inf, out)
-    return np.maximum(x, _typed(0, x.dtype), out=out)
+    return np.maximum(x, typed(0, x.dtype), out=out)
 
 
 @kernel("LeakyRelu", widen=True, fresh=True)
@@ -94,7 +88,7 @@ def shrink(x: Array, *, bias: float, lambd: float) -> Any:
 
 @kernel("Sigmoid", widen=True, fresh=True)
 def sigmoid(x: Array) -> Any:
-    one = _typed(1, x.dtype)
+    one = typed(1, x.dtype)
     return one / (np.exp(-x) + one)
 
 

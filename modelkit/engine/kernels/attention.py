@@ -12,10 +12,9 @@ import numpy as np
 
 from modelkit.engine.kernels.activations import softmax, swish
 from modelkit.engine.kernels.convolution import convolve
-from modelkit.engine.kernels.interpolation import check_choice
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import check_broadcasts_to, check_size
+from modelkit.engine.shapes import check_broadcasts_to, check_choice, check_size
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
 

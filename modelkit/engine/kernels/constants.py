@@ -56,9 +56,9 @@ def number_range(start: Array, limit: Array, delta: Array, *, stash_type: int = 
     if start.dtype.kind == "i":
         work: np.dtype[Any] = np.dtype(np.int64)
         count = -((first - last) // step)
-    else:  # Rounded as in onnx's shape inference, so that the two agree on the length.
+    else:  # The length is worked out in float64, as in onnxruntime. Float32 may overshoot by one.
         work = DTYPES[element_code(stash_type)] if start.dtype in HALVES else start.dtype
-        count = math.ceil(float(work.type(last) - work.type(first)) / step)
+        count = math.ceil((last - first) / step)
     check_size([max(count, 0)], work)
     values = work.type(first) + np.arange(max(count, 0)).astype(work) * work.type(step)
     return values.astype(start.dtype, copy=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -28,11 +28,6 @@ class Taps(NamedTuple):
         """With no weight for the elements that lie outside an axis."""
         inside = (self.places >= 0) & (self.places < size)
         return Taps(self.places.clip(0, size - 1), self.weights * inside)
-
-
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def linear(distance: Array) -> Array:

@@ -159,7 +159,9 @@ def prepare_label_encoder(
         if default_tensor.size != 1 or default_tensor.dtype != values.dtype:
             raise ValueError("default_tensor must hold one element, of the type of the values")
         default = default_tensor.item()
-    return _mapper(keys, values, default, by_bits=opset < 4)
+    if opset < 4:  # Nothing is said of repeated keys, and in onnxruntime the first counts.
+        return _mapper(keys[::-1], values[::-1], default, by_bits=True)
+    return _mapper(keys, values, default)
 
 
 def _mapper(keys: Array, values: Array, default: Any, *, by_bits: bool = False) -> Run:
@@ -206,13 +208,17 @@ def cast_map(entries: dict[int, Any], *, cast_to: str, map_form: str, max_map: i
     if map_form not in ("DENSE", "SPARSE"):
         raise ValueError(f"map_form is DENSE or SPARSE, not {map_form}")
     keys = sorted(entries)
-    values = cast(_row(entries, keys), to=element_code(_CAST_TYPES[cast_to]), opset=1)
+    values = _row(entries, keys)
+    # The specification does not say how numbers are spelt. These spellings are onnxruntime's.
+    if cast_to == "TO_STRING" and values.dtype != object:
+        values = np.char.mod("%f", values).astype(object)
+    values = cast(values, to=element_code(_CAST_TYPES[cast_to]), opset=1)
     if map_form == "DENSE":
         return values
     if keys and not 0 <= keys[0] <= keys[-1] < max_map:
         raise ValueError(f"the keys must be from 0 to {max_map - 1}")
     check_size([max_map], values.dtype)
-    row = np.full((1, max_map), "0" if values.dtype == object else 0, values.dtype)
+    row = np.full((1, max_map), "0.f" if values.dtype == object else 0, values.dtype)
     row[:, keys] = values
     return row
 

@@ -12,7 +12,13 @@ from modelkit.engine.kernels.pooling import reduce_windows
 from modelkit.engine.kernels.windows import pad, slide
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axes, normal_axis
+from modelkit.engine.shapes import (
+    as_matrix,
+    check_broadcasts_to,
+    check_channels,
+    normal_axes,
+    normal_axis,
+)
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
 
@@ -54,7 +60,7 @@ def batch_normalization(
     if outputs > 1 and (is_test or (opset >= 14 and not training_mode)):
         raise ValueError("the statistics are outputs only in training mode")
     data = x.reshape(len(x), 1) if x.ndim == 1 else x
-    _check_channels(data)
+    check_channels(data)
     # Before opset 7 the parameters have one value for each channel, whatever `spatial` says.
     shape = data.shape[1:2] if spatial or (opset < 7 and mean.ndim == 1) else data.shape[1:]
     scale, bias, old_mean, old_var = _aligned(data, shape, scale=scale, B=bias, mean=mean, var=var)
@@ -70,7 +76,7 @@ def batch_normalization(
 
 @kernel("InstanceNormalization", widen=True, fresh=True)
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
-    _check_channels(x)
+    check_channels(x)
     scale, bias = _aligned(x, x.shape[1:2], scale=scale, B=bias)
     _, centred, variance = moments(x, tuple(range(2, x.ndim)))
     return _scaled(centred, scale / np.sqrt(variance + epsilon), bias, x)
@@ -88,7 +94,7 @@ def group_normalization(
     opset: int,
 ) -> Array:
     """Scale and bias have a value for each channel, but before opset 21 for each group."""
-    _check_channels(x)
+    check_channels(x)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"{x.shape[1]} channels cannot be divided into {num_groups} groups")
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
@@ -161,7 +167,7 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
 def local_response_normalization(
     x: Array, *, alpha: float, beta: float, bias: float, size: int
 ) -> Array:
-    _check_channels(x)
+    check_channels(x)
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}")
     squares = (x * x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
@@ -195,8 +201,3 @@ def _aligned(x: Array, shape: tuple[int, ...], **parameters: Array) -> list[Arra
             raise ValueError(f"{name} must have shape {list(shape)}, not {list(value.shape)}")
     lined_up = shape + (1,) * (x.ndim - 1 - len(shape))
     return [value.reshape(lined_up) for value in parameters.values()]
-
-
-def _check_channels(x: Array) -> None:
-    if x.ndim < 2:
-        raise ValueError(f"the input needs a batch and a channel axis, not rank {x.ndim}")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, as_scalar, check_size, normal_axes
+from modelkit.engine.shapes import as_ints, as_scalar, check_choice, check_size, normal_axes
 from modelkit.protos.elements import Array
 
 
@@ -51,8 +51,7 @@ def center_crop_pad(x: Array, shape: Array, *, axes: list[int] | None) -> Array:
 
 def _pad(x: Array, pads: list[int], axes: Sequence[int] | None, mode: str, fill: Any) -> Array:
     """Negative amounts crop first. The other modes then repeat what is left."""
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise ValueError(f"mode must be constant, edge, reflect or wrap, not {mode!r}")
+    check_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
     axes = range(x.ndim) if axes is None else normal_axes(axes, x.ndim)
     if len(pads) != 2 * len(axes):
         raise ValueError(f"pads must have {2 * len(axes)} values, not {len(pads)}")
@@ -119,6 +118,5 @@ def _image_shape(x: Array, blocksize: int, mode: str) -> tuple[int, ...]:
         raise ValueError(f"the input must have rank 4, not {x.ndim}")
     if blocksize < 1:
         raise ValueError(f"blocksize must be at least 1, not {blocksize}")
-    if mode not in ("DCR", "CRD"):
-        raise ValueError(f"mode must be DCR or CRD, not {mode!r}")
+    check_choice("mode", mode, ("DCR", "CRD"))
     return x.shape

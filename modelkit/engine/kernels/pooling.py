@@ -19,7 +19,7 @@ from modelkit.engine.kernels.windows import (
     spatial_shape,
 )
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_size
+from modelkit.engine.shapes import as_ints, check_channels, check_size
 from modelkit.protos.elements import Array
 
 
@@ -149,8 +149,7 @@ def global_lp_pool(x: Array, *, p: float) -> Array:
 
 
 def _over_channels(combine: np.ufunc, x: Array, initial: Any) -> Array:
-    if x.ndim < 2:
-        raise ValueError(f"the input needs a batch and a channel axis, not rank {x.ndim}")
+    check_channels(x)
     y: Array = combine.reduce(x, tuple(range(2, x.ndim)), keepdims=True, initial=initial)
     return y
 

@@ -1,4 +1,4 @@
-"""Random numbers. A node with a seed draws the same values each time that it runs."""
+"""Random numbers. A node with a seed draws the same values in each run."""
 
 from __future__ import annotations
 
@@ -10,31 +10,42 @@ from onnx import TensorProto
 
 from modelkit.engine.registry import kernel
 from modelkit.engine.shapes import check_size
+from modelkit.engine.streams import Stream
 from modelkit.protos.elements import DTYPES, Array, element_code, element_name, kind_of
 
 
 @kernel("RandomNormal")
 def random_normal(
-    *, shape: Sequence[int], dtype: int, mean: float, scale: float, seed: float | None
+    *,
+    shape: Sequence[int],
+    dtype: int,
+    mean: float,
+    scale: float,
+    seed: float | None,
+    stream: Stream,
 ) -> Array:
     check_size(shape, np.float64)
-    return np.asarray(mean + scale * _generator(seed).standard_normal(shape), _float_type(dtype))
+    draws = _generator(stream, seed).standard_normal(shape)
+    return np.asarray(mean + scale * draws, _float_type(dtype))
 
 
 @kernel("RandomNormalLike")
 def random_normal_like(
-    x: Array, *, dtype: int | None, mean: float, scale: float, seed: float | None
+    x: Array, *, dtype: int | None, mean: float, scale: float, seed: float | None, stream: Stream
 ) -> Array:
     element = dtype or element_code(x.dtype)
-    return random_normal(shape=x.shape, dtype=element, mean=mean, scale=scale, seed=seed)
+    return random_normal(
+        shape=x.shape, dtype=element, mean=mean, scale=scale, seed=seed, stream=stream
+    )
 
 
 @kernel("RandomUniform")
 def random_uniform(
-    *, shape: Sequence[int], dtype: int, low: float, high: float, seed: float | None
+    *, shape: Sequence[int], dtype: int, low: float, high: float, seed: float | None, stream: Stream
 ) -> Array:
     check_size(shape, np.float64)
-    values = np.asarray(low + (high - low) * _generator(seed).random(shape), _float_type(dtype))
+    draws = _generator(stream, seed).random(shape)
+    values = np.asarray(low + (high - low) * draws, _float_type(dtype))
     # Rounding can reach `high`, as one float16 in 4,096 would. A model may rely on `x < high`.
     first, end = np.array([low, high], values.dtype)
     return np.where(values == end, np.nextafter(end, first), values)
@@ -42,21 +53,25 @@ def random_uniform(
 
 @kernel("RandomUniformLike")
 def random_uniform_like(
-    x: Array, *, dtype: int | None, low: float, high: float, seed: float | None
+    x: Array, *, dtype: int | None, low: float, high: float, seed: float | None, stream: Stream
 ) -> Array:
     element = dtype or element_code(x.dtype)
-    return random_uniform(shape=x.shape, dtype=element, low=low, high=high, seed=seed)
+    return random_uniform(
+        shape=x.shape, dtype=element, low=low, high=high, seed=seed, stream=stream
+    )
 
 
 @kernel("Bernoulli", since=15)
-def bernoulli(p: Array, *, dtype: int | None, seed: float | None) -> Any:
+def bernoulli(p: Array, *, dtype: int | None, seed: float | None, stream: Stream) -> Any:
     """The function body has the comparison backwards, and gives 1 with probability 1 - p."""
-    draws = _generator(seed).random(p.shape) < p.astype(np.float64)
+    draws = _generator(stream, seed).random(p.shape) < p.astype(np.float64)
     return draws.astype(DTYPES[element_code(dtype or p.dtype)])
 
 
 @kernel("Multinomial", since=7)
-def multinomial(x: Array, *, dtype: int, sample_size: int, seed: float | None) -> Array:
+def multinomial(
+    x: Array, *, dtype: int, sample_size: int, seed: float | None, stream: Stream
+) -> Array:
     if dtype not in (TensorProto.INT32, TensorProto.INT64):
         raise ValueError(f"dtype is int32 or int64, not {element_name(dtype)}")
     if x.ndim != 2:
@@ -67,14 +82,15 @@ def multinomial(x: Array, *, dtype: int, sample_size: int, seed: float | None) -
     if not np.isfinite(peaks).all():
         raise ValueError("the largest log-probability of each row must be finite")
     totals = np.exp(logits - peaks).cumsum(1)
-    draws = _generator(seed).random((len(x), sample_size)) * totals[:, -1:]
+    draws = _generator(stream, seed).random((len(x), sample_size)) * totals[:, -1:]
     samples = [row.searchsorted(draw, "right") for row, draw in zip(totals, draws, strict=True)]
     return np.array(samples, DTYPES[dtype]).reshape(draws.shape)
 
 
-def _generator(seed: float | None) -> np.random.Generator:
+def _generator(stream: Stream, seed: float | None) -> np.random.Generator:
     """The seed is a float, and all its bits count."""
-    return np.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
+    bits = None if seed is None else int(np.float32(seed).view(np.uint32))
+    return stream.generator(np.random.default_rng, bits)
 
 
 def _float_type(element: int) -> np.dtype[Any]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from modelkit.engine.registry import Run, kernel
+from modelkit.engine.registry import Run, kernel, kernel_factory
 from modelkit.engine.shapes import as_ints, as_scalar, normal_axes, normal_axis
+from modelkit.engine.values import typed
 from modelkit.protos.elements import Array
 
 _Axes = tuple[int, ...]
@@ -21,26 +23,26 @@ def _reduction(name: str) -> Callable[[_Reduce], _Reduce]:
     """Register an operator at every opset. `axes` began as an attribute and became an input."""
 
     def register(reduce: _Reduce) -> _Reduce:
-        @kernel(name, widen=True, fresh=True)
-        def run(
-            x: Array,
-            axes_input: Array | None = None,
-            *,
-            keepdims: int,
-            axes: list[int] | None = None,
-            noop_with_empty_axes: int = 0,
-        ) -> Any:
-            listed = axes if axes_input is None else as_ints(axes_input)
-            if listed:
-                chosen = normal_axes(listed, x.ndim)
-            else:
-                chosen = () if noop_with_empty_axes else tuple(range(x.ndim))
-            result = np.asarray(reduce(x, chosen), x.dtype)
-            return result if keepdims else result.squeeze(chosen)
+        @kernel_factory(name, widen=True, fresh=True)
+        def prepare(*, keepdims: int, axes: list[int] | None, noop_with_empty_axes: int = 0) -> Run:
+            stated = tuple(axes or ())
+
+            def run(x: Array, axes_input: Array | None = None) -> Array:
+                listed = stated if axes_input is None else tuple(as_ints(axes_input))
+                chosen = _chosen_axes(listed, x.ndim, noop_with_empty_axes)
+                result = np.asarray(reduce(x, chosen), x.dtype)
+                return result if keepdims else result.squeeze(chosen)
+
+            return run
 
         return reduce
 
     return register
+
+
+@lru_cache(256)  # Working this out takes as long as a small reduction.
+def _chosen_axes(listed: _Axes, rank: int, noop_with_empty_axes: int) -> _Axes:
+    return normal_axes(listed if listed or noop_with_empty_axes else range(rank), rank)
 
 
 @_reduction("ReduceSum")
@@ -65,11 +67,12 @@ def _min(x: Array, axes: _Axes) -> Any:
 
 @_reduction("ReduceMean")
 def _mean(x: Array, axes: _Axes) -> Any:
-    count = math.prod([x.shape[axis] for axis in axes])
+    """The mean of nothing is undefined. In onnxruntime it is 0."""
+    total = _sum(x, axes)
+    count = x.size // total.size if x.size else 1
     if x.dtype.kind == "f":
-        return _sum(x, axes) / count
+        return total / typed(count, x.dtype)
     # Summing quotients and remainders apart is exact, and cannot overflow.
-    count = max(count, 1)
     quotients, remainders = np.divmod(x, count)
     carry, left = np.divmod(_sum(remainders, axes), count)
     floor = _sum(quotients, axes) + carry
@@ -88,7 +91,12 @@ def _sum_square(x: Array, axes: _Axes) -> Any:
 
 @_reduction("ReduceL2")
 def _l2(x: Array, axes: _Axes) -> Any:
-    return np.sqrt(_sum_square(_as_float(x), axes))
+    norms = np.sqrt(_sum_square(_as_float(x), axes))
+    if x.dtype.kind == "f" or norms.max(initial=0) < 2**26:  # Beyond, float64 rounds the squares.
+        return norms
+    squares = _sum_square(np.array(x, object, ndmin=1), axes)
+    roots = [min(math.isqrt(square), _extremes(x.dtype)[1]) for square in squares.flat]
+    return np.array(roots, x.dtype).reshape(norms.shape)
 
 
 @_reduction("ReduceLogSum")
@@ -98,16 +106,22 @@ def _log_sum(x: Array, axes: _Axes) -> Any:
 
 @_reduction("ReduceLogSumExp")
 def _log_sum_exp(x: Array, axes: _Axes) -> Any:
-    x = _as_float(x)
     peak = _max(x, axes)
-    shift = np.where(np.isfinite(peak), peak, 0)
-    return np.log(_sum(np.exp(x - shift), axes)) + shift
+    if x.dtype.kind == "f":
+        shift = np.where(np.isfinite(peak), peak, 0)
+        return np.log(_sum(np.exp(x - shift), axes)) + shift
+    # Only what the others add to the peak is a float. The result truncates towards zero.
+    gaps = (peak.astype(np.uint64) - x.astype(np.uint64)).astype(np.float64)
+    gain = np.log(np.maximum(_sum(np.exp(-gaps), axes), 1))
+    floor = peak + gain.astype(x.dtype)
+    return floor + ((floor < 0) & (gain % 1 != 0))
 
 
 def _as_float(x: Array) -> Array:
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
+@cache
 def _extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max

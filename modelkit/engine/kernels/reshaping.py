@@ -18,6 +18,7 @@ from modelkit.engine.shapes import (
     normal_axes,
     normal_axis,
 )
+from modelkit.engine.values import part_of
 from modelkit.protos.elements import Array
 
 _Ints = Array | Sequence[int]
@@ -65,12 +66,14 @@ def flatten(x: Array, *, axis: int) -> Array:
 
 @kernel("Squeeze", since=13)
 def squeeze(x: Array, axes: _Ints | None = None) -> Array:
-    return x.squeeze(None if axes is None else tuple(as_ints(axes)))
+    """The specification is silent on empty `axes`. To onnxruntime they are as good as none."""
+    listed = [] if axes is None else as_ints(axes)
+    return x.squeeze(tuple(listed) or None)
 
 
 @kernel("Squeeze", since=1)
 def squeeze_by_attribute(x: Array, *, axes: list[int] | None) -> Array:
-    return squeeze(x, axes or None)
+    return squeeze(x, axes)
 
 
 @kernel("Unsqueeze", since=13)
@@ -120,7 +123,8 @@ def split_by_input(
         if sum(parts) != length or min(parts) < 0 or len(parts) < outputs:
             raise ValueError(f"a size of {length} does not split into {outputs} parts of {parts}")
     before = (slice(None),) * axis
-    return tuple(x[(*before, slice(*ends))] for ends in pairwise(accumulate(parts, initial=0)))
+    edges = accumulate(parts, initial=0)
+    return tuple(part_of(x, (*before, slice(*ends))) for ends in pairwise(edges))
 
 
 @kernel("Split", since=1)
@@ -145,7 +149,7 @@ def slice_by_inputs(
     ):
         # Stepping backwards from before the front, Python takes nothing and ONNX the first element.
         index[axis] = slice(max(first, -x.shape[axis]), last, step)
-    return x[tuple(index)] if index else x
+    return part_of(x, tuple(index)) if index else x
 
 
 @kernel("Slice", since=1)

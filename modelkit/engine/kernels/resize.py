@@ -13,7 +13,6 @@ import numpy as np
 from modelkit.engine.kernels.interpolation import (
     Taps,
     blend_axis,
-    check_choice,
     cubic,
     from_blended,
     linear,
@@ -22,7 +21,7 @@ from modelkit.engine.kernels.interpolation import (
 )
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_size, normal_axes
+from modelkit.engine.shapes import as_ints, check_choice, check_size, normal_axes
 from modelkit.protos.elements import Array
 
 _CROP = "tf_crop_and_resize"

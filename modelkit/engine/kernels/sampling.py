@@ -11,7 +11,6 @@ from modelkit.engine.kernels.interpolation import (
     Taps,
     blend_axis,
     blend_points,
-    check_choice,
     cubic,
     from_blended,
     linear,
@@ -22,7 +21,7 @@ from modelkit.engine.kernels.interpolation import (
 from modelkit.engine.kernels.padding import folded
 from modelkit.engine.kernels.windows import Ints, slide, spatial_shape
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_size
+from modelkit.engine.shapes import as_ints, check_choice, check_size
 from modelkit.protos.elements import Array
 
 
@@ -36,8 +35,8 @@ def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
     check_size((len(theta), *shape[2:], rank), np.float64)
     if 0 in (len(theta), *shape[2:]):
         return np.empty((len(theta), *shape[2:], rank), theta.dtype)
-    lines = [
-        np.linspace(-1, 1, count) if align_corners else (2 * np.arange(count) + 1) / count - 1
+    lines = [  # A single point cannot be at both corners. In onnxruntime it is at the last.
+        np.linspace(1, -1, count)[::-1] if align_corners else (2 * np.arange(count) + 1) / count - 1
         for count in shape[2:]
     ]
     points = np.stack(np.meshgrid(*lines, indexing="ij")[::-1], -1).reshape(-1, rank)

@@ -87,8 +87,6 @@ def compress(x: Array, condition: Array, *, axis: int | None) -> Array:
     if condition.ndim != 1:
         raise ValueError(f"the condition must have rank 1, not {condition.ndim}")
     length = x.size if axis is None else x.shape[normal_axis(axis, x.ndim)]
-    if condition[length:].any():
-        raise ValueError(f"the condition selects beyond the {length} slices of the input")
     return np.compress(condition[:length], x, axis)
 
 

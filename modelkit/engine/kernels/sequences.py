@@ -9,6 +9,7 @@ import numpy as np
 
 from modelkit.engine.registry import kernel
 from modelkit.engine.shapes import as_ints, as_scalar, normal_axis
+from modelkit.engine.values import part_of
 from modelkit.protos.elements import Array, element_code, element_name
 from modelkit.protos.types import Type
 
@@ -73,7 +74,7 @@ def split_to_sequence(
         if sum(sizes) != length or min(sizes, default=0) < 0:
             raise ValueError(f"the sizes {sizes} do not split an axis of {length}")
         edges = [0, *accumulate(sizes)]
-    return [x[*before, start:stop] for start, stop in pairwise(edges)]
+    return [part_of(x, (*before, slice(*ends))) for ends in pairwise(edges)]
 
 
 @kernel("ConcatFromSequence", since=11, fresh=True)

@@ -16,7 +16,7 @@ TRUE = np.array(True)
 def test_inference_keeps_everything(opset, is_test, mask, shape):
     x = sample(shape)
     outputs = run_op("Dropout", opset, [x], outputs=2, is_test=is_test)
-    assert_same(outputs, [x, np.ones(shape, mask)])
+    assert_same(outputs, [x, np.full(shape, opset >= 12, mask)])
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, ml_dtypes.float8_e4m3fn])

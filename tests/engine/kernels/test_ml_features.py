@@ -77,7 +77,7 @@ def test_cases_match_onnxruntime(op_type, opset, inputs, attributes):
     assert_matches_onnxruntime(op_type, opset, inputs, domain="ai.onnx.ml", **attributes)
 
 
-@pytest.mark.parametrize(("opset", "expected"), [(2, [1, -1, 2, -1, 4]), (4, [1, 1, 2, 2, 4])])
+@pytest.mark.parametrize(("opset", "expected"), [(2, [1, -1, 2, -1, 3]), (4, [1, 1, 2, 2, 4])])
 def test_label_encoder_compares_bits_only_before_opset_4(opset, expected):
     x = floats(0, -0.0, np.nan, -np.nan, 1)
     options = {"keys_floats": [0, np.nan, 1, 1], "values_int64s": [1, 2, 3, 4]}
@@ -95,7 +95,14 @@ def scalars(entries, dtype):
         ({3: 1.5, 1: -2.5}, "f", {"cast_to": "TO_INT64"}, ints([-2, 1])),
         ({0: str(2**62 + 1)}, object, {"cast_to": "TO_INT64"}, ints([2**62 + 1])),
         ({1: "0.5"}, object, {"map_form": "SPARSE", "max_map": 3}, floats([0, 0.5, 0])),
-        ({1: 0.5}, "f", {"cast_to": "TO_STRING"}, np.array([["0.5"]], object)),
+        ({1: 0.5}, "f", {"cast_to": "TO_STRING"}, np.array([["0.500000"]], object)),
+        (
+            {1: "a"},
+            object,
+            {"cast_to": "TO_STRING", "map_form": "SPARSE", "max_map": 2},
+            np.array([["0.f", "a"]], object),
+        ),
+        ({}, "f", {"cast_to": "TO_STRING"}, np.zeros((1, 0), object)),
     ],
 )
 def test_cast_map(entries, dtype, attributes, expected):

@@ -5,7 +5,7 @@ from onnx import TensorProto
 from scipy import stats
 
 from modelkit.errors import RunError
-from tests.support.engine import floats, ints, node_model, run_op, sample, session
+from tests.support.engine import floats, ints, node_model, run_op, sample, session, text_model
 
 DRAWS = 20_000
 
@@ -77,3 +77,22 @@ def test_scalars_and_empty_tensors(op_type, shape):
 def test_bad_input(op_type, inputs, attributes, message):
     with pytest.raises(RunError, match=message):
         run_op(op_type, 22, inputs, **attributes)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "RandomNormal<shape = [64], seed = 1.0>()",
+        "RandomUniformLike<seed = 1.0>(p)",
+        "Bernoulli<seed = 1.0>(p)",
+        "Multinomial<sample_size = 9, seed = 1.0>(p)",
+        'Dropout<seed = 1>(p, "", go)',
+    ],
+)
+def test_a_seeded_stream_goes_on_through_a_loop_and_restarts_with_each_run(draw):
+    body = f"b (int64 i, bool go) => (go, y) {{ y = {draw} }}"
+    prepared = session(text_model(f'g (n, p) => (ys) {{ ys = Loop(n, "") <body = {body}> }}'))
+    feeds = {"n": 3, "p": np.full((1, 64), 0.5, np.float32)}
+    [first], [second] = prepared.run(None, feeds), prepared.run(None, feeds)
+    assert len({trip.tobytes() for trip in first}) == 3
+    np.testing.assert_array_equal(first, second)

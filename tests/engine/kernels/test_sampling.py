@@ -34,7 +34,7 @@ def test_grid_sample_matches_onnxruntime(rank, padding, aligned, seed, data):
 @quick
 @given(st.integers(2, 3), FLAGS, st.data())
 def test_affine_grid_matches_onnxruntime(rank, aligned, data):
-    inputs = [sample((2, rank, rank + 1)), ints(2, 3, *data.draw(lists_of(rank, 2, 9)))]
+    inputs = [sample((2, rank, rank + 1)), ints(2, 3, *data.draw(lists_of(rank, 1, 9)))]
     assert_matches_onnxruntime("AffineGrid", 20, inputs, align_corners=aligned, atol=1e-5)
 
 

@@ -75,7 +75,7 @@ def test_nonzero(x, expected):
 @given(SHAPES, st.data())
 def test_compress_matches_onnxruntime(shape, data):
     axis = data.draw(st.none() | axes(len(shape)))
-    condition = np.array(data.draw(st.lists(st.booleans(), max_size=shape[axis or 0])), bool)
+    condition = np.array(data.draw(st.lists(st.booleans(), max_size=shape[axis or 0] + 2)), bool)
     assert_matches_onnxruntime("Compress", 11, [sample(shape), condition], axis=axis)
 
 
@@ -123,7 +123,7 @@ def test_non_max_suppression_keeps_a_score_at_the_threshold():
     ("op_type", "inputs", "message"),
     [
         ("TopK", [floats(1, 2), ints(3)], "top 3 of 2"),
-        ("Compress", [floats(1), np.array([False, True])], "beyond the 1 slices"),
+        ("Compress", [floats(1), np.array([[True]])], "must have rank 1"),
         ("OneHot", [ints(0), ints(2**50), floats(0, 1)], "too large for memory"),
         ("ReverseSequence", [sample([2, 1]), ints(3)], "lengths from 0 to 2"),
         ("NonMaxSuppression", [sample([1, 2, 4]), sample([1, 1, 3])], "boxes must be"),
