@@ -14,7 +14,6 @@ from modelkit.errors import (
     VerificationError,
 )
 from modelkit.errors import did_you_mean as _did_you_mean
-from modelkit.infer.api import infer_node
 from modelkit.model import Model, Session, load, parse
 from modelkit.protos.attributes import attribute
 from modelkit.protos.containers import mapping, optional, sequence, to_value
@@ -32,6 +31,7 @@ _LAZY = {
     "while_loop": "modelkit.build.control",
     "function": "modelkit.build.functions",
     "Graph": "modelkit.build.graph",
+    "infer_node": "modelkit.build.inference",
     "inline": "modelkit.build.inline",
     "op": "modelkit.build.operators",
     "trace": "modelkit.build.tracing",
@@ -47,6 +47,7 @@ if _typing.TYPE_CHECKING:
     from modelkit.build.control import cond, loop, scan, while_loop
     from modelkit.build.functions import function
     from modelkit.build.graph import Graph
+    from modelkit.build.inference import infer_node
     from modelkit.build.inline import inline
     from modelkit.build.operators import op
     from modelkit.build.tracing import trace

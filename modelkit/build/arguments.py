@@ -11,6 +11,7 @@ from onnx import AttributeProto, GraphProto
 
 from modelkit.build.records import Handle
 from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.infer.signature import plural
 from modelkit.protos.calls import check_required, explain_unknown
 from modelkit.protos.schemas import Operator, versions_of
 
@@ -93,9 +94,9 @@ def _name_surplus(operator: Operator, inputs: list[Any], given: dict[str, Any]) 
     if len(inputs) > len(later):
         names = ", ".join(parameter.name for parameter in operator.inputs)
         hint = "; attributes go by keyword" if operator.attributes else ""
-        raise BuildTypeError(
-            f"{operator.name} takes at most {count} inputs ({names}), not {len(inputs)}{hint}"
-        )
+        takes = "at most " * (operator.min_inputs < count) + plural(count, "input")
+        listed = f" ({names})" * bool(names)
+        raise BuildTypeError(f"{operator.name} takes {takes}{listed}, not {len(inputs)}{hint}")
     for parameter, value in zip(later[count:], inputs[count:], strict=False):
         if value is not None and given.setdefault(parameter.name, value) is not value:
             raise BuildTypeError(f"{operator.name} got its input {parameter.name} twice")
@@ -135,6 +136,11 @@ def _finish_inputs(operator: Operator, inputs: list[Any]) -> None:
     for position, value in enumerate(inputs):
         parameter = operator.input_at(position)
         if value is None and not parameter.optional:
+            if parameter.variadic:
+                raise BuildTypeError(
+                    f"{operator.name} is missing an operand: its input '{parameter.name}' "
+                    "takes one or more, and none may be None"
+                )
             raise BuildTypeError(
                 f"{operator.name} is missing the required input {parameter.name}; "
                 f"its inputs are {', '.join(other.name for other in formal)}"
@@ -171,7 +177,12 @@ def _count_outputs(
     count = int((implied or least) if asked is None else asked)
     if not least <= count <= operator.max_outputs:
         most = "" if operator.outputs[-1].variadic else f" and at most {operator.max_outputs}"
-        raise BuildValueError(f"{operator.name} has at least {least}{most} outputs, not {count}")
+        has = (
+            plural(least, "output")
+            if least == operator.max_outputs
+            else f"at least {least}{most} outputs"
+        )
+        raise BuildValueError(f"{operator.name} has {has}, not {count}")
     if operator.name == "Split":
         if implied not in (None, count):
             raise BuildValueError(f"Split makes {implied} parts here, not outputs={count}")

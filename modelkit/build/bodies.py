@@ -5,6 +5,7 @@ These have ONNX's semantics and flat lists of values. `control.py` gives them a 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from onnx import TensorProto
 
 from modelkit.build.calls import apply, as_slot, encode_attributes
 from modelkit.build.draft import Draft
-from modelkit.build.literals import DType, dtype_of
+from modelkit.build.literals import DType, default_dtype, dtype_of, is_literal
 from modelkit.build.records import Block, Node, Slot
 from modelkit.build.structure import leaves
 from modelkit.build.value import Value
@@ -46,7 +47,7 @@ def add_if(draft: Draft, flag: Any, then_branch: Body, else_branch: Body) -> lis
             "the branches must return the same number of values, at least one, "
             f"not {len(first)} and {len(second)}"
         )
-    _close(then_block, first, [dtype_of(other) for other in second])
+    _close(then_block, first, list(map(_literal_dtype, first, second)))
     _close(else_block, second, [dtype_of(slot) for slot in then_block.outputs])
     types = []
     for position, (a, b) in enumerate(zip(then_block.outputs, else_block.outputs, strict=True)):
@@ -84,10 +85,17 @@ def add_loop(draft: Draft, trips: Any, flag: Any, state: Sequence[Any], body: Bo
     condition = None if flag is None else as_condition(draft, flag, "the condition of Loop")
     initial = [as_slot(draft, item) for item in state]
     types = [slot.fact.type for slot in initial]
+    # A sequence that starts empty has the items that the first trip puts in it.
+    empty = {
+        i
+        for i, t in enumerate(types)
+        if isinstance(t, SequenceType) and initial[i].fact.values == ()
+    }
     while True:
         # The body must hold for every trip, so it is traced again until its state's type settles.
         mark = draft.journal.mark()
-        block, results = _trace(draft, "loop_body", body, [_INT64, _BOOL, *types])
+        facts = [Fact(type, () if i in empty else None) for i, type in enumerate(types)]
+        block, results = _trace(draft, "loop_body", body, [Fact(_INT64), Fact(_BOOL), *facts])
         if len(results) <= max(len(initial), 1):
             raise BuildError(
                 f"the body must return a condition, then {len(initial)} state values and any "
@@ -98,9 +106,10 @@ def add_loop(draft: Draft, trips: Any, flag: Any, state: Sequence[Any], body: Bo
         _close(block, results, [None, *map(dtype_of, initial)])
         final = [slot.fact.type for slot in block.outputs[1 : 1 + len(initial)]]
         widened = [_widen(i, *pair) for i, pair in enumerate(zip(types, final, strict=True))]
-        if widened == types:
+        if widened == types and not empty:
             break
-        types = widened
+        types = [merge(t, final[i]) or t if i in empty else t for i, t in enumerate(widened)]
+        empty = set()
         draft.journal.undo(mark)
     runs_to_end = condition is None and results[0] is block.inputs[1]
     length = dims.maximum(_size_of(count), 0) if runs_to_end else None
@@ -133,7 +142,7 @@ def add_scan(
     axes = attributes.get("scan_input_axes") or [0] * len(scanned)
     length, elements = scanned_types([slot.fact.type for slot in scanned], axes)
     types = [slot.fact.type for slot in initial]
-    block, results = _trace(draft, "scan_body", body, types + elements)
+    block, results = _trace(draft, "scan_body", body, list(map(Fact, types + elements)))
     if len(results) < max(split, 1):
         raise BuildError(f"the body must return {split} state values, then any items to stack")
     _close(block, results, list(map(dtype_of, initial)))
@@ -156,7 +165,7 @@ def add_sequence_map(draft: Draft, operands: Sequence[Any], body: Body) -> list[
     if not isinstance(types[0], SequenceType):
         raise BuildTypeError(f"SequenceMap needs a sequence as its first input, not {types[0]}")
     items = [type.item if isinstance(type, SequenceType) else type for type in types]
-    block, results = _trace(draft, "map_body", body, items)
+    block, results = _trace(draft, "map_body", body, list(map(Fact, items)))
     _close(block, results, [])
     outputs: list[Type] = [SequenceType(slot.fact.type) for slot in block.outputs]
     return _add(draft, "SequenceMap", [*slots], {"body": block}, outputs)
@@ -164,6 +173,22 @@ def add_sequence_map(draft: Draft, operands: Sequence[Any], body: Body) -> list[
 
 class StateChanges(BuildError):
     """The state of a Scan would change its shape, which only a Loop allows."""
+
+
+def require_function(role: str, function: Any, *parameters: str) -> None:
+    form = f"lambda {', '.join(parameters)}".rstrip()
+    wanted = f"{role} must be a function such as {form}: ..."
+    if not callable(function):
+        raise BuildTypeError(f"{wanted}, not {function!r}")
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # A compiled function, such as a ufunc.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        hint = "; a state of several values arrives as one tuple" * ("state" in parameters)
+        raise BuildTypeError(f"{wanted}, not one of {signature}{hint}") from None
 
 
 def as_condition(draft: Draft, flag: Any, role: str) -> Slot:
@@ -195,11 +220,10 @@ def scanned_types(types: Sequence[Type], axes: Sequence[int]) -> tuple[Size, lis
     return length, elements
 
 
-def _trace(draft: Draft, name: str, body: Body, types: Sequence[Type]) -> tuple[Block, list[Any]]:
-    if not callable(body):
-        raise BuildTypeError(f"{name} must be a function, such as lambda: x + 1, not {body!r}")
+def _trace(draft: Draft, name: str, body: Body, facts: Sequence[Fact]) -> tuple[Block, list[Any]]:
+    require_function(name, body, *(f"value_{i}" for i in range(len(facts))))
     block = Block(draft, name, draft.block.depth + 1)
-    block.inputs = [Slot(block, Fact(type)) for type in types]
+    block.inputs = [Slot(block, fact) for fact in facts]
     for position, slot in enumerate(block.inputs):
         is_control = name == "loop_body" and position < 2
         draft.names.generate(slot, ("trip", "going")[position] if is_control else "item")
@@ -231,6 +255,12 @@ def _add(
     node = Node(draft.block, "", op_type, inputs, encoded)
     node.bodies = bodies
     return draft.add_node(node, [Fact(type) for type in types])
+
+
+def _literal_dtype(result: Any, other: Any) -> DType | None:
+    """The element type for a branch's result if that is a literal, given the other branch's."""
+    are_literals = is_literal(result) and is_literal(other)
+    return default_dtype([result, other]) if are_literals else dtype_of(other)
 
 
 def _as_count(draft: Draft, trips: Any) -> Slot:

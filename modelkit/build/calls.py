@@ -183,9 +183,14 @@ def _pack(draft: Draft, items: Sequence[Any], dtype: DType | None) -> Slot:
     for item in items:
         if isinstance(item, Handle):
             slot = as_slot(draft, item, dtype)
-            is_scalar = getattr(slot.fact.type, "shape", None) == ()
+            shape = getattr(slot.fact.type, "shape", None)
+            if shape and (len(shape) > 1 or all(getattr(x, "ndim", 0) for x in items)):
+                raise BuildTypeError(
+                    f"a list of tensors such as {slot.fact.type} is not one value; "
+                    "use np.stack, np.concatenate or op.SequenceConstruct"
+                )
             groups.append(
-                apply(draft, "Unsqueeze", slot, axes=[0], once=True) if is_scalar else slot
+                apply(draft, "Unsqueeze", slot, axes=[0], once=True) if shape == () else slot
             )
         elif groups and isinstance(groups[-1], list):
             groups[-1].append(item)

@@ -8,18 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.build.bodies import StateChanges, add_if, add_loop, add_scan, scanned_types
+from modelkit.build.bodies import (
+    StateChanges,
+    add_if,
+    add_loop,
+    add_scan,
+    require_function,
+    scanned_types,
+)
 from modelkit.build.calls import as_slot
 from modelkit.build.draft import Draft
 from modelkit.build.eager import as_data, as_eager
+from modelkit.build.journal import Journal
 from modelkit.build.records import Handle, Slot
-from modelkit.build.structure import leaves, map_leaves, outline, refill
+from modelkit.build.structure import in_order_of, leaves, map_leaves, outline, refill
 from modelkit.build.value import Value
-from modelkit.errors import BuildError, BuildTypeError
+from modelkit.errors import BuildError, BuildTypeError, ModelkitError
 from modelkit.protos.types import TensorType, type_of
 
 Step = Callable[[Any, Any], Any]
 Test = Callable[[Any], Any]
+
+_STATE = "the state starts as, and the body returns,"
 
 
 def cond(flag: Any, then_branch: Callable[[], Any], else_branch: Callable[[], Any]) -> Any:
@@ -27,25 +37,28 @@ def cond(flag: Any, then_branch: Callable[[], Any], else_branch: Callable[[], An
 
     The branches may capture any value. They must agree on element types, though not on shapes.
     """
+    require_function("then_branch", then_branch)
+    require_function("else_branch", else_branch)
     if not isinstance(flag, Handle):
         return as_eager(then_branch() if _holds(flag) else else_branch())
     results: list[Any] = []
 
-    def traced(branch: Any) -> Any:
-        def record() -> Any:
-            results.append(branch())
-            _require_same("the branches return", results[0], results[-1])
-            return results[-1]
+    def first() -> Any:
+        results.append(then_branch())
+        return results[0]
 
-        return record if callable(branch) else branch
+    def second() -> Any:
+        return _matched("the branches return", results[0], else_branch())
 
     draft = flag._draft
-    slots = draft.journal.attempt(add_if, draft, flag, traced(then_branch), traced(else_branch))
+    slots = draft.journal.attempt(add_if, draft, flag, first, second)
     return refill(results[0], map(Value, slots))
 
 
 def while_loop(condition: Test, body: Callable[[Any], Any], state: Any) -> Any:
     """Apply `body` to `state` for as long as `condition(state)` holds: a Loop node."""
+    require_function("condition", condition, "state")
+    require_function("body", body, "state")
     return _repeat(lambda _, now: (body(now), None), state, None, condition, True)[0]
 
 
@@ -59,6 +72,9 @@ def loop(
     """
     if trips is None and until is None:
         raise BuildTypeError("mk.loop would never end; give it trips=, until= or both")
+    require_function("body", body, "trip", "state")
+    if until is not None:
+        require_function("until", until, "state")
     goes_on = None if until is None else lambda now: np.logical_not(until(now))
     return _repeat(body, state, trips, goes_on, False)
 
@@ -69,6 +85,7 @@ def scan(body: Step, state: Any, elements: Any) -> tuple[Any, Any]:
     The body returns the next state and an item. Returns the last state and the items, stacked.
     State that grows, which Scan does not allow, makes it a Loop.
     """
+    require_function("body", body, "state", "element")
     elements = map_leaves(lambda x: x if isinstance(x, Handle) else as_data(x), elements)
     scanned = leaves(elements)
     if not scanned:
@@ -82,7 +99,7 @@ def scan(body: Step, state: Any, elements: Any) -> tuple[Any, Any]:
     draft = _draft_of([state, elements])
     if draft is None:
         try:
-            return _run(step, state, len(scanned[0]), None, False)
+            return Journal().attempt(_run, step, state, len(scanned[0]), None, False)
         except _MetValue as met:
             draft = met.draft
     try:
@@ -105,7 +122,7 @@ def _repeat(
     draft = _draft_of([state, trips])
     if draft is None:
         try:
-            return _run(body, state, trips, goes_on, tests_first)
+            return Journal().attempt(_run, body, state, trips, goes_on, tests_first)
         except _MetValue as met:
             draft = met.draft
     return draft.journal.attempt(_build_loop, draft, body, state, trips, goes_on, tests_first)
@@ -119,7 +136,8 @@ def _build_loop(
 
     def flat_body(trip: Value, going: Value, *flat: Value) -> tuple[Any, ...]:
         nonlocal shape_of_items
-        after, shape_of_items = _step(body(trip, refill(state, flat)), state)
+        after, shape_of_items = _step(body(trip, refill(state, flat)))
+        after = _matched(_STATE, state, after)
         after = _like(draft, after, flat)
         return going if goes_on is None else goes_on(after), after, shape_of_items
 
@@ -140,8 +158,8 @@ def _build_scan(draft: Draft, body: Step, state: Any, elements: Any) -> tuple[An
     def flat_body(*flat: Value) -> tuple[Any, Any]:
         nonlocal shape_of_items
         now, element = refill(state, flat), refill(elements, flat[len(initial) :])
-        after, shape_of_items = _step(body(now, element), state)
-        return after, shape_of_items
+        after, shape_of_items = _step(body(now, element))
+        return _matched(_STATE, state, after), shape_of_items
 
     attributes = {"num_scan_inputs": len(scanned)}
     slots = add_scan(draft, [*initial, *scanned], flat_body, attributes, must_prove=True)
@@ -157,25 +175,36 @@ def _run(
     def take_step(trip: int, now: Any) -> tuple[Any, Any]:
         # Copies, since a body may assign by index, and a graph has no views.
         now = map_leaves(lambda x: as_eager(np.array(as_data(x))), now)
-        after, item = _on_arrays(_step(body(as_eager(np.array(trip)), now), None))
+        after, item = _on_arrays(_step(body(as_eager(np.array(trip)), now)))
+        after = in_order_of(now, after)
         if len(leaves(after)) == len(leaves(now)):  # Otherwise it holds a sequence that grows.
             pairs = zip(leaves(after), leaves(now), strict=True)
             after = refill(after, [_keep_type(*pair) for pair in pairs])
         return after, map_leaves(lambda x: np.array(as_data(x)), item)
 
     state = map_leaves(lambda x: as_eager(as_data(x)), state)
-    items = []
+    items: list[Any] = []
     if not (tests_first and stops(state)):
         for trip in count() if trips is None else range(as_data(trips, np.dtype(np.int64)).item()):
             state, item = take_step(trip, state)
-            items.append(item)
+            items.append(in_order_of(items[0], item) if items else item)
             if stops(state):
                 break
     if items or tests_first:
-        columns = [np.stack(column) for column in zip(*map(leaves, items), strict=True)]
+        columns = [_stack(column) for column in zip(*map(leaves, items), strict=True)]
         return state, refill(items[0] if items else None, map(as_eager, columns))
     # With no trip to show the items' types, the body is tried once and its result dropped.
-    return state, map_leaves(lambda x: as_eager(x[None][:0]), take_step(0, state)[1])
+    try:
+        return state, map_leaves(lambda x: as_eager(x[None][:0]), take_step(0, state)[1])
+    except (IndexError, ModelkitError):  # Such as `x[trip]`, when it is `x` that is empty.
+        return state, as_eager(np.zeros(0, np.float32))
+
+
+def _stack(items: Sequence[Any]) -> Any:
+    types = list(dict.fromkeys(map(type_of, items)))
+    if len(types) > 1:
+        raise BuildError(f"the items to stack must be alike, not {types[0]} and {types[1]}")
+    return np.stack(items)
 
 
 def _element(values: Any, trip: Any) -> Any:
@@ -201,20 +230,21 @@ def _like(draft: Draft, after: Any, before: Sequence[Value]) -> Any:
     return refill(after, [Value(as_slot(draft, item, dtype)) for item, dtype in pairs])
 
 
-def _step(result: Any, state: Any) -> tuple[Any, Any]:
+def _step(result: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple) or len(result) != 2:
         raise BuildTypeError(
             f"the body must return (next state, item to stack), not {outline(result)}; "
             "the item may be None"
         )
-    if state is not None:
-        _require_same("the state starts as, and the body returns,", state, result[0])
     return result
 
 
-def _require_same(what: str, first: Any, second: Any) -> None:
+def _matched(what: str, first: Any, second: Any) -> Any:
+    """`second`, whose leaves then line up with those of `first`."""
+    second = in_order_of(first, second)
     if outline(first) != outline(second):
         raise BuildError(f"{what} different structures: {outline(first)} and {outline(second)}")
+    return second
 
 
 def _results(slots: list[Slot], state: Any, items: Any) -> tuple[Any, Any]:

@@ -17,6 +17,14 @@ from modelkit.protos.schemas import (
 )
 from modelkit.protos.versions import min_ir_version
 
+NAMESPACES = {
+    "": "",
+    "ai.onnx.ml": "ml.",
+    "ai.onnx.preview": "preview.",
+    "ai.onnx.preview.training": "training.",
+}
+"""What comes between `op.` and the name of an operator, in each standard domain."""
+
 
 class Domains:
     """A domain is pinned by the user, or else gets the lowest version that its operators need."""

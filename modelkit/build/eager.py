@@ -36,6 +36,10 @@ class EagerArray(Chained, np.ndarray[Any, np.dtype[Any]]):
         return repr(self.view(np.ndarray))
 
 
+class EagerSequence(Chained, list[Any]):
+    """Likewise, the list that an operator gives for a sequence."""
+
+
 def as_eager(value: Any) -> Any:
     """`value` with its arrays, those in lists and tuples too, made to take chained calls."""
     if isinstance(value, np.ndarray):
@@ -81,7 +85,8 @@ def run(
         output=[f"output_{i}" for i in range(outputs)],
         attribute=attributes,
     )
-    return [as_eager(result) for result in run_node(node, list(values), dict(opsets))]
+    results = map(as_eager, run_node(node, list(values), dict(opsets)))
+    return [EagerSequence(result) if isinstance(result, list) else result for result in results]
 
 
 def as_data(operand: Any, dtype: np.dtype[Any] | None = None) -> Any:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from heapq import heappop, heappush
 from typing import Any
 
-from onnx import AttributeProto
+from onnx import AttributeProto, NodeProto
 
 from modelkit.build.draft import Draft
 from modelkit.build.records import Node, Slot
 from modelkit.build.value import Value
 from modelkit.errors import BuildError, printable
-from modelkit.infer.shapes import merge
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.graph import infer_node_facts
+from modelkit.infer.shapes import is_complete, merge
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.types import TensorType
 from modelkit.protos.weights import read
@@ -83,12 +86,14 @@ class Editor:
         self._readers: defaultdict[Slot, dict[Node, None]] = defaultdict(dict)
         self._owners: dict[object, Node] = {}
         self._needed: list[Slot] = []
+        self._retired: set[Node] = set()
+        """The nodes that replacements have left with no use."""
 
     def producer(self, slot: Slot) -> NodeView | None:
         return None if slot.node is None else NodeView(slot.node)
 
     def consumers(self, slot: Slot) -> list[NodeView]:
-        found = (self._outermost(node, slot) for node in self.readers(slot))
+        found = (self._outermost(n, slot) for n in self.readers(slot) if n not in self._retired)
         return [NodeView(node) for node in dict.fromkeys(found)]
 
     def readers(self, slot: Slot) -> list[Node]:
@@ -97,6 +102,7 @@ class Editor:
             self._owners.update(dict.fromkeys(node.bodies.values(), node))
             for needed in node.reads():
                 self._readers[needed][node] = None
+                self._revive(needed)
         self._draft.unindexed = []
         names = self._draft.names
         # A node that a failed call added has been undone, and its outputs have lost their names.
@@ -109,6 +115,23 @@ class Editor:
     def attach(self, slot: Slot) -> None:
         """Note that an output needs this slot. The marking waits for an edit that asks."""
         self._needed.append(slot)
+        self._revive(slot)
+
+    def retire(self, old: Slot, outputs: Collection[Slot]) -> None:
+        """Note which nodes lost their last use when `old` was replaced."""
+        pending = [old]
+        while pending:
+            node = pending.pop().node
+            if (
+                node
+                and node not in self._retired
+                and not any(
+                    slot in outputs or not self._retired.issuperset(self.readers(slot))
+                    for slot in filter(None, node.outputs)
+                )
+            ):
+                self._retired.add(node)
+                pending += node.reads()
 
     def replace(self, old: Slot, new: Slot) -> None:
         """Make the readers of `old` read `new`, except those that `new` is being made from."""
@@ -131,8 +154,47 @@ class Editor:
         self._raise_ranks([*insert, *filter(None, [new.node])])
         if any(node.is_attached for node in moved):
             self.attach(new)
+        self._revive(new)
+        if old.fact.values not in (None, new.fact.values):
+            self._infer_again(moved)
         self.has_edited = True
         self._draft.shared = {}  # Some of those nodes may now read other values.
+
+    def _revive(self, slot: Slot) -> None:
+        pending = [slot]
+        while pending:
+            if (node := pending.pop().node) in self._retired:
+                self._retired.remove(node)
+                pending += node.reads()
+
+    def _infer_again(self, nodes: Iterable[Node]) -> None:
+        """Update the facts that followed from a replaced value's elements: a Reshape's, say."""
+        pending = sorted((node.rank, id(node), node) for node in nodes)
+        while pending:
+            node = heappop(pending)[2]
+            for slot, fact in zip(node.outputs, self._facts_now(node), strict=False):
+                if slot and fact != slot.fact and is_complete(fact.type):
+                    slot.fact = fact
+                    for reader in self.readers(slot):
+                        heappush(pending, (reader.rank, id(reader), reader))
+
+    def _facts_now(self, node: Node) -> tuple[Fact, ...]:
+        if node.bodies:
+            return ()
+        proto = NodeProto(op_type=node.op_type, domain=node.domain)
+        if node.template is not None:
+            proto.CopyFrom(node.template)
+        proto.attribute.extend(map(AttributeProto.FromString, node.attributes))
+        given = {f"#{i}": slot for i, slot in enumerate(node.inputs)}
+        proto.input[:] = [name if slot else "" for name, slot in given.items()]
+        proto.output[:] = [slot.name if slot else "" for slot in node.outputs]
+        facts = {name: slot.fact for name, slot in {**given, **node.captures}.items() if slot}
+        try:
+            return infer_node_facts(
+                proto, facts, self._draft.domains.current(), self._draft.functions
+            )
+        except Conflict:  # A later edit may mend it, and otherwise `build` reports it.
+            return ()
 
     def _unattached(
         self, slots: Iterable[Slot], stop: Slot | None = None

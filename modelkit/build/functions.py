@@ -20,6 +20,7 @@ from modelkit.build.operators import find_draft
 from modelkit.build.records import Node, Slot
 from modelkit.build.references import is_reference, refer
 from modelkit.build.structure import leaves, map_leaves, refill
+from modelkit.build.symbols import Symbol
 from modelkit.build.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
 from modelkit.protos.attributes import attribute
@@ -47,7 +48,11 @@ def function(body: Any = None, /, *, domain: str = "local", name: str | None = N
         raise BuildValueError(f"a function needs a domain of its own, not the standard {domain!r}")
     if body is None:
         return functools.partial(function, domain=domain, name=name)
-    definition = _Definition(body, domain, name or body.__name__)
+    if not callable(body):
+        raise BuildTypeError(
+            f"mk.function decorates a function, not {body!r}; pass domain= by name"
+        )
+    definition = _Definition(body, domain, name or _name_of(body))
 
     @functools.wraps(body)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -71,7 +76,8 @@ class _Definition:
         peers = leaves(operands)
         for key, operand in operands.items():
             bound.arguments[key] = map_leaves(
-                lambda x: as_eager(as_data(x, dtype_beside(x, peers))), operand
+                lambda x: x if _is_count(x) else as_eager(as_data(x, dtype_beside(x, peers))),
+                operand,
             )
         return self._body(*bound.args, **bound.kwargs)
 
@@ -84,7 +90,9 @@ class _Definition:
             slots = [as_slot(draft, leaf, dtype_beside(leaf, peers)) for leaf in leaves(operand)]
             names = [f"{key}_{i}" for i in range(len(slots))] if len(slots) > 1 else [key]
             formal = map(inner.add_input, names, (slot.fact for slot in slots))
-            bound.arguments[key] = refill(operand, map(Value, formal))
+            pairs = zip(leaves(operand), formal, strict=True)
+            values = [Symbol(slot) if _is_count(leaf) else Value(slot) for leaf, slot in pairs]
+            bound.arguments[key] = refill(operand, values)
             inputs += slots
         given = {key: bound.arguments[key] for key in self._attributes}
         protos = {
@@ -193,6 +201,18 @@ def register(draft: Draft, definition: FunctionProto) -> str:
             break
         definition.name = f"{base}_{number}"
     return definition.name
+
+
+def _name_of(body: Callable[..., Any]) -> str:
+    """A function's own name, or for a callable object that of its class."""
+    path = getattr(body, "__qualname__", type(body).__name__).removesuffix(".__call__")
+    name: str = getattr(body, "__name__", "__call__")
+    return (path.rpartition(".")[2] if name == "__call__" else name).strip("<>")
+
+
+def _is_count(operand: Any) -> bool:
+    """An `int` or a size, which in the body too takes the element type of what it meets."""
+    return type(operand) is int or (isinstance(operand, Symbol) and operand.dtype.kind == "i")
 
 
 def _is_object(argument: Any) -> bool:

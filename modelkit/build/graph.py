@@ -287,6 +287,7 @@ class Graph:
             self._editor.attach(heir)
             for position in positions:
                 self._outputs[position] = heir, self._outputs[position][1]
+        self._editor.retire(old, {slot for slot, _ in self._outputs})
 
     def _is_needed(self, slot: Slot) -> bool:
         live = self._emitter().live

@@ -9,7 +9,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, Tensor
 
 from modelkit.build.adopt import adopt_node
 from modelkit.build.calls import as_slot
-from modelkit.build.draft import Draft
+from modelkit.build.draft import TRACING, Draft
 from modelkit.build.eager import as_eager
 from modelkit.build.functions import register
 from modelkit.build.operators import find_draft
@@ -23,7 +23,7 @@ from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import ML, NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.schemas import ML, NEWEST_OPSETS, RANDOM_OPERATORS, canonical_domain, opsets_of
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import Size, TensorType, Type, from_proto
 from modelkit.protos.walk import all_nodes, bodies, copy_of, initializers, sorted_nodes
@@ -40,6 +40,8 @@ def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
     model = as_model(model)
     given = _by_input_name(model, inputs, named_inputs)
     draft = find_draft(given.values())
+    if draft is None and any(n.op_type in RANDOM_OPERATORS for n in all_nodes(model.bundle.proto)):
+        draft = TRACING.get()  # Running it now would freeze one draw into the traced graph.
     if draft is None:
         results = [as_eager(result) for result in model.run(given).values()]
     else:

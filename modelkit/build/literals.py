@@ -63,7 +63,7 @@ def literal_kind(literal: Any) -> str:
 
 
 def default_dtype(literal: Any) -> DType:
-    return _PREFERRED[literal_kind(literal)][0]
+    return _preferred(literal)[0]
 
 
 def choose_dtypes(operator: Operator, operands: Sequence[Any]) -> list[DType | None]:
@@ -79,6 +79,8 @@ def choose_dtypes(operator: Operator, operands: Sequence[Any]) -> list[DType | N
             if i == position or (other is not None and _are_tied(operator, position, i))
         ]
         typed = [dtype for dtype in map(dtype_of, peers) if dtype is not None]
+        if operator.name == "Pow" and position == 0:  # The result of `2 ** x` has the base's type.
+            typed = [d for d in _float_dtypes(operands) if d in _allowed(parameter.allowed)]
         if typed:
             chosen[position] = typed[0]
         else:
@@ -109,6 +111,13 @@ def literal_array(literal: Any, dtype: DType) -> Array:
     return as_array(literal, dtype)
 
 
+def _preferred(literal: Any) -> list[DType]:
+    """An `np.float64` gives way to other operands, but alone it keeps its digits."""
+    kind, items = literal_kind(literal), literal if isinstance(literal, list | tuple) else [literal]
+    is_double = kind == "f" and any(type(item) is np.float64 for item in items)
+    return [np.dtype(np.float64)] * is_double + _PREFERRED[kind]
+
+
 def _kinds(literal: Any) -> Iterator[str]:
     if isinstance(literal, list | tuple):
         for item in literal:
@@ -137,7 +146,7 @@ def _free_dtype(parameter: Parameter, literals: list[Any], operands: Sequence[An
     allowed, kind = _allowed(parameter.allowed), literal_kind(literals)
     if len(allowed) == 1:
         return allowed[0]
-    candidates = _PREFERRED[kind]
+    candidates = _preferred(literals)
     # A float beside float64 data must not be rounded to float32: Pow's exponent, say.
     beside = _float_dtypes(operands)[:1]
     if kind == "f":

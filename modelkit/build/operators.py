@@ -67,6 +67,10 @@ class Operators(surface.DefaultOperators):
         if domain in NEWEST_OPSETS:
             counted = {"outputs": len(specs)} if specs else {}
             return call(self._draft, domain, op_type, inputs, counted | attributes)
+        if attributes.pop("outputs", len(specs)) != len(specs):
+            raise BuildValueError(
+                f"{op_type} has one output for each of types=; leave out outputs="
+            )
         draft = self._draft or find_draft(inputs)
         proto = nodes.node(op_type, [], [], domain=domain, **attributes)
         dtypes = [dtype_beside(operand, inputs) for operand in inputs]
@@ -89,6 +93,8 @@ def call(
         if draft is None:
             reason = "draws new numbers on each run" if name in RANDOM_OPERATORS else "has a body"
             raise BuildError(f"{name} {reason}, so it needs a graph; call g.op.{name}(...)")
+    if draft is None and name == "SequenceEmpty":  # An empty list would forget its element type.
+        draft = TRACING.get()
     if draft is None:
         domains = _eager_domains()
         operator = domains.operator(domain, name, keywords)

@@ -23,6 +23,15 @@ def refill(tree: Any, items: Iterable[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), tree)
 
 
+def in_order_of(model: Any, tree: Any) -> Any:
+    """`tree` with the keys of its dicts in the order that they have in `model`."""
+    if isinstance(tree, dict) and isinstance(model, dict) and tree.keys() == model.keys():
+        return {key: in_order_of(item, tree[key]) for key, item in model.items()}
+    if _is_group(tree) and _is_group(model) and len(tree) == len(model):
+        return _group_like(tree, list(map(in_order_of, model, tree)))
+    return tree
+
+
 def outline(tree: Any) -> str:
     """The structure as messages show it, such as `(value, value)`. Lists count as tuples."""
     if isinstance(tree, dict):
@@ -38,9 +47,12 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: map_leaves(change, item) for key, item in tree.items()}
     if _is_group(tree):
-        items = [map_leaves(change, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        return _group_like(tree, [map_leaves(change, item) for item in tree])
     return change(tree)
+
+
+def _group_like(tree: Any, items: list[Any]) -> Any:
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
 def _is_group(tree: Any) -> bool:

@@ -7,6 +7,7 @@ type checkers read `surface.pyi`.
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from modelkit.build.domains import NAMESPACES
 from modelkit.build.journal import users_frames
 from modelkit.errors import BuildAttributeError, ModelkitError, did_you_mean
 from modelkit.protos.schemas import DEFAULT_OPSET, explain_missing, operator_history
@@ -20,6 +21,8 @@ class Chained:
     def __getattr__(self, name: str) -> Any:
         if name[:1].isupper():
             return _add_method(Chained, "", name).__get__(self)
+        if hasattr(type(self), name):  # A property that failed: let it say why.
+            return object.__getattribute__(self, name)
         hint = "" if name.startswith("_") else did_you_mean(name, dir(self))
         raise BuildAttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
@@ -67,7 +70,11 @@ class TrainingOperators(Namespace):
 
 def _add_method(cls: type, domain: str, name: str) -> Any:
     if (domain, name) not in operator_history():
-        raise BuildAttributeError(explain_missing(domain, name, DEFAULT_OPSET))
+        homes = (
+            space for other, space in NAMESPACES.items() if (other, name) in operator_history()
+        )
+        hint = next((f"; call op.{space}{name}" for space in homes), "")
+        raise BuildAttributeError(explain_missing(domain, name, DEFAULT_OPSET) + hint)
 
     def operator(self: Any, /, *args: Any, **keywords: Any) -> Any:
         try:

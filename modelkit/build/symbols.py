@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from onnx import TensorProto
@@ -11,8 +11,8 @@ from modelkit.build.calls import apply, as_slot
 from modelkit.build.draft import Draft
 from modelkit.build.literals import literal_kind
 from modelkit.build.records import Slot
-from modelkit.build.value import Value, implements
-from modelkit.errors import BuildIndexError
+from modelkit.build.value import COMPARISONS, Value, implements
+from modelkit.errors import BuildIndexError, DataDependenceError
 from modelkit.infer import dims
 from modelkit.infer.facts import Fact
 from modelkit.protos.elements import Array
@@ -30,7 +30,7 @@ _ARITHMETIC: dict[Any, Any] = {
 }
 
 _KEEP_INTEGERS = {np.remainder, np.absolute, np.square, np.positive, np.sign, np.floor, np.ceil}
-_KEEP_INTEGERS |= {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+_KEEP_INTEGERS |= COMPARISONS
 _KEEP_INTEGERS |= {np.bitwise_and, np.bitwise_or, np.left_shift, np.right_shift, np.divmod}
 
 
@@ -110,7 +110,7 @@ class _Dimension(Symbol):
     @property
     def _slot(self) -> Slot:  # type: ignore[override]
         draft = self._draft
-        source, axis = draft.size_sources.get(self._size or "", (self._source, self._axis))
+        source, axis = draft.size_sources.get(str(self._size or ""), (self._source, self._axis))
         shape = apply(draft, "Shape", draft.slot_of(Value(source)), once=True)
         return apply(draft, "Gather", shape, axis, once=True)
 
@@ -118,6 +118,19 @@ class _Dimension(Symbol):
         if self._size is None and isinstance(other, _Dimension):
             return self._source is other._source and self._axis == other._axis
         return super()._is_certainly(other)
+
+
+class _Comparison(Value):
+    """Of symbols. NumPy and `max` branch on these where the user wrote no `if`."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> NoReturn:
+        raise DataDependenceError(
+            "Python cannot compare a size that is not known until the model runs. To make a tensor "
+            "of that size, pass like=x to np.arange or np.tri; for max and min, use np.maximum and "
+            "np.minimum; to branch on it, use mk.cond"
+        )
 
 
 @implements(np.shape)
@@ -160,7 +173,7 @@ def _calculate(draft: Draft, ufunc: np.ufunc, args: list[Any]) -> Any:
     results = ufunc(*(Value(as_slot(draft, arg, dtype)) for arg in args))
     if isinstance(results, tuple):
         return tuple(Symbol(result._slot) for result in results)
-    return results if has_kind(results.type, "b") else Symbol(results._slot)
+    return (_Comparison if has_kind(results.type, "b") else Symbol)(results._slot)
 
 
 def _arithmetic(draft: Draft, ufunc: np.ufunc, a: Any, b: Any) -> Any:

@@ -31,12 +31,16 @@ def trace(
     Each of `inputs` is a type or an example array, and takes the name of its parameter. Outputs
     are named by `named`, by the keys of a returned dict, or else `output`, `output_0`, ...
     """
+    if not callable(function):
+        raise BuildTypeError(f"mk.trace needs a function or a callable object, not {function!r}")
     label = name or getattr(function, "__name__", type(function).__name__).strip("<>")
     graph = Graph(label, opset=opset)
     arguments = []
     for parameter, spec in zip(_parameter_names(function, inputs), inputs, strict=True):
         parts = leaves(spec)
         names = _numbered(parameter, spec, len(parts))
+        if not graph.inputs.keys().isdisjoint(names):  # Two dicts with the same keys.
+            names = [f"{parameter}_{name}" for name in names]
         arguments.append(refill(spec, map(graph.input, names, map(_as_spec, parts))))
     result = graph._draft.trace(function, arguments, {})
     results = leaves(result)

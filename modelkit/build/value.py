@@ -11,8 +11,14 @@ import numpy as np
 
 from modelkit.build.records import Block, Handle, Slot
 from modelkit.build.surface import Chained
-from modelkit.errors import BuildError, BuildTypeError, DataDependenceError, printable
-from modelkit.protos.types import TensorType, Type
+from modelkit.errors import (
+    BuildAttributeError,
+    BuildError,
+    BuildTypeError,
+    DataDependenceError,
+    printable,
+)
+from modelkit.protos.types import SequenceType, TensorType, Type
 
 if TYPE_CHECKING:
     from modelkit.build.edit import NodeView
@@ -26,6 +32,8 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 # Mostly written as Python's operators, so their errors are clearer without a function's name.
 _SYNTAX = {operator.getitem, operator.setitem, np.add, np.subtract, np.multiply, np.divide}
 _SYNTAX |= {np.matmul, np.shape}
+
+COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "out": (None,),
@@ -46,16 +54,20 @@ def implements(*functions: Any) -> Callable[[_F], _F]:
     return register
 
 
+class _NotTensorError(BuildTypeError, AttributeError):
+    """An `AttributeError` too, so that `hasattr(sequence, "shape")` is False."""
+
+
 def _unary(function: Any) -> Callable[[Value], Value]:
-    return lambda self: self._numpy(function, self)  # type: ignore[no-any-return]
+    return lambda self: self._numpy(function, self)
 
 
 def _binary(function: Any) -> Callable[[Value, Any], Value]:
-    return lambda self, other: self._numpy(function, self, other)  # type: ignore[no-any-return]
+    return lambda self, other: self._numpy(function, self, other)
 
 
 def _reflected(function: Any) -> Callable[[Value, Any], Value]:
-    return lambda self, other: self._numpy(function, other, self)  # type: ignore[no-any-return]
+    return lambda self, other: self._numpy(function, other, self)
 
 
 def _method(function: Any) -> Callable[..., Value]:
@@ -103,7 +115,7 @@ class Value(Handle, Chained):
     def ndim(self) -> int:
         shape = self._tensor_type.shape
         if shape is None:
-            raise BuildError(
+            raise BuildAttributeError(
                 f"the rank of {self._described} is not known; give its input a shape, or reshape it"
             )
         return len(shape)
@@ -207,10 +219,10 @@ class Value(Handle, Chained):
     __getitem__ = _binary(operator.getitem)
 
     def __eq__(self, other: Any) -> Value:  # type: ignore[override]
-        return NotImplemented if other is None else self._numpy(np.equal, self, other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None else self._numpy(np.equal, self, other)
 
     def __ne__(self, other: Any) -> Value:  # type: ignore[override]
-        return NotImplemented if other is None else self._numpy(np.not_equal, self, other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None else self._numpy(np.not_equal, self, other)
 
     __hash__ = object.__hash__
 
@@ -263,6 +275,8 @@ class Value(Handle, Chained):
                 f"np.{ufunc.__name__} cannot write a graph's value into an array; "
                 "write a = a + x in place of a += x or out=a"
             )
+        if ufunc in COMPARISONS and type(first := args[0]) is np.ndarray and not first.ndim:
+            args = (first[()], *args[1:])  # NumPy wraps the scalar of `np.float64(2) < x`.
         return self._numpy(ufunc if method == "__call__" else (ufunc, method), *args, **kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -284,7 +298,8 @@ class Value(Handle, Chained):
     @property
     def _tensor_type(self) -> TensorType:
         if not isinstance(type := self._fact.type, TensorType):
-            raise BuildTypeError(f"{self._described} is not known to be a tensor")
+            hint = "; see SequenceLength and SequenceAt" * isinstance(type, SequenceType)
+            raise _NotTensorError(f"{self._described} is not known to be a tensor{hint}")
         return type
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,12 +20,13 @@ from onnx import (
     TensorProto,
 )
 
+from modelkit.build.domains import NAMESPACES
 from modelkit.errors import BuildError, StorageError, printable
 from modelkit.export.literals import TensorWriter, element_source, plain_source, quoted, type_source
 from modelkit.model import Model, ModelLike, as_model
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
-from modelkit.protos.schemas import ML, NEWEST_OPSETS, canonical_domain, find_operator
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import (
     Body,
@@ -42,12 +43,6 @@ from modelkit.transform.rename import Names
 
 _WIDTH = 100
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}
-_NAMESPACES = {
-    "": "",
-    ML: "ml.",
-    "ai.onnx.preview": "preview.",
-    "ai.onnx.preview.training": "training.",
-}
 _CALL_KEYWORDS = {"domain", "types", "version", "name", "doc", "op_type", "inputs", "outputs"}
 
 _Scope = ChainMap[str, str]
@@ -191,8 +186,8 @@ class _Writer:
             callee, function, parameters = local
             outputs += [""] * (len(function.output) - len(outputs))
             keywords = [f"{parameters[k]}={v}" for k, v in attributes.items() if k in parameters]
-        elif operator and domain in _NAMESPACES:
-            callee = f"{'op' if any(node.input) else 'g.op'}.{_NAMESPACES[domain]}{operator.name}"
+        elif operator and domain in NAMESPACES:
+            callee = f"{'op' if any(node.input) else 'g.op'}.{NAMESPACES[domain]}{operator.name}"
             keywords = _keywords(attributes)
             if len(outputs) > max(1, operator.min_outputs) or operator.name == "Split":
                 keywords.append(f"outputs={len(outputs)}")

@@ -20,6 +20,7 @@ class Fact(NamedTuple):
     """A value's type and, for a small tensor, its elements in row-major order.
 
     An element of an integer tensor may be a symbolic size, or None where it is not known.
+    A sequence has `values` only when it is known to be empty.
     """
 
     type: Type

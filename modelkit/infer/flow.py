@@ -115,7 +115,7 @@ class Flow:
                     facts[name] = Fact(type := type.dense)
                 if merge(type, stored[name].type) is None:
                     message = f"is declared as {type}, but its default is {stored[name].type}"
-                    found.faults.append(Fault(f"{_quoted(name)} {message}", ("input", position)))
+                    found.faults.append(Fault(f"{quoted(name)} {message}", ("input", position)))
                 elif self.root.defaults_are_fixed or type is UNKNOWN:
                     facts[name] = stored[name]
             elif position < len(inputs):
@@ -153,7 +153,7 @@ class Flow:
             if callee_key(node) in self.functions:
                 self._call(node, inputs, found)
             elif opset is None:
-                message = f"the domain {_quoted(domain or 'ai.onnx')} has no opset import"
+                message = f"the domain {quoted(domain or 'ai.onnx')} has no opset import"
                 found.faults.append(Fault(message, is_shared=True))
             elif operator := find_operator(domain, node.op_type, opset):
                 self._standard(operator, node, inputs, subgraphs, found)
@@ -345,7 +345,7 @@ def _declare(
             found.facts[name] = Fact(merged, fact.values)
         elif path:
             source = f"{describe_node(node)} gives" if node else "it is"
-            message = f"{_quoted(name)} is declared as {type}, but {source} {fact.type}"
+            message = f"{quoted(name)} is declared as {type}, but {source} {fact.type}"
             found.faults.append(Fault(message, path))
 
 
@@ -358,5 +358,5 @@ def _in_order(nodes: list[NodeProto], start: int) -> Iterator[tuple[int, NodePro
     return ((start + i, rest[i]) for i in order)
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return printable(f"'{name}'")

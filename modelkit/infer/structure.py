@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from modelkit.errors import FieldPath, did_you_mean, printable
-from modelkit.infer.flow import Fault, subgraph_places
+from modelkit.infer.flow import Fault, quoted, subgraph_places
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import canonical_domain, find_operator
 from modelkit.protos.walk import Body, find_cycle, topological_order, used_names
@@ -43,17 +43,17 @@ class Structure:
                 yield fault.within(place)
             for i, name in enumerate(node.output):
                 if name in scope:
-                    message = f"{_quoted(name)} is already defined, by {scope[name]}"
+                    message = f"{quoted(name)} is already defined, by {scope[name]}"
                     yield Fault(message, (*place, "output", i), (way,))
                 elif name:
                     scope[name] = way
         outputs = body.output if isinstance(body, FunctionProto) else [v.name for v in body.output]
         for position, name in enumerate(outputs):
             if name not in scope and name not in later:
-                message = f"the output {_quoted(name)} is not defined{self._hint(name, scope)}"
+                message = f"the output {quoted(name)} is not defined{self._hint(name, scope)}"
                 yield Fault(message, ("output", position))
             elif name not in scope.maps[0] and name not in own:
-                message = f"the output {_quoted(name)} is an outer value; pass it through Identity"
+                message = f"the output {quoted(name)} is an outer value; pass it through Identity"
                 yield Fault(message, ("output", position))
 
     def _node(
@@ -70,7 +70,7 @@ class Structure:
                 message = f"is used before {later[name]} defines it; move that node up"
             else:
                 message = f"is not defined{self._hint(name, scope)}"
-            yield Fault(f"{_quoted(name)} {message}", ("input", position), (way,))
+            yield Fault(f"{quoted(name)} {message}", ("input", position), (way,))
         for name, path, graph in subgraph_places(node):
             for fault in self._body(graph, scope, later):
                 if not (in_cycle and "is used before" in fault.message):
@@ -100,7 +100,7 @@ def _define_given(body: Body, names: dict[str, str]) -> Iterator[Fault]:
                 yield Fault(f"{kind} has no name", path)
                 continue
             if name in seen:
-                yield Fault(f"{_quoted(name)} is already defined, by {kind}", path)
+                yield Fault(f"{quoted(name)} is already defined, by {kind}", path)
             seen.add(name)
             names.setdefault(name, kind)
 
@@ -128,7 +128,3 @@ def _cycles(nodes: list[NodeProto], given: _Scope) -> tuple[list[Fault], set[int
         for position in cycle:
             needs[position] = []
     return faults, members
-
-
-def _quoted(name: str) -> str:
-    return printable(f"'{name}'")

@@ -42,7 +42,11 @@ def ask_onnx(call: Call) -> list[Fact]:
         output=[f"output{i}" for i in range(len(call.results))],
         attribute=call.attributes.values(),
     )
-    data = {name: _tensor(fact) for name, (_, fact) in given.items() if all_numbers(fact.values)}
+    data = {
+        name: _tensor(fact.type, fact.values)
+        for name, (_, fact) in given.items()
+        if isinstance(fact.type, TensorType) and all_numbers(fact.values)
+    }
     try:
         found = shape_inference.infer_node_outputs(
             operator.schema, node, {name: type.proto for name, type in types.items()}, data
@@ -89,8 +93,7 @@ def _stand_in(call: Call, position: int, type: Type) -> Type:
     return type
 
 
-def _tensor(fact: Fact) -> TensorProto:
-    assert isinstance(fact.type, TensorType)
-    tensor = from_array(np.array(fact.values, fact.type.dtype))
-    tensor.dims[:] = fact.type.shape  # type: ignore[assignment]
+def _tensor(type: TensorType, values: object) -> TensorProto:
+    tensor = from_array(np.array(values, type.dtype))
+    tensor.dims[:] = type.shape  # type: ignore[assignment]
     return tensor

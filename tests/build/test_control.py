@@ -168,3 +168,77 @@ def test_eager_calls_use_the_opset_of_the_trace():
     ones = np.ones((1, 2, 2), np.float32)
     model = mk.trace(lambda x: x + op.Softmax(ones), mk.float32, opset=11)
     assert model.run({"x": 0.0})["output"].tolist() == [[[0.25] * 2] * 2]
+
+
+def reordered(x):
+    def step(i, state):
+        return {"count": state["count"] + 1, "sum": state["sum"] + x}, None
+
+    chosen = mk.cond(x.sum() > 0, lambda: {"a": x, "b": -x}, lambda: {"b": x * 2, "a": x * 3})
+    state, _ = mk.loop(step, {"sum": chosen["a"], "count": 0}, trips=2)
+    return state["sum"], state["count"], chosen["b"]
+
+
+def collected(x):
+    def step(i, items):
+        return items.SequenceInsert(x * i.astype(np.float32)), None
+
+    items, _ = mk.loop(step, op.SequenceConstruct(x), trips=2)
+    return items[-1], items.ConcatFromSequence(axis=0)
+
+
+def in_doubles(x):
+    total = x.astype(np.float64).sum()  # On arrays this is an np.float64, which is a float too.
+    return op.Abs(total), mk.loop(lambda i, s: (s / 3, None), total, trips=2)[0]
+
+
+@pytest.mark.parametrize("function", [reordered, collected, in_doubles])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_trace_agrees_with_a_run_on_arrays(function, sign):
+    x = floats(1, 2) * sign
+    traced = run_both(mk.trace(function, mk.float32["N"]), x=x)
+    for ours, eager in zip(traced, function(x), strict=True):
+        np.testing.assert_array_equal(ours, eager, strict=True)
+
+
+@pytest.mark.parametrize("trips", [1, 3])
+def test_a_sequence_that_starts_empty_has_the_shape_of_its_items(trips):
+    def gather(x):
+        def step(i, items):
+            return op.SequenceInsert(items, x), None
+
+        items, _ = mk.loop(step, op.SequenceEmpty(), trips=trips)
+        return op.ConcatFromSequence(items, axis=0, new_axis=1)
+
+    model = mk.trace(gather, mk.float32[2])
+    assert model.outputs["output"] == mk.float32[None, 2]
+    assert run_both(model, x=floats(1, 2)).shape == gather(floats(1, 2)).shape == (trips, 2)
+
+
+def test_an_int_in_one_branch_follows_a_float_in_the_other():
+    model = mk.trace(lambda flag: mk.cond(flag, lambda: 1, lambda: 2.5), mk.bool_)
+    assert run_both(model, flag=np.array(False)) == np.float32(2.5)
+
+
+def test_no_trips_over_an_empty_array():
+    x = np.zeros((0, 2), np.float32)
+    total, _ = mk.loop(lambda i, s: (s + x[i], None), floats(1, 2), trips=len(x))
+    assert total.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_a_body_must_be_a_function_of_the_right_parameters(is_traced):
+    x = mk.Graph("g").input("x", mk.float32[2]) if is_traced else floats(1, 2)
+    with refused("else_branch must be a function such as lambda: ..."):
+        mk.cond(x[0] > 0, lambda: x, x)
+    with refused("lambda state: ..., not one of (a, b)", "arrives as one tuple"):
+        mk.while_loop(lambda a, b: a[0] < 5, lambda a, b: (a + b, b), (x, x))
+    with refused("until must be a function"):
+        mk.loop(lambda i, s: (s, None), x, until=x[0] > 0)
+    with refused("lambda state, element: ..."):
+        mk.scan(lambda e: e, None, x)
+
+
+def test_items_of_different_shapes_cannot_be_stacked():
+    with refused("float[1] and float[2]"):
+        mk.loop(lambda i, s: (np.concatenate([s, s]), s), floats(1), trips=2)

@@ -143,3 +143,27 @@ def test_inlining_refuses_wrong_inputs():
 def test_published_models_are_kept_exactly(fixture, request):
     model = mk.load(request.getfixturevalue(fixture))
     assert mk.diff(model, mk.Graph.from_model(model).build()) == []
+
+
+def test_a_new_shape_constant_reaches_the_types_after_it():
+    text = "n (float[6] x) => (float[?,?] y) <int64[2] s = {2, 3}> { r = Reshape(x, s) y = Neg(r) }"
+    g = mk.Graph.from_model(mk.parse(text))
+    y = g.value("y")
+    g.output("z", y.Abs())
+    g.replace("s", np.array([3, 2]))
+    assert y.shape == (3, 2)
+    assert g.build().outputs["z"] == mk.float32[3, 2]
+
+
+def test_replaced_nodes_are_consumers_only_while_they_are_used():
+    g = mk.Graph.from_model(mk.parse("n (float x) => (float y) { a = Neg(x) y = Relu(a) }"))
+    x, old = g.value("x"), g.value("y")
+    g.replace(old, x.Tanh())
+    assert [node.op_type for node in x.consumers] == ["Tanh"]
+    g.output("earlier", old)
+    assert [node.op_type for node in x.consumers] == ["Neg", "Tanh"]
+
+
+def test_a_random_model_without_inputs_stays_random_in_a_trace():
+    noise = mk.parse("n () => (float[2] y) { y = RandomNormal<shape = [2]>() }")
+    assert op_types(mk.trace(lambda x: x + mk.inline(noise), mk.float32)) == ["RandomNormal", "Add"]

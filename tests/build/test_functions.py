@@ -125,3 +125,37 @@ def test_names_of_traced_inputs_and_outputs():
         mk.trace(lambda a, b: a, mk.float32)
     with refused("returned no value"):
         mk.trace(lambda a: None, mk.float32)
+
+
+def test_an_int_or_a_size_takes_the_type_that_it_meets_in_the_body():
+    @mk.function
+    def Shift(x, n):
+        return x[:n] + n
+
+    def both(x):
+        return Shift(x, 1), Shift(x, x.shape[0])
+
+    x = floats(1, 2, 3)
+    for ours, eager in zip(run_both(mk.trace(both, mk.float32["N"]), x=x), both(x), strict=True):
+        np.testing.assert_array_equal(ours, eager, strict=True)
+
+
+def test_a_callable_object_is_named_after_its_class():
+    class Scale:
+        @mk.function
+        def __call__(self, x):
+            return x * 2
+
+    assert [f.name for f in mk.trace(Scale(), mk.float32).proto.functions] == ["Scale"]
+
+
+def test_only_functions_are_decorated_and_traced():
+    with refused("pass domain= by name"):
+        mk.function("my")
+    with refused("needs a function"):
+        mk.trace(3, mk.float32)
+
+
+def test_two_dicts_with_the_same_keys():
+    model = mk.trace(lambda a, b: a["k"] + b["k"], {"k": mk.float32}, {"k": mk.float32})
+    assert list(model.inputs) == ["k", "b_k"]

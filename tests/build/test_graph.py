@@ -57,7 +57,7 @@ MISTAKES = [
     (lambda g, x: x.Softmax(1), ["attributes go by keyword"]),
     (lambda g, x: x.Softmax(axis=g.value("i")), ["is an attribute"]),
     (lambda g, x: x.Split(), ["outputs=n"]),
-    (lambda g, x: x.Relu(outputs=2), ["at most 1"]),
+    (lambda g, x: x.Relu(outputs=2), ["has 1 output, not 2"]),
     (lambda g, x: x + start()[1], ["two graphs", "float[N,4]"]),
     (lambda g, x: g.input("x", mk.int8), ["'x' is already used", "float[N,4]"]),
     (lambda g, x: g.output("i", x), ["'i' is already used"]),
@@ -227,3 +227,48 @@ def test_a_long_chain_meets_no_recursion_limit():
     edited = mk.Graph.from_model(g.output("y", x).build())
     edited.replace("x", edited.value("x") + 1)
     assert edited.build().run({"x": floats(1)})["y"] == 2
+
+
+def test_a_float64_scalar_compares_from_either_side():
+    g, x = start(mk.float32[2])
+    model = g.output("less", np.float64(2) < x).output("same", np.float64(3) == x).build()
+    assert [y.tolist() for y in run_both(model, x=floats(2, 3))] == [[False, True]] * 2
+
+
+def test_a_literal_base_takes_the_type_of_a_float_exponent():
+    g, x = start(mk.float32[1])
+    assert run_both(g.output("y", op.Pow(4, x)).build(), x=floats(-0.5)).tolist() == [0.5]
+
+
+def test_a_sequence_is_indexed_by_position():
+    g, items = start("seq(float[2])")
+    model = g.output("y", items[-1] - items[g.input("i", mk.int32)]).build()
+    feeds = {"x": [floats(1, 2), floats(5, 7)], "i": np.array(0, np.int32)}
+    assert model.run(feeds)["y"].tolist() == [4, 5]
+    with refused("a position in a sequence must be an integer"):
+        items[1:]
+
+
+def test_hasattr_is_false_for_what_a_type_does_not_say():
+    g, items = start("seq(float)")
+    unranked = g.input("u", mk.float32[...])
+    assert not any([hasattr(items, "dtype"), hasattr(items, "shape"), hasattr(unranked, "shape")])
+    with pytest.raises(mk.BuildError, match="the rank of u"):
+        _ = unranked.shape
+
+
+@parameterized.expand(
+    [
+        (lambda x: np.arange(x.shape[0]), "pass like=x to np.arange"),
+        (lambda x: max(x.shape[0], 1), "use np.maximum"),
+        (lambda x: op.Relu([x, x]), "use np.stack"),
+        (lambda x: x[0, 0] + [x[0], x[1]], "use np.stack"),
+        (lambda x: op.Concat(axis=0), "takes one or more"),
+        (lambda x: x.Softmax(1), "takes 1 input (input), not 2; attributes go by keyword"),
+        (lambda x: op.LabelEncoder(x), "call op.ml.LabelEncoder"),
+        (lambda x: op.custom("F", x, domain="my", types=x.type, outputs=2), "leave out outputs="),
+    ]
+)
+def test_a_mistake_comes_with_its_remedy(mistake, remedy):
+    with refused(remedy):
+        mistake(start()[1])

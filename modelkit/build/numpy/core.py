@@ -15,6 +15,7 @@ from modelkit.build.symbols import Symbol
 from modelkit.build.value import Value
 from modelkit.errors import BuildIndexError, BuildTypeError, BuildValueError
 from modelkit.infer import dims
+from modelkit.infer.call import spell
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import broadcast_size, clash, either
 from modelkit.protos.elements import DTYPES, element_code, kind_of
@@ -138,10 +139,6 @@ def broadcast_sizes(*shapes: Shape) -> Shape:
             size = broadcast_size(size, other)
         result.append(size)
     return tuple(reversed(result))
-
-
-def spell(shape: Iterable[Size]) -> str:
-    return f"[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def integer(number: Any, name: str) -> int:

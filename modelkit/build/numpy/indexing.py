@@ -48,6 +48,7 @@ from modelkit.build.numpy.shapes import (
 from modelkit.build.value import Value, implements
 from modelkit.errors import BuildIndexError
 from modelkit.infer import dims
+from modelkit.protos.types import SequenceType
 
 _LAST, _FIRST = 2**63 - 1, -(2**63)
 
@@ -55,6 +56,8 @@ _LAST, _FIRST = 2**63 - 1, -(2**63)
 @implements(operator.getitem)
 def getitem(x: Value, index: Any) -> Value:
     x = tensor(x)
+    if isinstance(x.type, SequenceType):
+        return node("SequenceAt", x, length(index, "a position in a sequence"))
     parts = parse(x, index)
     arrays = [part for part in parts if part.kind in ("array", "mask")]
     if len(arrays) > 1 or (arrays and not _is_compressible(arrays[0])):

@@ -18,12 +18,12 @@ from modelkit.build.numpy.core import (
     node,
     size_of,
     sizes,
-    spell,
     tensor,
 )
 from modelkit.build.value import Value
 from modelkit.errors import BuildIndexError, BuildValueError
 from modelkit.infer import dims
+from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
 from modelkit.protos.types import Shape, Size, has_kind
 

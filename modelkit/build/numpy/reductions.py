@@ -21,7 +21,6 @@ from modelkit.build.numpy.core import (
     node,
     operands,
     sizes,
-    spell,
     tensor,
     truth,
 )
@@ -31,6 +30,7 @@ from modelkit.build.numpy.widening import compute, in_full_precision
 from modelkit.build.value import Value, implements
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.infer import dims
+from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
 
 

@@ -27,13 +27,13 @@ from modelkit.build.numpy.core import (
     require_rank,
     size_of,
     sizes,
-    spell,
     tensor,
     vector,
 )
 from modelkit.build.value import Value, implements
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.infer import dims
+from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
 from modelkit.protos.types import Shape
 

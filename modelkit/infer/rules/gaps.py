@@ -5,13 +5,13 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from modelkit.infer import dims
-from modelkit.infer.call import Call, rule, unknown_sizes
+from modelkit.infer.call import Call, rule, spell, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import same_shape, stored
 from modelkit.infer.shapes import clash, merge
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.schemas import ML
-from modelkit.protos.types import Shape, Size, TensorType
+from modelkit.protos.types import SequenceType, Shape, Size, TensorType
 
 rule("GroupNormalization MeanVarianceNormalization")(same_shape)
 rule("Binarizer Imputer Normalizer Scaler", ML)(same_shape)
@@ -119,6 +119,32 @@ def split_to_sequence(call: Call) -> list[Fact]:
     return ask_onnx(call)
 
 
+@rule("SequenceEmpty")
+def sequence_empty(call: Call) -> Fact:
+    return Fact(ask_onnx(call)[0].type, ())
+
+
+@rule("SequenceInsert")
+def sequence_insert(call: Call) -> list[Fact]:
+    facts = ask_onnx(call)
+    if call.values(0) == () and (type := merge(facts[0].type, SequenceType(call.type(1)))):
+        return [Fact(type)]
+    return facts
+
+
+@rule("CenterCropPad")
+def center_crop_pad(call: Call) -> Fact:
+    call.need_rank(1, 1)
+    shape, wanted = call.shape(0), call.elements(1)
+    if shape is None:
+        return call.result(None)
+    axes = call.axes(call.attribute("axes", range(len(shape))), len(shape))
+    if wanted is not None and len(wanted) != len(axes):
+        call.fail(f"needs one size for each of the axes {spell(axes)}, not {spell(wanted)}")
+    sizes = dict(zip(axes, wanted or [None] * len(axes), strict=True))
+    return call.result([sizes.get(axis, size) for axis, size in enumerate(shape)])
+
+
 @rule("CumProd CumSum")
 def running(call: Call) -> Fact:
     shape, axis = call.shape(0), _number(call, 1)
@@ -209,6 +235,25 @@ def classifier(call: Call) -> list[Fact]:
 def feature_vectorizer(call: Call) -> Fact:
     widths = call.attribute("inputdimensions")
     return call.result((_rows(call), sum(widths) if widths else None))
+
+
+@rule("DictVectorizer", ML)
+def dict_vectorizer(call: Call) -> list[Fact]:
+    vocabulary = call.attribute("string_vocabulary") or call.attribute("int64_vocabulary")
+    return _improved(call, [(1, len(vocabulary) if vocabulary else None)])
+
+
+@rule("CastMap", ML)
+def cast_map(call: Call) -> list[Fact]:
+    is_padded = call.attribute("map_form") == "SPARSE"
+    return _improved(call, [(1, max(call.attribute("max_map"), 0) if is_padded else None)])
+
+
+@rule("ArrayFeatureExtractor", ML)
+def array_feature_extractor(call: Call) -> Fact:
+    shape, indices = call.shape(0), call.shape(1)
+    count = None if indices is None else dims.product(indices)
+    return call.result(None if shape is None else (*(shape[:-1] or (1,)), count))
 
 
 @rule("Gradient", "ai.onnx.preview.training")

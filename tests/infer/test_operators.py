@@ -2,14 +2,15 @@ import numpy as np
 import onnx
 import pytest
 
+from modelkit.build.inference import infer_node
 from modelkit.errors import BuildError
-from modelkit.infer.api import infer_node
 from modelkit.infer.dims import multiply
 from modelkit.protos.types import SCALAR_TYPES, UNKNOWN
 from modelkit.text import parse_graph
 
 FLOAT, INT = SCALAR_TYPES["float32"], SCALAR_TYPES["int64"]
 END = 2**63 - 1
+ML = {"domain": "ai.onnx.ml"}
 
 
 def spelt(types):
@@ -56,6 +57,22 @@ def spelt(types):
         ("Dropout", ["float[N]"], {"outputs": 2}, "float[N] bool[N]"),
         ("GreaterOrEqual", ["float[N]", "float"], {"opset": 13}, "bool[N]"),
         ("SequenceAt", ["seq(float[N,3])", "int64"], {}, "float[N,3]"),
+        ("TopK", ["float[N,9]"], {"k": 3}, "float[N,3] int64[N,3]"),
+        ("Split", ["float[4]"], {"outputs": 2}, "float[2] float[2]"),
+        ("ReduceSum", ["float[N,3]", [1]], {"opset": 11}, "float[N,1]"),
+        ("Reshape", ["float[N,3]"], {"shape": "int64[1]"}, "float[3*N]"),
+        (
+            "CenterCropPad",
+            ["float[N,H,W]", "int64[2]"],
+            {"axes": [1, 2], "opset": 18},
+            "float[N,?,?]",
+        ),
+        ("CenterCropPad", ["float[N,H,W]", [2, 5]], {"axes": [-1, 1]}, "float[N,5,2]"),
+        ("DictVectorizer", ["map(int64,float)"], ML | {"int64_vocabulary": [4, 7]}, "float[1,2]"),
+        ("CastMap", ["map(int64,float)"], ML, "float[1,?]"),
+        ("CastMap", ["map(int64,float)"], ML | {"map_form": "SPARSE", "max_map": 5}, "float[1,5]"),
+        ("ArrayFeatureExtractor", ["float[3]", "int64[K]"], ML, "float[1,K]"),
+        ("ArrayFeatureExtractor", ["float[N,3]", "int64[2,2]"], ML, "float[N,4]"),
         ("Scaler", ["int64[N,3]"], {"domain": "ai.onnx.ml"}, "float[N,3]"),
     ],
 )
@@ -98,8 +115,8 @@ def test_a_name_that_reads_like_an_expression_is_not_one():
         ),
         ("Add", ["float[3]", "bool[3]"], {}, "Add cannot combine float[3] with bool[3]"),
         ("Add", ["float[N,3]", "float[4]"], {}, "Add cannot broadcast float[N,3] with float[4]"),
-        ("Add", ["float"], {}, "Add needs the input B"),
-        ("Relu", ["float", "float"], {}, "Relu takes 1 input, not 2"),
+        ("Add", ["float"], {}, "Add is missing the required input B"),
+        ("Relu", ["float", "float"], {}, "Relu takes 1 input (X), not 2"),
         ("Relu", ["int64[2]"], {"opset": 13}, "Relu does not take int64 before opset 14"),
         ("Relu", ["seq(float)"], {}, "Relu does not take seq(float): it takes a tensor"),
         ("Gather", ["float[3]", "float"], {}, "as indices: it takes int32 or int64"),
