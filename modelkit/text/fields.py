@@ -15,7 +15,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx import TensorProto
+from onnx import AttributeProto, FunctionProto, ModelProto, TensorProto
 
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import Array
@@ -51,6 +51,9 @@ _SPELT = {
     "OperatorSetIdProto": "domain version",
     "StringStringEntryProto": "key value",
 }
+
+PROSE_KEYS = ("doc_string", "metadata_props")
+"""The keys of a header that an annotation may give instead, since its strings have escapes."""
 
 _TENSOR: Any = TensorProto.DESCRIPTOR
 _UNKNOWN = "unknown_fields"  # Stands for the fields that the installed onnx has no name for.
@@ -138,15 +141,22 @@ def annotation_lines(message: Any, unknown: bool, path: str = "") -> list[str]:
         name = field.name
         if name in leftover:
             if value != "":
-                lines += [f"#@ {path}{entry}" for entry in _entries(message, field, {}, 0)]
+                lines += field_lines(message, name, path)
         elif name in inner and _is_repeated(value):
             for index, item in enumerate(value[:]):
                 lines += annotation_lines(item, unknown, f"{path}{name}[{index}].")
         elif name in inner:
+            if name in ("g", "t") and spelling.inner_name(value) != value.name:
+                lines += field_lines(value, "name", f"{path}{name}.")
             lines += annotation_lines(value, unknown, f"{path}{name}.")
     if unknown:
         lines += [f"#@ {path}{entry}" for entry in _unknown_entries(message)]
     return lines
+
+
+def field_lines(message: Any, name: str, path: str = "") -> list[str]:
+    field = message.DESCRIPTOR.fields_by_name[name]
+    return [f"#@ {path}{entry}" for entry in _entries(message, field, {}, 0)]
 
 
 def _set_fields(tensor: Any) -> Iterator[tuple[Any, Any]]:
@@ -222,8 +232,18 @@ def annotate(message: Any, spans: list[tuple[int, int]], outer: Scanner) -> None
         scanner.depth = outer.depth
         while scanner.kind != END:
             target = _follow_path(scanner, message)
-            _read_entry(scanner, target, leftover_fields(target.DESCRIPTOR))
+            allowed = leftover_fields(target.DESCRIPTOR)
+            if isinstance(target, ModelProto | FunctionProto):
+                allowed += PROSE_KEYS
+            elif scanner.token == "name" and _is_value_of(message, target):
+                target.ClearField("name")  # What the grammar gave was a stand-in.
+                allowed += ("name",)
+            _read_entry(scanner, target, allowed)
             scanner.accept(",")
+
+
+def _is_value_of(message: Any, part: Any) -> bool:
+    return isinstance(message, AttributeProto) and (part is message.g or part is message.t)
 
 
 def at_literal(scanner: Scanner, kind: Any) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from onnx import (
     AttributeProto,
@@ -23,8 +25,11 @@ from modelkit.text import spelling
 from modelkit.text.excerpts import Document
 from modelkit.text.fields import annotate, at_literal, read_literal, take_annotations
 from modelkit.text.read_attributes import AttributeReader
+from modelkit.text.read_data import read_data
 from modelkit.text.scanner import END, NAME, SPACE
 from modelkit.text.spelling import TYPE_WORDS
+
+_P = TypeVar("_P")
 
 # An ordinary node on one line: nearly all of a large graph, and read with a single match.
 _NAME = rf'(?:{spelling.IDENTIFIER}|"[ !#-+\--\[\]-~]*+")'
@@ -35,6 +40,8 @@ _NODE_LINE = (
     rf"({spelling.IDENTIFIER}) *+{_ATTRIBUTES}? *+\({_NAMES}?\)(?(5)|(?: *+{_ATTRIBUTES})?+)"
     rf"(?!{SPACE}<)"
 )
+# The start of an ordinary initializer, of which a graph may have as many as it has nodes.
+_TENSOR_HEAD = rf"(\w++)(?:\[([0-9]{{1,9}}+(?:,[0-9]{{1,9}}+)*+)\])? ({_NAME}) = (?=\{{)"
 
 
 def parse_model(text: str) -> ModelProto:
@@ -44,34 +51,29 @@ def parse_model(text: str) -> ModelProto:
 
 def parse_graph(text: str) -> GraphProto:
     """Read a graph: `name (inputs) => (outputs) {nodes}`."""
-    parser, graph = Parser(Document(text)), GraphProto()
-    parser.annotated(parser.graph, graph, ())
-    parser.finish("graph")
-    return graph
+    return _parse(text, GraphProto(), Parser.graph, "graph")
 
 
 def parse_function(text: str) -> FunctionProto:
     """Read a function, with its header."""
-    parser, function = Parser(Document(text)), FunctionProto()
-    parser.annotated(parser.function, function, ())
-    parser.finish("function")
-    return function
+    return _parse(text, FunctionProto(), Parser.function, "function")
 
 
 def parse_node(text: str) -> NodeProto:
     """Read one node, such as `y = Softmax(x) <axis = 1>`."""
-    parser, node = Parser(Document(text)), NodeProto()
-    parser.annotated(parser.node, node, ())
-    parser.finish("node")
-    return node
+    return _parse(text, NodeProto(), Parser.node, "node")
 
 
 def parse_type(text: str) -> TypeProto:
     """Read a type, such as `seq(float[N,3])`."""
-    parser, type = Parser(Document(text)), TypeProto()
-    parser.annotated(lambda proto, _: parser.type(proto), type, ())
-    parser.finish("type")
-    return type
+    return _parse(text, TypeProto(), lambda parser, proto, _: parser.type(proto), "type")
+
+
+def _parse(text: str, proto: _P, read: Callable[[Parser, _P, FieldPath], None], what: str) -> _P:
+    parser = Parser(Document(text))
+    parser.annotated(partial(read, parser), proto, ())
+    parser.finish(what)
+    return proto
 
 
 class Parser(AttributeReader):
@@ -205,7 +207,8 @@ class Parser(AttributeReader):
         self.expect("=>", "before the outputs")
         self._infos("(", graph, path, "output")
         for _ in self.items("<") if self.token == "<" else ():
-            self._entry(graph, path, "value_info")
+            if self._places is not None or not self._plain_initializer(graph):
+                self._entry(graph, path, "value_info")
         self._body(graph.node, path)
 
     def _infos(self, bracket: str, owner: Any, path: FieldPath, field: str) -> None:
@@ -225,6 +228,17 @@ class Parser(AttributeReader):
             if is_word and (self.token in ("[", "(") or self.at_name()):
                 self.jump(start)
                 raise self.unknown_type()
+
+    def _plain_initializer(self, graph: GraphProto) -> bool:
+        """Read an ordinary initializer, if one comes next. `_entry` gives the same, more slowly."""
+        match = spelling.pattern(_TENSOR_HEAD).match(self.text, self.start)
+        if not match or not (code := spelling.ELEMENT_CODES.get(match[1])):
+            return False
+        dims = list(map(int, match[2].split(","))) if match[2] else None
+        tensor = graph.initializer.add(dims=dims, data_type=code, name=match[3].strip('"'))
+        self.jump(match.end())
+        read_data(self, tensor, self._raw_above)
+        return True
 
     def _entry(self, graph: GraphProto, path: FieldPath, field: str) -> None:
         """An input or a value_info, or with a value, an initializer."""

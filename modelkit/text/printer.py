@@ -90,7 +90,7 @@ class Printer(ValueWriter):
             NodeProto: self._node,
             AttributeProto: self._attribute,
             ValueInfoProto: self._info,
-            TensorProto: lambda tensor, _: self._item(AttributeProto.TENSOR, tensor, "", True),
+            TensorProto: lambda tensor, _: self._item(AttributeProto.TENSOR, tensor, ""),
             SparseTensorProto: lambda tensor, _: self._sparse(tensor, False),
             TypeProto: lambda type, _: self._item(AttributeProto.TYPE_PROTO, type, ""),
         }
@@ -133,17 +133,20 @@ class Printer(ValueWriter):
 
     def _header(self, proto: Any, keys: tuple[str, ...], always: tuple[str, ...] = ()) -> Parts:
         entries: list[Parts] = []
+        notes: Parts = []
         for key in keys:
             if not (value := getattr(proto, key)) and key not in always:
                 continue
-            if key == "opset_import":
+            if key in fields.PROSE_KEYS and not self.portable and _needs_escapes(value):
+                notes += [line + "\n" for line in fields.field_lines(proto, key)]
+            elif key == "opset_import":
                 opsets = [f"{self.string(opset.domain)} : {opset.version}" for opset in value]
                 entries.append([f"{key}: ", *_list("[]", [[opset] for opset in opsets], _STEP, 16)])
             elif key == "metadata_props":
                 entries.append([f"{key}: ", *self._pairs(value)])
             else:
                 entries.append([f"{key}: {value if type(value) is int else self.string(value)}"])
-        return [*_list("<>", entries, "", 0), "\n"] if entries else []
+        return [*notes, *_list("<>", entries, "", 0), "\n"] if entries else notes
 
     def _pairs(self, entries: Any) -> Parts:
         return _list("[]", [[pair] for pair in self.pairs(entries)], _STEP, 30)
@@ -180,14 +183,25 @@ class Printer(ValueWriter):
         inputs = self._infos(graph.input, indent)
         outputs = self._infos(graph.output, indent)
         entries = [
-            *self._each(
-                lambda t, _: self.tensor(t, self.name(t.name), True), graph.initializer, indent
-            ),
+            *self._initializers(graph.initializer[:], indent + _STEP),
             *self._each(lambda t, _: self._sparse(t, True), graph.sparse_initializer, indent),
             *self._infos(graph.value_info, indent),
         ]
         head: Parts = [name or self.name(graph.name), " "]
         return [*_signature(head, inputs, outputs, indent), *self._body(graph, entries, indent)]
+
+    def _initializers(self, tensors: Sequence[TensorProto], indent: str) -> list[Parts]:
+        def write(tensor: TensorProto, _: str) -> Parts:
+            return self.tensor(tensor, self.name(tensor.name), True)
+
+        small: dict[int, str] = {}
+        if tensors and not self._unknown:
+            for code in (TensorProto.FLOAT, TensorProto.INT64):
+                small |= self.small_initializers(tensors, code)
+        return [
+            [small[position]] if position in small else self._annotated(write, tensor, indent)
+            for position, tensor in enumerate(tensors)
+        ]
 
     def _info(self, info: ValueInfoProto, indent: str) -> Parts:
         type = self.type(info.type)
@@ -282,7 +296,9 @@ class Printer(ValueWriter):
         if kind == AttributeProto.FLOAT and math.isnan(value):
             return [f"{name} = {self.floats(fields.float_field(attribute, 'f'))}"]
         if kind not in ITEM_KINDS:
-            return [f"{name} = ", *self._item(kind, value, indent)]
+            is_named = kind in (AttributeProto.GRAPH, AttributeProto.TENSOR)
+            inner_name = spelling.inner_name(value) if is_named else None
+            return [f"{name} = ", *self._item(kind, value, indent, inner_name)]
         if not value:
             return [f"{name}: {KIND_NAMES[kind]} = []"]
         if kind == AttributeProto.INTS:
@@ -295,8 +311,8 @@ class Printer(ValueWriter):
         items = [self._item(ITEM_KINDS[kind], item, indent + _STEP) for item in value]
         return [f"{name} = list ", *_list("[]", items, indent, -math.inf)]
 
-    def _item(self, kind: int, value: Any, indent: str, is_alone: bool = False) -> Parts:
-        """One value of an attribute."""
+    def _item(self, kind: int, value: Any, indent: str, name: str | None = None) -> Parts:
+        """One value of an attribute. A graph or a tensor takes `name` in place of its own."""
         match kind:
             case AttributeProto.INT:
                 return [str(value)]
@@ -311,17 +327,18 @@ class Printer(ValueWriter):
             case AttributeProto.SPARSE_TENSOR:
                 return self._sparse(value, False)
             case AttributeProto.TENSOR:
-                name = value.name and self.name(value.name)
-                if name != value.name and not is_alone:
-                    self.beyond_upstream(f"the name {name} on an attribute's tensor")
-                return self.tensor(value, name)
-        name = self._untyped(value.name)
-        if name != value.name or spelling.is_special_float(name.partition("_")[0]):
-            self.beyond_upstream(f"the name {name} on a subgraph")
+                name = value.name if name is None else name
+                return self.tensor(value, name and self.name(name))
         self.descend(spelling.GRAPH_DEPTH)
-        parts = self._graph(value, indent, name)
+        parts = self._graph(value, indent, name or self._untyped(value.name))
         self.depth -= spelling.GRAPH_DEPTH
         return parts
+
+
+def _needs_escapes(prose: Any) -> bool:
+    is_one = isinstance(prose, str | bytes)
+    texts = [prose] if is_one else [text for entry in prose for text in (entry.key, entry.value)]
+    return any(spelling.has_hidden(spelling.checked_text(text)) for text in texts)
 
 
 # Layout

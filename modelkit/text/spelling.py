@@ -6,7 +6,7 @@ import re
 from functools import cache
 from typing import Any
 
-from onnx import AttributeProto
+from onnx import AttributeProto, GraphProto, TensorProto
 
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, bit_width, kind_of
@@ -76,6 +76,16 @@ def is_identifier(name: str) -> bool:
 
 def is_special_float(word: str) -> bool:
     return len(word) < 9 and word.lower() in ("inf", "infinity", "nan")
+
+
+def inner_name(value: GraphProto | TensorProto) -> str:
+    """The name of an attribute's graph or tensor, or a stand-in where onnx's parser needs one."""
+    name = checked_text(value.name)
+    if isinstance(value, TensorProto):
+        return name if is_identifier(name) else ""
+    word = pattern("[^A-Za-z0-9_]").sub("_", name)
+    is_taken = word in TYPE_WORDS or is_special_float(word.partition("_")[0])
+    return word if is_identifier(word) and not is_taken else f"graph_{word}"
 
 
 def is_unpacked(code: int) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -128,6 +129,31 @@ class ValueWriter:
             return [f"{head} = [{', '.join(self.pairs(proto.external_data))}]"]
         needs_sign = is_entry or name == "unpacked"
         return [head + (" = " if needs_sign else " "), *self._values(proto, stored)]
+
+    def small_initializers(self, tensors: Sequence[TensorProto], code: int) -> dict[int, str]:
+        """By position, the small and plain tensors of float or int64, spelt together for speed."""
+        dtype, typed = DTYPES[code].newbyteorder("<"), helper.tensor_dtype_to_field(code)
+        found, data = [], bytearray()
+        for position, tensor in enumerate(tensors):
+            if tensor.data_type != code:
+                continue
+            dims = tensor.dims[:]
+            count = math.prod(dims)
+            if not 0 < count <= _SHORTEN_ABOVE or (dims and min(dims) < 0) or len(dims) > 64:
+                continue
+            own = tensor.raw_data or np.array(getattr(tensor, typed)[:], dtype).tobytes()
+            is_plain = tensor.name and len(tensor.ListFields()) == 3 + bool(dims)
+            if is_plain and len(own) == count * dtype.itemsize:
+                shape = str(dims).replace(" ", "") if dims else ""
+                found.append((position, f"{shape} {self.name(tensor.name)}", count))
+                data += own
+        values = np.frombuffer(data, dtype).astype(DTYPES[code])
+        spell = self.floats if code == TensorProto.FLOAT else _join_integers
+        words, element = iter(spell(values).split(", ")), _element(code)
+        return {
+            position: f"{element}{head} = {{{', '.join(islice(words, count))}}}"
+            for position, head, count in found
+        }
 
     def sparse_tensor(self, proto: SparseTensorProto, name: str, is_entry: bool) -> list[Part]:
         self.beyond_upstream(f"the sparse tensor {name}".rstrip())

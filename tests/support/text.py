@@ -47,6 +47,8 @@ def computation(model):
             if field.name in ANNOTATIONS:
                 message.ClearField(field.name)
             elif field.message_type:
+                if field.name in ("g", "t"):  # Nothing refers to these by name.
+                    value.ClearField("name")
                 pending += value if field.is_repeated else [value]
     return model
 

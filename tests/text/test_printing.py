@@ -32,7 +32,7 @@ main (
   [cast] t = Cast(input_ids) <to = 1>
   = Sink(t, "")
   y = If(flag) <
-    then_branch = "then-branch" () => (r) {
+    then_branch = first () => (r) {
       r = Constant() <value = int64[2] {1, 2}>
     },
     else_branch = other () => ("float") {}

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx.printer
 import pytest
@@ -28,12 +29,9 @@ NOT_PORTABLE = {
     "attribute_nan_payload": "NaN with a payload",
     "attribute_sparse_tensor": "sparse tensor s",
     "attribute_tensor_list": "values, a list of tensors",
-    "attribute_tensor_with_path_name": "Constant_output_0",
     "attribute_type_list": "kinds, a list of type_protos",
     "graph_sparse_initializer": "sparse tensor s",
     "model_training_info": "training info",
-    "subgraph_name_with_hyphen": "then-branch",
-    "subgraph_named_like_a_type": '"map" on a subgraph',
     "tensor_nan_payloads": "NaN with a payload",
     "tensor_strings_not_utf8": "not UTF-8",
 }
@@ -71,6 +69,39 @@ def test_portable_text_is_read_by_upstream_or_names_what_it_cannot_say(name):
         return
     text = assert_comes_back(model, portable=True)
     assert assert_upstream_is_not_misled(model, text) or not UPSTREAM_IS_CURRENT
+
+
+@pytest.mark.parametrize("name", ["", "a-b", "1st", "é", "map", "Inf", "nan_guard", "true", "a\r"])
+def test_upstream_reads_a_model_whatever_its_subgraphs_and_constants_are_called(name):
+    model = parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]>
+        g (bool c) => (float y) {
+          y = If(c) <
+            then_branch = a () => (r) { r = Constant() <value = float {1}> },
+            else_branch = b () => (s) { s = Constant() <value = float {2}> }
+          >
+        }""")
+    branch = model.graph.node[0].attribute[0].g
+    branch.name = branch.node[0].attribute[0].t.name = name
+    model.doc_string = "Written\r\non Windows."
+    model.metadata_props.add(key="licence", value="One.\r\nTwo.")
+    text = assert_comes_back(model)
+    assert "\r" not in text
+    assert assert_upstream_is_not_misled(model, text) or not UPSTREAM_IS_CURRENT
+
+
+def test_small_initializers_are_spelt_together_as_they_are_alone():
+    values = np.random.default_rng(0).normal(size=(60, 2, 3)).astype(np.float32) * 1e3
+    values[7, 1] = np.nan, -np.inf, -0.0
+    tensors = [onnx.numpy_helper.from_array(value, f"w/{i}") for i, value in enumerate(values)]
+    tensors[3].doc_string = "Not plain."
+    tensors[5:5] = [
+        onnx.helper.make_tensor("scalar", onnx.TensorProto.FLOAT, [], [0.1]),
+        onnx.helper.make_tensor("sizes", onnx.TensorProto.INT64, [2], [-(2**63), 1]),
+    ]
+    text = assert_comes_back(onnx.ModelProto(graph={"name": "g", "initializer": tensors}))
+    for tensor in tensors:
+        assert to_text(tensor).splitlines()[-1].replace(" {", " = {") in text
 
 
 def test_a_name_that_is_not_utf8_is_refused():
