@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from onnx import GraphProto
 from typer import Option
 
 from modelkit.cli import options
 from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_model
 from modelkit.cli.terminal import UsageError
 from modelkit.model import from_bundle
+from modelkit.protos.walk import defined_names
 from modelkit.protos.weights import to_bundle
 from modelkit.transform.extract import extract as extract_part
 
@@ -22,7 +24,9 @@ def extract(
         list[str] | None,
         Option(
             "--from",
+            "--input",
             "--inputs",
+            "-i",
             metavar="NAME",
             help="A value to start at. By default, the inputs.",
         ),
@@ -41,5 +45,12 @@ def extract(
         raise UsageError("say where to cut, with --from, --to or both")
     refuse_overwriting(destination, path)
     proto, weights = read_model(path).bundle
-    part = extract_part(proto, inputs or None, outputs or None)
+    part = extract_part(proto, *(_names(side, proto.graph) for side in (inputs, outputs)))
     write_model(from_bundle(to_bundle(part, weights)), destination, binary=binary)
+
+
+def _names(entries: list[str] | None, graph: GraphProto) -> list[str] | None:
+    """Commas part names, unless a value has the whole entry as its name."""
+    known = defined_names(graph)
+    lists = ([entry] if entry in known else entry.split(",") for entry in entries or ())
+    return [name for names in lists for name in names] or None

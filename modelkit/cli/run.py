@@ -31,7 +31,7 @@ def run(
     ] = None,
     value: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A value to give in place of the outputs. It may be any."),
+        Option("--value", "--outputs", metavar="NAME", help="Any value, in place of the outputs."),
     ] = None,
     find_nan: Annotated[
         bool, Option("--find-nan", help="Name the first node that makes a NaN or infinity.")

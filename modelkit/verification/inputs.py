@@ -52,6 +52,14 @@ def defaults_of(model: Model) -> Feeds:
     return dense | {s.values.name: to_dense(s) for s in sparse}
 
 
+def refuse_undecodable_names(model: Model) -> None:
+    """Protobuf hands over bytes for a name that is not UTF-8, which no feed or report can use."""
+    graph = model.bundle.proto.graph
+    for value in (*graph.input, *graph.output):
+        if not isinstance(value.name, str):
+            raise BuildValueError(f"the name {value.name!r} is not UTF-8, as ONNX requires")
+
+
 class InputMaker:
     """Makes the feeds of each trial. An input with a default keeps it, unless it has a range."""
 
@@ -60,6 +68,7 @@ class InputMaker:
     ) -> None:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise OptionError(f"the seed is an integer from 0 up, not {seed!r}")
+        refuse_undecodable_names(model)
         declared = model.inputs
         self._seed = int(seed)
         self._ranges = _checked_ranges(ranges or {}, declared)

@@ -9,14 +9,15 @@ import numpy as np
 from onnx import GraphProto, ModelProto, helper
 
 from modelkit.engine.watch import NodeEvent
+from modelkit.infer.graph import infer_facts
 from modelkit.model import Model, from_bundle
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import function_key, function_table
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
-from modelkit.protos.types import type_of
+from modelkit.protos.types import OptionalType, type_of
 from modelkit.protos.versions import required_ir_version
-from modelkit.protos.walk import all_nodes, bodies
-from modelkit.protos.weights import store, to_bundle
+from modelkit.protos.walk import all_nodes, bodies, copy_of
+from modelkit.protos.weights import Bundle, store, to_bundle
 from modelkit.transform.calls import called_functions
 
 
@@ -67,7 +68,20 @@ def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
         for key, part in parts.items():
             if isinstance(part, np.ndarray):
                 graph.initializer.insert(0, store(np.require(part, None, "C"), key, weights))
-    return _model(model, event, graph, weights)
+    return _with_optional_output(_model(model, event, graph, weights))
+
+
+def _with_optional_output(model: Model) -> Model:
+    """No value shows that it is an optional, so that part of the type comes from inference."""
+    proto, weights = model.bundle
+    untyped = copy_of(proto)
+    output = untyped.graph.output[0]
+    output.ClearField("type")
+    fact = infer_facts(untyped).get(output.name)
+    if not (fact and isinstance(fact.type, OptionalType)):
+        return model
+    output.type.CopyFrom(fact.type.proto)
+    return from_bundle(Bundle(untyped, weights))
 
 
 def _graph(event: NodeEvent) -> GraphProto:

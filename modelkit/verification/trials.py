@@ -20,7 +20,7 @@ from modelkit.protos.types import (
     Type,
     type_of,
 )
-from modelkit.verification.inputs import Feeds, InputMaker
+from modelkit.verification.inputs import Feeds, InputMaker, refuse_undecodable_names
 from modelkit.verification.sizes import size_of, sizes_of
 
 MAX_TRIPS = 100_000
@@ -36,6 +36,7 @@ class Trial(NamedTuple):
 def given_trial(
     model: Model, session: Session, feeds: Mapping[str, Any], names: Sequence[str] | None = None
 ) -> Trial:
+    refuse_undecodable_names(model)
     results = session.run(names, feeds)
     types = model.inputs
     return Trial(
