@@ -6,7 +6,7 @@ Output:
     Both modelkit and onnxruntime are within 1e-4 of the published export.
 """
 
-from typing import Any
+import math
 
 import numpy as np
 import onnxruntime
@@ -15,13 +15,12 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import modelkit as mk
-from modelkit import op
 
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 LAYERS, HEADS, WIDTH = 6, 12, 384
 
 
-def build(weights: dict[str, Any]) -> mk.Model:
+def build(weights: dict[str, np.ndarray]) -> mk.Model:
     g = mk.Graph("minilm")
     ids = g.input("input_ids", mk.int64["B", "S"])
     mask = g.input("attention_mask", mk.int64["B", "S"])
@@ -43,10 +42,10 @@ def build(weights: dict[str, Any]) -> mk.Model:
             dense(x, f"{name}.{part}").reshape(B, S, HEADS, WIDTH // HEADS).transpose(0, 2, 1, 3)
             for part in ("query", "key", "value")
         )
-        scores = q @ k.mT / (WIDTH // HEADS) ** 0.5 + padding
+        scores = q @ k.mT / math.sqrt(WIDTH // HEADS) + padding
         return (scores.Softmax() @ v).transpose(0, 2, 1, 3).reshape(B, S, WIDTH)
 
-    padding = op.Where(mask == 0, -1e30, 0.0)[:, None, None, :]
+    padding = np.where(mask == 0, -1e30, 0.0)[:, None, None, :]
     with g.scope("embeddings"):
         x = table("word")[ids] + table("token_type")[segments] + table("position")[:S]
         x = norm(x, "embeddings")

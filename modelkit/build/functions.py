@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any, TypeVar, overload
 
+import numpy as np
 from onnx import AttributeProto, FunctionProto
 
 from modelkit.build.calls import apply, as_slot
@@ -74,11 +75,13 @@ class _Definition:
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         bound, operands = self._bind(args, kwargs)
         peers = leaves(operands)
+
+        def argument(x: Any) -> Any:
+            # A copy, since assigning by index in the body never reaches the caller's value.
+            return x if _is_count(x) else as_eager(np.array(as_data(x, dtype_beside(x, peers))))
+
         for key, operand in operands.items():
-            bound.arguments[key] = map_leaves(
-                lambda x: x if _is_count(x) else as_eager(as_data(x, dtype_beside(x, peers))),
-                operand,
-            )
+            bound.arguments[key] = map_leaves(argument, operand)
         return self._body(*bound.args, **bound.kwargs)
 
     def add_call(self, draft: Draft, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -73,6 +73,19 @@ def test_control_flow_and_weights_inside_a_function():
     np.testing.assert_allclose(model.run({"x": data})["output"], expected, atol=1e-5)
 
 
+def test_assigning_in_a_function_does_not_reach_the_caller():
+    @mk.function
+    def Cleared(x):
+        x[0] = 0
+        return x
+
+    def program(x):
+        return Cleared(x) + x
+
+    data = floats(1, 2)
+    assert program(data).tolist() == run_both(mk.trace(program, data), x=data).tolist() == [1, 4]
+
+
 def test_mistakes_with_functions():
     x = mk.Graph("g").input("x", mk.float32[2])
 

@@ -1,11 +1,14 @@
 """The builder reaches every operator: onnx's node cases, opened and rebuilt."""
 
+import re
+
 import onnx
 
 import modelkit as mk
 from modelkit.infer.shapes import merge
 from modelkit.protos.types import UNKNOWN, from_proto
-from tests.support.published_cases import each_case
+from tests.support.engine import case_data
+from tests.support.node_cases import node_cases
 
 NAMESPACES = {
     "ai.onnx.ml": "ml",
@@ -31,11 +34,13 @@ def rebuild(model):
     return g, [values[value.name] for value in model.graph.output]
 
 
-def failures(check):
+def failures(check, excluded=()):
     found = {}
-    for name, model, feeds in each_case():
+    for name, case in node_cases().items():
+        if any(re.match(pattern, f"{name}_cpu") for pattern in excluded):
+            continue
         try:
-            check(model, feeds)
+            check(*case_data(case)[:2])
         except Exception as error:
             found[name] = repr(error)[:300]
     return found

@@ -10,7 +10,7 @@ from tests.build.test_control import PROGRAMS
 from tests.build.test_editing import FEEDS, NET
 from tests.build.test_functions import Twice
 from tests.build.test_node_cases import failures
-from tests.support.engine import assert_same, floats, sample
+from tests.support.engine import OUTDATED_CASES, assert_same, floats, sample
 
 
 def rebuilt(source):
@@ -33,7 +33,7 @@ def test_every_node_case():
         else:
             assert_same_results(model, again, feeds)
 
-    assert failures(check) == {}
+    assert failures(check, OUTDATED_CASES) == {}
 
 
 def test_the_source_reads_as_a_person_would_write_it():

@@ -11,36 +11,18 @@ from modelkit.infer.check import find_problems
 from modelkit.infer.facts import MAX_KNOWN
 from modelkit.infer.graph import infer_facts
 from modelkit.infer.shapes import innermost, is_complete
-from modelkit.protos.containers import to_value
 from modelkit.protos.types import TensorType, from_proto
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, to_bundle
+from tests.support.engine import case_data
 from tests.support.inference import as_value, describes, holds
 from tests.support.node_cases import node_cases
 
 
-def model_of(case):
-    return case.model or onnx.load(Path(case.model_dir, "model.onnx"))
-
-
-def stored(case, role, values):
-    """The inputs or outputs of a case that an older onnx ships as files."""
-    protos = {"sequence_type": onnx.SequenceProto, "optional_type": onnx.OptionalProto}
-    for i, value in enumerate(values):
-        data = Path(case.model_dir, "test_data_set_0", f"{role}_{i}.pb").read_bytes()
-        yield to_value(
-            protos.get(value.type.WhichOneof("value"), onnx.TensorProto).FromString(data)
-        )
-
-
 def undeclared(case):
     """The case's model without output types, and its inputs and outputs."""
-    model = copy_of(model_of(case))
-    if case.data_sets:
-        inputs, outputs = case.data_sets[0]
-    else:
-        inputs = list(stored(case, "input", model.graph.input))
-        outputs = list(stored(case, "output", model.graph.output))
+    model, feeds, outputs = case_data(case)
+    model, inputs = copy_of(model), feeds.values()
     for value in model.graph.output:
         value.ClearField("type")
     model.graph.ClearField("value_info")
@@ -112,7 +94,9 @@ def test_inference_is_at_least_as_exact_as_that_of_onnx():
 
 
 def test_every_case_passes_the_check():
-    found = {name: find_problems(Bundle(model_of(case), {})) for name, case in node_cases().items()}
+    found = {
+        name: find_problems(Bundle(case_data(case)[0], {})) for name, case in node_cases().items()
+    }
     assert not {name: problems for name, problems in found.items() if problems}
 
 
