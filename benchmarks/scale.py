@@ -1,17 +1,17 @@
 """How time and memory grow from a chain of 10,000 nodes to one of 100,000.
 
-Each is measured in a new process. Memory is the growth of its peak resident size, so this needs
-Linux.
+Each is measured three times, in a new process. Memory is the growth of its peak resident size, so
+this needs Linux.
 """
 
 import gc
 import multiprocessing
 import re
-import statistics
 import time
 from pathlib import Path
 
 import numpy as np
+from onnx import helper
 
 import modelkit as mk
 
@@ -35,7 +35,15 @@ def edit(model):
     return g.build()
 
 
+def with_helper(model):
+    """The same nodes through onnx.helper alone, to show what caches and the collector add."""
+    count = len(model.bundle.proto.graph.node)
+    nodes = [helper.make_node("Add", [f"v{i}", f"c{i}"], [f"v{i + 1}"]) for i in range(count)]
+    return helper.make_graph(nodes, "chain", [], [])
+
+
 WORK = {
+    "onnx.helper, for comparison": with_helper,
     "build": lambda model: chain(len(model.bundle.proto.graph.node)),
     "check": mk.Model.check,
     "print": mk.Model.to_text,
@@ -71,13 +79,8 @@ def main():
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in WORK:
             tiny, *subjects = [model.to_text() for model in models] if name == "parse" else models
-            small, large = (
-                list(map(statistics.median, zip(*runs, strict=True)))
-                for runs in (
-                    [pool.apply(measure, (name, subject, tiny)) for _ in range(3)]
-                    for subject in subjects
-                )
-            )
+            runs = [[pool.apply(measure, (name, s, tiny)) for s in subjects] for _ in range(3)]
+            small, large = np.median(runs, axis=0)
             growth = (big / max(little, 1e-9) for big, little in zip(large, small, strict=True))
             cells = " | ".join(f"{x:.1f}" + " (missed)" * (x > TARGET) for x in growth)
             print(f"| {name} | {large[0]:.2f} s, {large[1] / 1024:.0f} MB | {cells} |", flush=True)

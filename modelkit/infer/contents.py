@@ -35,7 +35,7 @@ _Stored = TensorProto | SparseTensorProto
 def rich_nodes(body: Body) -> dict[int, NodeProto]:
     """The nodes, by position, whose attributes may hold tensors, types or graphs."""
     found = {}
-    for position, node in enumerate(body.node[:]):
+    for position, node in enumerate(body.node):
         for attribute in node.attribute[:]:
             if attribute.type not in _PLAIN_KINDS:
                 found[position] = node

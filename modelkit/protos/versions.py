@@ -89,7 +89,7 @@ def _body_needs(body: GraphProto | FunctionProto) -> Iterator[Need]:
         if value.metadata_props:
             yield 10, "metadata on a value"
         yield from _type_needs(value.type)
-    for node in body.node[:]:
+    for node in body.node:
         if node.metadata_props or node.overload:
             yield 10, "a function overload" if node.overload else "node metadata"
         if node.device_configurations:

@@ -1,6 +1,7 @@
 """Walking graphs, their subgraphs and functions, with ONNX's rules of scope.
 
-Hot loops here and elsewhere go over `field[:]`, which protobuf lists far faster than it iterates.
+Hot loops here and elsewhere go over a short field as `field[:]`, since protobuf is slow to end an
+iteration. They iterate over a long one, since it is also slow to keep many messages at hand.
 """
 
 from __future__ import annotations
@@ -52,13 +53,13 @@ def bodies(root: ModelProto | Body) -> Iterator[Body]:
     while pending:
         body = pending.pop()
         yield body
-        inner = [graph for node in body.node[:] if node.attribute for graph in subgraphs(node)]
+        inner = [graph for node in body.node if node.attribute for graph in subgraphs(node)]
         pending.extend(reversed(inner))
 
 
 def all_nodes(root: ModelProto | Body) -> Iterator[NodeProto]:
     for body in bodies(root):
-        yield from body.node[:]
+        yield from body.node
 
 
 def all_tensors(root: ModelProto | Body) -> Iterator[TensorProto]:
@@ -123,16 +124,20 @@ def used_names(node: NodeProto) -> list[str]:
     return names
 
 
-def sorted_nodes(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+def sorted_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
     """The nodes with each after those that it reads from, and otherwise in their given order."""
-    listed = list(nodes)
-    producer = {name: i for i, node in enumerate(listed) for name in node.output if name}
-    needs = [[producer[name] for name in used_names(node) if name in producer] for node in listed]
+    return map(nodes.__getitem__, node_order(nodes))
+
+
+def node_order(nodes: Sequence[NodeProto]) -> list[int]:
+    """The positions of `sorted_nodes`. A cycle is a `CheckError`."""
+    producer = {name: i for i, node in enumerate(nodes) for name in node.output[:] if name}
+    needs = [tuple([producer[n] for n in used_names(node) if n in producer]) for node in nodes]
     order = topological_order(needs)
-    if len(order) < len(listed):
-        cycle = " -> ".join(describe_node(listed[i]) for i in find_cycle(needs, order)[:8])
+    if len(order) < len(nodes):
+        cycle = " -> ".join(describe_node(nodes[i]) for i in find_cycle(needs, order)[:8])
         raise CheckError(f"the graph has a cycle: {cycle}")
-    return [listed[i] for i in order]
+    return order
 
 
 def topological_order(needs: Sequence[Sequence[int]]) -> list[int]:

@@ -51,8 +51,8 @@ def holdable_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """The tensors that may be held: dense initializers and the values of Constant nodes."""
     for body in bodies(model):
         if isinstance(body, GraphProto):
-            yield from body.initializer[:]
-        for node in body.node[:]:
+            yield from body.initializer
+        for node in body.node:
             if node.op_type == "Constant":
                 yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 

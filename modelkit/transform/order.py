@@ -7,20 +7,19 @@ from collections.abc import Iterable
 from onnx import ModelProto, NodeProto
 
 from modelkit.errors import BuildValueError, CheckError
-from modelkit.protos.walk import Body, bodies, copy_of, sorted_nodes
+from modelkit.protos.walk import Body, bodies, copy_of, node_order
 
 
 def sort_nodes(model: ModelProto) -> ModelProto:
     """Sort every graph and function, moving no more nodes than must move."""
     result = copy_of(model)
     for body in reversed(list(bodies(result))):  # Inner first, since sorting copies the nodes.
-        nodes = list(body.node)
         try:
-            ordered = sorted_nodes(nodes)
+            order = node_order(body.node)
         except CheckError as error:
             raise BuildValueError(f"cannot sort the nodes: {error}") from None
-        if any(a is not b for a, b in zip(nodes, ordered, strict=True)):
-            set_nodes(body, ordered)
+        if order != sorted(order):
+            set_nodes(body, (body.node[i] for i in order))
     return result
 
 
