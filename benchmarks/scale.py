@@ -80,7 +80,7 @@ def main():
         for name in WORK:
             tiny, *subjects = [model.to_text() for model in models] if name == "parse" else models
             runs = [[pool.apply(measure, (name, s, tiny)) for s in subjects] for _ in range(3)]
-            small, large = np.median(runs, axis=0)
+            small, large = np.median(runs, axis=0).tolist()
             growth = (big / max(little, 1e-9) for big, little in zip(large, small, strict=True))
             cells = " | ".join(f"{x:.1f}" + " (missed)" * (x > TARGET) for x in growth)
             print(f"| {name} | {large[0]:.2f} s, {large[1] / 1024:.0f} MB | {cells} |", flush=True)
