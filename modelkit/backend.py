@@ -15,6 +15,7 @@ from modelkit.errors import RunError
 from modelkit.model import ModelLike, as_model
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.types import UNKNOWN
+from modelkit.protos.walk import initializers
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -26,8 +27,7 @@ class PreparedModel(BackendRep):
         bundle = as_model(model).bundle
         self._session = engine.Session(bundle, **options)
         graph = bundle.proto.graph
-        defaults = {tensor.name for tensor in graph.initializer}
-        defaults.update(sparse.values.name for sparse in graph.sparse_initializer)
+        defaults = initializers(graph)
         self._inputs = [value.name for value in graph.input]
         self._required = [name for name in self._inputs if name not in defaults]
         self._outputs = namedtupledict("Outputs", [value.name for value in graph.output])

@@ -38,6 +38,7 @@ from modelkit.protos.walk import (
     captured_names,
     copy_of,
     find_cycle,
+    initializers,
     subgraphs,
     topological_order,
 )
@@ -102,20 +103,18 @@ class Resolver:
             raise RunError("\n".join(map(printable, lines)))
 
     def _block(self, body: Body, opsets: _Opsets) -> Block:
-        initializers = {}
+        stored = {}
         if isinstance(body, GraphProto):
             inputs = tuple(value.name for value in body.input)
             outputs = tuple(value.name for value in body.output)
-            tensors: list[tuple[str, Any]] = [(t.name, t) for t in body.initializer]
-            tensors += ((t.values.name, t) for t in body.sparse_initializer)
-            for name, tensor in tensors:
-                initializers[name] = _Initializer(tensor, self.weights)
+            for name, tensor in initializers(body).items():
+                stored[name] = _Initializer(tensor, self.weights)
         else:
             inputs, outputs = tuple(body.input), tuple(body.output)
             opsets = {**opsets, **opsets_of(body.opset_import)}
         readers: dict[str, NodeProto | None] = {}
         steps = [self._step(node, opsets, readers) for node in body.node]
-        given = {"", *inputs, *initializers}
+        given = {"", *inputs, *stored}
         producers = _producers(steps, given)
         captured: dict[str, NodeProto | None] = {}
         for step in steps:
@@ -126,9 +125,7 @@ class Resolver:
             if name not in producers and name not in given:
                 captured.setdefault(name, None)
         steps = _in_order(steps, producers)
-        return Block(
-            inputs, outputs, steps, initializers, captured, opsets, self._functions.values()
-        )
+        return Block(inputs, outputs, steps, stored, captured, opsets, self._functions.values())
 
     def _step(self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]) -> Step:
         try:

@@ -81,7 +81,7 @@ class Diagram:
         }
         self._ids = (f"n{number}" for number in count())
         self._labels: dict[tuple[str, str], dict[str, str]] = {}
-        self._has_defaults = model.inputs
+        self._model_inputs = model.inputs
         self.parts = self._graph(proto.graph, ChainMap())[0]
 
     @property
@@ -105,7 +105,7 @@ class Diagram:
             sources[name] = _Source(None, f"{tensor_type(sparse)} {name}")
         parts: list[Shape | Box] = []
         for value in graph.input:
-            if value.name not in sources.maps[0] or value.name in self._has_defaults:
+            if value.name not in sources.maps[0] or value.name in self._model_inputs:
                 parts.append(self._port(value.name, value.doc_string))
                 sources[value.name] = _Source(parts[-1].id, types.get(value.name, ""))
         nodes = []
@@ -119,7 +119,7 @@ class Diagram:
         for id, unit in units:
             made = (name for node in unit.nodes for name in node.output)
             sources.update({name: _Source(id, types.get(name, "")) for name in made if name})
-        boxes = {(): parts} | dict[tuple[str, ...], list[Shape | Box]]()
+        boxes: dict[tuple[str, ...], list[Shape | Box]] = {(): parts}
         for id, unit in units:
             for end in range(1, len(unit.scope) + 1):
                 if unit.scope[:end] not in boxes:

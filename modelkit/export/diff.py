@@ -15,7 +15,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, TypeProto
 
 from modelkit.errors import BuildValueError, printable
 from modelkit.model import ModelLike, as_model
-from modelkit.protos.attributes import FIELDS, KIND_NAMES
+from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.tensors import decode_text, tensor_type
@@ -25,6 +25,12 @@ from modelkit.protos.weights import Weights, held_key, read
 
 _CHUNK = 2**20
 _SHOWN = 120
+_SHOWN_KINDS = {
+    AttributeProto.UNDEFINED,
+    AttributeProto.FLOAT,
+    AttributeProto.INT,
+    AttributeProto.STRING,
+}
 
 _STORAGE = {"raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data"}
 _STORAGE |= {"string_data", "external_data", "data_location"}
@@ -298,18 +304,10 @@ def _summary(item: Any) -> str:
     if isinstance(item, TensorProto):
         return f" ({tensor_type(item)})"
     if isinstance(item, AttributeProto):
-        field = FIELDS.get(item.type, "")
-        if item.ref_attr_name or field.removesuffix("s") not in (
-            "f",
-            "i",
-            "",
-            "float",
-            "int",
-            "string",
-        ):
+        if item.ref_attr_name or ITEM_KINDS.get(item.type, item.type) not in _SHOWN_KINDS:
             return ""
-        value = getattr(item, field, "")
-        return f" ({_show(list(value) if len(field) > 1 else value)})"
+        value = getattr(item, FIELDS.get(item.type, ""), "")
+        return f" ({_show(list(value) if item.type in ITEM_KINDS else value)})"
     if hasattr(item, "type"):
         return f" ({from_proto(item.type)})"
     return "".join(

@@ -14,7 +14,7 @@ from onnx import GraphProto
 from modelkit.engine.watch import NodeEvent, Watch
 from modelkit.errors import RunError
 from modelkit.model import Model, Session
-from modelkit.protos.walk import Body, bodies
+from modelkit.protos.walk import Body, bodies, initializers
 from modelkit.verification.compare import Comparer
 from modelkit.verification.isolate import node_alone, values_made, values_read
 from modelkit.verification.peers import OtherModel, Results
@@ -120,8 +120,7 @@ def _explained(found: Mismatch, ours: NodeEvent, theirs: NodeEvent, stored: set[
 
 def _stored_names(model: Model) -> set[str]:
     graphs = [body for body in bodies(model.bundle.proto) if isinstance(body, GraphProto)]
-    dense = {tensor.name for graph in graphs for tensor in graph.initializer}
-    return dense | {sparse.values.name for graph in graphs for sparse in graph.sparse_initializer}
+    return {name for graph in graphs for name in initializers(graph)}
 
 
 def _made_in(body: Body) -> list[str]:
