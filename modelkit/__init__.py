@@ -25,17 +25,17 @@ from modelkit.protos.versions import min_ir_version
 
 # These rooms load on first use, so that a program which only runs a model starts quickly.
 _LAZY = {
-    "cond": "modelkit.build.control",
-    "loop": "modelkit.build.control",
-    "scan": "modelkit.build.control",
-    "while_loop": "modelkit.build.control",
-    "function": "modelkit.build.functions",
-    "Graph": "modelkit.build.graph",
-    "infer_node": "modelkit.build.inference",
-    "inline": "modelkit.build.inline",
-    "op": "modelkit.build.operators",
-    "trace": "modelkit.build.tracing",
-    "Value": "modelkit.build.value",
+    "cond": "modelkit.builder.control",
+    "loop": "modelkit.builder.control",
+    "scan": "modelkit.builder.control",
+    "while_loop": "modelkit.builder.control",
+    "function": "modelkit.builder.functions",
+    "Graph": "modelkit.builder.graph",
+    "infer_node": "modelkit.builder.inference",
+    "inline": "modelkit.builder.inline",
+    "op": "modelkit.builder.operators",
+    "trace": "modelkit.builder.tracing",
+    "Value": "modelkit.builder.value",
     "diff": "modelkit.export.diff",
     "draw": "modelkit.export.draw",
     "to_python": "modelkit.export.python",
@@ -44,14 +44,14 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
-    from modelkit.build.control import cond, loop, scan, while_loop
-    from modelkit.build.functions import function
-    from modelkit.build.graph import Graph
-    from modelkit.build.inference import infer_node
-    from modelkit.build.inline import inline
-    from modelkit.build.operators import op
-    from modelkit.build.tracing import trace
-    from modelkit.build.value import Value
+    from modelkit.builder.control import cond, loop, scan, while_loop
+    from modelkit.builder.functions import function
+    from modelkit.builder.graph import Graph
+    from modelkit.builder.inference import infer_node
+    from modelkit.builder.inline import inline
+    from modelkit.builder.operators import op
+    from modelkit.builder.tracing import trace
+    from modelkit.builder.value import Value
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python

@@ -1,4 +1,4 @@
-"""Write modelkit/build/surface.pyi from the installed onnx: `python tools/operator_stub.py`."""
+"""Write modelkit/builder/surface.pyi from the installed onnx: `python tools/operator_stub.py`."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from onnx import AttributeProto as A
 
-from modelkit.build import surface
+from modelkit.builder import surface
 from modelkit.protos.schemas import Operator, operator_history, versions_of
 
 PATH = Path(surface.__file__).with_suffix(".pyi")
@@ -18,7 +18,7 @@ HEADER = f"""\
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, overload
 
-from modelkit.build.value import Value
+from modelkit.builder.value import Value
 
 _In: TypeAlias = Any
 _Ints: TypeAlias = Sequence[Any] | int | Value

@@ -20,7 +20,7 @@ from onnx import (
     TensorProto,
 )
 
-from modelkit.build.domains import NAMESPACES
+from modelkit.builder.domains import NAMESPACES
 from modelkit.errors import BuildError, StorageError, printable
 from modelkit.export.literals import TensorWriter, element_source, plain_source, quoted, type_source
 from modelkit.model import Model, ModelLike, as_model

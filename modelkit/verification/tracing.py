@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.build.eager import as_eager
-from modelkit.build.graph import Graph
-from modelkit.build.structure import leaves, outline, refill
-from modelkit.build.tracing import trace
-from modelkit.build.value import Value
+from modelkit.builder.eager import as_eager
+from modelkit.builder.graph import Graph
+from modelkit.builder.structure import leaves, outline, refill
+from modelkit.builder.tracing import trace
+from modelkit.builder.value import Value
 from modelkit.errors import (
     BuildError,
     BuildTypeError,

@@ -1,0 +1,210 @@
+"""Sort the arguments of `op.X(...)` into inputs, attributes and a number of outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto
+
+from modelkit.builder.records import Handle
+from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.infer.signature import plural
+from modelkit.protos.calls import check_required, explain_unknown
+from modelkit.protos.schemas import Operator, versions_of
+
+# Arguments whose name changed when they moved between attribute and input.
+_RENAMED = {"k": "K", "value": "constant_value", "paddings": "pads"}
+_ALIASES = _RENAMED | {new: old for old, new in _RENAMED.items()}
+
+# Lists of integers for which a lone integer is accepted.
+_VECTORS = frozenset({"K", "axes", "starts", "ends", "steps"})
+
+_NONE = type(None)
+_SIMPLE = frozenset({int, float, str})
+
+
+def bind(
+    operator: Operator, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any], int]:
+    """The inputs in order (None where omitted), the attributes, and the number of outputs."""
+    inputs = list(args)
+    attributes: dict[str, Any] = {}
+    formal, rules = operator.inputs, _rules(operator)
+    if len(args) in rules.plain_counts and _NONE not in map(type, args):
+        if not keywords:
+            return inputs, attributes, rules.outputs
+        if rules.plain_keywords >= keywords.keys() and _SIMPLE.issuperset(
+            map(type, keywords.values())
+        ):
+            return inputs, dict(keywords), rules.outputs
+    given = {key: value for key, value in keywords.items() if value is not None}
+    outputs = given.pop("outputs", None)
+    if not rules.is_variadic and len(inputs) > len(formal):
+        _name_surplus(operator, inputs, given)
+    for key, value in given.items():
+        known = key in operator.attributes or key in rules.positions
+        name = key if known else _ALIASES.get(key, key)
+        if name in operator.attributes:
+            attributes[name] = _as_attribute(operator, name, value)
+        elif name in rules.positions:
+            position = rules.positions[name]
+            inputs += [None] * (position + 1 - len(inputs))
+            if inputs[position] is not None:
+                raise BuildTypeError(f"{operator.name} got its input {name} twice")
+            inputs[position] = value
+        elif key == "num_outputs" and operator.name == "Split":
+            outputs = outputs or value
+        else:
+            raise BuildTypeError(explain_unknown(operator, key))
+    _finish_inputs(operator, inputs)
+    check_required(operator, attributes)
+    return inputs, attributes, _count_outputs(operator, inputs, attributes, outputs)
+
+
+class _Rules:
+    """What `bind` needs of an operator, worked out once."""
+
+    def __init__(self, operator: Operator) -> None:
+        formal = operator.inputs
+        self.positions = {parameter.name: i for i, parameter in enumerate(formal)}
+        self.is_variadic = bool(formal) and formal[-1].variadic
+        self.outputs = max(1, operator.min_outputs)
+        needs_care = (
+            self.is_variadic
+            or operator.outputs[-1].variadic
+            or not _VECTORS.isdisjoint(self.positions)
+            or any(spec.required for spec in operator.attributes.values())
+        )
+        self.plain_counts = range(max(1, operator.min_inputs), 0 if needs_care else len(formal) + 1)
+        """Calls with this many positional arguments need no sorting."""
+        self.plain_keywords = operator.attributes.keys() - _VECTORS - {"k", "training_mode"}
+        """Nor do these keywords, when they are numbers or strings."""
+
+
+_rules = cache(_Rules)
+
+
+def _name_surplus(operator: Operator, inputs: list[Any], given: dict[str, Any]) -> None:
+    """Positions beyond this version's inputs mean what they do in the newest version."""
+    count = len(operator.inputs)
+    later = versions_of(operator.domain, operator.name)[-1].inputs
+    if len(inputs) > len(later):
+        names = ", ".join(parameter.name for parameter in operator.inputs)
+        hint = "; attributes go by keyword" if operator.attributes else ""
+        takes = "at most " * (operator.min_inputs < count) + plural(count, "input")
+        listed = f" ({names})" * bool(names)
+        raise BuildTypeError(f"{operator.name} takes {takes}{listed}, not {len(inputs)}{hint}")
+    for parameter, value in zip(later[count:], inputs[count:], strict=False):
+        if value is not None and given.setdefault(parameter.name, value) is not value:
+            raise BuildTypeError(f"{operator.name} got its input {parameter.name} twice")
+    del inputs[count:]
+
+
+def _as_attribute(operator: Operator, name: str, value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(item, Handle) for item in items):
+        later = versions_of(operator.domain, operator.name)
+        moved = [
+            other.since
+            for other in later
+            if other.since > operator.since
+            and {name, _ALIASES.get(name)} & {*_rules(other).positions}
+        ]
+        hint = f"; it is an input from opset {moved[0]}" if moved else ""
+        raise BuildTypeError(
+            f"{operator.name}: {name} is an attribute, so it must be known now, "
+            f"not computed by the graph{hint}"
+        )
+    if name in _VECTORS and isinstance(value, int | np.integer):
+        return [value]
+    if name == "k" and np.ndim(value) == 1 and len(value) == 1:
+        return value[0]
+    return value
+
+
+def _finish_inputs(operator: Operator, inputs: list[Any]) -> None:
+    formal = operator.inputs
+    if formal and formal[-1].variadic and len(inputs) == len(formal) and _is_spread(inputs[-1]):
+        inputs[-1:] = inputs[-1]
+    # Loop's two optional inputs must be present, if only as gaps.
+    while len(inputs) > operator.min_inputs and inputs[-1] is None:
+        inputs.pop()
+    inputs += [None] * (operator.min_inputs - len(inputs))
+    for position, value in enumerate(inputs):
+        parameter = operator.input_at(position)
+        if value is None and not parameter.optional:
+            if parameter.variadic:
+                raise BuildTypeError(
+                    f"{operator.name} is missing an operand: its input '{parameter.name}' "
+                    "takes one or more, and none may be None"
+                )
+            raise BuildTypeError(
+                f"{operator.name} is missing the required input {parameter.name}; "
+                f"its inputs are {', '.join(other.name for other in formal)}"
+            )
+        if parameter.name in _VECTORS and _is_lone_integer(value):
+            inputs[position] = [value]
+
+
+def _is_spread(value: Any) -> bool:
+    """Whether a list given for a variadic input lists its operands, not one operand's numbers."""
+    return isinstance(value, list | tuple) and any(
+        isinstance(item, np.ndarray) or (isinstance(item, Handle) and not item._is_weak)
+        for item in value
+    )
+
+
+def _is_lone_integer(value: Any) -> bool:
+    if isinstance(value, Handle):
+        return getattr(value._fact.type, "shape", None) == ()
+    return isinstance(value, int | np.integer)
+
+
+def _count_outputs(
+    operator: Operator, inputs: list[Any], attributes: dict[str, Any], asked: Any
+) -> int:
+    if asked is not None and (isinstance(asked, bool) or not isinstance(asked, int | np.integer)):
+        raise BuildTypeError(f"outputs is the number of outputs to return, not {asked!r}")
+    least = _rules(operator).outputs
+    implied = _implied_outputs(operator, inputs, attributes)
+    if asked is None and implied is None and operator.name == "Split":
+        raise BuildTypeError(
+            "Split needs to know into how many parts: pass outputs=n or split=[...]"
+        )
+    count = int((implied or least) if asked is None else asked)
+    if not least <= count <= operator.max_outputs:
+        most = "" if operator.outputs[-1].variadic else f" and at most {operator.max_outputs}"
+        has = (
+            plural(least, "output")
+            if least == operator.max_outputs
+            else f"at least {least}{most} outputs"
+        )
+        raise BuildValueError(f"{operator.name} has {has}, not {count}")
+    if operator.name == "Split":
+        if implied not in (None, count):
+            raise BuildValueError(f"Split makes {implied} parts here, not outputs={count}")
+        if "num_outputs" in operator.attributes and len(inputs) == 1:
+            attributes["num_outputs"] = count
+    return count
+
+
+def _implied_outputs(
+    operator: Operator, inputs: list[Any], attributes: dict[str, Any]
+) -> int | None:
+    if operator.name == "Split":
+        split = inputs[1] if len(inputs) > 1 else attributes.get("split")
+        if isinstance(split, Handle):
+            sizes = getattr(split._fact.type, "shape", None) or [None]
+            return sizes[0] if isinstance(sizes[0], int) else None
+        return attributes.get("num_outputs") if split is None else int(np.size(split))
+    if operator.name == "BatchNormalization" and attributes.get("training_mode"):
+        return 3
+    if operator.name in ("Adagrad", "Adam", "Momentum"):
+        groups = 4 if operator.name == "Adam" else 3
+        return (len(inputs) - 2) // groups * (groups - 1)
+    body = attributes.get("body", attributes.get("then_branch"))
+    body = body.g if isinstance(body, AttributeProto) else body
+    return len(body.output) - (operator.name == "Loop") if isinstance(body, GraphProto) else None

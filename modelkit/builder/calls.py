@@ -1,0 +1,227 @@
+"""Add a call of an operator to a graph, with its outputs inferred or its mistake explained."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, SparseTensorProto, TensorProto
+
+from modelkit.builder.arguments import bind
+from modelkit.builder.draft import Draft
+from modelkit.builder.literals import (
+    DType,
+    choose_dtypes,
+    default_dtype,
+    dtype_of,
+    is_literal,
+    literal_array,
+    require_kind,
+)
+from modelkit.builder.records import Handle, Node, Slot
+from modelkit.builder.references import is_reference
+from modelkit.builder.specs import read_type
+from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
+from modelkit.infer.facts import Conflict, Fact, fact_of
+from modelkit.infer.node import infer_call
+from modelkit.protos.arrays import as_array
+from modelkit.protos.calls import schema_attribute
+from modelkit.protos.elements import element_code
+from modelkit.protos.schemas import Operator
+from modelkit.protos.tensors import tensor_type, to_array
+from modelkit.protos.types import TensorType
+
+_CONSTANT_FIELDS = {
+    AttributeProto.FLOAT: "value_float",
+    AttributeProto.INT: "value_int",
+    AttributeProto.FLOATS: "value_floats",
+    AttributeProto.INTS: "value_ints",
+}
+
+
+def add_call(
+    draft: Draft,
+    operator: Operator,
+    inputs: Sequence[Any],
+    attributes: Mapping[str, Any],
+    outputs: int,
+    *,
+    once: bool = False,
+) -> list[Slot]:
+    """Add a node. With `once`, it goes to the outermost body that can hold it, and is reused."""
+    slots = input_slots(draft, operator, inputs)
+    encoded = written = encode_attributes(operator, attributes) if attributes else ()
+    if draft.parent and attributes:
+        written = _with_references(draft, operator, attributes, encoded)
+    block = draft.block
+    if once:
+        key = (operator, written, *slots)
+        if key in draft.shared:
+            return [draft.shared[key]]
+        blocks = (slot.block for slot in slots if slot)
+        block = max(blocks, key=lambda block: block.depth, default=draft.root)
+    try:
+        facts = infer_call(
+            operator, tuple([slot.fact if slot else None for slot in slots]), encoded, outputs
+        )
+    except Conflict as conflict:
+        raise BuildError(f"{conflict}{list_operands(operator, inputs, slots)}") from None
+    made = draft.add_node(Node(block, operator.domain, operator.name, slots, written), facts)
+    if once:
+        draft.journal.put(draft.shared, key, made[0])
+    return made
+
+
+def apply(draft: Draft, name: str, /, *args: Any, once: bool = False, **keywords: Any) -> Slot:
+    """Call an operator of the default domain that has one output. Operands may be slots."""
+    operator = draft.domains.operator("", name)
+    return add_call(draft, operator, *bind(operator, args, keywords), once=once)[0]
+
+
+def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list[Slot | None]:
+    slots: list[Slot | None] = []
+    dtypes = None
+    for position, operand in enumerate(inputs):
+        if operand is None or type(operand) is Slot:
+            slots.append(operand)
+        elif isinstance(operand, Handle) and not operand._is_weak:
+            slots.append(draft.slot_of(operand))
+        else:
+            if dtypes is None and type(operand) is not np.ndarray and is_literal(operand):
+                dtypes = choose_dtypes(operator, inputs)
+            try:
+                slots.append(as_slot(draft, operand, dtypes[position] if dtypes else None))
+            except ModelkitError as error:
+                name = operator.input_at(position).name
+                operands = list_operands(operator, inputs, [])
+                raise type(error)(f"{operator.name}, input {name}: {error}{operands}") from None
+    return slots
+
+
+def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
+    """The slot for anything that a user can pass as a value. A literal takes `dtype`."""
+    if type(operand) is Slot:
+        return operand
+    if type(operand) is np.ndarray:
+        return draft.constant(as_array(operand))
+    if isinstance(operand, TensorProto):
+        return draft.constant(to_array(operand))
+    if isinstance(operand, SparseTensorProto):
+        slot = draft.stored(operand, Fact(tensor_type(operand)))
+        draft.names.generate(slot, "const")
+        return slot
+    if not is_literal(operand):
+        if isinstance(operand, Handle):
+            return draft.slot_of(operand)
+        if isinstance(operand, list | tuple) and _holds_values(operand):
+            return _pack(draft, operand, dtype_of(operand))
+        return draft.constant(as_array(operand))
+    dtype = default_dtype(operand) if dtype is None else dtype
+    require_kind(operand, dtype)
+    if isinstance(operand, Handle):
+        return _cast(draft, draft.slot_of(operand), dtype)
+    if isinstance(operand, list | tuple) and _holds_values(operand):
+        return _pack(draft, operand, dtype)
+    array = literal_array(operand, dtype)
+    # An attribute holds float32, which would lose digits of a float64 operand.
+    if is_reference(operand, draft) and draft.opset >= 12 and dtype != np.float64:
+        field = _CONSTANT_FIELDS.get(operand.attribute.type)
+        if field:
+            return _cast(draft, apply(draft, "Constant", once=True, **{field: operand}), dtype)
+    return draft.constant(array)
+
+
+def encode_attributes(operator: Operator, attributes: Mapping[str, Any]) -> tuple[bytes, ...]:
+    return tuple([_encode(operator, name, value) for name, value in attributes.items()])
+
+
+def list_operands(operator: Operator, inputs: Sequence[Any], slots: Sequence[Slot | None]) -> str:
+    """The lines of an error that show each input's name and type."""
+    rows = []
+    for position, operand in enumerate(inputs):
+        slot = slots[position] if slots else operand if type(operand) is Slot else None
+        if slot is None and isinstance(operand, Handle) and not operand._is_weak:
+            slot = operand._slot
+        if slot is not None and not (slot.tensor is not None and slot.is_generated):
+            shown, described = printable(slot.name), str(slot.fact.type)
+        elif isinstance(operand, np.ndarray):
+            shown, described = "(array)", _describe_array(operand)
+        elif operand is not None:
+            shown, described = repr(operand)[:40], str(slot.fact.type) if slot else ""
+        else:
+            continue
+        rows.append((operator.input_at(position).name, shown, described))
+    if not rows:
+        return ""
+    left, middle = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return "".join(f"\n  {a:{left}} = {b:{middle}}   {c}".rstrip() for a, b, c in rows)
+
+
+def _describe_array(array: Any) -> str:
+    try:
+        return str(fact_of(array).type)
+    except BuildTypeError:
+        return str(array.dtype)
+
+
+def _holds_values(items: Sequence[Any]) -> bool:
+    return any(isinstance(item, Handle) for item in items)
+
+
+def _cast(draft: Draft, slot: Slot, dtype: DType) -> Slot:
+    code = element_code(dtype)
+    if isinstance(slot.fact.type, TensorType) and slot.fact.type.element == code:
+        return slot
+    return apply(draft, "Cast", slot, to=np.dtype(dtype), once=True)
+
+
+def _pack(draft: Draft, items: Sequence[Any], dtype: DType | None) -> Slot:
+    """A vector from numbers and values that are scalars or vectors: `[B, S, 2, 4]`."""
+    groups: list[Any] = []
+    for item in items:
+        if isinstance(item, Handle):
+            slot = as_slot(draft, item, dtype)
+            shape = getattr(slot.fact.type, "shape", None)
+            if shape and (len(shape) > 1 or all(getattr(x, "ndim", 0) for x in items)):
+                raise BuildTypeError(
+                    f"a list of tensors such as {slot.fact.type} is not one value; "
+                    "use np.stack, np.concatenate or op.SequenceConstruct"
+                )
+            groups.append(
+                apply(draft, "Unsqueeze", slot, axes=[0], once=True) if shape == () else slot
+            )
+        elif groups and isinstance(groups[-1], list):
+            groups[-1].append(item)
+        else:
+            groups.append([item])
+    parts = [as_slot(draft, group, dtype) for group in groups]
+    return parts[0] if len(parts) == 1 else apply(draft, "Concat", *parts, axis=0, once=True)
+
+
+def _encode(operator: Operator, name: str, value: Any) -> bytes:
+    if type(value) in (int, float, str):
+        return _encode_simple(operator, name, value, repr(value))
+    if type(value) in (list, tuple) and len(value) <= 16 and set(map(type, value)) == {int}:
+        return _encode_simple(operator, name, tuple(value), "")
+    return schema_attribute(operator, name, value).SerializeToString()
+
+
+@lru_cache(maxsize=4096)
+def _encode_simple(operator: Operator, name: str, value: Any, spelling: str) -> bytes:
+    """`spelling` keeps apart what Python holds equal: 0, 0.0 and -0.0."""
+    if isinstance(value, str) and operator.attributes[name].kind == AttributeProto.TYPE_PROTO:
+        value = read_type(value)
+    return schema_attribute(operator, name, value).SerializeToString()
+
+
+def _with_references(
+    draft: Draft, operator: Operator, attributes: Mapping[str, Any], encoded: tuple[bytes, ...]
+) -> tuple[bytes, ...]:
+    return tuple(
+        value.written_as(name)
+        if is_reference(value, draft, operator.attributes[name].kind)
+        else data
+        for (name, value), data in zip(attributes.items(), encoded, strict=True)
+    )

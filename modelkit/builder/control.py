@@ -1,0 +1,270 @@
+"""`cond`, `while_loop`, `loop` and `scan`. Given arrays alone, they simply run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.bodies import (
+    StateChanges,
+    add_if,
+    add_loop,
+    add_scan,
+    require_function,
+    scanned_types,
+)
+from modelkit.builder.calls import as_slot
+from modelkit.builder.draft import Draft
+from modelkit.builder.eager import as_data, as_eager
+from modelkit.builder.journal import Journal
+from modelkit.builder.records import Handle, Slot
+from modelkit.builder.structure import in_order_of, leaves, map_leaves, outline, refill
+from modelkit.builder.value import Value
+from modelkit.errors import BuildError, BuildTypeError, ModelkitError
+from modelkit.protos.types import TensorType, type_of
+
+Step = Callable[[Any, Any], Any]
+Test = Callable[[Any], Any]
+
+_STATE = "the state starts as, and the body returns,"
+
+
+def cond(flag: Any, then_branch: Callable[[], Any], else_branch: Callable[[], Any]) -> Any:
+    """The result of `then_branch()` if `flag` holds, else that of `else_branch()`: an If node.
+
+    The branches may capture any value. They must agree on element types, though not on shapes.
+    """
+    require_function("then_branch", then_branch)
+    require_function("else_branch", else_branch)
+    if not isinstance(flag, Handle):
+        return as_eager(then_branch() if _holds(flag) else else_branch())
+    results: list[Any] = []
+
+    def first() -> Any:
+        results.append(then_branch())
+        return results[0]
+
+    def second() -> Any:
+        return _matched("the branches return", results[0], else_branch())
+
+    draft = flag._draft
+    slots = draft.journal.attempt(add_if, draft, flag, first, second)
+    return refill(results[0], map(Value, slots))
+
+
+def while_loop(condition: Test, body: Callable[[Any], Any], state: Any) -> Any:
+    """Apply `body` to `state` for as long as `condition(state)` holds: a Loop node."""
+    require_function("condition", condition, "state")
+    require_function("body", body, "state")
+    return _repeat(lambda _, now: (body(now), None), state, None, condition, True)[0]
+
+
+def loop(
+    body: Step, state: Any, *, trips: Any = None, until: Test | None = None
+) -> tuple[Any, Any]:
+    """Call `body(trip, state)` for the next state and an item, `trips` times: a Loop node.
+
+    Returns the last state and the items, stacked. An item may be None. `until(state)` is asked
+    after each trip, and ends the loop early. The state may grow from trip to trip.
+    """
+    if trips is None and until is None:
+        raise BuildTypeError("mk.loop would never end; give it trips=, until= or both")
+    require_function("body", body, "trip", "state")
+    if until is not None:
+        require_function("until", until, "state")
+    goes_on = None if until is None else lambda now: np.logical_not(until(now))
+    return _repeat(body, state, trips, goes_on, False)
+
+
+def scan(body: Step, state: Any, elements: Any) -> tuple[Any, Any]:
+    """Call `body(state, element)` for each element along the first axis: a Scan node.
+
+    The body returns the next state and an item. Returns the last state and the items, stacked.
+    State that grows, which Scan does not allow, makes it a Loop.
+    """
+    require_function("body", body, "state", "element")
+    elements = map_leaves(lambda x: x if isinstance(x, Handle) else as_data(x), elements)
+    scanned = leaves(elements)
+    if not scanned:
+        raise BuildTypeError("mk.scan needs at least one value to scan")
+    types = [x._fact.type if isinstance(x, Handle) else type_of(x) for x in scanned]
+    scanned_types(types, [0] * len(types))
+
+    def step(trip: Any, now: Any) -> Any:
+        return body(now, map_leaves(lambda x: _element(x, trip), elements))
+
+    draft = _draft_of([state, elements])
+    if draft is None:
+        try:
+            return Journal().attempt(_run, step, state, len(scanned[0]), None, False)
+        except _MetValue as met:
+            draft = met.draft
+    try:
+        return draft.journal.attempt(_build_scan, draft, body, state, elements)
+    except StateChanges:
+        length = np.shape(scanned[0])[0]
+        return draft.journal.attempt(_build_loop, draft, step, state, length, None, False)
+
+
+class _MetValue(Exception):
+    """A loop that began on arrays has reached a graph's value, so it must become a node."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+
+
+def _repeat(
+    body: Step, state: Any, trips: Any, goes_on: Test | None, tests_first: bool
+) -> tuple[Any, Any]:
+    draft = _draft_of([state, trips])
+    if draft is None:
+        try:
+            return Journal().attempt(_run, body, state, trips, goes_on, tests_first)
+        except _MetValue as met:
+            draft = met.draft
+    return draft.journal.attempt(_build_loop, draft, body, state, trips, goes_on, tests_first)
+
+
+def _build_loop(
+    draft: Draft, body: Step, state: Any, trips: Any, goes_on: Test | None, tests_first: bool
+) -> tuple[Any, Any]:
+    initial = [as_slot(draft, item) for item in leaves(state)]
+    shape_of_items = None
+
+    def flat_body(trip: Value, going: Value, *flat: Value) -> tuple[Any, ...]:
+        nonlocal shape_of_items
+        after, shape_of_items = _step(body(trip, refill(state, flat)))
+        after = _matched(_STATE, state, after)
+        after = _like(draft, after, flat)
+        return going if goes_on is None else goes_on(after), after, shape_of_items
+
+    flag: Any = None
+    if goes_on is not None:
+        start = refill(state, map(Value, initial))
+        flag = draft.trace(goes_on, [start], {}) if tests_first else True
+    slots = add_loop(draft, trips, flag, initial, flat_body)
+    return _results(slots, state, shape_of_items)
+
+
+def _build_scan(draft: Draft, body: Step, state: Any, elements: Any) -> tuple[Any, Any]:
+    initial, scanned = [as_slot(draft, item) for item in leaves(state)], leaves(elements)
+    if not all(isinstance(slot.fact.type, TensorType) for slot in initial):
+        raise StateChanges
+    shape_of_items = None
+
+    def flat_body(*flat: Value) -> tuple[Any, Any]:
+        nonlocal shape_of_items
+        now, element = refill(state, flat), refill(elements, flat[len(initial) :])
+        after, shape_of_items = _step(body(now, element))
+        return _matched(_STATE, state, after), shape_of_items
+
+    attributes = {"num_scan_inputs": len(scanned)}
+    slots = add_scan(draft, [*initial, *scanned], flat_body, attributes, must_prove=True)
+    return _results(slots, state, shape_of_items)
+
+
+def _run(
+    body: Step, state: Any, trips: Any, goes_on: Test | None, tests_first: bool
+) -> tuple[Any, Any]:
+    def stops(now: Any) -> bool:
+        return goes_on is not None and not _holds(_on_arrays(goes_on(now)))
+
+    def take_step(trip: int, now: Any) -> tuple[Any, Any]:
+        # Copies, since a body may assign by index, and a graph has no views.
+        now = map_leaves(lambda x: as_eager(np.array(as_data(x))), now)
+        after, item = _on_arrays(_step(body(as_eager(np.array(trip)), now)))
+        after = in_order_of(now, after)
+        if len(leaves(after)) == len(leaves(now)):  # Otherwise it holds a sequence that grows.
+            pairs = zip(leaves(after), leaves(now), strict=True)
+            after = refill(after, [_keep_type(*pair) for pair in pairs])
+        return after, map_leaves(lambda x: np.array(as_data(x)), item)
+
+    state = map_leaves(lambda x: as_eager(as_data(x)), state)
+    items: list[Any] = []
+    if not (tests_first and stops(state)):
+        for trip in count() if trips is None else range(as_data(trips, np.dtype(np.int64)).item()):
+            state, item = take_step(trip, state)
+            items.append(in_order_of(items[0], item) if items else item)
+            if stops(state):
+                break
+    if items or tests_first:
+        columns = [_stack(column) for column in zip(*map(leaves, items), strict=True)]
+        return state, refill(items[0] if items else None, map(as_eager, columns))
+    # With no trip to show the items' types, the body is tried once and its result dropped.
+    try:
+        return state, map_leaves(lambda x: as_eager(x[None][:0]), take_step(0, state)[1])
+    except (IndexError, ModelkitError):  # Such as `x[trip]`, when it is `x` that is empty.
+        return state, as_eager(np.zeros(0, np.float32))
+
+
+def _stack(items: Sequence[Any]) -> Any:
+    types = list(dict.fromkeys(map(type_of, items)))
+    if len(types) > 1:
+        raise BuildError(f"the items to stack must be alike, not {types[0]} and {types[1]}")
+    return np.stack(items)
+
+
+def _element(values: Any, trip: Any) -> Any:
+    if isinstance(trip, Value):
+        return trip.graph.op.Gather(values, trip)
+    return as_eager(values[trip, ...] if len(values) else np.zeros(values.shape[1:], values.dtype))
+
+
+def _keep_type(after: Any, before: Any) -> Any:
+    array = as_data(after, before.dtype)
+    if array.dtype != before.dtype:
+        raise BuildError(
+            f"the state changes its type in the body, from {type_of(before)} to {type_of(array)}; "
+            "convert it with astype, or start it with the type that it should keep"
+        )
+    return as_eager(array)
+
+
+def _like(draft: Draft, after: Any, before: Sequence[Value]) -> Any:
+    """The next state as values, with literals in the types of the state that they replace."""
+    dtypes = [x.dtype if isinstance(x.type, TensorType) else None for x in before]
+    pairs = zip(leaves(after), dtypes, strict=True)
+    return refill(after, [Value(as_slot(draft, item, dtype)) for item, dtype in pairs])
+
+
+def _step(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise BuildTypeError(
+            f"the body must return (next state, item to stack), not {outline(result)}; "
+            "the item may be None"
+        )
+    return result
+
+
+def _matched(what: str, first: Any, second: Any) -> Any:
+    """`second`, whose leaves then line up with those of `first`."""
+    second = in_order_of(first, second)
+    if outline(first) != outline(second):
+        raise BuildError(f"{what} different structures: {outline(first)} and {outline(second)}")
+    return second
+
+
+def _results(slots: list[Slot], state: Any, items: Any) -> tuple[Any, Any]:
+    values = map(Value, slots)
+    return refill(state, values), refill(items, values)
+
+
+def _draft_of(parts: Sequence[Any]) -> Draft | None:
+    return next((x._draft for x in leaves(tuple(parts)) if isinstance(x, Handle)), None)
+
+
+def _on_arrays(result: Any) -> Any:
+    draft = _draft_of([result])
+    if draft is not None:
+        raise _MetValue(draft)
+    return result
+
+
+def _holds(flag: Any) -> bool:
+    array = as_data(flag)
+    if array.dtype != bool or array.size != 1:
+        raise BuildTypeError(f"a condition must be one bool, not {type_of(array)}")
+    return bool(array.item())

@@ -1,0 +1,112 @@
+"""Calls on arrays alone, which the engine computes at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
+
+from modelkit.builder.calls import encode_attributes, list_operands
+from modelkit.builder.literals import choose_dtypes, default_dtype, is_literal, literal_array
+from modelkit.builder.surface import Chained
+from modelkit.engine.session import run_node
+from modelkit.errors import BuildError
+from modelkit.infer.facts import Conflict, Fact, fact_of
+from modelkit.infer.node import infer_call
+from modelkit.protos.arrays import as_array
+from modelkit.protos.containers import to_value
+from modelkit.protos.schemas import Operator, Parameter
+from modelkit.protos.types import UNKNOWN
+
+
+class EagerArray(Chained, np.ndarray[Any, np.dtype[Any]]):
+    """A NumPy array that also takes chained calls, so code written for values runs on data."""
+
+    def named(self, name: str) -> EagerArray:
+        return self
+
+    def __array_function__(
+        self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        return as_eager(super().__array_function__(func, types, args, kwargs))
+
+    def __repr__(self) -> str:
+        return repr(self.view(np.ndarray))
+
+
+class EagerSequence(Chained, list[Any]):
+    """Likewise, the list that an operator gives for a sequence."""
+
+
+def as_eager(value: Any) -> Any:
+    """`value` with its arrays, those in lists and tuples too, made to take chained calls."""
+    if isinstance(value, np.ndarray):
+        return value.view(EagerArray)
+    return type(value)(map(as_eager, value)) if type(value) in (list, tuple) else value
+
+
+def compute(
+    operator: Operator,
+    inputs: Sequence[Any],
+    attributes: Mapping[str, Any],
+    outputs: int,
+    opsets: Mapping[str, int],
+) -> list[Any]:
+    """The results of a standard operator. It refuses what a graph would, in the same words."""
+    dtypes = choose_dtypes(operator, inputs)
+    values = [
+        operand if _is_container(operator.input_at(i), operand) else as_data(operand, dtypes[i])
+        for i, operand in enumerate(inputs)
+    ]
+    encoded = encode_attributes(operator, attributes)
+    protos = [AttributeProto.FromString(data) for data in encoded]
+    if not any(proto.HasField("g") for proto in protos):
+        try:
+            infer_call(operator, tuple(map(_fact, values)), encoded, outputs)
+        except Conflict as conflict:
+            raise BuildError(f"{conflict}{list_operands(operator, values, [])}") from None
+    return run(operator.domain, operator.name, values, protos, outputs, opsets)
+
+
+def run(
+    domain: str,
+    op_type: str,
+    values: Sequence[Any],
+    attributes: Sequence[AttributeProto],
+    outputs: int,
+    opsets: Mapping[str, int],
+) -> list[Any]:
+    node = NodeProto(
+        op_type=op_type,
+        domain=domain,
+        input=["" if value is None else f"input_{i}" for i, value in enumerate(values)],
+        output=[f"output_{i}" for i in range(outputs)],
+        attribute=attributes,
+    )
+    results = map(as_eager, run_node(node, list(values), dict(opsets)))
+    return [EagerSequence(result) if isinstance(result, list) else result for result in results]
+
+
+def as_data(operand: Any, dtype: np.dtype[Any] | None = None) -> Any:
+    """The array for an operand. A literal takes `dtype`."""
+    if operand is None:
+        return None
+    if isinstance(operand, TensorProto | SparseTensorProto):
+        return to_value(operand)
+    if is_literal(operand):
+        return literal_array(operand, default_dtype(operand) if dtype is None else dtype)
+    return as_array(operand)
+
+
+def _is_container(parameter: Parameter, operand: Any) -> bool:
+    if isinstance(operand, list) and any(kind.startswith("seq") for kind in parameter.allowed):
+        return all(isinstance(item, np.ndarray | dict) for item in operand)
+    return isinstance(operand, dict)
+
+
+def _fact(value: Any) -> Fact | None:
+    if value is None:
+        return None
+    return fact_of(value) if isinstance(value, np.ndarray) else Fact(UNKNOWN)

@@ -1,0 +1,224 @@
+"""`@mk.function`: a Python function that becomes a local function of the model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, TypeVar, overload
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto
+
+from modelkit.builder.calls import apply, as_slot
+from modelkit.builder.draft import Draft
+from modelkit.builder.eager import as_data, as_eager
+from modelkit.builder.emit import Emitter
+from modelkit.builder.graph import Graph
+from modelkit.builder.literals import dtype_beside
+from modelkit.builder.operators import find_draft
+from modelkit.builder.records import Node, Slot
+from modelkit.builder.references import is_reference, refer
+from modelkit.builder.structure import leaves, map_leaves, refill
+from modelkit.builder.symbols import Symbol
+from modelkit.builder.value import Value
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
+from modelkit.protos.attributes import attribute
+from modelkit.protos.functions import function_key
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
+from modelkit.protos.walk import all_nodes
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_MAX_NESTING = 32  # Python may recurse on an attribute, and end. Deeper than this, it will not.
+
+
+@overload
+def function(body: _F, /) -> _F: ...
+@overload
+def function(*, domain: str = ..., name: str | None = ...) -> Callable[[_F], _F]: ...
+def function(body: Any = None, /, *, domain: str = "local", name: str | None = None) -> Any:
+    """Make each call of a Python function one node, and its body a `FunctionProto`.
+
+    Keyword-only parameters are attributes. Calls that trace to the same body share a definition;
+    one that needs another body, for another type or rank, gets its own, `Name_1`. Called on arrays
+    alone, the function simply runs.
+    """
+    if canonical_domain(domain) in NEWEST_OPSETS:
+        raise BuildValueError(f"a function needs a domain of its own, not the standard {domain!r}")
+    if body is None:
+        return functools.partial(function, domain=domain, name=name)
+    if not callable(body):
+        raise BuildTypeError(
+            f"mk.function decorates a function, not {body!r}; pass domain= by name"
+        )
+    definition = _Definition(body, domain, name or _name_of(body))
+
+    @functools.wraps(body)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        draft = find_draft(leaves((args, kwargs)))
+        if draft is None:
+            return definition.run(args, kwargs)
+        return draft.journal.attempt(definition.add_call, draft, args, kwargs)
+
+    return call
+
+
+class _Definition:
+    def __init__(self, body: Callable[..., Any], domain: str, name: str) -> None:
+        self._body, self._domain, self._name = body, domain, name
+        self._signature = inspect.signature(body)
+        parameters = self._signature.parameters
+        self._attributes = {k: p for k, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        bound, operands = self._bind(args, kwargs)
+        peers = leaves(operands)
+
+        def argument(x: Any) -> Any:
+            # A copy, since assigning by index in the body never reaches the caller's value.
+            return x if _is_count(x) else as_eager(np.array(as_data(x, dtype_beside(x, peers))))
+
+        for key, operand in operands.items():
+            bound.arguments[key] = map_leaves(argument, operand)
+        return self._body(*bound.args, **bound.kwargs)
+
+    def add_call(self, draft: Draft, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        bound, operands = self._bind(args, kwargs)
+        inner = self._open_body(draft)
+        peers = leaves(operands)
+        inputs: list[Slot | None] = []
+        for key, operand in operands.items():
+            slots = [as_slot(draft, leaf, dtype_beside(leaf, peers)) for leaf in leaves(operand)]
+            names = [f"{key}_{i}" for i in range(len(slots))] if len(slots) > 1 else [key]
+            formal = map(inner.add_input, names, (slot.fact for slot in slots))
+            pairs = zip(leaves(operand), formal, strict=True)
+            values = [Symbol(slot) if _is_count(leaf) else Value(slot) for leaf, slot in pairs]
+            bound.arguments[key] = refill(operand, values)
+            inputs += slots
+        given = {key: bound.arguments[key] for key in self._attributes}
+        protos = {
+            k: proto for k, v in given.items() if (proto := self._attribute(k, v)) is not None
+        }
+        for key, proto in protos.items():
+            bound.arguments[key] = refer(given[key], proto, inner)
+
+        result = inner.trace(self._body, bound.args, bound.kwargs)
+        definition = self._write(inner, leaves(result))
+        written = [
+            given[key].written_as(key)
+            if is_reference(given[key], draft, protos[key].type)
+            else protos[key].SerializeToString()
+            for key in self._declare_attributes(definition)
+            if key in kwargs
+        ]
+        draft.domains.require(self._domain, self._name, draft.domains.pinned.get(self._domain, 1))
+        node = Node(draft.block, self._domain, register(draft, definition), inputs, written)
+        slots = draft.add_node(node, [slot.fact for slot in inner.root.outputs])
+        return refill(result, map(Value, slots))
+
+    def _bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[inspect.BoundArguments, dict[str, Any]]:
+        """All the arguments, and those among them that are inputs."""
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise BuildTypeError(f"{self._name}{self._signature}: {error}") from None
+        bound.apply_defaults()
+        operands = {k: v for k, v in bound.arguments.items() if k not in self._attributes}
+        return bound, {k: v for k, v in operands.items() if not _is_object(v)}
+
+    def _open_body(self, draft: Draft) -> Draft:
+        outer: Draft | None = draft
+        for _ in range(_MAX_NESTING):
+            outer = outer and outer.parent
+        if outer is not None:
+            raise BuildError(f"function {self._name} is recursive, which ONNX forbids; use mk.loop")
+        inner = Draft(self._name, draft.opset, draft)
+        Graph.over(inner)
+        return inner
+
+    def _attribute(self, key: str, value: Any) -> AttributeProto | None:
+        """The attribute for a keyword's value, or None if the value only steers Python."""
+        if find_draft([value]):
+            raise BuildTypeError(
+                f"{self._name}: {key} is keyword-only, so it is an attribute and cannot be a "
+                "value of the graph; move it before the * to make it an input"
+            )
+        parameter = self._attributes[key]
+        is_float = parameter.annotation in (float, "float") or isinstance(parameter.default, float)
+        try:
+            return attribute(key, value, "FLOAT" if is_float else None)
+        except ModelkitError:
+            if is_float and value is not None:
+                raise
+            return None
+
+    def _write(self, inner: Draft, results: Sequence[Any]) -> FunctionProto:
+        if not results:
+            raise BuildError(f"function {self._name} must return a value")
+        outputs = inner.root.outputs
+        for result in results:
+            slot = as_slot(inner, result)
+            outputs.append(
+                slot if slot.node and slot not in outputs else apply(inner, "Identity", slot)
+            )
+        proto = FunctionProto(
+            name=self._name,
+            domain=self._domain,
+            doc_string=inspect.getdoc(self._body),
+            input=[slot.name for slot in inner.root.inputs],
+            output=[slot.name for slot in outputs],
+        )
+        emitter = Emitter(outputs)
+        emitter.write_constant_nodes(proto)
+        emitter.write_nodes(inner.root.nodes, proto)
+        # They would tie the body to this call's shapes, and need IR version 10.
+        proto.ClearField("value_info")
+        return proto
+
+    def _declare_attributes(self, proto: FunctionProto) -> list[str]:
+        """Declare the attributes that the body refers to, and return their names."""
+        kinds = {a.ref_attr_name: a.type for node in all_nodes(proto) for a in node.attribute}
+        used = [key for key in self._attributes if key in kinds]
+        for key in used:
+            default = self._attributes[key].default
+            stated = None if default is inspect.Parameter.empty else self._attribute(key, default)
+            if stated is not None and stated.type == kinds[key]:
+                proto.attribute_proto.append(stated)
+            else:
+                proto.attribute.append(key)
+        return used
+
+
+def register(draft: Draft, definition: FunctionProto) -> str:
+    """The name under which the graph has this very definition, adding it if it is new."""
+    base = definition.name
+    for number in count(1):
+        known = draft.functions.get(function_key(definition))
+        if known is None:
+            draft.journal.put(draft.functions, function_key(definition), definition)
+        if known is None or known.SerializeToString() == definition.SerializeToString():
+            break
+        definition.name = f"{base}_{number}"
+    return definition.name
+
+
+def _name_of(body: Callable[..., Any]) -> str:
+    """A function's own name, or for a callable object that of its class."""
+    path = getattr(body, "__qualname__", type(body).__name__).removesuffix(".__call__")
+    name: str = getattr(body, "__name__", "__call__")
+    return (path.rpartition(".")[2] if name == "__call__" else name).strip("<>")
+
+
+def _is_count(operand: Any) -> bool:
+    """An `int` or a size, which in the body too takes the element type of what it meets."""
+    return type(operand) is int or (isinstance(operand, Symbol) and operand.dtype.kind == "i")
+
+
+def _is_object(argument: Any) -> bool:
+    """Whether an argument is for Python alone, as `self` and callbacks are."""
+    plain = (int, float, complex, str, bytes, list, tuple, dict)
+    return not isinstance(argument, plain) and not hasattr(argument, "__array__")

@@ -1,0 +1,97 @@
+"""`mk.infer_node`: the output types of one operator, called as in `op`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, SparseTensorProto, TensorProto, TypeProto
+
+from modelkit.builder.arguments import bind
+from modelkit.builder.draft import Draft
+from modelkit.builder.literals import DType, choose_dtypes, literal_array
+from modelkit.builder.records import Handle, Slot
+from modelkit.builder.specs import read_type
+from modelkit.builder.value import Value
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean
+from modelkit.infer.facts import Conflict, Fact, fact_of
+from modelkit.infer.graph import infer_node_facts
+from modelkit.infer.rules.sources import tensor_fact
+from modelkit.protos.arrays import as_array
+from modelkit.protos.calls import schema_attribute
+from modelkit.protos.schemas import (
+    DEFAULT_OPSET,
+    NEWEST_OPSETS,
+    canonical_domain,
+    explain_missing,
+    find_operator,
+)
+from modelkit.protos.tensors import tensor_type
+from modelkit.protos.types import Type
+
+
+def infer_node(
+    op_type: str,
+    inputs: Sequence[Any],
+    /,
+    *,
+    opset: int = DEFAULT_OPSET,
+    domain: str = "",
+    outputs: int | None = None,
+    **attributes: Any,
+) -> list[Type]:
+    """The output types of an operator, for these inputs and attributes.
+
+    An input is a type (a `Type`, a `TypeProto`, or text such as `"float[N,3]"`), an array whose
+    values are then known, or None to omit it. `outputs` asks for optional or variadic outputs.
+    In another `domain`, `opset` is that domain's version, and at most its newest.
+    """
+    domain = canonical_domain(domain)
+    if domain not in NEWEST_OPSETS:
+        hint = did_you_mean(domain, NEWEST_OPSETS)
+        raise BuildValueError(f"onnx defines no operators in the domain {domain!r}{hint}")
+    if not isinstance(inputs, list | tuple):
+        raise BuildTypeError(f"the inputs of {op_type} are a list of types, not {inputs!r}")
+    draft = Draft(op_type, opset)
+    opsets = NEWEST_OPSETS | {"": DEFAULT_OPSET, domain: min(opset, NEWEST_OPSETS[domain])}
+    operator = find_operator(domain, op_type, opsets[domain])
+    if operator is None:
+        raise BuildError(explain_missing(domain, op_type, opsets[domain]))
+    named = {parameter.name for parameter in operator.inputs} - operator.attributes.keys()
+    keywords = {k: _operand(draft, v) if k in named else v for k, v in attributes.items()}
+    operands, attributes, count = bind(
+        operator, [_operand(draft, item) for item in inputs], keywords | {"outputs": outputs}
+    )
+    pairs = enumerate(zip(operands, choose_dtypes(operator, operands), strict=True))
+    facts = {f"#{i}": _fact(item, dtype) for i, (item, dtype) in pairs if item is not None}
+    node = NodeProto(
+        op_type=op_type,
+        domain=domain,
+        input=["" if item is None else f"#{i}" for i, item in enumerate(operands)],
+        output=[""] * count,
+        attribute=[schema_attribute(operator, *item) for item in attributes.items()],
+    )
+    try:
+        return [fact.type for fact in infer_node_facts(node, facts, opsets, {})]
+    except Conflict as conflict:
+        raise BuildError(str(conflict)) from None
+
+
+def _operand(draft: Draft, item: Any) -> Any:
+    """A type or a proto as a value that stands for it."""
+    if isinstance(item, Type | TypeProto | str | np.dtype | type):
+        fact = Fact(read_type(item))
+    elif isinstance(item, TensorProto):
+        fact = tensor_fact(item)
+    elif isinstance(item, SparseTensorProto):
+        fact = Fact(tensor_type(item))
+    else:
+        return item
+    return Value(Slot(draft.root, fact))
+
+
+def _fact(operand: Any, dtype: DType | None) -> Fact:
+    if isinstance(operand, Handle):
+        return operand._fact
+    return fact_of(as_array(operand) if dtype is None else literal_array(operand, dtype))

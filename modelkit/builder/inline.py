@@ -1,0 +1,206 @@
+"""`mk.inline`: another model as part of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+
+from modelkit.builder.adopt import adopt_node
+from modelkit.builder.calls import as_slot
+from modelkit.builder.draft import TRACING, Draft
+from modelkit.builder.eager import as_eager
+from modelkit.builder.functions import register
+from modelkit.builder.operators import find_draft
+from modelkit.builder.records import Slot
+from modelkit.builder.specs import declaration
+from modelkit.builder.value import Value
+from modelkit.errors import BuildError, BuildTypeError, did_you_mean, printable
+from modelkit.infer.facts import Fact
+from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in
+from modelkit.model import Model, ModelLike, as_model, from_bundle
+from modelkit.protos.elements import DTYPES
+from modelkit.protos.functions import FunctionKey, callee_key, function_table
+from modelkit.protos.nodes import describe_node
+from modelkit.protos.schemas import ML, NEWEST_OPSETS, RANDOM_OPERATORS, canonical_domain, opsets_of
+from modelkit.protos.tensors import tensor_type
+from modelkit.protos.types import Size, TensorType, Type, from_proto
+from modelkit.protos.walk import all_nodes, bodies, copy_of, initializers, sorted_nodes
+from modelkit.protos.weights import read, to_bundle
+from modelkit.transform.opset import with_opset
+
+
+def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
+    """Apply another model to values of a graph, and return its output, or a tuple of them.
+
+    The model is converted to the graph's opset, and its names are prefixed by its graph's name.
+    Inlining it twice stores its weights once. Given arrays alone, the model is simply run.
+    """
+    model = as_model(model)
+    given = _by_input_name(model, inputs, named_inputs)
+    draft = find_draft(given.values())
+    if draft is None and any(n.op_type in RANDOM_OPERATORS for n in all_nodes(model.bundle.proto)):
+        draft = TRACING.get()  # Running it now would freeze one draw into the traced graph.
+    if draft is None:
+        results = [as_eager(result) for result in model.run(given).values()]
+    else:
+        results = list(map(Value, draft.journal.attempt(_inline, draft, model, given)))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _by_input_name(model: Model, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    names = list(model.inputs)
+    graph = model.bundle.proto.graph
+    takes = printable(f"model '{graph.name}' takes ({', '.join(names)})")
+    if len(inputs) > len(names):
+        raise BuildTypeError(f"{takes}, not {len(inputs)} inputs")
+    given = dict(zip(names, inputs, strict=False))
+    for name in named:
+        if name not in names or name in given:
+            fault = "twice" if name in given else f"at all{did_you_mean(name, names)}"
+            raise BuildTypeError(f"{takes}, so it cannot be given {printable(name)} {fault}")
+    given = {name: value for name, value in (given | dict(named)).items() if value is not None}
+    defaults = initializers(graph)
+    missing = [name for name in names if name not in given and name not in defaults]
+    if missing:
+        raise BuildTypeError(f"{takes}, but {printable(', '.join(missing))} is missing")
+    return given
+
+
+def _inline(draft: Draft, model: Model, given: Mapping[str, Any]) -> list[Slot]:
+    if model.opsets.get("", draft.opset) != draft.opset:
+        model = model.with_opset(draft.opset)
+    here, there = draft.domains.current().get(ML), model.opsets.get(ML)
+    if here and there and (there < here or (there > here and ML in draft.domains.pinned)):
+        proto, weights = model.bundle
+        model = from_bundle(to_bundle(with_opset(proto, here, ML), weights))
+    return _Inlining(draft, model).apply(given)
+
+
+class _Inlining:
+    def __init__(self, draft: Draft, model: Model) -> None:
+        self._draft, self._model = draft, model
+        self._proto = copy_of(model.bundle.proto)
+        self._prefix = f"{self._proto.graph.name}/"
+        self._slots: dict[str, Slot] = {}
+        self._sizes: dict[str, Size] = {}
+        """What each named dimension of the model's inputs is here."""
+
+    def apply(self, given: Mapping[str, Any]) -> list[Slot]:
+        graph = self._proto.graph
+        self._draft.constants.weights.update(self._model.bundle.weights)
+        for name, operand in given.items():
+            self._connect(name, operand)
+        self._take_functions()
+        for name, tensor in initializers(graph).items():
+            if name not in self._slots:
+                self._slots[name] = self._constant(tensor, name)
+        declared = {v.name: from_proto(v.type) for v in (*graph.value_info, *graph.output)}
+        for node in sorted_nodes(graph.node):
+            self._take_node(node, declared)
+        return [self._find(value.name) for value in graph.output]
+
+    def _connect(self, name: str, operand: Any) -> None:
+        wanted = self._model.inputs[name]
+        dtype = DTYPES.get(wanted.element) if isinstance(wanted, TensorType) else None
+        slot = self._slots[name] = as_slot(self._draft, operand, dtype)
+        actual = slot.fact.type
+        takes = printable(f"input {name} of model '{self._proto.graph.name}' is {wanted}")
+        if merge(wanted, actual) is None:
+            raise BuildTypeError(f"{takes}, so it cannot be given {actual}")
+        for formal, size in zip(sizes_in(wanted), sizes_in(actual), strict=False):
+            if isinstance(formal, str) and size is not None:
+                earlier = self._sizes.setdefault(formal, size)
+                if clash(earlier, size):
+                    raise BuildTypeError(f"{takes}, but {formal} is both {earlier} and {size} here")
+
+    def _take_functions(self) -> None:
+        """Add the model's functions, under new names where the graph has others of theirs."""
+        names: dict[FunctionKey, str] = {}
+        for key, function in function_table(self._proto.functions).items():
+            self._prepare(function, opsets_of(function.opset_import), names)
+            function.ClearField("value_info")
+            function.ClearField("opset_import")  # `build` writes the graph's own.
+            names[key] = register(self._draft, function)
+        self._prepare(self._proto.graph, self._model.opsets, names)
+
+    def _prepare(
+        self,
+        root: GraphProto | FunctionProto,
+        opsets: Mapping[str, int],
+        function_names: Mapping[FunctionKey, str],
+    ) -> None:
+        for node in all_nodes(root):
+            domain = canonical_domain(node.domain)
+            node.op_type = function_names.get(callee_key(node), node.op_type)
+            if domain:
+                self._draft.domains.require(domain, node.op_type, opsets.get(domain, 1))
+            node.ClearField("device_configurations")  # They name devices of the other model.
+        for body in bodies(root):
+            if body is not root and isinstance(body, GraphProto):
+                for value in (*body.input, *body.output, *body.value_info):
+                    if value.HasField("type"):
+                        value.type.CopyFrom(self._resized(from_proto(value.type)).proto)
+                if isinstance(root, GraphProto):
+                    self._share_weights(body)
+
+    def _share_weights(self, subgraph: GraphProto) -> None:
+        """Turn a subgraph's large initializers into captures, so that they are stored once."""
+        inputs = {value.name for value in subgraph.input}
+        for position, tensor in reversed(list(enumerate(subgraph.initializer))):
+            if tensor.external_data and tensor.name not in inputs:
+                alias = f"#{len(self._slots)}"
+                self._slots[alias] = self._constant(tensor, tensor.name)
+                subgraph.node.insert(
+                    0, NodeProto(op_type="Identity", input=[alias], output=[tensor.name])
+                )
+                del subgraph.initializer[position]
+
+    def _take_node(self, proto: NodeProto, declared: Mapping[str, Type]) -> None:
+        draft = self._draft
+        if callee_key(proto) == ("", "Constant", "") and proto.attribute[0].HasField("t"):
+            self._slots[proto.output[0]] = self._constant(proto.attribute[0].t, proto.output[0])
+            return
+        inputs = [self._find(name) if name else None for name in proto.input]
+        try:
+            node, facts = adopt_node(draft, proto, inputs, self._find)
+        except BuildError as error:
+            raise BuildError(f"{describe_node(proto)} of the inlined model: {error}") from None
+        for name, fact in zip(proto.output, facts, strict=True):
+            slot = Slot(node.block, fact, node)
+            node.outputs.append(slot if name else None)
+            if not name:
+                continue
+            draft.names.suggest(slot, self._prefix + name.lstrip("/"))
+            self._slots[name] = slot
+            if name in declared and not is_complete(fact.type):
+                type = merge(fact.type, self._resized(declared[name])) or fact.type
+                slot.fact = Fact(type, fact.values)
+                slot.info = None if node.domain in NEWEST_OPSETS else declaration(type)
+        if proto.name and node.template is not None:
+            # onnxruntime refuses two nodes of one name.
+            wanted = draft.names.prefix + self._prefix + proto.name.lstrip("/")
+            node.template.name = draft.names.reserve(wanted)
+        draft.append(node)
+
+    def _constant(self, tensor: TensorProto | SparseTensorProto, name: str) -> Slot:
+        draft, name = self._draft, self._prefix + name.lstrip("/")
+        if isinstance(tensor, TensorProto):
+            return draft.constant(read(tensor, self._model.bundle.weights), name)
+        key = tensor.SerializeToString()
+        if key not in draft.pooled:
+            draft.journal.put(draft.pooled, key, draft.stored(tensor, Fact(tensor_type(tensor))))
+            draft.names.suggest(draft.pooled[key], name)
+        return draft.pooled[key]
+
+    def _resized(self, type: Type) -> Type:
+        """A declared type with the model's names for sizes replaced by this graph's."""
+        return map_sizes(
+            type, lambda size: self._sizes.get(size) if isinstance(size, str) else size
+        )
+
+    def _find(self, name: str) -> Slot:
+        if name not in self._slots:
+            raise BuildError(f"the inlined model never defines '{printable(name)}'")
+        return self._slots[name]

@@ -1,0 +1,260 @@
+"""Arithmetic, rounding and signs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.literals import dtype_of, is_literal, require_kind
+from modelkit.builder.numpy.core import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    cast,
+    common_dtype,
+    integer,
+    kind,
+    known_values,
+    node,
+    operands,
+    tensor,
+)
+from modelkit.builder.numpy.logic import isinf, isnan, signbit, where
+from modelkit.builder.numpy.widening import compute, in_full_precision, widen
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.protos.elements import kind_of
+
+_INT8 = np.dtype(np.int8)
+
+
+@implements(np.add)
+def add(x1: Any, x2: Any, /) -> Value:
+    return node("Or", *operands(x1, x2)) if _are_bool(x1, x2) else compute("Add", x1, x2)
+
+
+@implements(np.multiply)
+def multiply(x1: Any, x2: Any, /) -> Value:
+    return node("And", *operands(x1, x2)) if _are_bool(x1, x2) else compute("Mul", x1, x2)
+
+
+@implements(np.subtract)
+def subtract(x1: Any, x2: Any, /) -> Value:
+    if _are_bool(x1, x2):
+        raise BuildTypeError("bools cannot be subtracted; use ^ or ~, or convert with astype")
+    return compute("Sub", x1, x2)
+
+
+@implements(np.divide)
+def divide(x1: Any, x2: Any, /) -> Value:
+    dtype = dtype_of(x1) or dtype_of(x2)
+    if dtype is None or kind_of(dtype) not in "biu":
+        return compute("Div", x1, x2)
+    common_dtype([x for x in (x1, x2) if not is_literal(x)])
+    for literal in filter(is_literal, (x1, x2)):
+        require_kind(literal, dtype)
+    return node("Div", *(cast(tensor(x, FLOAT64), FLOAT64) for x in (x1, x2)))
+
+
+@implements(np.floor_divide)
+def floor_divide(x1: Any, x2: Any, /) -> Value:
+    a, b = _numbers(x1, x2)
+    if kind(a) == "f":
+        return cast(_floor_divide_floats(in_full_precision(a), in_full_precision(b)), a.dtype)
+    divisor = _safe_divisor(b)
+    quotient = compute("Div", a, divisor)
+    if kind(a) == "i":
+        # Div rounds towards zero, which is one too high where the two kinds of remainder differ.
+        quotient -= cast(a - quotient * divisor != compute("Mod", a, divisor), a.dtype)
+    return quotient if divisor is b else quotient * where(divisor == b, 1, b)
+
+
+@implements(np.remainder)
+def remainder(x1: Any, x2: Any, /) -> Value:
+    a, b = _numbers(x1, x2)
+    if kind(a) != "f":
+        return compute("Mod", a, _safe_divisor(b))
+    rest = compute("Mod", a, b, fmod=1)
+    return where(_is_opposed(rest, b), rest + b, rest)
+
+
+@implements(np.divmod)
+def divmod_(x1: Any, x2: Any, /) -> tuple[Value, Value]:
+    return floor_divide(x1, x2), remainder(x1, x2)
+
+
+@implements(np.fmod)
+def fmod(x1: Any, x2: Any, /) -> Value:
+    a, b = _numbers(x1, x2)
+    if kind(a) == "f":
+        return compute("Mod", a, b, fmod=1)
+    # onnxruntime takes Mod with fmod=1 through float64, which cannot hold every int64.
+    divisor = _safe_divisor(b)
+    return a - compute("Div", a, divisor) * divisor
+
+
+@implements(np.power)
+def power(x1: Any, x2: Any, /) -> Value:
+    base, exponent = _numbers(x1, x2)
+    if kind(base) not in "iu":
+        return compute("Pow", base, exponent)
+    known = known_values(exponent)
+    if known and min(known) < 0:
+        raise BuildValueError("an integer cannot be raised to a negative power; use astype first")
+    if known and exponent.ndim == 0:
+        return _repeated_product(base, known[0])
+    return cast(node("Pow", widen(base, INT64), widen(exponent, INT64)), base.dtype)
+
+
+@implements(np.float_power)
+def float_power(x1: Any, x2: Any, /) -> Value:
+    return node("Pow", *(cast(tensor(x, FLOAT64), FLOAT64) for x in (x1, x2)))
+
+
+@implements(np.square)
+def square(x: Value, /) -> Value:
+    [x] = _numbers(x)
+    return x * x
+
+
+@implements(np.reciprocal)
+def reciprocal(x: Value, /) -> Value:
+    [x] = _numbers(x)
+    return compute("Reciprocal", x) if kind(x) == "f" else where(abs(x) == 1, x, 0)
+
+
+@implements(np.negative)
+def negative(x: Value, /) -> Value:
+    _refuse_bool(x)
+    dtype = dtype_of(x)
+    return compute("Sub", 0, x) if dtype and kind_of(dtype) == "u" else compute("Neg", x)
+
+
+@implements(np.positive)
+def positive(x: Value, /) -> Value:
+    _refuse_bool(x)
+    return x
+
+
+@implements(np.absolute)
+def absolute(x: Value, /) -> Value:
+    return x if _are_bool(x) else compute("Abs", x)
+
+
+@implements(np.sign)
+def sign(x: Value, /) -> Value:
+    _refuse_bool(x)
+    # onnxruntime's kernel for half precision turns NaN into 0.
+    return cast(compute("Sign", in_full_precision(x)), x.dtype)
+
+
+@implements(np.copysign)
+def copysign(x1: Any, x2: Any, /) -> Value:
+    a, b = map(as_float, operands(x1, x2))
+    return abs(a) * where(signbit(b), tensor(-1, a.dtype), 1)
+
+
+@implements(np.fabs)
+def fabs(x: Value, /) -> Value:
+    return abs(as_float(x))
+
+
+@implements(np.heaviside)
+def heaviside(x1: Any, x2: Any, /) -> Value:
+    x, at_zero = map(as_float, operands(x1, x2))
+    return where(x == 0, at_zero, where(isnan(x), x, cast(x > 0, x.dtype)))
+
+
+@implements(np.floor)
+def floor(x: Value, /) -> Value:
+    return compute("Floor", x) if kind(x) == "f" else x
+
+
+@implements(np.ceil)
+def ceil(x: Value, /) -> Value:
+    return compute("Ceil", x) if kind(x) == "f" else x
+
+
+@implements(np.trunc, np.fix)
+def trunc(x: Value, /) -> Value:
+    return where(x < 0, ceil(x), floor(x)) if kind(x) == "f" else x
+
+
+@implements(np.rint)
+def rint(x: Value, /) -> Value:
+    return compute("Round", as_float(x))
+
+
+@implements(np.modf)
+def modf(x: Value, /) -> tuple[Value, Value]:
+    x = as_float(x)
+    whole = trunc(x)
+    return where(isinf(x), 0, x - whole), whole
+
+
+@implements(np.round, np.around)
+def round_(a: Value, decimals: int = 0) -> Value:
+    a, decimals = tensor(a), integer(decimals, "decimals")
+    if kind(a) in "iu":
+        return a if decimals >= 0 else cast(round_(cast(a, FLOAT64), decimals), a.dtype)
+    if decimals == 0:
+        return rint(a)
+    a, scale = as_float(a), 10.0 ** abs(decimals)
+    return rint(a * scale) / scale if decimals > 0 else rint(a / scale) * scale
+
+
+def as_float(x: Value) -> Value:
+    """Integers as the smallest float that holds them, which is how NumPy's ufuncs take them."""
+    dtype = dtype_of(x)
+    if dtype is None or kind_of(dtype) not in "biu":
+        return x
+    return widen(x, np.result_type(dtype, np.float16))
+
+
+def _are_bool(x1: Any, x2: Any = None) -> bool:
+    return (dtype_of(x1) or dtype_of(x2)) == BOOL
+
+
+def _refuse_bool(x: Value) -> None:
+    if _are_bool(x):
+        raise BuildTypeError(f"{x._described} has no sign; use ~, or convert it with astype")
+
+
+def _numbers(*items: Any) -> list[Value]:
+    """Operands of a ufunc that has no loop for bools, and so takes them as int8."""
+    return [widen(x, _INT8) if x.dtype == BOOL else x for x in operands(*items)]
+
+
+def _safe_divisor(b: Value) -> Value:
+    """1 in place of 0 and -1, on which a processor may trap. Both leave no remainder."""
+    known = known_values(b)
+    if known is not None and 0 not in known and -1 not in known:
+        return b
+    return where((b == 0) | (b == -1) if kind(b) == "i" else b == 0, 1, b)
+
+
+def _is_opposed(rest: Value, divisor: Value) -> Value:
+    """Whether a remainder of C's kind has the wrong sign for Python's."""
+    known = known_values(divisor)
+    if known and min(known) > 0:
+        return rest < 0
+    return rest * sign(divisor) < 0
+
+
+def _floor_divide_floats(a: Value, b: Value) -> Value:
+    """`floor(a / b)` would make `1 // 0.1` 10, where it is 9, so start from the remainder."""
+    rest = node("Mod", a, b, fmod=1)
+    near = (a - rest) / b - cast(_is_opposed(rest, b), a.dtype)
+    whole = floor(near)
+    quotient = whole + cast(near - whole > 0.5, a.dtype)
+    known = known_values(b)
+    return quotient if known and all(known) else where(b == 0, a / b, quotient)
+
+
+def _repeated_product(base: Value, count: int) -> Value:
+    """An integer power that is exact, and wraps round. Runtimes take Pow through floats."""
+    if count <= 1:
+        return base if count else base * 0 + 1
+    half = _repeated_product(base, count // 2)
+    return half * half * base if count % 2 else half * half

@@ -1,0 +1,240 @@
+"""`x[index]`, and the functions that take elements by position."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.numpy.core import (
+    INT64,
+    axes_in,
+    axis_in,
+    broadcast_sizes,
+    has_rank,
+    kind,
+    length,
+    node,
+    require_choice,
+    require_rank,
+    size_of,
+    sizes,
+    tensor,
+    truth,
+    vector,
+)
+from modelkit.builder.numpy.joining import stack
+from modelkit.builder.numpy.keys import (
+    Part,
+    array_place,
+    array_sizes,
+    as_positions,
+    parse,
+    require_in_range,
+    size_at,
+    without_masks,
+)
+from modelkit.builder.numpy.logic import where
+from modelkit.builder.numpy.shapes import (
+    broadcast_arrays,
+    expand,
+    expand_dims,
+    moveaxis,
+    ravel,
+    reshape,
+)
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildIndexError
+from modelkit.infer import dims
+from modelkit.protos.types import SequenceType
+
+_LAST, _FIRST = 2**63 - 1, -(2**63)
+
+
+@implements(operator.getitem)
+def getitem(x: Value, index: Any) -> Value:
+    x = tensor(x)
+    if isinstance(x.type, SequenceType):
+        return node("SequenceAt", x, length(index, "a position in a sequence"))
+    parts = parse(x, index)
+    arrays = [part for part in parts if part.kind in ("array", "mask")]
+    if len(arrays) > 1 or (arrays and not _is_compressible(arrays[0])):
+        x, parts = without_masks(x, parts)
+    if len(arrays) > 1:
+        array_sizes(parts)
+    x = sliced(x, {part.axis: part.key for part in parts if part.kind == "slice"})
+    new_axes: list[int] = []
+    axis, keys = 0, {}
+    for part in parts:
+        if part.kind == "scalar":
+            x = node("Gather", x, part.key, axis=axis - len(new_axes) or None)
+        elif part.kind == "mask":
+            x = _compress(x, part.key, axis - len(new_axes))
+        elif part.kind == "new":
+            new_axes.append(axis)
+        if part.kind in ("array", "mask"):
+            keys[axis] = part.key if part.kind == "array" else None
+        axis += part.kind not in ("scalar", "gap")
+    x = expand_dims(x, new_axes)
+    return _gather(x, keys, array_place(parts)) if keys else x
+
+
+def sliced(x: Value, slices: dict[int, slice]) -> Value:
+    """One Slice, from Python's slices by axis. Their bounds are integers, symbols or None."""
+    cuts = {
+        axis: _bounds(x, axis, key)
+        for axis, key in slices.items()
+        if any(bound is not None for bound in (key.start, key.stop, key.step))
+    }
+    if not cuts:
+        return x
+    starts, ends, steps = map(list, zip(*cuts.values(), strict=True))
+    has_steps = any(size_of(step) != 1 for step in steps)
+    inputs = [starts, ends, list(cuts), *[steps] * has_steps]
+    return node("Slice", x, *map(vector, inputs))
+
+
+def along(x: Value, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Value:
+    return sliced(x, {axis: slice(start, stop, step)})
+
+
+def coordinates(keys: list[Any]) -> Value:
+    """Positions along several axes, broadcast together and listed along a new last axis."""
+    if not any(isinstance(key, Value) for key in keys):
+        arrays = np.broadcast_arrays(*keys)
+        # A constant for a large grid would outweigh the nodes that compute it.
+        if arrays[0].size <= max(1024, *map(np.size, keys)):
+            return tensor(np.stack(arrays, axis=-1).astype(INT64))
+    return stack(broadcast_arrays(*keys) if len(keys) > 1 else [tensor(keys[0])], -1)
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Value:
+    require_choice("mode", mode, ("raise", "wrap", "clip"))
+    x, axis = flat_unless(tensor(a), axis)
+    key = as_positions(indices).astype(INT64)
+    if mode == "raise":
+        require_in_range(x, key, axis)
+    else:
+        size = x.shape[axis]
+        key = tensor(key) % size if mode == "wrap" else tensor(key).clip(0, size - 1)
+    return node("Gather", x, key, axis=axis or None)
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Value:
+    x, axis = flat_unless(tensor(arr), axis)
+    key = tensor(as_positions(indices))
+    if kind(key) == "b" or key.ndim != x.ndim:
+        raise BuildIndexError(
+            f"the indices must be integers of the rank of {x._described}, not {key.type}"
+        )
+    require_in_range(x, key, axis)
+    broadcast_sizes(*(sizes(v)[:axis] + sizes(v)[axis + 1 :] for v in (x, key)))
+    x, key = _stretched(x, key, axis), _stretched(key, x, axis)
+    return node("GatherElements", x, key, axis=axis)
+
+
+@implements(np.compress)
+def compress(condition: Any, a: Any, axis: Any = None) -> Value:
+    mask = truth(condition)
+    require_rank(mask, 1, 1)
+    x, axis = flat_unless(tensor(a), axis)
+    return node("Compress", x, mask, axis=axis)
+
+
+@implements(np.extract)
+def extract(condition: Any, arr: Any) -> Value:
+    return compress(ravel(condition), arr)
+
+
+@implements(np.flip)
+def flip(m: Value, axis: Any = None) -> Value:
+    axes = range(m.ndim) if axis is None else axes_in(m, axis)
+    return sliced(m, dict.fromkeys(axes, slice(None, None, -1)))
+
+
+implements(np.flipud)(lambda m: flip(m, 0))
+implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+def flat_unless(x: Value, axis: Any) -> tuple[Value, int]:
+    """For many of NumPy's functions no axis means the one axis of the flattened operand."""
+    if axis is None or (has_rank(x) and x.ndim == 0):
+        x, axis = ravel(x), 0 if axis is None else axis
+    return x, axis_in(x, axis)
+
+
+def _bounds(x: Value, axis: int, key: slice) -> tuple[Any, Any, Any]:
+    """A slice as ONNX's start, end and step."""
+    start, stop, step = (
+        max(_FIRST, min(bound, _LAST)) if isinstance(bound, int) else bound
+        for bound in (key.start, key.stop, 1 if key.step is None else key.step)
+    )
+    if dims.at_most(0, size_of(step)):
+        return 0 if start is None else start, _LAST if stop is None else stop, step
+    if isinstance(step, int):
+        first, last = -1, _FIRST
+    else:
+        first, last = (_choose(step < 0, *ends) for ends in ((-1, 0), (_FIRST, _LAST)))
+    if isinstance(step, int) and isinstance(stop, int) and stop == _LAST:
+        return 0, 0, 1  # onnxruntime would take this end to mean "as far as the step goes".
+    stop = last if stop is None else stop
+    size = size_at(x, axis)
+    lowest = dims.minimum(dims.subtract(0, size), -1) or -1
+    if start is None or dims.at_most(lowest, size_of(start)):
+        return first if start is None else start, stop, step
+    if isinstance(start, int) and isinstance(size, int) and isinstance(step, int):
+        return 0, 0, 1
+    # Going backwards from before the front, NumPy takes nothing, and ONNX the first element.
+    measured = x.shape[axis] if has_rank(x) else length(node("Shape", x)[axis], "a size")
+    is_empty = tensor(start) < -measured
+    return (
+        start,
+        _choose(is_empty if isinstance(step, int) else is_empty & (step < 0), 0, stop),
+        step,
+    )
+
+
+def _choose(condition: Value, a: Any, b: Any) -> Any:
+    return length(where(condition, a, b), "a bound")
+
+
+def _is_compressible(part: Part) -> bool:
+    return isinstance(part.key, Value) and part.kind == "mask" and part.key.ndim > 0
+
+
+def _compress(x: Value, mask: Value, axis: int) -> Value:
+    if mask.ndim == x.ndim > 1:
+        return node("Compress", x, ravel(mask))
+    if mask.ndim > 1:
+        shape, end = x.shape, axis + mask.ndim
+        x = reshape(x, [*shape[:axis], math.prod(shape[axis:end]), *shape[end:]])
+    return node("Compress", x, ravel(mask), axis=axis)
+
+
+def _gather(x: Value, keys: dict[int, Any], place: int) -> Value:
+    """Index some axes by arrays, whose own axes go to `place`. None is a mask that was applied."""
+    (axis, key), *others = keys.items()
+    if others:
+        positions = coordinates(list(keys.values()))
+        x = node("GatherND", moveaxis(x, list(keys), range(len(keys))), positions)
+        axis, rank = 0, positions.ndim - 1
+    elif key is None:
+        rank = 1
+    else:
+        x = node("Gather", x, key, axis=axis or None)
+        rank = 0 if axis == place else key.ndim
+    return x if axis == place else moveaxis(x, range(axis, axis + rank), range(place, place + rank))
+
+
+def _stretched(x: Value, other: Value, axis: int) -> Value:
+    """`x` broadcast with another tensor along every axis but one."""
+    pairs = enumerate(zip(sizes(x), sizes(other), strict=True))
+    needs = [i != axis and b != 1 and (a is None or a != b) for i, (a, b) in pairs]
+    if not any(needs):
+        return x
+    shape = [size if need else 1 for size, need in zip(other.shape, needs, strict=True)]
+    return expand(x, shape)

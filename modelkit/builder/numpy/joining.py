@@ -1,0 +1,174 @@
+"""Joining tensors, and cutting them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.numpy.core import (
+    as_dtype,
+    axis_in,
+    cast,
+    draft,
+    integer,
+    is_several,
+    lengths,
+    node,
+    operands,
+    require_rank,
+    size_of,
+    sizes,
+    tensor,
+    vector,
+)
+from modelkit.builder.numpy.shapes import (
+    at_least_3d,
+    broadcast_arrays,
+    expand_dims,
+    ravel,
+    squeeze,
+    with_rank,
+)
+from modelkit.builder.operators import call
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildValueError, DataDependenceError
+from modelkit.infer import dims
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Value:
+    parts = _parts(arrays, dtype)
+    if axis is None:
+        parts, axis = [ravel(part) for part in parts], 0
+    axis = axis_in(parts[0], axis)
+    return parts[0] if len(parts) == 1 else node("Concat", *parts, axis=axis)
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Value:
+    parts = _parts(arrays, dtype)
+    axis = axis_in(parts[0], axis, added=1)
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
+
+
+@implements(np.hstack)
+def hstack(tup: Any, *, dtype: Any = None) -> Value:
+    parts = [with_rank(part, 1) for part in _parts(tup, dtype)]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@implements(np.vstack)
+def vstack(tup: Any, *, dtype: Any = None) -> Value:
+    return concatenate([with_rank(part, 2) for part in _parts(tup, dtype)], 0)
+
+
+@implements(np.dstack)
+def dstack(tup: Any) -> Value:
+    return concatenate([at_least_3d(part) for part in _parts(tup)], 2)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Value:
+    return concatenate([expand_dims(part, range(part.ndim, 2)) for part in _parts(tup)], 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: Any = None) -> Value:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.meshgrid)
+def meshgrid(
+    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[Value, ...]:
+    if indexing not in ("xy", "ij"):
+        raise BuildValueError(f"indexing is 'xy' or 'ij', not {indexing!r}")
+    places = list(range(len(xi)))
+    if indexing == "xy":
+        places[:2] = places[:2][::-1]
+    lines = [
+        expand_dims(ravel(x), [axis for axis in places if axis != place])
+        for x, place in zip(xi, places, strict=True)
+    ]
+    return tuple(lines) if sparse else broadcast_arrays(*lines)
+
+
+@implements(np.split)
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    return _split(tensor(ary), indices_or_sections, axis, evenly=True)
+
+
+@implements(np.array_split)
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    return _split(tensor(ary), indices_or_sections, axis, evenly=False)
+
+
+def _splitter(least_rank: int, axis: int) -> Callable[[Value, Any], list[Value]]:
+    def split_along(ary: Value, indices_or_sections: Any) -> list[Value]:
+        require_rank(ary, least_rank)
+        return split(ary, indices_or_sections, min(axis, ary.ndim - 1))
+
+    return split_along
+
+
+implements(np.hsplit)(_splitter(1, 1))
+implements(np.vsplit)(_splitter(2, 0))
+implements(np.dsplit)(_splitter(3, 2))
+
+
+def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
+    require_rank(x, 1)
+    count = sizes(x)[axis_in(x, axis)]
+    if not isinstance(count, int):
+        raise DataDependenceError(
+            f"the size of axis {axis} of {x._described} is not known until the model runs"
+        )
+    return tuple(squeeze(part, axis) for part in split(x, count, axis)) if count else ()
+
+
+if hasattr(np, "unstack"):  # NumPy 2.1
+    implements(np.unstack)(unstack)
+
+
+def _parts(arrays: Any, dtype: Any = None) -> list[Value]:
+    if not len(arrays):
+        raise BuildValueError("there is nothing to join")
+    if dtype is None:
+        return operands(*arrays)
+    return [cast(tensor(part, as_dtype(dtype)), as_dtype(dtype)) for part in arrays]
+
+
+def _split(x: Value, cuts: Any, axis: int, evenly: bool) -> list[Value]:
+    require_rank(x, 1)
+    axis = axis_in(x, axis)
+    total = x.shape[axis]
+    if is_several(cuts):
+        edges = [0, *lengths(cuts, "an index"), total]
+        if all(dims.at_most(size_of(a), size_of(b)) for a, b in pairwise(edges)):
+            return _split_by_sizes(x, [b - a for a, b in pairwise(edges)], axis)
+        before = (slice(None),) * axis
+        return [x[(*before, slice(a, b))] for a, b in pairwise([None, *edges[1:-1], None])]
+    count = integer(cuts, "the number of sections")
+    if count < 1:
+        raise BuildValueError(f"the number of sections must be positive, not {count}")
+    if evenly and isinstance(total, int) and total % count:
+        raise BuildValueError(
+            f"axis {axis} of {x._described} does not divide into {count} equal parts; "
+            "np.array_split allows unequal ones"
+        )
+    parts = [(total + (0 if evenly else count - 1 - i)) // count for i in range(count)]
+    return _split_by_sizes(x, parts, axis)
+
+
+def _split_by_sizes(x: Value, parts: list[Any], axis: int) -> list[Value]:
+    if len(parts) == 1:
+        return [x]
+    is_known = all(isinstance(part, int) for part in parts)
+    if not is_known and draft().opset < 13:  # The sizes were an attribute.
+        edges = [sum(parts[:i]) for i in range(len(parts) + 1)]
+        return [x[(*[slice(None)] * axis, slice(a, b))] for a, b in pairwise(edges)]
+    keywords = {"split": parts if is_known else vector(parts), "axis": axis}
+    return list(call(draft(), "", "Split", [x], keywords))

@@ -1,0 +1,194 @@
+"""Comparisons, truth values, and choosing between elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from modelkit.builder.literals import dtype_of
+from modelkit.builder.numpy.core import (
+    BOOL,
+    FLOAT64,
+    cast,
+    draft,
+    kind,
+    known_values,
+    node,
+    operands,
+    tensor,
+    truth,
+)
+from modelkit.builder.numpy.widening import compute, in_full_precision, widen
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildValueError
+
+
+def _comparison(op_type: str) -> Callable[[Any, Any], Value]:
+    def compare(x1: Any, x2: Any, /) -> Value:
+        if op_type.endswith("OrEqual") and draft().opset < 12:
+            return compute(op_type.removesuffix("OrEqual"), x1, x2) | compute("Equal", x1, x2)
+        return compute(op_type, x1, x2)
+
+    return compare
+
+
+def _connective(op_type: str) -> Callable[[Any, Any], Value]:
+    return lambda x1, x2, /: node(op_type, truth(x1), truth(x2))
+
+
+implements(np.equal)(_comparison("Equal"))
+implements(np.less)(_comparison("Less"))
+implements(np.less_equal)(_comparison("LessOrEqual"))
+implements(np.greater)(_comparison("Greater"))
+implements(np.greater_equal)(_comparison("GreaterOrEqual"))
+implements(np.logical_and)(_connective("And"))
+implements(np.logical_or)(_connective("Or"))
+implements(np.logical_xor)(_connective("Xor"))
+
+
+@implements(np.not_equal)
+def not_equal(x1: Any, x2: Any, /) -> Value:
+    return node("Not", compute("Equal", x1, x2))
+
+
+@implements(np.logical_not)
+def logical_not(x: Any, /) -> Value:
+    return node("Not", truth(x))
+
+
+def where(condition: Any, x: Any, y: Any) -> Value:
+    """`np.where` with three arguments."""
+    return compute("Where", *operands(x, y), first=truth(condition))
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
+    if not 0 < len(condlist) == len(choicelist):
+        raise BuildValueError(
+            f"each condition needs one choice, and there are {len(condlist)} and {len(choicelist)}"
+        )
+    if type(default) is int and default == 0:
+        default = False  # The zero that suits bools as well as numbers.
+    *choices, result = operands(*choicelist, default)
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = where(condition, choice, result)
+    return result
+
+
+@implements(np.maximum)
+def maximum(x1: Any, x2: Any, /) -> Value:
+    return _extreme("Max", "Greater", x1, x2)
+
+
+@implements(np.minimum)
+def minimum(x1: Any, x2: Any, /) -> Value:
+    return _extreme("Min", "Less", x1, x2)
+
+
+@implements(np.fmax)
+def fmax(x1: Any, x2: Any, /) -> Value:
+    return maximum(*_without_nan(x1, x2))
+
+
+@implements(np.fmin)
+def fmin(x1: Any, x2: Any, /) -> Value:
+    return minimum(*_without_nan(x1, x2))
+
+
+@implements(np.clip)
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Value:
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise BuildValueError("give a_min and a_max, or min and max, but not both")
+    low, high = (min, max) if a_min is None and a_max is None else (a_min, a_max)
+    dtype = dtype_of(a)
+    if dtype is not None and dtype.kind in "iu":
+        # NumPy lets a Python integer lie beyond the type, where it limits nothing.
+        low = None if type(low) is int and low <= np.iinfo(dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(dtype).max else high
+    if low is not None and high is not None:
+        a, low, high = operands(a, low, high)
+        bounds = [*(known_values(low) or ()), *(known_values(high) or ())]
+        is_plain = len(bounds) == 2 and bounds[0] <= bounds[1] and low.ndim == high.ndim == 0
+        if is_plain and draft().opset >= (11 if kind(a) == "f" else 12):
+            return compute("Clip", a, low, high)
+    result = a if low is None else maximum(a, low)
+    return tensor(result) if high is None else minimum(result, high)
+
+
+@implements(np.isnan)
+def isnan(x: Value, /) -> Value:
+    return compute("IsNaN", x) if kind(x) == "f" else _never(x)
+
+
+@implements(np.isinf)
+def isinf(x: Value, /) -> Value:
+    return compute("IsInf", x) if kind(x) == "f" else _never(x)
+
+
+@implements(np.isposinf)
+def isposinf(x: Value) -> Value:
+    return x == np.inf if kind(x) == "f" else _never(x)
+
+
+@implements(np.isneginf)
+def isneginf(x: Value) -> Value:
+    return x == -np.inf if kind(x) == "f" else _never(x)
+
+
+@implements(np.isfinite)
+def isfinite(x: Value, /) -> Value:
+    return abs(x) < np.inf if kind(x) == "f" else ~_never(x)
+
+
+@implements(np.signbit)
+def signbit(x: Any, /) -> Value:
+    x = in_full_precision(tensor(x))
+    if kind(x) == "b":
+        return _never(x)
+    # Only its reciprocal shows the sign of a zero.
+    return compute("Less", x + node("Reciprocal", x) if kind(x) == "f" else x, 0)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Value, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Value:
+    if not copy:
+        raise BuildValueError("copy=False cannot change a graph's value; use the result")
+    if kind(x) != "f":
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    result = where(isposinf(x), largest if posinf is None else posinf, x)
+    result = where(isneginf(x), -largest if neginf is None else neginf, result)
+    return where(isnan(x), nan, result)
+
+
+@implements(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
+    a, b = (x if kind(x) == "f" else widen(x, FLOAT64) for x in operands(a, b))
+    close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
+    return close | isnan(a) & isnan(b) if equal_nan else close  # type: ignore[no-any-return]
+
+
+def _extreme(op_type: str, comparison: str, x1: Any, x2: Any) -> Value:
+    a, b = operands(x1, x2)
+    if kind(a) != "f" and draft().opset < 12:
+        return where(compute(comparison, a, b), a, b)
+    return compute(op_type, a, b)
+
+
+def _without_nan(x1: Any, x2: Any) -> tuple[Value, Value]:
+    """Two operands, each standing in where the other is NaN."""
+    a, b = operands(x1, x2)
+    return (where(isnan(a), b, a), where(isnan(b), a, b)) if kind(a) == "f" else (a, b)
+
+
+def _never(x: Value) -> Value:
+    """False in the shape of `x`."""
+    mask = cast(x, BOOL)
+    return node("Xor", mask, mask)

@@ -1,0 +1,192 @@
+"""Matrix products, Einstein sums and linear algebra."""
+
+from __future__ import annotations
+
+import math
+from string import ascii_letters
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.numpy.core import (
+    FLOAT64,
+    axes_in,
+    cast,
+    integer,
+    kind,
+    operands,
+    require_rank,
+    sizes,
+)
+from modelkit.builder.numpy.reductions import count_nonzero, max_, min_, reduce, sum_
+from modelkit.builder.numpy.shapes import expand_dims, moveaxis, permute, ravel, reshape
+from modelkit.builder.numpy.widening import compute, in_full_precision
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.infer.shapes import clash
+
+
+@implements(np.matmul, np.linalg.matmul)
+def matmul(x1: Any, x2: Any, /) -> Value:
+    return compute("MatMul", x1, x2)
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any) -> Value:
+    x, y = operands(a, b)
+    if x.ndim == 0 or y.ndim == 0:
+        return x * y
+    return matmul(x, y) if y.ndim <= 2 else tensordot(x, y, (-1, -2))
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any, /) -> Value:
+    return matmul(*map(ravel, operands(a, b)))
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any, /) -> Value:
+    x, y = operands(a, b)
+    return x * y if x.ndim == 0 or y.ndim == 0 else tensordot(x, y, (-1, -1))
+
+
+@implements(np.outer, np.linalg.outer)
+def outer(a: Any, b: Any) -> Value:
+    x, y = map(ravel, operands(a, b))
+    return expand_dims(x, 1) * y
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Value:
+    x, y = (moveaxis(value, axis, -1) for value in operands(x1, x2))
+    _require_equal_sizes(x, [x.ndim - 1], y, [y.ndim - 1])
+    return reduce("ReduceSum", x * y, -1, False)
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
+    x, y = operands(a, b)
+    if not isinstance(axes, list | tuple):
+        count = integer(axes, "axes")
+        axes = range(-count, 0), range(count)
+    if len(axes) != 2:
+        raise BuildValueError(f"axes is a number, or the axes of each operand, not {axes}")
+    summed_x, summed_y = axes_in(x, axes[0]), axes_in(y, axes[1])
+    _require_equal_sizes(x, summed_x, y, summed_y)
+    kept_x = [axis for axis in range(x.ndim) if axis not in summed_x]
+    kept_y = [axis for axis in range(y.ndim) if axis not in summed_y]
+    rows, columns = [x.shape[i] for i in kept_x], [y.shape[i] for i in kept_y]
+    x, y = permute(x, kept_x + summed_x), permute(y, summed_y + kept_y)
+    if len(summed_x) == 1 and len(kept_y) <= 1:
+        return matmul(x, y)
+    depth = math.prod(x.shape[len(rows) :])
+    product = matmul(reshape(x, [math.prod(rows), depth]), reshape(y, [depth, math.prod(columns)]))
+    return reshape(product, rows + columns)
+
+
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Value:
+    x, y = operands(a, b)
+    rank = max(x.ndim, y.ndim)
+    x, y = (expand_dims(value, range(rank - value.ndim)) for value in (x, y))
+    blocks = expand_dims(x, range(1, 2 * rank, 2)) * expand_dims(y, range(0, 2 * rank, 2))
+    return reshape(blocks, [m * n for m, n in zip(x.shape, y.shape, strict=True)])
+
+
+@implements(np.einsum)
+def einsum(*arguments: Any, optimize: Any = False) -> Value:
+    equation, *items = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
+    return compute("Einsum", *operands(*items), equation=_explicit(equation.replace(" ", "")))
+
+
+@implements(np.linalg.det)
+def det(a: Value) -> Value:
+    require_rank(a, 2)
+    return compute("Det", _as_double(a))
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Value, n: int) -> Value:
+    require_rank(a, 2)
+    if (n := integer(n, "n")) < 1:
+        raise BuildValueError(f"n must be positive, not {n}")
+    if n == 1:
+        return a
+    half = matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
+
+
+@implements(np.linalg.norm)
+def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+    x = _as_double(x)
+    axes = list(range(x.ndim)) if axis is None else axes_in(x, axis)
+    if (axis is None and ord is None) or len(axes) == 1:
+        return vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise BuildValueError(f"a norm is over one axis or two, not {len(axes)} of {x._described}")
+    if ord in (None, "fro"):
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    if ord not in (1, -1, np.inf, -np.inf):
+        raise BuildValueError(f"the matrix norm ord={ord!r} is not supported; ONNX has no SVD")
+    sums = sum_(abs(x), axes[abs(ord) != 1], keepdims=True)
+    if ord > 0:
+        return max_(sums, axes, keepdims=keepdims, initial=0)
+    return min_(sums, axes, keepdims=keepdims)
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Value, /, *, keepdims: bool = False, ord: Any = "fro") -> Value:
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Value, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Value:
+    x = _as_double(x)
+    if not isinstance(ord, int | float | np.number):
+        raise BuildTypeError(f"ord must be a number for a vector, not {ord!r}")
+    if ord == np.inf:
+        return max_(abs(x), axis, keepdims=keepdims, initial=0)
+    if ord == -np.inf:
+        return min_(abs(x), axis, keepdims=keepdims)
+    if ord == 0:
+        return cast(count_nonzero(x, axis, keepdims=keepdims), x.dtype)
+    if ord in (1, 2):
+        result = reduce(f"ReduceL{ord:.0f}", x, axis, keepdims)
+        return abs(x) if result is x else result
+    total = sum_(abs(in_full_precision(x)) ** float(ord), axis, keepdims=keepdims)
+    return cast(total ** (1 / float(ord)), x.dtype)
+
+
+def _as_double(x: Value) -> Value:
+    """np.linalg takes all integers as float64."""
+    return cast(x, FLOAT64) if kind(x) in "biu" else x
+
+
+def _require_equal_sizes(x: Value, axes_x: list[int], y: Value, axes_y: list[int]) -> None:
+    left, right = [sizes(x)[i] for i in axes_x], [sizes(y)[i] for i in axes_y]
+    if len(left) != len(right) or any(map(clash, left, right)):
+        raise BuildValueError(
+            f"the axes {axes_x} of {x._described} and {axes_y} of {y._described} are summed "
+            "together, so their sizes must be equal"
+        )
+
+
+def _from_sublists(arguments: tuple[Any, ...]) -> list[Any]:
+    """The equation and operands of `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
+    letters = sorted(ascii_letters)
+
+    def term(labels: Any) -> str:
+        if not all(label is ... or label in range(len(letters)) for label in labels):
+            raise BuildValueError(f"a label is ... or an integer below 52, unlike {labels}")
+        return "".join("..." if label is ... else letters[label] for label in labels)
+
+    result = f"->{term(arguments[-1])}" if len(arguments) % 2 else ""
+    return [",".join(map(term, arguments[1::2])) + result, *arguments[:-1:2]]
+
+
+def _explicit(equation: str) -> str:
+    """With its result spelt out, since runtimes differ on whether capitals sort first."""
+    if "->" in equation:
+        return equation
+    once = sorted(c for c in equation if c.isalpha() and equation.count(c) == 1)
+    return f"{equation}->{'...' * ('...' in equation)}{''.join(once)}"

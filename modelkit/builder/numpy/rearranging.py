@@ -1,0 +1,238 @@
+"""Repeating, rolling and padding, and the diagonals and triangles of matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.numpy.arithmetic import remainder
+from modelkit.builder.numpy.core import (
+    BOOL,
+    INT64,
+    axis_in,
+    cast,
+    draft,
+    integer,
+    is_positive,
+    is_several,
+    kind,
+    length,
+    lengths,
+    listed,
+    node,
+    refine,
+    require_choice,
+    require_rank,
+    size_of,
+    sizes,
+    tensor,
+    vector,
+)
+from modelkit.builder.numpy.creation import asarray, eye, positions, tri, zeros
+from modelkit.builder.numpy.indexing import along, flat_unless, flip
+from modelkit.builder.numpy.joining import concatenate
+from modelkit.builder.numpy.keys import as_positions
+from modelkit.builder.numpy.logic import where
+from modelkit.builder.numpy.reductions import sum_
+from modelkit.builder.numpy.searching import searchsorted
+from modelkit.builder.numpy.shapes import (
+    broadcast_to,
+    expand,
+    expand_dims,
+    moveaxis,
+    ravel,
+    reshape,
+    swapaxes,
+    with_rank,
+)
+from modelkit.builder.numpy.widening import compute, widen, working_dtype
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildValueError
+from modelkit.infer import dims
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Value:
+    counts = _counts(reps, "reps")
+    x = with_rank(tensor(A), len(counts))
+    return node("Tile", x, vector([1] * (x.ndim - len(counts)) + counts)) if counts else x
+
+
+@implements(np.repeat)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
+    x, axis = flat_unless(tensor(a), axis)
+    counts = repeats if isinstance(repeats, Value) else as_positions(repeats)
+    if counts.ndim > 1:
+        raise BuildValueError("repeats is one count, or a vector with one for each element")
+    if counts.ndim == 0 or (isinstance(counts.size, int) and counts.size == 1):
+        [count] = _counts(counts, "repeats")
+        shape = [*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]]
+        copies = expand(expand_dims(x, axis + 1), [count] + [1] * (x.ndim - axis - 1))
+        return reshape(copies, shape)
+    if isinstance(counts, Value):
+        counts = broadcast_to(cast(counts, INT64), x.shape[axis])
+        places = node("Range", 0, sum_(counts), 1)
+        return node("Gather", x, searchsorted(counts.cumsum(), places, "right"), axis=axis)
+    _counts(counts, "repeats")
+    if dims.differ(sizes(x)[axis], len(counts)):
+        raise BuildValueError(f"{len(counts)} counts do not match axis {axis} of {x._described}")
+    return node("Gather", x, np.repeat(np.arange(len(counts)), counts), axis=axis)
+
+
+@implements(np.roll)
+def roll(a: Value, shift: Any, axis: Any = None) -> Value:
+    if axis is None:
+        return reshape(roll(ravel(a), shift, 0), a.shape)
+    shifts, axes = lengths(shift, "shift"), listed(axis)
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise BuildValueError(f"{len(shifts)} shifts do not match {len(axes)} axes")
+    x = a
+    for i in range(max(len(shifts), len(axes))):
+        at, count = axis_in(a, axes[i % len(axes)]), shifts[i % len(shifts)]
+        size = a.shape[at]
+        # A slice wraps a shift of one place by itself.
+        if not (isinstance(count, int) and abs(count) <= 1):
+            count = count % (size or 1) if isinstance(size, int) else count % size
+        if size_of(count) != 0:
+            x = concatenate([along(x, at, -count), along(x, at, None, -count)], at)
+    return refine(x, sizes(a))
+
+
+@implements(np.rot90)
+def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+    found = [axis_in(m, axis) for axis in listed(axes)]
+    if len(found) != 2 or found[0] == found[1]:
+        raise BuildValueError(f"axes must be two different axes, not {axes}")
+    turns = integer(k, "k") % 4
+    flipped = flip(m, [[], found[1:], found, found[:1]][turns])
+    return swapaxes(flipped, *found) if turns % 2 else flipped
+
+
+@implements(np.pad)
+def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
+    require_choice("mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
+    if isinstance(pad_width, dict):
+        by_axis = {axis_in(array, axis): pair for axis, pair in pad_width.items()}
+        pad_width = [_pairs(by_axis.get(i, 0), 1, "pad_width")[0] for i in range(array.ndim)]
+    widths = [_counts(pair, "a width") for pair in _pairs(pad_width, array.ndim, "pad_width")]
+    x = array
+    if mode == "constant":
+        fills = _pairs(constant_values, array.ndim, "constant_values")
+        if not is_several(constant_values):
+            return _pad_with(x, widths, fills[0][0]) if widths else x
+        for axis, ((before, after), pair) in enumerate(zip(widths, fills, strict=True)):
+            for side, fill in zip(([before, 0], [0, after]), pair, strict=True):
+                x = _pad_with(x, [side if i == axis else [0, 0] for i in range(x.ndim)], fill)
+        return x
+    padded = [axis for axis, pair in enumerate(widths) if any(size_of(n) != 0 for n in pair)]
+    if any(sizes(x)[axis] == 0 for axis in padded):
+        raise BuildValueError(f"{x._described} has no elements to fill an axis with")
+    if padded and _is_native(x, widths, mode):
+        return compute("Pad", x, pads=_pads(widths), mode=mode)
+    for axis in padded:
+        x = node("Gather", x, _sources(array.shape[axis], widths[axis], mode), axis=axis)
+    return x
+
+
+@implements(np.tril)
+def tril(m: Value, k: Any = 0) -> Value:
+    return _triangle(m, length(k, "k"), is_upper=False)
+
+
+@implements(np.triu)
+def triu(m: Value, k: Any = 0) -> Value:
+    return _triangle(m, length(k, "k"), is_upper=True)
+
+
+@implements(np.diagonal)
+def diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    require_rank(a, 2)
+    offset = integer(offset, "offset")
+    x = moveaxis(a, (axis1, axis2), (-2, -1))
+    *batch, height, width = x.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    count = np.maximum(np.minimum(height - row, width - column), 0)
+    places = positions(length(count, "a size")) * (width + 1) + (row * width + column)
+    return node("Gather", reshape(x, [*batch, height * width]), places, axis=len(batch))
+
+
+@implements(np.trace)
+def trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Value:
+    return sum_(diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+implements(np.linalg.diagonal)(lambda x, /, *, offset=0: diagonal(x, offset, -2, -1))
+implements(np.linalg.trace)(lambda x, /, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype))
+
+
+@implements(np.diag)
+def diag(v: Value, k: int = 0) -> Value:
+    require_rank(v, 1, 2)
+    if v.ndim == 2:
+        return diagonal(v, k)
+    k = integer(k, "k")
+    line = _pad_with(v, [[max(k, 0), max(-k, 0)]], 0) if k else v
+    return where(eye(line.shape[0], k=k, dtype=BOOL), line, zeros((), v.dtype))
+
+
+def _counts(numbers: Any, name: str) -> list[Any]:
+    counts = lengths(numbers, name)
+    if any(isinstance(count, int) and count < 0 for count in counts):
+        raise BuildValueError(f"{name} cannot be negative, and is {numbers}")
+    return counts
+
+
+def _pairs(given: Any, rank: int, name: str) -> list[list[Any]]:
+    """One number, one pair, or either for each axis, as a pair for each axis."""
+    items = listed(given)
+    rows = [listed(item) for item in items] if any(map(is_several, items)) else [items]
+    if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
+        raise BuildValueError(
+            f"{name} is a number, a pair, or a pair for each of the {rank} axes, not {given}"
+        )
+    return [[row[0], row[-1]] for row in (rows if len(rows) == rank else rows * rank)]
+
+
+def _pads(widths: list[list[Any]]) -> Value:
+    return vector([pair[side] for side in (0, 1) for pair in widths])
+
+
+def _pad_with(x: Value, widths: list[list[Any]], fill: Any) -> Value:
+    if type(fill) is int and fill == 0:
+        return compute("Pad", x, pads=_pads(widths))
+    wide = widen(asarray(fill, x.dtype), working_dtype("Pad", x.dtype))
+    return compute("Pad", x, pads=_pads(widths), constant_value=wide)
+
+
+def _is_native(x: Value, widths: list[list[Any]], mode: str) -> bool:
+    """Whether Pad has this mode. onnxruntime's needs elements, and will not reflect twice."""
+    if mode == "edge":
+        return all(map(is_positive, x.shape))
+    return mode == "reflect" and all(
+        dims.at_most(size_of(width), dims.subtract(size, 1))
+        for size, pair in zip(sizes(x), widths, strict=True)
+        for width in pair
+    )
+
+
+def _sources(size: Any, widths: list[Any], mode: str) -> Value:
+    """For each place along a padded axis, the place that it copies."""
+    before, after = widths
+    places = positions(before + size + after, -before)
+    if mode == "edge":
+        return places.clip(0, size - 1)
+    if mode == "wrap":
+        return remainder(places, size)
+    period = 2 * size if mode == "symmetric" else 2 * size - 2
+    phase = places % period
+    return where(phase < size, phase, period - int(mode == "symmetric") - phase)
+
+
+def _triangle(m: Value, k: Any, is_upper: bool) -> Value:
+    require_rank(m, 1)
+    x = broadcast_to(m, m.shape * 2) if m.ndim == 1 else m
+    if draft().opset >= 14 and kind(x) != "O":
+        return compute("Trilu", x, k=None if size_of(k) == 0 else tensor(k), upper=int(is_upper))
+    is_lower = tri(x.shape[-2], x.shape[-1], k - int(is_upper), BOOL)
+    return refine(where(~is_lower if is_upper else is_lower, x, zeros((), x.dtype)), sizes(x))

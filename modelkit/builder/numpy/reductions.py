@@ -1,0 +1,264 @@
+"""Sums, means, extremes and their kin."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.literals import DType
+from modelkit.builder.numpy.core import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    as_dtype,
+    axes_in,
+    cast,
+    has_rank,
+    is_positive,
+    kind,
+    node,
+    operands,
+    sizes,
+    tensor,
+    truth,
+)
+from modelkit.builder.numpy.logic import isclose, isnan, maximum, minimum, where
+from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, permute
+from modelkit.builder.numpy.widening import compute, in_full_precision
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.infer import dims
+from modelkit.infer.call import spell
+from modelkit.infer.shapes import clash
+
+
+def reduce(op_type: str, x: Value, axis: Any, keepdims: bool) -> Value:
+    """One of ONNX's reductions, for which no axes would mean all of them."""
+    axes = None if axis is None else sorted(axes_in(x, axis))
+    if axes == [] or (has_rank(x) and x.ndim == 0):
+        return x
+    return compute(op_type, x, axes=axes, keepdims=int(bool(keepdims)))
+
+
+def accumulator(x: Any, dtype: Any) -> Value:
+    """An operand in the type that NumPy sums it in."""
+    x = tensor(x)
+    if dtype is not None:
+        return cast(x, as_dtype(dtype))
+    widest = {"b": INT64, "i": INT64, "u": np.dtype(np.uint64)}
+    return cast(x, widest.get(kind(x), x.dtype))
+
+
+@implements(np.sum)
+def sum_(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None
+) -> Value:
+    total = reduce("ReduceSum", accumulator(a, dtype), axis, keepdims)
+    return total if initial is None else total + initial
+
+
+@implements(np.prod)
+def prod(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None
+) -> Value:
+    total = reduce("ReduceProd", accumulator(a, dtype), axis, keepdims)
+    return total if initial is None else total * initial
+
+
+@implements(np.max, np.amax)
+def max_(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Value:
+    result = _extreme("ReduceMax", tensor(a), axis, keepdims, may_be_empty=initial is not None)
+    return result if initial is None else maximum(result, initial)
+
+
+@implements(np.min, np.amin)
+def min_(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Value:
+    result = _extreme("ReduceMin", tensor(a), axis, keepdims, may_be_empty=initial is not None)
+    return result if initial is None else minimum(result, initial)
+
+
+@implements(np.ptp)
+def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return max_(a, axis, keepdims=keepdims) - reduce("ReduceMin", a, axis, keepdims)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return sum_(truth(a), axis, keepdims=keepdims)
+
+
+@implements(np.any)
+def any_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return cast(count_nonzero(a, axis, keepdims=keepdims), BOOL)
+
+
+@implements(np.all)
+def all_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return count_nonzero(~truth(a), axis, keepdims=keepdims) == 0
+
+
+@implements(np.allclose)
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
+    return all_(isclose(a, b, rtol, atol, equal_nan))
+
+
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
+    a, b = operands(a1, a2)
+    if a.ndim != b.ndim or any(map(clash, sizes(a), sizes(b))):
+        return tensor(False)
+    # The sizes may still differ when the model runs, so compare what both have.
+    common = tuple(slice(np.minimum(m, n)) for m, n in zip(a.shape, b.shape, strict=True))
+    x, y = a[common], b[common]
+    is_equal = all_((x == y) | isnan(x) & isnan(y) if equal_nan else x == y)
+    return is_equal & all_(node("Shape", a) == node("Shape", b)) if a.ndim else is_equal
+
+
+@implements(np.mean)
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    x = _for_statistics(a, dtype)
+    if not has_rank(x) or is_positive(count := _count(x, axis)):
+        return reduce("ReduceMean", x, axis, keepdims)
+    # The mean of nothing is NaN, where ReduceMean leaves it undefined.
+    return cast(sum_(in_full_precision(x), axis, keepdims=keepdims) / count, x.dtype)
+
+
+@implements(np.var)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    correction: Any = None,
+) -> Value:
+    x = _for_statistics(a, dtype)
+    return cast(_variance(x, axis, ddof if correction is None else correction, keepdims), x.dtype)
+
+
+@implements(np.std)
+def std(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    correction: Any = None,
+) -> Value:
+    x = _for_statistics(a, dtype)
+    variance = _variance(x, axis, ddof if correction is None else correction, keepdims)
+    return cast(node("Sqrt", variance), x.dtype)
+
+
+@implements(np.average)
+def average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
+    if weights is None:
+        result = mean(a, axis, keepdims=keepdims)
+        total = tensor(_count(tensor(a), axis), result.dtype)
+    else:
+        x, w = (_for_statistics(value, None) for value in operands(a, weights))
+        w = _aligned_weights(x, w, axis)
+        total = sum_(w, axis, keepdims=keepdims)
+        result = sum_(x * w, axis, keepdims=keepdims) / total
+    return (result, broadcast_to(total, result.shape)) if returned else result
+
+
+@implements(np.nansum)
+def nansum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    return sum_(replace_nan(a, 0), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.nanprod)
+def nanprod(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    return prod(replace_nan(a, 1), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.nanmean)
+def nanmean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    x = _for_statistics(a, dtype)
+    total = nansum(in_full_precision(x), axis, keepdims=keepdims)
+    return cast(total / sum_(~isnan(x), axis, total.dtype, keepdims=keepdims), x.dtype)
+
+
+@implements(np.nanmax)
+def nanmax(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _extreme_of_numbers("ReduceMax", a, axis, keepdims, -np.inf)
+
+
+@implements(np.nanmin)
+def nanmin(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _extreme_of_numbers("ReduceMin", a, axis, keepdims, np.inf)
+
+
+def replace_nan(x: Value, number: float) -> Value:
+    return where(isnan(x), number, x) if kind(x) == "f" else x
+
+
+def require_elements(x: Value, axis: Any) -> None:
+    if has_rank(x) and any(sizes(x)[i] == 0 for i in _reduced_axes(x, axis)):
+        raise BuildValueError(f"{x._described} has no elements to choose from")
+
+
+def _extreme(op_type: str, x: Value, axis: Any, keepdims: bool, may_be_empty: bool) -> Value:
+    if not may_be_empty:
+        require_elements(x, axis)
+    if kind(x) == "b":
+        return (any_ if op_type == "ReduceMax" else all_)(x, axis, keepdims=keepdims)
+    result = reduce(op_type, x, axis, keepdims)
+    if kind(x) != "f" or result is x:
+        return result
+    # Runtimes may pass over a NaN here, but none does in a sum.
+    return result + reduce("ReduceSum", where(isnan(x), x, 0), axis, keepdims)
+
+
+def _extreme_of_numbers(op_type: str, x: Value, axis: Any, keepdims: bool, loser: float) -> Value:
+    require_elements(x, axis)
+    result = reduce(op_type, replace_nan(x, loser), axis, keepdims)
+    if kind(x) != "f":
+        return result
+    return where(all_(isnan(x), axis, keepdims=keepdims), np.nan, result)
+
+
+def _reduced_axes(x: Value, axis: Any) -> list[int]:
+    return list(range(x.ndim)) if axis is None else axes_in(x, axis)
+
+
+def _count(x: Value, axis: Any) -> Any:
+    """How many elements go into each result."""
+    return x.size if axis is None else math.prod(x.shape[i] for i in axes_in(x, axis))
+
+
+def _for_statistics(a: Any, dtype: Any) -> Value:
+    x = tensor(a)
+    wanted: DType = (FLOAT64 if kind(x) in "biu" else x.dtype) if dtype is None else as_dtype(dtype)
+    if kind(x := cast(x, wanted)) != "f":
+        raise BuildTypeError(f"dtype must be a float, not {wanted}; convert the result with astype")
+    return x
+
+
+def _variance(x: Value, axis: Any, ddof: Any, keepdims: bool) -> Value:
+    x = in_full_precision(x)
+    deviation = x - mean(x, axis, keepdims=True)
+    if not isinstance(ddof, Value) and ddof == 0:
+        return mean(deviation * deviation, axis, keepdims=keepdims)
+    freedom = _count(x, axis) - ddof
+    freedom = np.maximum(freedom, 0) if isinstance(freedom, Value) else max(freedom, 0)
+    return sum_(deviation * deviation, axis, keepdims=keepdims) / freedom
+
+
+def _aligned_weights(x: Value, weights: Value, axis: Any) -> Value:
+    """Weights have the operand's shape, or the shape of the axes that are averaged."""
+    if weights.ndim == x.ndim and not any(map(clash, sizes(x), sizes(weights))):
+        return weights
+    axes = _reduced_axes(x, axis)
+    wanted = [sizes(x)[i] for i in axes]
+    if axis is None or weights.ndim != len(axes) or any(map(dims.differ, wanted, sizes(weights))):
+        raise BuildValueError(f"the weights are {weights.type}, and need the shape {spell(wanted)}")
+    in_order = permute(weights, np.argsort(axes).tolist())
+    return expand_dims(in_order, [i for i in range(x.ndim) if i not in axes])

@@ -1,0 +1,211 @@
+"""Searching and sorting. NumPy orders NaN after every number, which ONNX leaves undefined."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.numpy import logic
+from modelkit.builder.numpy.core import (
+    INT64,
+    axes_in,
+    cast,
+    draft,
+    has_rank,
+    kind,
+    node,
+    operands,
+    refine,
+    require_choice,
+    require_rank,
+    sizes,
+    tensor,
+    truth,
+    vector,
+)
+from modelkit.builder.numpy.indexing import along, flat_unless
+from modelkit.builder.numpy.joining import concatenate
+from modelkit.builder.numpy.logic import isnan
+from modelkit.builder.numpy.reductions import any_, mean, replace_nan, require_elements
+from modelkit.builder.numpy.shapes import expand_dims, moveaxis, ravel, reshape, with_rank
+from modelkit.builder.numpy.widening import compute, in_signed_order, widen, working_dtype
+from modelkit.builder.operators import call
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildTypeError, BuildValueError
+
+_COMPARED_DIRECTLY = 64
+"""`isin` compares with each of this many candidates, and sorts when there may be more."""
+
+_INT32 = np.dtype(np.int32)
+
+
+@implements(np.argmax)
+def argmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _position("ArgMax", tensor(a), axis, keepdims)
+
+
+@implements(np.argmin)
+def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return _position("ArgMin", tensor(a), axis, keepdims)
+
+
+@implements(np.where)
+def where(condition: Any, /, *choices: Any) -> Any:
+    if len(choices) not in (0, 2):
+        raise BuildValueError("give both x and y, or neither")
+    return logic.where(condition, *choices) if choices else nonzero(tensor(condition))
+
+
+@implements(np.nonzero)
+def nonzero(a: Value) -> tuple[Value, ...]:
+    require_rank(a, 1)
+    found = node("NonZero", truth(a))
+    return tuple(node("Gather", found, axis) for axis in range(a.ndim))
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Value) -> Value:
+    return nonzero(ravel(a))[0]
+
+
+@implements(np.argwhere)
+def argwhere(a: Value) -> Value:
+    found = node("Transpose", node("NonZero", truth(with_rank(a, 1))))
+    return found if a.ndim else along(found, 1, 0, 0)
+
+
+@implements(np.argsort)
+def argsort(a: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    return _order(*flat_unless(a, axis))
+
+
+@implements(np.sort)
+def sort(a: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    x, axis = flat_unless(a, axis)
+    return node("GatherElements", x, _order(x, axis), axis=axis)
+
+
+@implements(np.median)
+def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    axes = list(range(a.ndim)) if axis is None else axes_in(a, axis)
+    kept = [size for i, size in enumerate(a.shape) if i not in axes]
+    count = math.prod(a.shape[i] for i in axes)
+    rows = reshape(moveaxis(a, axes, range(len(kept), a.ndim)), [*kept, count])
+    result = mean(along(sort(rows), len(kept), (count - 1) // 2, count // 2 + 1), -1)
+    if kind(a) == "f":
+        result = logic.where(any_(isnan(rows), -1), np.nan, result)
+    return expand_dims(result, axes) if keepdims else result
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Value:
+    """Sort both together, and count the elements of `a` before each of `v`."""
+    require_choice("side", side, ("left", "right"))
+    known, wanted = operands(a, v)
+    require_rank(known, 1, 1)
+    flat = ravel(wanted)
+    # The sort is stable, so on a tie what was joined first comes first.
+    order = _order(concatenate([flat, known] if side == "left" else [known, flat]), 0)
+    is_known = order >= flat.shape[0] if side == "left" else order < known.shape[0]
+    counts = node("ScatterElements", order, order, node("CumSum", cast(is_known, INT64), 0))
+    bounds = (0, flat.shape[0]) if side == "left" else (known.shape[0], None)
+    return reshape(along(counts, 0, *bounds), wanted.shape)
+
+
+@implements(np.isin)
+def isin(
+    element: Any,
+    test_elements: Any,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: Any = None,
+) -> Value:
+    x, candidates = operands(element, test_elements)
+    candidates = ravel(candidates)
+    count = sizes(candidates)[0]
+    if x.dtype.kind == "O" or (isinstance(count, int) and count <= _COMPARED_DIRECTLY):
+        found = any_(expand_dims(x, -1) == candidates, -1)
+    else:
+        found = searchsorted(candidates, x, "left") < searchsorted(candidates, x, "right")
+        found &= x == x
+    return ~found if invert else found
+
+
+@implements(np.unique)
+def unique(
+    ar: Value,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
+    x, at = flat_unless(ar, axis)
+    key = _ranks(x, equal_nan and x.ndim == 1) if kind(x) == "f" else _sortable("Unique", x)
+    _, first, inverse, counts = _unique(key, at)
+    if return_inverse:
+        inverse = reshape(inverse, ar.shape) if axis is None else refine(inverse, [sizes(x)[at]])
+    asked = zip(
+        (first, inverse, counts), (return_index, return_inverse, return_counts), strict=True
+    )
+    values, extras = node("Gather", x, first, axis=at), [v for v, is_asked in asked if is_asked]
+    return (values, *extras) if extras else values
+
+
+def _position(op_type: str, a: Value, axis: Any, keepdims: bool) -> Value:
+    x, at = flat_unless(a, axis)
+    require_elements(x, at)
+    is_flattened = axis is None or (has_rank(a) and a.ndim == 0)
+    keywords = {"axis": at, "keepdims": int(bool(keepdims) and not is_flattened)}
+    found = compute(op_type, x, **keywords)
+    if kind(x) == "f":
+        flags = cast(isnan(x), _INT32)
+        has_nan = node("ReduceMax", flags, axes=[at], keepdims=keywords["keepdims"])
+        found = logic.where(has_nan, node("ArgMax", flags, **keywords), found)
+    return with_rank(found, a.ndim) if keepdims and is_flattened else found
+
+
+def _sortable(op_type: str, x: Value) -> Value:
+    """Values in the same order, in a type that an operator takes."""
+    if x.dtype == np.uint64:
+        return in_signed_order(x)
+    return widen(x, working_dtype(op_type, x.dtype))
+
+
+def _order(x: Value, axis: int) -> Value:
+    """The positions that sort an axis. Equal elements keep their order."""
+    if kind(x) not in "biuf":
+        raise BuildTypeError(f"only numbers can be sorted, not {x._described}")
+
+    def ascending(key: Value) -> Value:
+        keywords = {"axis": axis, "largest": 0}
+        inputs = [_sortable("TopK", key), vector([x.shape[axis]])]
+        return refine(call(draft(), "", "TopK", inputs, keywords)[1], sizes(x))
+
+    if sizes(x)[axis] == 0:
+        return cast(x, INT64)
+    order = ascending(replace_nan(x, np.inf))
+    if kind(x) != "f":
+        return order
+    # A second pass parts NaN from infinity.
+    is_nan = node("GatherElements", isnan(x), order, axis=axis)
+    return node("GatherElements", order, ascending(is_nan), axis=axis)
+
+
+def _unique(x: Value, axis: int) -> tuple[Value, ...]:
+    return tuple(
+        call(draft(), "", "Unique", [x], {"axis": axis if x.ndim > 1 else None, "outputs": 4})
+    )
+
+
+def _ranks(x: Value, equal_nan: bool) -> Value:
+    """Integers that are ordered as these floats are, with NaN last."""
+    flat = ravel(x)
+    ranks = _unique(_sortable("Unique", replace_nan(flat, np.inf)), 0)[2]
+    is_nan = cast(isnan(flat), INT64)
+    return reshape(ranks + (is_nan if equal_nan else is_nan * is_nan.cumsum()), x.shape)

@@ -1,0 +1,254 @@
+"""The same elements in another shape or type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.numpy.core import (
+    BOOL,
+    INT64,
+    as_dtype,
+    axes_in,
+    axis_in,
+    broadcast_sizes,
+    cast,
+    draft,
+    has_rank,
+    is_positive,
+    kind,
+    lengths,
+    listed,
+    node,
+    refine,
+    require_rank,
+    size_of,
+    sizes,
+    tensor,
+    vector,
+)
+from modelkit.builder.value import Value, implements
+from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.infer import dims
+from modelkit.infer.call import spell
+from modelkit.infer.shapes import clash
+from modelkit.protos.types import Shape
+
+
+@implements(np.astype)
+def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
+    return cast(Value(x._slot), as_dtype(dtype))  # A symbol, too, then keeps its type.
+
+
+@implements(np.copy)
+def copy(a: Value) -> Value:
+    return tensor(a)
+
+
+@implements(np.reshape)
+def reshape(a: Any, shape: Any = None, *, newshape: Any = None, copy: Any = None) -> Value:
+    a, shape = tensor(a), newshape if shape is None else shape
+    if type(shape) is Value and not (has_rank(shape) and shape.ndim == 0):
+        return _reshape_by_vector(a, _shape_vector(shape))
+    target = lengths(shape, "a size")
+    wanted = [size_of(size) for size in target]
+    count = dims.product(sizes(a)) if has_rank(a) else None
+    _check_reshape(a, tuple(wanted), count)
+    # In ONNX a 0 copies the operand's size, which saves measuring it, but hides a true 0.
+    is_copied = [_is_own_size(a, axis, size) for axis, size in enumerate(target)]
+    short = [0 if copied else size for size, copied in zip(target, is_copied, strict=True)]
+    if -1 in wanted:  # NumPy refuses a 0 beside -1, so what ONNX makes of one does not matter.
+        return node("Reshape", a, vector(short))
+    doubtful = [i for i, size in enumerate(target) if not is_positive(size)]
+    if all(is_copied[i] for i in doubtful):
+        return node("Reshape", a, vector(short))
+    if len(doubtful) == 1 and count is not None and count == dims.product(wanted):
+        target[doubtful[0]] = -1
+        result = node("Reshape", a, vector(target))
+    else:
+        result = _reshape_by_vector(a, vector(target))
+    return refine(result, (size if dims.at_most(0, size) else None for size in wanted))
+
+
+@implements(np.ravel)
+def ravel(a: Any) -> Value:
+    a = tensor(a)
+    return a if has_rank(a) and a.ndim == 1 else node("Reshape", a, [-1])
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Value:
+    a = tensor(a)
+    if axes is None:
+        return permute(a, range(a.ndim)[::-1]) if has_rank(a) else node("Transpose", a)
+    if not has_rank(a):
+        order = axes_in(a, axes)
+        return node("Transpose", a, perm=[axis + len(order) * (axis < 0) for axis in order])
+    order = axes_in(a, axes)
+    if len(order) != a.ndim:
+        raise BuildValueError(f"the axes {axes} must list all {a.ndim} of {a._described}")
+    return permute(a, order)
+
+
+def permute(a: Value, order: Sequence[int]) -> Value:
+    return a if list(order) == sorted(order) else node("Transpose", a, perm=list(order))
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(x: Value, /) -> Value:
+    require_rank(x, 2)
+    return swapaxes(x, -1, -2)
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    order, i, j = list(range(a.ndim)), axis_in(a, axis1), axis_in(a, axis2)
+    order[i], order[j] = j, i
+    return permute(a, order)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    sources, destinations = axes_in(a, source), axes_in(a, destination)
+    if len(sources) != len(destinations):
+        raise BuildValueError("source and destination must list equally many axes")
+    order = [axis for axis in range(a.ndim) if axis not in sources]
+    for place, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(place, axis)
+    return permute(a, order)
+
+
+@implements(np.squeeze)
+def squeeze(a: Value, axis: Any = None) -> Value:
+    if axis is None:
+        if not has_rank(a) or not all(isinstance(size, int) for size in sizes(a)):
+            raise BuildValueError(
+                f"which sizes of {a._described} are 1 is not known until the model runs; pass axis"
+            )
+        axis = [i for i, size in enumerate(sizes(a)) if size == 1]
+    axes = sorted(axes_in(a, axis))
+    if has_rank(a) and any(clash(sizes(a)[i], 1) for i in axes):
+        raise BuildValueError(f"axis {axis} of {a._described} cannot go, as its size is not 1")
+    return node("Squeeze", a, axes=axes) if axes else a
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Any, axis: Any) -> Value:
+    a = tensor(a)
+    axes = sorted(axes_in(a, axis, added=len(listed(axis))))
+    return node("Unsqueeze", a, axes=axes) if axes else a
+
+
+def with_rank(a: Value, rank: int) -> Value:
+    """With axes of size 1 in front, until it has this rank at least."""
+    return expand_dims(a, range(rank - a.ndim))
+
+
+def at_least_3d(a: Value) -> Value:
+    return expand_dims(a, {0: (0, 1, 2), 1: (0, 2), 2: (2,)}.get(a.ndim, ()))
+
+
+def _each(change: Callable[[Value], Value]) -> Callable[..., Any]:
+    def change_each(*arys: Any) -> Any:
+        results = tuple(change(tensor(a)) for a in arys)
+        return results[0] if len(results) == 1 else results
+
+    return change_each
+
+
+implements(np.atleast_1d)(_each(lambda a: with_rank(a, 1)))
+implements(np.atleast_2d)(_each(lambda a: with_rank(a, 2)))
+implements(np.atleast_3d)(_each(at_least_3d))
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Value, shape: Any) -> Value:
+    array = tensor(array)
+    if type(shape) is Value and has_rank(shape) and shape.ndim and type(sizes(shape)[0]) is not int:
+        return node("Expand", array, _shape_vector(shape))
+    target = lengths(shape, "a size")
+    wanted = tuple(map(size_of, target))
+    if has_rank(array):
+        require_broadcast(array, wanted)
+        if sizes(array) == wanted and None not in wanted:
+            return array
+    return refine(expand(array, target), wanted)
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
+    values = [tensor(arg) for arg in args]
+    shape = broadcast_sizes(*map(sizes, values))
+    if None not in shape:
+        shapes = [value.shape for value in values]
+        measured = {size_of(size): size for own in shapes for size in own}
+        return tuple(broadcast_to(value, [measured[size] for size in shape]) for value in values)
+    results = []
+    for value in values:
+        for other in values:
+            value = expand(value, other.shape)
+        results.append(value)
+    return tuple(results)
+
+
+def expand(x: Value, shape: Sequence[Any]) -> Value:
+    """Broadcast against a shape. onnxruntime drops an Expand that only makes a 1 a constant 0."""
+    empty = [axis - len(shape) for axis, size in enumerate(shape) if size_of(size) == 0]
+    x = node("Expand", x, vector([1 if size_of(size) == 0 else size for size in shape]))
+    return node("Slice", x, [0] * len(empty), [0] * len(empty), empty) if empty else x
+
+
+def require_broadcast(x: Value, shape: Shape) -> None:
+    """Refuse what cannot be stretched to a shape. Expand would stretch the shape too."""
+    pairs = zip(reversed(sizes(x)), reversed(shape), strict=False)
+    is_negative = any(isinstance(size, int) and size < 0 for size in shape)
+    if is_negative or x.ndim > len(shape) or any(a != 1 and clash(a, b) for a, b in pairs):
+        raise BuildValueError(f"{x._described} cannot be broadcast to the shape {spell(shape)}")
+
+
+def _is_own_size(a: Value, axis: int, size: Any) -> bool:
+    """Whether a size that may be 0, or that would need measuring, is that of the same axis."""
+    if not has_rank(a) or axis >= a.ndim:
+        return False
+    own = a.shape[axis]
+    return own == size_of(size) == 0 if isinstance(own, int) else bool(own._is_certainly(size))
+
+
+def _check_reshape(a: Value, wanted: Shape, count: Any) -> None:
+    numbers = [size for size in wanted if isinstance(size, int)]
+    rest = math.prod(size for size in numbers if size != -1)
+    if numbers.count(-1) > 1 or min(numbers, default=0) < -1:
+        reason = "only one size may be negative, and it must be -1"
+    elif -1 in numbers and rest == 0:
+        reason = "beside a 0, the -1 could be any size"
+    elif isinstance(count, int) and len(numbers) == len(wanted):
+        fits = count % rest == 0 if -1 in numbers else count == rest
+        reason = "" if fits else f"it has {count} elements"
+    else:
+        reason = ""
+    if reason:
+        raise BuildValueError(f"cannot reshape {a._described} to {spell(wanted)}: {reason}")
+
+
+def _shape_vector(shape: Value) -> Value:
+    if kind(shape) not in "iu" or (has_rank(shape) and shape.ndim != 1):
+        raise BuildTypeError(f"a shape is a vector of integers, not {shape._described}")
+    return cast(shape, INT64)
+
+
+def _reshape_by_vector(a: Value, shape: Value) -> Value:
+    """A Reshape in which 0 means 0."""
+    if draft().opset >= 14:
+        return node("Reshape", a, shape, allowzero=1)
+    # A 0 must copy a 0, so give the operand one wherever the shape has one. It is empty then.
+    repeats = cast(cast(shape, BOOL), INT64)
+    rank = sizes(shape)[0] if has_rank(shape) else None
+    if isinstance(rank, int):
+        column = vector([-1, *[1] * rank][:rank])
+    else:
+        ones = repeats * 0 + 1
+        column = node("Concat", -ones[:1], ones[1:], axis=0)
+    return node("Reshape", node("Tile", node("Reshape", a, column), repeats), shape)

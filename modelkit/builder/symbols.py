@@ -1,0 +1,207 @@
+"""Symbols: the dimensions in `x.shape` that are known only when the model runs."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+from onnx import TensorProto
+
+from modelkit.builder.calls import apply, as_slot
+from modelkit.builder.draft import Draft
+from modelkit.builder.literals import literal_kind
+from modelkit.builder.records import Slot
+from modelkit.builder.value import COMPARISONS, Value, implements
+from modelkit.errors import BuildIndexError, DataDependenceError
+from modelkit.infer import dims
+from modelkit.infer.facts import Fact
+from modelkit.protos.elements import Array
+from modelkit.protos.types import Size, TensorType, has_kind
+
+_INT64 = TensorType(TensorProto.INT64)
+
+_ARITHMETIC: dict[Any, Any] = {
+    np.add: ("Add", dims.add),
+    np.subtract: ("Sub", dims.subtract),
+    np.multiply: ("Mul", dims.multiply),
+    np.floor_divide: ("Div", dims.floor_divide),
+    np.minimum: ("Min", dims.minimum),
+    np.maximum: ("Max", dims.maximum),
+}
+
+_KEEP_INTEGERS = {np.remainder, np.absolute, np.square, np.positive, np.sign, np.floor, np.ceil}
+_KEEP_INTEGERS |= COMPARISONS
+_KEEP_INTEGERS |= {np.bitwise_and, np.bitwise_or, np.left_shift, np.right_shift, np.divmod}
+
+
+class Symbol(Value):
+    """A number computed from sizes. Like a Python number, it takes the type of what it meets."""
+
+    __slots__ = ()
+    _is_weak = True
+
+    def as_size(self) -> Size:
+        """The symbol as a dimension of a type."""
+        values = self._fact.values
+        return values[0] if values and not isinstance(values[0], float) else None
+
+    def copy(self) -> Symbol:
+        return self
+
+    def __eq__(self, other: Any) -> Any:
+        """True where that is certain, and otherwise a value for `mk.cond`."""
+        if isinstance(other, str):
+            return self.as_size() == other
+        return True if self._is_certainly(other) else super().__eq__(other)
+
+    def __ne__(self, other: Any) -> Any:
+        if isinstance(other, str):
+            return self.as_size() != other
+        return False if self._is_certainly(other) else super().__ne__(other)
+
+    def __hash__(self) -> int:
+        return hash(self.as_size())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:  # type: ignore[override]
+        """An array of objects, so that `np.prod(x.shape)` multiplies symbols."""
+        if dtype is not None and dtype != np.dtype(object):
+            self._has_no_data()
+        array = np.empty((), object)
+        array[()] = self
+        return array
+
+    def __repr__(self) -> str:
+        return str(self.as_size() or "?")
+
+    @property
+    def _described(self) -> str:
+        return f"the size {self}"
+
+    def _is_certainly(self, other: Any) -> bool:
+        if not isinstance(other, Symbol):
+            return False
+        return self._slot is other._slot if self.as_size() is None else repr(self) == repr(other)
+
+    def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        numbers = all(isinstance(arg, Symbol | int | float | np.integer) for arg in args)
+        if not isinstance(function, np.ufunc) or kwargs or not numbers:
+            return super()._numpy(function, *args, **kwargs)
+        plain = [int(arg) if isinstance(arg, np.integer) else arg for arg in args]
+        return self._draft.journal.attempt(_calculate, self._draft, function, plain)
+
+
+class _Dimension(Symbol):
+    """One axis of a value. It is measured, by Shape and Gather, only when it is first used."""
+
+    __slots__ = ("_axis", "_size", "_source")
+
+    def __init__(self, source: Slot, axis: int, size: Size) -> None:
+        self._source, self._axis, self._size = source, axis, size
+        self._home = source.block
+
+    @property
+    def _draft(self) -> Draft:
+        return self._source.block.draft
+
+    @property
+    def _fact(self) -> Fact:
+        return Fact(_INT64, (self._size,))
+
+    @property
+    def _slot(self) -> Slot:  # type: ignore[override]
+        draft = self._draft
+        source, axis = draft.size_sources.get(str(self._size or ""), (self._source, self._axis))
+        shape = apply(draft, "Shape", draft.slot_of(Value(source)), once=True)
+        return apply(draft, "Gather", shape, axis, once=True)
+
+    def _is_certainly(self, other: Any) -> bool:
+        if self._size is None and isinstance(other, _Dimension):
+            return self._source is other._source and self._axis == other._axis
+        return super()._is_certainly(other)
+
+
+class _Comparison(Value):
+    """Of symbols. NumPy and `max` branch on these where the user wrote no `if`."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> NoReturn:
+        raise DataDependenceError(
+            "Python cannot compare a size that is not known until the model runs. To make a tensor "
+            "of that size, pass like=x to np.arange or np.tri; for max and min, use np.maximum and "
+            "np.minimum; to branch on it, use mk.cond"
+        )
+
+
+@implements(np.shape)
+def shape(a: Value) -> tuple[Any, ...]:
+    sizes = a._tensor_type.shape if a.ndim else ()
+    return tuple(
+        size if isinstance(size, int) else _Dimension(a._slot, axis, size)
+        for axis, size in enumerate(sizes or ())
+    )
+
+
+@implements(np.ndim)
+def ndim(a: Value) -> int:
+    return a.ndim
+
+
+@implements(np.size)
+def size(a: Value, axis: int | None = None) -> Any:
+    if axis is not None:
+        if axis not in range(-a.ndim, a.ndim):
+            raise BuildIndexError(f"axis {axis} is out of range for {a._described}")
+        return a.shape[axis]
+    sizes = a._tensor_type.shape
+    count = None if sizes is None else dims.product(sizes)
+    if isinstance(count, int):
+        return count
+    return _sized(apply(a._draft, "Size", a, once=True), count)
+
+
+def _calculate(draft: Draft, ufunc: np.ufunc, args: list[Any]) -> Any:
+    """What Python would compute from these numbers: in int64 if that is an int, else float64."""
+    is_integer = literal_kind(args) in "bi"
+    if is_integer and ufunc is np.negative:
+        ufunc, args = np.subtract, [0, *args]
+    if is_integer and ufunc in _ARITHMETIC:
+        return _arithmetic(draft, ufunc, *args)
+    is_natural_power = ufunc is np.power and isinstance(args[1], int) and args[1] >= 0
+    stays_integer = is_integer and (ufunc in _KEEP_INTEGERS or is_natural_power)
+    dtype = np.dtype(np.int64 if stays_integer else np.float64)
+    results = ufunc(*(Value(as_slot(draft, arg, dtype)) for arg in args))
+    if isinstance(results, tuple):
+        return tuple(Symbol(result._slot) for result in results)
+    return (_Comparison if has_kind(results.type, "b") else Symbol)(results._slot)
+
+
+def _arithmetic(draft: Draft, ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    op_type, combine = _ARITHMETIC[ufunc]
+    sizes = [x.as_size() if isinstance(x, Symbol) else int(x) for x in (a, b)]
+    if op_type == "Div" and sizes[1] == 0:
+        raise ZeroDivisionError("a size cannot be divided by zero")
+    result = combine(*sizes)
+    if isinstance(result, int):
+        return result
+    for operand, operand_size in zip((a, b), sizes, strict=True):
+        if result is not None and result == operand_size:
+            return operand
+    if op_type in ("Min", "Max") and draft.opset < 12:  # They took no integers.
+        return _sized(ufunc(*(Value(as_slot(draft, x)) for x in (a, b)))._slot, result)
+    if op_type == "Div" and not (_is_natural(a) and _is_natural(b)):
+        # Div rounds towards zero, so take away the remainder first.
+        a = apply(draft, "Sub", a, apply(draft, "Mod", a, b, once=True), once=True)
+    return _sized(apply(draft, op_type, a, b, once=True), result)
+
+
+def _is_natural(number: Any) -> bool:
+    if isinstance(number, Symbol):
+        return isinstance(number, _Dimension) or dims.at_most(0, number.as_size())
+    return bool(number >= 0)
+
+
+def _sized(slot: Slot, size: Size) -> Symbol:
+    if size is not None:
+        slot.fact = Fact(_INT64, (size,))
+    return Symbol(slot)

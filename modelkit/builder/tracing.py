@@ -1,0 +1,88 @@
+"""`mk.trace`: the model that a Python function computes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TypeProto
+
+from modelkit.builder.graph import Graph
+from modelkit.builder.records import Handle
+from modelkit.builder.structure import leaves, refill
+from modelkit.errors import BuildError, BuildTypeError
+from modelkit.model import Model
+from modelkit.protos.arrays import as_array
+from modelkit.protos.schemas import DEFAULT_OPSET
+from modelkit.protos.types import Type, type_of
+
+
+def trace(
+    function: Callable[..., Any],
+    /,
+    *inputs: Any,
+    opset: int | Mapping[str, int] = DEFAULT_OPSET,
+    name: str | None = None,
+) -> Model:
+    """Call a function or callable object on graph values, and build the model that results.
+
+    Each of `inputs` is a type or an example array, and takes the name of its parameter. Outputs
+    are named by `named`, by the keys of a returned dict, or else `output`, `output_0`, ...
+    """
+    if not callable(function):
+        raise BuildTypeError(f"mk.trace needs a function or a callable object, not {function!r}")
+    label = name or getattr(function, "__name__", type(function).__name__).strip("<>")
+    graph = Graph(label, opset=opset)
+    arguments = []
+    for parameter, spec in zip(_parameter_names(function, inputs), inputs, strict=True):
+        parts = leaves(spec)
+        names = _numbered(parameter, spec, len(parts))
+        if not graph.inputs.keys().isdisjoint(names):  # Two dicts with the same keys.
+            names = [f"{parameter}_{name}" for name in names]
+        arguments.append(refill(spec, map(graph.input, names, map(_as_spec, parts))))
+    result = graph._draft.trace(function, arguments, {})
+    results = leaves(result)
+    if not results:
+        raise BuildError(f"{label} returned no value, so the model would have no output")
+    is_keyed = isinstance(result, dict) or hasattr(result, "_fields")
+    for default, value in zip(_numbered("output", result, len(results)), results, strict=True):
+        slot = value._slot if isinstance(value, Handle) else None
+        is_named = slot and slot.node and not slot.is_generated and slot.name not in graph.outputs
+        chosen = slot.name if slot and is_named and not is_keyed else default
+        graph.output(chosen + "_result" * (chosen in graph.inputs), value)
+    return graph.build()
+
+
+def _parameter_names(function: Callable[..., Any], inputs: Sequence[Any]) -> list[str]:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A compiled function, such as a ufunc.
+        return _numbered("input", tuple(inputs), len(inputs))
+    try:
+        bound = signature.bind(*inputs)
+    except TypeError as error:
+        raise BuildTypeError(f"mk.trace needs one type for each of {signature}: {error}") from None
+    names = []
+    for key, value in bound.arguments.items():
+        is_variadic = signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL
+        names += _numbered(key, value, len(value)) if is_variadic else [key]
+    return names
+
+
+def _numbered(stem: str, tree: Any, count: int) -> list[str]:
+    """Names for the `count` leaves of a structure: its keys if it has one for each."""
+    keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", ())
+    if len(keys) == count:
+        return list(map(str, keys))
+    is_single = count == 1 and not isinstance(tree, tuple)
+    return [stem] if is_single else [f"{stem}_{i}" for i in range(count)]
+
+
+def _as_spec(spec: Any) -> Any:
+    return (
+        spec
+        if isinstance(spec, Type | TypeProto | str | type | np.dtype)
+        else type_of(as_array(spec))
+    )

@@ -1,0 +1,359 @@
+"""`Value`: a tensor, sequence, optional or map in a graph under construction."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import numpy as np
+
+from modelkit.builder.records import Block, Handle, Slot
+from modelkit.builder.surface import Chained
+from modelkit.errors import (
+    BuildAttributeError,
+    BuildError,
+    BuildTypeError,
+    DataDependenceError,
+    printable,
+)
+from modelkit.protos.types import SequenceType, TensorType, Type
+
+if TYPE_CHECKING:
+    from modelkit.builder.edit import NodeView
+    from modelkit.builder.graph import Graph
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+"""What NumPy's functions, and `operator.getitem` and `setitem`, do when given a `Value`."""
+
+# Mostly written as Python's operators, so their errors are clearer without a function's name.
+_SYNTAX = {operator.getitem, operator.setitem, np.add, np.subtract, np.multiply, np.divide}
+_SYNTAX |= {np.matmul, np.shape}
+
+COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
+_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "out": (None,),
+    "dtype": (None,),
+    "where": (True,),
+    "order": (None, "C", "K"),
+    "subok": (True, False),
+    "device": (None, "cpu"),
+    "casting": ("same_kind", "unsafe"),
+}
+
+
+def implements(*functions: Any) -> Callable[[_F], _F]:
+    def register(implementation: _F) -> _F:
+        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+class _NotTensorError(BuildTypeError, AttributeError):
+    """An `AttributeError` too, so that `hasattr(sequence, "shape")` is False."""
+
+
+def _unary(function: Any) -> Callable[[Value], Value]:
+    return lambda self: self._numpy(function, self)
+
+
+def _binary(function: Any) -> Callable[[Value, Any], Value]:
+    return lambda self, other: self._numpy(function, self, other)
+
+
+def _reflected(function: Any) -> Callable[[Value, Any], Value]:
+    return lambda self, other: self._numpy(function, other, self)
+
+
+def _method(function: Any) -> Callable[..., Value]:
+    def method(self: Value, /, *args: Any, **kwargs: Any) -> Value:
+        return self._numpy(function, self, *args, **kwargs)  # type: ignore[no-any-return]
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"As `numpy.{function.__name__}`."
+    return method
+
+
+class Value(Handle, Chained):
+    """A value in a graph. CamelCase methods are ONNX's operators; the rest is as in NumPy.
+
+    There are no views: `a[0] = 2` makes `a` mean the updated value, and changes nothing that was
+    computed from it, or that it was computed from.
+    """
+
+    __slots__ = ("_home",)
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._home: Block = slot.block.draft.block
+
+    @property
+    def name(self) -> str:
+        """The name that the value has in the built model."""
+        return self._slot.name
+
+    @property
+    def type(self) -> Type:
+        """The inferred type."""
+        return self._fact.type
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._tensor_type.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """An `int` for each known dimension, and a symbol that does arithmetic for the others."""
+        return self._numpy(np.shape, self)  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        shape = self._tensor_type.shape
+        if shape is None:
+            raise BuildAttributeError(
+                f"the rank of {self._described} is not known; give its input a shape, or reshape it"
+            )
+        return len(shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements: an `int` or a symbol."""
+        return self._numpy(np.size, self)
+
+    @property
+    def T(self) -> Value:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Value:
+        return self._numpy(np.matrix_transpose, self)  # type: ignore[no-any-return]
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that the value belongs to."""
+        return self._draft.owner  # type: ignore[no-any-return]
+
+    @property
+    def producer(self) -> NodeView | None:
+        """The node that computes the value: None for an input or an initializer."""
+        return self.graph._editor.producer(self._slot)
+
+    @property
+    def consumers(self) -> list[NodeView]:
+        """The nodes that read the value, directly or from inside their bodies."""
+        return self.graph._editor.consumers(self._slot)
+
+    def named(self, name: str) -> Value:
+        """Set the value's name, and return the value."""
+        draft = self._draft
+        slot = draft.slot_of(self)
+        if slot.tensor is not None and draft.pooled.get(id(slot.tensor)) is slot:
+            # Equal constants are one slot, and the first to be named keeps its name.
+            slot = slot if slot.is_generated else draft.stored(slot.tensor, slot.fact)
+        draft.names.assign(slot, name)
+        self._slot = slot
+        return self
+
+    def reshape(self, *shape: Any, **keywords: Any) -> Value:
+        """As `numpy.ndarray.reshape`. Sizes may be symbols or values."""
+        sizes = shape[0] if len(shape) == 1 else shape or None
+        return self._numpy(np.reshape, self, sizes, **keywords)  # type: ignore[no-any-return]
+
+    def transpose(self, *axes: Any) -> Value:
+        """As `numpy.ndarray.transpose`."""
+        return self._numpy(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[no-any-return]
+
+    def clip(self, min: Any = None, max: Any = None, **keywords: Any) -> Value:
+        """As `numpy.ndarray.clip`."""
+        return self._numpy(np.clip, self, min, max, **keywords)  # type: ignore[no-any-return]
+
+    def sort(self, axis: int = -1, **keywords: Any) -> None:
+        """As `numpy.ndarray.sort`: the name then means the sorted value."""
+        self[...] = self._numpy(np.sort, self, axis, **keywords)
+
+    def copy(self) -> Value:
+        """The same value under a new Python name, to be assigned to apart from this one."""
+        return Value(self._slot)
+
+    astype = _method(np.astype)
+    ravel = flatten = _method(np.ravel)
+    squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
+    sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
+    var, std = _method(np.var), _method(np.std)
+    max, min = _method(np.max), _method(np.min)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    any, all = _method(np.any), _method(np.all)
+    cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
+    argsort, round, dot = _method(np.argsort), _method(np.round), _method(np.dot)
+    take, repeat = _method(np.take), _method(np.repeat)
+    diagonal, trace = _method(np.diagonal), _method(np.trace)
+    searchsorted = _method(np.searchsorted)
+
+    def nonzero(self) -> tuple[Value, ...]:
+        """As `numpy.nonzero`."""
+        return self._numpy(np.nonzero, self)  # type: ignore[no-any-return]
+
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+    __add__, __radd__ = _binary(np.add), _reflected(np.add)
+    __sub__, __rsub__ = _binary(np.subtract), _reflected(np.subtract)
+    __mul__, __rmul__ = _binary(np.multiply), _reflected(np.multiply)
+    __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
+    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
+    __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
+    __divmod__, __rdivmod__ = _binary(np.divmod), _reflected(np.divmod)
+    __pow__, __rpow__ = _binary(np.power), _reflected(np.power)
+    __matmul__, __rmatmul__ = _binary(np.matmul), _reflected(np.matmul)
+    __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
+    __or__, __ror__ = _binary(np.bitwise_or), _reflected(np.bitwise_or)
+    __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)
+    __lshift__, __rlshift__ = _binary(np.left_shift), _reflected(np.left_shift)
+    __rshift__, __rrshift__ = _binary(np.right_shift), _reflected(np.right_shift)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __getitem__ = _binary(operator.getitem)
+
+    def __eq__(self, other: Any) -> Value:  # type: ignore[override]
+        return NotImplemented if other is None else self._numpy(np.equal, self, other)
+
+    def __ne__(self, other: Any) -> Value:  # type: ignore[override]
+        return NotImplemented if other is None else self._numpy(np.not_equal, self, other)
+
+    __hash__ = object.__hash__
+
+    def __setitem__(self, index: Any, update: Any) -> None:
+        if self._home is not self._draft.block and self._home.is_open:
+            raise BuildError(
+                f"a body cannot assign to {self._described}, which it captured from outside; "
+                "assign to a copy(), and return that"
+            )
+        self._slot = self._numpy(operator.setitem, self, index, update)._slot
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise BuildTypeError(f"{self._described} is a scalar, and has no length")
+        if not isinstance(length := self.shape[0], int):
+            raise DataDependenceError(
+                f"the length of {self._described} is not known until the model runs; "
+                "use shape[0] for it, and mk.scan or mk.loop to iterate"
+            )
+        return length
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter([self[i] for i in range(len(self))])
+
+    def __contains__(self, item: Any) -> NoReturn:
+        raise DataDependenceError(
+            f"Python cannot search {self._described}, which has no data until the model runs; "
+            "use np.isin or (x == item).any()"
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise DataDependenceError(
+            f"Python cannot branch on {self._described}, which has no data until the model runs; "
+            "use mk.cond, mk.while_loop or np.where, and &, | and ~ for and, or and not"
+        )
+
+    def _has_no_data(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise DataDependenceError(
+            f"{self._described} has no data until the model runs, so it cannot become a Python "
+            "number or a NumPy array. To index an array by it, use op.Gather or g.constant(array); "
+            "to make a tensor of its size, use np.zeros_like(x, shape=...), or pass like=x to "
+            "np.full, np.ones or np.arange; to repeat by it, use mk.loop"
+        )
+
+    __index__ = __int__ = __float__ = __array__ = item = tolist = _has_no_data
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs:
+            raise BuildTypeError(
+                f"np.{ufunc.__name__} cannot write a graph's value into an array; "
+                "write a = a + x in place of a += x or out=a"
+            )
+        if ufunc in COMPARISONS and type(first := args[0]) is np.ndarray and not first.ndim:
+            args = (first[()], *args[1:])  # NumPy wraps the scalar of `np.float64(2) < x`.
+        return self._numpy(ufunc if method == "__call__" else (ufunc, method), *args, **kwargs)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._numpy(func, *args, **kwargs)
+
+    def __copy__(self) -> Value:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Value:
+        return self.copy()
+
+    def __repr__(self) -> str:
+        return f"<Value {printable(self.name)}: {self.type}>"
+
+    @property
+    def _described(self) -> str:
+        return f"{printable(self.name)} ({self.type})"
+
+    @property
+    def _tensor_type(self) -> TensorType:
+        if not isinstance(type := self._fact.type, TensorType):
+            hint = "; see SequenceLength and SequenceAt" * isinstance(type, SequenceType)
+            raise _NotTensorError(f"{self._described} is not known to be a tensor{hint}")
+        return type
+
+    def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        implementation = IMPLEMENTATIONS.get(function)
+        if implementation is None:
+            raise BuildTypeError(
+                f"{numpy_name(function)} is not supported on a graph's values; "
+                "write it with the operators in modelkit.op"
+            )
+        draft = self._draft
+        if kwargs:
+            kwargs = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
+        try:
+            result = draft.journal.attempt(draft.trace, implementation, args, kwargs)
+        except BuildError as error:
+            _name_function(error, function)
+            raise
+        except TypeError:
+            _check_arguments(function, args, kwargs)
+            raise
+        # New handles, so that assigning to a result never reaches an operand.
+        if type(result) is Value:
+            return Value(result._slot)
+        if type(result) in (tuple, list):
+            return type(result)(x.copy() if type(x) is Value else x for x in result)
+        return result
+
+
+def _is_default(keyword: str, value: Any) -> bool:
+    """Whether a keyword of NumPy's asks for nothing. A graph has no memory layout to choose."""
+    is_simple = value is None or isinstance(value, str | bool)
+    return is_simple and value in _DEFAULTS.get(keyword, ())
+
+
+def _name_function(error: BuildError, function: Any) -> None:
+    """Name the function that the user called, and none of those that it called in turn."""
+    cause = error.__dict__.setdefault("_cause", str(error))
+    error.args = (cause if function in _SYNTAX else f"{numpy_name(function)}: {cause}",)
+
+
+def _check_arguments(function: Any, args: Any, kwargs: Any) -> None:
+    signature = inspect.signature(IMPLEMENTATIONS[function])
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        cause = f"{unknown[0]}= is not supported on a graph's values" if unknown else str(error)
+        takes = ", ".join(signature.parameters)
+        raise BuildTypeError(f"{numpy_name(function)}: {cause}; it takes {takes}") from None
+
+
+def numpy_name(function: Any) -> str:
+    """How users spell a function, or a `(ufunc, method)` pair."""
+    if isinstance(function, tuple):
+        return f"{numpy_name(function[0])}.{function[1]}"
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
