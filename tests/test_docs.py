@@ -18,11 +18,20 @@ FENCE = re.compile(r"^( *)(`{3,})(\w*)[^\n]*\n(.*?)^\1\2$", re.MULTILINE | re.DO
 )
 def test_a_page_shows_what_its_code_prints(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = [(m[3], textwrap.dedent(m[4])) for m in FENCE.finditer(page.read_text())]
+    text = page.read_text()
+    fences = list(FENCE.finditer(text))
     namespace = {"__name__": "__main__"}
-    for (language, code), (_, following) in zip(blocks, [*blocks[1:], ("", "")], strict=True):
-        if language == "python":
+    for fence, following in zip(fences, [*fences[1:], None], strict=True):
+        if fence[3] == "python":
+            code = textwrap.dedent(fence[4])
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 exec(compile(code, page.name, "exec"), namespace)
-            if printed.getvalue():
-                assert printed.getvalue().strip() == following.strip(), code
+            assert printed.getvalue().strip() == shown_output(fence, following), code
+
+
+def shown_output(code, following):
+    """The block right after some code, with no prose between them, is what the code prints."""
+    if not following or following[3] == "python":
+        return ""
+    is_adjacent = not code.string[code.end() : following.start()].strip()
+    return textwrap.dedent(following[4]).strip() if is_adjacent else ""
