@@ -20,6 +20,7 @@ from onnx import MapProto, OptionalProto, SequenceProto, SparseTensorProto, Tens
 from modelkit.cli.models import STREAM, label, read_stdin, write_document
 from modelkit.cli.terminal import UsageError, emit
 from modelkit.errors import did_you_mean
+from modelkit.infer.shapes import tensor_in
 from modelkit.model import Model
 from modelkit.protos.containers import to_value
 from modelkit.protos.elements import DTYPES, Array, is_numpy_own, kind_of
@@ -34,7 +35,6 @@ from modelkit.protos.types import (
 )
 from modelkit.verification.inputs import Feeds, defaults_of
 from modelkit.verification.report import spell_names
-from modelkit.verification.sizes import tensor_in
 
 _SUFFIXES = (".npy", ".npz", ".json", ".pb")
 _NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

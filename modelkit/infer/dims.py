@@ -2,13 +2,15 @@
 
 A size is a polynomial with integer coefficients, over names and over the quotients, minima and
 maxima that do not simplify. A name stands for a number that is not negative. An answer is None
-when an operand is, or when it would be too long to be of use.
+when an operand is, or when it would be too long to be of use. Text is read by `parse` wherever
+it is met, so an expression means the same after it has been saved in a model.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
@@ -19,6 +21,9 @@ MAX_TEXT = 160
 """The longest expression that is kept, in characters."""
 
 _MAX_SPLITS = 5  # How many quotients, minima and maxima one proof may take apart.
+
+_FORMULA = re.compile(r"[+*(]|//| - |^-|-\d")  # `batch-size` is a name.
+_LAST_OPERATORS = re.compile(r"(.*[\w)])\s*([+-])(.+)"), re.compile(r"(.+)(\*|//)(.+)")
 
 
 class _Atom(NamedTuple):
@@ -40,6 +45,15 @@ class Expression(str):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _size, (self.terms,)
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str) -> int | str:
+    """The size that a dimension's text stands for. Text that is no formula is a name."""
+    if not isinstance(text, str) or len(text) > MAX_TEXT or not _FORMULA.search(text):
+        return text
+    size = _read(text)
+    return text if size is None or (isinstance(size, int) and abs(size) >= 2**63) else size
 
 
 def add(a: Size, b: Size) -> Size:
@@ -141,6 +155,7 @@ def differ(a: Size, b: Size) -> bool:
 
 def names_in(size: Size) -> set[str]:
     """The plain names that a size is made of."""
+    size = _parsed(size)
     if not isinstance(size, Expression):
         return {size} if isinstance(size, str) else set()
     operands = (item for factors in size.terms for atom in factors for item in atom.operands)
@@ -148,7 +163,10 @@ def names_in(size: Size) -> set[str]:
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
-    """A size with some of its names replaced."""
+    """A size with some of its names replaced. A whole formula may be replaced too."""
+    if isinstance(size, str) and size in values:
+        return values[size]
+    size = _parsed(size)
     if not isinstance(size, Expression):
         return values.get(size, size) if isinstance(size, str) else size
 
@@ -159,7 +177,44 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return total(product([n, *map(replaced, factors)]) for factors, n in size.terms.items())
 
 
-_OPERATIONS = {"//": floor_divide, "min": minimum, "max": maximum}
+_OPERATIONS = {
+    "+": add,
+    "-": subtract,
+    "*": multiply,
+    "//": floor_divide,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def _parsed(size: Size) -> Size:
+    return parse(size) if type(size) is str else size
+
+
+def _read(text: str) -> Size:
+    """The value of a formula, or None. Parentheses may hold any name, such as `(batch size)`."""
+    text = text.strip()
+    outline = _outline(text)
+    for pattern in _LAST_OPERATORS:
+        if match := pattern.fullmatch(outline):
+            left, right = _read(text[: match.end(1)]), _read(text[match.start(3) :])
+            return None if None in (left, right) else _OPERATIONS[match[2]](left, right)
+    if text.startswith("-"):
+        return subtract(0, _read(text[1:]))
+    if match := re.fullmatch(r"(min|max|Min|Max|)\((_+)\)", outline):
+        inner = text[match.start(2) : -1]
+        if not match[1]:
+            return parse(inner)
+        parts = re.finditer(r"[^,]+", _outline(inner))
+        operands = [_read(inner[part.start() : part.end()]) for part in parts]
+        return reduce(_OPERATIONS[match[1].lower()], operands or [None])
+    return int(text) if text.isdecimal() else text if text.isidentifier() else None
+
+
+def _outline(text: str) -> str:
+    """The text with all that stands in parentheses blanked out."""
+    depths = itertools.accumulate((c == "(") - (c == ")") for c in text)
+    return "".join("_" if depth > (c == "(") else c for c, depth in zip(text, depths, strict=True))
 
 
 def _terms(size: int | str) -> _Terms:
@@ -167,11 +222,14 @@ def _terms(size: int | str) -> _Terms:
         return size.terms
     if isinstance(size, int):
         return {(): int(size)} if size else {}
-    return _name_terms(size)
+    return _text_terms(size)
 
 
 @lru_cache(maxsize=1024)
-def _name_terms(name: str) -> _Terms:
+def _text_terms(text: str) -> _Terms:
+    name = parse(text)
+    if isinstance(name, Expression | int):
+        return _terms(name)
     return {(_Atom(name if name.isidentifier() else f"({name})", "", (name,)),): 1}
 
 
@@ -344,7 +402,7 @@ def _operand(size: int | str) -> str:
     terms = _terms(size)
     atom = _lone_atom(terms)
     is_simple = isinstance(size, int) or (atom is not None and atom.kind != "//")
-    return _spell(terms) if is_simple else f"({size})"
+    return _spell(terms) if is_simple else f"({_spell(terms)})"
 
 
 def _spell(terms: _Terms) -> str:

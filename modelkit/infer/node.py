@@ -10,13 +10,11 @@ from onnx import AttributeProto
 from modelkit.errors import printable
 from modelkit.infer import rules  # noqa: F401  (importing them fills RULES)
 from modelkit.infer.call import RULES, Call
-from modelkit.infer.dims import Expression
 from modelkit.infer.facts import Conflict, Fact
-from modelkit.infer.shapes import sizes_in
 from modelkit.infer.signature import ANY_TENSOR, attribute_faults, bind_types
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.schemas import Operator
-from modelkit.protos.types import UNKNOWN, TensorType
+from modelkit.protos.types import UNKNOWN
 
 _CACHED_BYTES = 2048
 """A call whose attributes are larger is not remembered."""
@@ -36,39 +34,14 @@ def infer_call(
     """
     if attributes and sum(map(len, attributes)) > _CACHED_BYTES:
         return _infer(operator, inputs, _decode.__wrapped__(operator, attributes), outputs)
-    facts = _recall(operator, inputs, attributes, outputs)
-    if facts is None:
-        return _recall_spelt(operator, inputs, attributes, outputs, _spelling(inputs))
-    return facts
+    return _recall(operator, inputs, attributes, outputs)
 
 
 @lru_cache(maxsize=4096)
 def _recall(
     operator: Operator, inputs: _Inputs, attributes: tuple[bytes, ...], outputs: int
-) -> tuple[Fact, ...] | None:
-    if _spelling(inputs):
-        return None
-    return _infer(operator, inputs, _decode(operator, attributes), outputs)
-
-
-@lru_cache(maxsize=4096)
-def _recall_spelt(
-    operator: Operator, inputs: _Inputs, attributes: tuple[bytes, ...], outputs: int, _: object
 ) -> tuple[Fact, ...]:
     return _infer(operator, inputs, _decode(operator, attributes), outputs)
-
-
-def _spelling(inputs: _Inputs) -> tuple[bool, ...]:
-    """Tells the expression `2*S` from a model's name "2*S", which is equal to it as a key."""
-    found: tuple[bool, ...] = ()
-    for fact in inputs:
-        if fact is not None:
-            type, values = fact
-            sizes = type.shape or () if isinstance(type, TensorType) else tuple(sizes_in(type))
-            for size in sizes + values if values else sizes:
-                if isinstance(size, str) and not size.isidentifier():
-                    found += (isinstance(size, Expression),)
-    return found
 
 
 @lru_cache(maxsize=1024)

@@ -87,8 +87,14 @@ def shapeless(type: Type) -> Type:
 
 
 def sizes_in(type: Type) -> Iterator[Size]:
-    tensor = innermost(type)
-    return iter(tensor.shape or () if isinstance(tensor, TensorType) else ())
+    tensor = tensor_in(type)
+    return iter(tensor.shape or () if tensor else ())
+
+
+def tensor_in(type: Type) -> TensorType | None:
+    """The tensor type inside any containers."""
+    inner = innermost(type)
+    return inner if isinstance(inner, TensorType) else None
 
 
 def innermost(type: Type) -> Type:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, reduce
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from onnx import GraphProto, ModelProto, TypeProto
@@ -15,15 +14,6 @@ from modelkit.infer import dims
 from modelkit.infer.graph import infer_types, model_flow
 from modelkit.protos.types import Size, as_size
 from modelkit.protos.walk import Body, bodies, copy_of
-
-_OPERATIONS: dict[object, Callable[[Size, Size], Size]] = {
-    ast.Add: dims.add,
-    ast.Sub: dims.subtract,
-    ast.Mult: dims.multiply,
-    ast.FloorDiv: dims.floor_divide,
-    "min": dims.minimum,
-    "max": dims.maximum,
-}
 
 
 def with_dims(model: ModelProto, sizes: Mapping[str, int | str]) -> ModelProto:
@@ -72,34 +62,16 @@ def _checked(sizes: Mapping[str, int | str], names: set[str]) -> dict[str, Size]
     return {name: as_size(size) for name, size in sizes.items()}
 
 
-def _parts(name: str) -> list[str]:
-    """The names in a compound one. `batch size` and `batch-size` are plain names."""
-    if isinstance(name, str) and re.search(r"[+*/%(]| - |-\d", name):
-        return re.findall(r"\b[^\W\d]\w*\b(?!\()", name)
-    return []
+def _parts(name: str) -> set[str]:
+    """The names in a size, with those in a formula that we cannot read, like `floor(S/2)`."""
+    names = dims.names_in(name)
+    unread = " ".join(part for part in names if re.search(r"[+*/%(]| - ", part))
+    return names.union(re.findall(r"\b[^\W\d]\w*\b(?!\()", unread))
 
 
-def _evaluate(text: str, sizes: Mapping[str, Size]) -> Size:
-    """The value of an expression in the arithmetic that inference writes, else None."""
-
-    def value(node: ast.expr) -> Size:
-        match node:
-            case ast.Constant(int(number)):
-                return number
-            case ast.Name(name):
-                return sizes.get(name, name)
-            case ast.UnaryOp(ast.USub(), operand):
-                return dims.subtract(0, value(operand))
-            case ast.BinOp(left, operation, right) if type(operation) in _OPERATIONS:
-                return _OPERATIONS[type(operation)](value(left), value(right))
-            case ast.Call(ast.Name(name), [_, *_] as operands) if name.lower() in _OPERATIONS:
-                return reduce(_OPERATIONS[name.lower()], map(value, operands))
-        return None
-
-    try:
-        size = value(ast.parse(text, mode="eval").body) if len(text) <= dims.MAX_TEXT else None
-    except (SyntaxError, ValueError):
-        return None
+def _evaluate(name: str, sizes: Mapping[str, Size]) -> Size:
+    unread = [part for part in dims.names_in(name) if not sizes.keys().isdisjoint(_parts(part))]
+    size = dims.substitute(name, {**dict.fromkeys(unread), **sizes})
     return None if isinstance(size, int) and size >= 2**63 else size
 
 

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from modelkit.errors import BuildValueError, did_you_mean, printable
+from modelkit.infer.shapes import tensor_in
 from modelkit.model import Model
 from modelkit.protos.elements import DTYPES, Array, kind_of
 from modelkit.protos.tensors import to_dense
@@ -25,7 +26,7 @@ from modelkit.protos.types import (
 )
 from modelkit.protos.weights import read
 from modelkit.verification.hints import Hints, find_hints
-from modelkit.verification.sizes import named_axes, names_in, size_of, sizes_of, tensor_in
+from modelkit.verification.sizes import named_axes, names_in, size_of, sizes_of
 
 Feeds = dict[str, Any]
 Dims = Mapping[str, int | Sequence[int]]

@@ -81,11 +81,37 @@ def test_what_is_proved_is_true(left, right):
         (minimum(512, minimum("S", 600)), "min(S, 512)"),
         (maximum(subtract("S", 1), 0), "max(S - 1, 0)"),
         (add(maximum(subtract("S", 3), 0), minimum("S", 3)), "S"),
-        (multiply("a + b", 2), "2*(a + b)"),
+        (multiply("a + b", 2), "2*a + 2*b"),
+        (multiply("a b", 2), "2*(a b)"),
+        (floor_divide("2*S", 2), "S"),
     ],
 )
 def test_spelling(size, text):
     assert size == text
+
+
+@given(trees, st.sampled_from(["A", "batch size", "batch-size", "if", "floor(S/2)", "a.b", "7"]))
+@settings(max_examples=200)
+def test_text_is_read_back_as_the_size_that_was_written(tree, name):
+    size = dims.substitute(symbolic(tree), {"A": name})
+    if isinstance(size, str):
+        assert dims.parse(str(size)) == size
+        assert dims.names_in(str(size)) == dims.names_in(size) <= {name, "B", "S"}
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("S+past", "past + S"),
+        ("S-1", "S - 1"),
+        ("((s0//2))", "s0//2"),
+        ("Min(512, S)", "min(S, 512)"),
+        ("8 - 2 - 3*-1", 9),
+        *((name, name) for name in ["batch-size", "S/2", "S**2", "0*f(S)", "S//0", "(S", "min(,)"]),
+    ],
+)
+def test_formulas_of_other_tools_are_read_and_the_rest_are_names(text, size):
+    assert dims.parse(text) == size
 
 
 def test_a_lone_name_or_number_is_plain():

@@ -97,10 +97,10 @@ def test_expressions_survive_the_trip_through_onnx():
     assert spelt(infer_node("Flatten", [kept], axis=0)) == "float[1,6*S]"
 
 
-def test_a_name_that_reads_like_an_expression_is_not_one():
+def test_an_expression_means_the_same_as_plain_text():
     for _ in range(2):
         assert spelt(infer_node("Tile", [FLOAT[multiply("S", 2)], [2]])) == "float[4*S]"
-        assert spelt(infer_node("Tile", [FLOAT["2*S"], [2]])) == "float[2*(2*S)]"
+        assert spelt(infer_node("Tile", [FLOAT["2*S"], [2]])) == "float[4*S]"
 
 
 @pytest.mark.parametrize(
