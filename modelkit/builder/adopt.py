@@ -11,9 +11,9 @@ from modelkit.builder.records import Node, Slot
 from modelkit.errors import BuildError, did_you_mean, printable
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.graph import infer_node_facts
+from modelkit.protos.names import rename_all
 from modelkit.protos.schemas import canonical_domain
 from modelkit.protos.walk import captured_names, copy_of, subgraphs
-from modelkit.transform.rename import rename_all
 
 
 def adopt_node(

@@ -9,8 +9,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 
 from modelkit.builder.records import Block, Node, Slot
 from modelkit.protos.functions import FunctionKey, Functions, callee_key
+from modelkit.protos.names import rename_all, rename_captures
 from modelkit.protos.walk import all_nodes, subgraphs
-from modelkit.transform.rename import rename_all, rename_captures
 
 
 class Emitter:

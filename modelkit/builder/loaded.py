@@ -13,6 +13,7 @@ from modelkit.errors import BuildError, printable
 from modelkit.infer.facts import Fact
 from modelkit.infer.graph import infer_facts
 from modelkit.protos.functions import function_key
+from modelkit.protos.names import rename_captures
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import canonical_domain
 from modelkit.protos.types import UNKNOWN
@@ -27,7 +28,6 @@ from modelkit.protos.walk import (
     subgraphs,
 )
 from modelkit.protos.weights import Bundle
-from modelkit.transform.rename import rename_captures
 
 
 class Loaded:

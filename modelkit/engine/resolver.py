@@ -23,6 +23,7 @@ from modelkit.engine.registry import Constants, Kernel, Run, find_kernel
 from modelkit.engine.steps import Block, Step
 from modelkit.errors import CheckError, RunError, printable
 from modelkit.protos.functions import FunctionKey, bind_attributes, function_table, has_body
+from modelkit.protos.names import rename_captures
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import (
     NEWEST_OPSETS,
@@ -37,10 +38,9 @@ from modelkit.protos.walk import (
     Body,
     captured_names,
     copy_of,
-    find_cycle,
     initializers,
+    node_order,
     subgraphs,
-    topological_order,
 )
 from modelkit.protos.weights import Weights
 
@@ -115,16 +115,16 @@ class Resolver:
         readers: dict[str, NodeProto | None] = {}
         steps = [self._step(node, opsets, readers) for node in body.node]
         given = {"", *inputs, *stored}
-        producers = _producers(steps, given)
+        defined = _defined(steps, given)
         captured: dict[str, NodeProto | None] = {}
         for step in steps:
             for name in step.inputs:
-                if name not in producers and name not in given:
+                if name not in defined:
                     captured.setdefault(name, readers.get(name, step.node))
         for name in outputs:
-            if name not in producers and name not in given:
+            if name not in defined:
                 captured.setdefault(name, None)
-        steps = _in_order(steps, producers)
+        steps = _in_order(steps)
         return Block(inputs, outputs, steps, stored, captured, opsets, self._functions.values())
 
     def _step(self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]) -> Step:
@@ -275,18 +275,8 @@ def _with_aliased_captures(call: NodeProto) -> tuple[NodeProto, dict[str, str]]:
     if aliases:
         call = copy_of(call)
         for graph in subgraphs(call):
-            _rename_captured(graph, aliases)
+            rename_captures(graph, aliases)
     return call, aliases
-
-
-def _rename_captured(graph: GraphProto, aliases: Mapping[str, str]) -> None:
-    names = {name: aliases[name] for name in captured_names(graph) if name in aliases}
-    for value in graph.output:
-        value.name = names.get(value.name, value.name)
-    for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        for inner in subgraphs(node):
-            _rename_captured(inner, names)
 
 
 def _our_kernel(
@@ -323,20 +313,19 @@ def _without_omitted(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _producers(steps: list[Step], given: set[str]) -> dict[str, int]:
-    producers: dict[str, int] = {}
-    for position, step in enumerate(steps):
+def _defined(steps: list[Step], given: set[str]) -> set[str]:
+    defined = set(given)
+    for step in steps:
         for name in filter(None, step.outputs):
-            if name in producers or name in given:
+            if name in defined:
                 raise RunError(f"{describe_node(step.node)} defines '{printable(name)}' again")
-            producers[name] = position
-    return producers
+            defined.add(name)
+    return defined
 
 
-def _in_order(steps: list[Step], producers: Mapping[str, int]) -> list[Step]:
-    needs = [tuple([producers[name] for name in s.inputs if name in producers]) for s in steps]
-    order = topological_order(needs)
-    if len(order) < len(steps):
-        cycle = " -> ".join(describe_node(steps[i].node) for i in find_cycle(needs, order)[:8])
-        raise RunError(f"the graph has a cycle: {cycle}")
+def _in_order(steps: list[Step]) -> list[Step]:
+    try:
+        order = node_order([step.node for step in steps], (step.inputs for step in steps))
+    except CheckError as error:
+        raise RunError(str(error)) from None
     return [steps[position] for position in order]

@@ -26,6 +26,7 @@ from modelkit.export.literals import TensorWriter, element_source, plain_source,
 from modelkit.model import Model, ModelLike, as_model
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
+from modelkit.protos.names import Names
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import (
@@ -39,7 +40,6 @@ from modelkit.protos.walk import (
 )
 from modelkit.protos.weights import embed
 from modelkit.text import to_text
-from modelkit.transform.rename import Names
 
 _WIDTH = 100
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}

@@ -30,7 +30,7 @@ from modelkit.protos.schemas import (
 )
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import UNKNOWN, SparseType, Type, from_proto
-from modelkit.protos.walk import Body, captured_names, topological_order, used_names
+from modelkit.protos.walk import Body, captured_names, node_needs, topological_order, used_names
 
 MAX_DEPTH = 64
 """A function that is called from deeper than this gives unknown results."""
@@ -352,9 +352,7 @@ def _declare(
 def _in_order(nodes: list[NodeProto], start: int) -> Iterator[tuple[int, NodeProto]]:
     """The nodes from `start` on, each after those that it reads from. Cycles come last."""
     rest = nodes[start:]
-    producer = {name: i for i, node in enumerate(rest) for name in node.output}
-    needs = [[producer[name] for name in used_names(node) if name in producer] for node in rest]
-    order = dict.fromkeys([*topological_order(needs), *range(len(rest))])
+    order = dict.fromkeys([*topological_order(node_needs(rest)), *range(len(rest))])
     return ((start + i, rest[i]) for i in order)
 
 

@@ -11,7 +11,7 @@ from modelkit.errors import FieldPath, did_you_mean, printable
 from modelkit.infer.flow import Fault, quoted, subgraph_places
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import canonical_domain, find_operator
-from modelkit.protos.walk import Body, find_cycle, topological_order, used_names
+from modelkit.protos.walk import Body, find_cycle, node_needs, topological_order
 
 _MAX_SUGGESTIONS = 20  # Each one reads every name in scope.
 
@@ -107,13 +107,7 @@ def _define_given(body: Body, names: dict[str, str]) -> Iterator[Fault]:
 
 def _cycles(nodes: list[NodeProto], given: _Scope) -> tuple[list[Fault], set[int]]:
     """A fault for each separate cycle, and the positions of the nodes in them."""
-    producer = {
-        name: i
-        for i, node in reversed(list(enumerate(nodes)))
-        for name in node.output
-        if name not in given
-    }
-    needs = [[producer[name] for name in used_names(node) if name in producer] for node in nodes]
+    needs = node_needs(nodes, given)
     faults: list[Fault] = []
     members: set[int] = set()
     while len(order := topological_order(needs)) < len(nodes) and len(faults) < _MAX_SUGGESTIONS:
@@ -126,5 +120,5 @@ def _cycles(nodes: list[NodeProto], given: _Scope) -> tuple[list[Fault], set[int
         )
         members.update(cycle)
         for position in cycle:
-            needs[position] = []
+            needs[position] = ()
     return faults, members

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
-from modelkit.errors import CheckError, printable
+from modelkit.errors import BuildValueError, CheckError, printable
+from modelkit.protos.names import Names, rename_all
+from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator, canonical_domain
 from modelkit.protos.types import Type
 from modelkit.protos.walk import all_nodes, copy_of, find_cycle, topological_order
@@ -59,6 +61,54 @@ def bind_attributes(function: FunctionProto, given: Iterable[AttributeProto]) ->
             else:
                 del node.attribute[position]
     return bound
+
+
+def expand_call(node: NodeProto, function: FunctionProto, names: Names) -> FunctionProto:
+    """A copy of a function whose nodes and `value_info` use the names of this call."""
+    for kind in ("input", "output"):
+        given, formal = getattr(node, kind), getattr(function, kind)
+        if any(given[len(formal) :]):
+            raise BuildValueError(
+                f"{describe_node(node)} has {len(given)} {kind}s, "
+                f"but the function {printable(function.name)} has {len(formal)}"
+            )
+    outer = dict.fromkeys(function.input, "")
+    outer.update(zip(function.input, node.input, strict=False))
+    copies = []  # An output that is also an input, or another output, needs a node of its own.
+    for formal, actual in zip(function.output, node.output, strict=False):
+        if actual and formal in outer:
+            copies.append((formal, actual))
+        elif actual:
+            outer[formal] = actual
+    if any(not outer[formal] for formal, _ in copies):
+        raise BuildValueError(f"{describe_node(node)} returns an input that it omits")
+
+    prefix = node.name or next(filter(None, node.output), function.name)
+    pending = dict(outer)
+
+    def fresh(name: str) -> str:
+        # The function's own names come first. Any later use of one is a subgraph's local.
+        return pending.pop(name) if name in pending else names.fresh(f"{prefix}/{name}")
+
+    body = copy_of(function)
+    inner = [value for value in function.value_info if value.name not in outer]
+    body.ClearField("value_info")
+    body.value_info.extend(inner)
+    rename_all(body, fresh, {})
+    body.node.extend(helper.make_node("Identity", [outer[old]], [new]) for old, new in copies)
+    return body
+
+
+def called_functions(functions: Functions, nodes: Iterable[NodeProto]) -> list[FunctionProto]:
+    """The functions that these nodes call, directly or not, in their given order."""
+    called = set()
+    pending = list(nodes)
+    while pending:
+        key = callee_key(pending.pop())
+        if key in functions and key not in called:
+            called.add(key)
+            pending.extend(all_nodes(functions[key]))
+    return [function for key, function in functions.items() if key in called]
 
 
 def has_body(operator: Operator) -> bool:

@@ -7,7 +7,7 @@ iteration. They iterate over a long one, since it is also slow to keep many mess
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -26,6 +26,10 @@ from modelkit.protos.nodes import describe_node
 
 Body = GraphProto | FunctionProto
 
+Needs = Sequence[Sequence[int]]
+"""For each item, the positions of those that must come before it."""
+
+_Reads = Iterable[Iterable[str]]
 _M = TypeVar("_M", bound=Message)
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
 
@@ -47,9 +51,23 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return found
 
 
+def graphs_of(model: ModelProto) -> list[GraphProto]:
+    """The main graph and those for training: the bodies that nothing calls or contains."""
+    graphs = [model.graph]
+    for info in model.training_info:
+        parts = (("initialization", info.initialization), ("algorithm", info.algorithm))
+        graphs += (graph for field, graph in parts if info.HasField(field))
+    return graphs
+
+
 def bodies(root: ModelProto | Body) -> Iterator[Body]:
     """Every graph and function in `root`, itself included, each before those inside it."""
-    pending: list[Body] = _top_bodies(root)[::-1] if isinstance(root, ModelProto) else [root]
+    pending: list[Body]
+    if isinstance(root, ModelProto):
+        main, *training = graphs_of(root)
+        pending = [*reversed(training), *reversed(root.functions), main]
+    else:
+        pending = [root]
     while pending:
         body = pending.pop()
         yield body
@@ -129,10 +147,9 @@ def sorted_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
     return map(nodes.__getitem__, node_order(nodes))
 
 
-def node_order(nodes: Sequence[NodeProto]) -> list[int]:
+def node_order(nodes: Sequence[NodeProto], reads: _Reads | None = None) -> list[int]:
     """The positions of `sorted_nodes`. A cycle is a `CheckError`."""
-    producer = {name: i for i, node in enumerate(nodes) for name in node.output[:] if name}
-    needs = [tuple([producer[n] for n in used_names(node) if n in producer]) for node in nodes]
+    needs = node_needs(nodes, reads=reads)
     order = topological_order(needs)
     if len(order) < len(nodes):
         cycle = " -> ".join(describe_node(nodes[i]) for i in find_cycle(needs, order)[:8])
@@ -140,7 +157,47 @@ def node_order(nodes: Sequence[NodeProto]) -> list[int]:
     return order
 
 
-def topological_order(needs: Sequence[Sequence[int]]) -> list[int]:
+def producers(nodes: Iterable[NodeProto], given: Container[str] = ()) -> dict[str, int]:
+    """The position of the first node that gives each value, but for those already `given`."""
+    found: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in node.output[:]:
+            if name and name not in given:
+                found.setdefault(name, position)
+    return found
+
+
+def node_needs(
+    nodes: Sequence[NodeProto], given: Container[str] = (), reads: _Reads | None = None
+) -> list[tuple[int, ...]]:
+    """For each node, the positions of those that it reads from.
+
+    `reads` are the `used_names` of each node, for a caller that has them at hand.
+    """
+    producer = producers(nodes, given)
+    reads = map(used_names, nodes) if reads is None else reads
+    return [tuple([producer[name] for name in names if name in producer]) for names in reads]
+
+
+def needed_for(
+    targets: Iterable[str], nodes: Sequence[NodeProto], given: Container[str] = ()
+) -> tuple[list[int], set[str]]:
+    """The positions of the nodes, and the names of the values, that lead from `given` to these."""
+    producer = producers(nodes)
+    positions: set[int] = set()
+    names: set[str] = set()
+    pending = list(targets)
+    while pending:
+        name = pending.pop()
+        if name not in names and name not in given:
+            names.add(name)
+            if name in producer and producer[name] not in positions:
+                positions.add(producer[name])
+                pending += used_names(nodes[producer[name]])
+    return sorted(positions), names
+
+
+def topological_order(needs: Needs) -> list[int]:
     """A stable order in which item `i` follows all of `needs[i]`. A cycle leaves items out."""
     if all(need < item for item, needed in enumerate(needs) for need in needed):
         return list(range(len(needs)))
@@ -160,7 +217,7 @@ def topological_order(needs: Sequence[Sequence[int]]) -> list[int]:
     return order
 
 
-def find_cycle(needs: Sequence[Sequence[int]], ordered: Iterable[int]) -> list[int]:
+def find_cycle(needs: Needs, ordered: Iterable[int]) -> list[int]:
     """One cycle among the items that `topological_order` left out, in the direction of flow."""
     stuck = set(range(len(needs))).difference(ordered)
     trail: dict[int, int] = {}
@@ -169,13 +226,3 @@ def find_cycle(needs: Sequence[Sequence[int]], ordered: Iterable[int]) -> list[i
         trail[item] = len(trail)
         item = next(need for need in needs[item] if need in stuck)
     return list(trail)[trail[item] :][::-1]
-
-
-def _top_bodies(model: ModelProto) -> list[Body]:
-    training = [
-        getattr(info, field)
-        for info in model.training_info
-        for field in ("initialization", "algorithm")
-        if info.HasField(field)
-    ]
-    return [model.graph, *model.functions, *training]

@@ -10,12 +10,11 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
 from modelkit.infer.facts import Fact
 from modelkit.infer.graph import infer_facts
-from modelkit.protos.functions import function_key
+from modelkit.protos.functions import called_functions, function_key
+from modelkit.protos.names import Names, value_names
 from modelkit.protos.schemas import canonical_domain
 from modelkit.protos.types import UNKNOWN, from_proto
-from modelkit.protos.walk import all_nodes, bodies, copy_of, defined_names, used_names
-from modelkit.transform.calls import called_functions
-from modelkit.transform.rename import Names, value_names
+from modelkit.protos.walk import all_nodes, bodies, copy_of, defined_names, needed_for
 
 
 def extract(
@@ -32,7 +31,7 @@ def extract(
     targets = own_outputs if outputs is None else _listed(graph, outputs, "output")
     if not targets:
         raise BuildValueError("extract needs at least one output")
-    positions, needed = _trace_back(graph, sources, targets)
+    positions, needed = needed_for(targets, graph.node, set(sources))
     stored = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
     others = [name for name in own_inputs if name in needed]
     if inputs is not None and (missing := [name for name in others if name not in stored]):
@@ -89,25 +88,6 @@ def _listed(graph: GraphProto, names: Iterable[str], role: str) -> list[str]:
             raise BuildValueError(f"there is no value {name!r}{did_you_mean(name, known)}")
         seen[name] = None
     return list(seen)
-
-
-def _trace_back(
-    graph: GraphProto, sources: list[str], targets: list[str]
-) -> tuple[list[int], set[str]]:
-    """The positions of the nodes between sources and targets, and the other values they need."""
-    producer = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
-    positions: set[int] = set()
-    seen = set(sources)
-    pending = list(targets)
-    while pending:
-        name = pending.pop()
-        if name in seen:
-            continue
-        seen.add(name)
-        if name in producer and producer[name] not in positions:
-            positions.add(producer[name])
-            pending += used_names(graph.node[producer[name]])
-    return sorted(positions), seen.difference(sources)
 
 
 def _unhook(graph: GraphProto, sources: set[str]) -> None:

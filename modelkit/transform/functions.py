@@ -8,14 +8,20 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import BuildValueError, CheckError, printable
 from modelkit.infer.shapes import shapeless
-from modelkit.protos.functions import Functions, bind_attributes, callee_key, function_table
+from modelkit.protos.functions import (
+    Functions,
+    bind_attributes,
+    called_functions,
+    callee_key,
+    expand_call,
+    function_table,
+)
+from modelkit.protos.names import Names, value_names
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
-from modelkit.protos.walk import all_nodes, copy_of, subgraphs
-from modelkit.transform.calls import called_functions, expand_call, graphs_of
+from modelkit.protos.walk import all_nodes, copy_of, graphs_of, subgraphs
 from modelkit.transform.opset import with_opset
 from modelkit.transform.order import set_nodes
-from modelkit.transform.rename import Names, value_names
 
 MAX_NODES = 5_000_000
 """A few functions that each call the next twice can stand for more nodes than memory holds."""

@@ -3,10 +3,10 @@ from onnx import helper
 
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.model import Model, parse
+from modelkit.protos.names import rename_all, rename_captures, value_names
 from modelkit.protos.tensors import sparse_tensor
 from modelkit.protos.walk import captured_names, defined_names
 from modelkit.text import parse_graph
-from modelkit.transform.rename import rename_all, rename_captures, value_names
 from tests.support.models import assert_computes_the_same, weighted
 from tests.support.same_model import differences
 

@@ -18,6 +18,7 @@ from modelkit.protos.functions import (
     function_key,
     function_table,
 )
+from modelkit.protos.names import Names, value_names
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import (
     NEWEST_OPSETS,
@@ -25,11 +26,9 @@ from modelkit.protos.schemas import (
     opsets_of,
 )
 from modelkit.protos.versions import min_ir_version, required_ir_version
-from modelkit.protos.walk import bodies, copy_of
-from modelkit.transform.calls import graphs_of
+from modelkit.protos.walk import bodies, copy_of, graphs_of
 from modelkit.transform.opset.rewrite import Refusal
 from modelkit.transform.opset.writer import BodyWriter
-from modelkit.transform.rename import Names, value_names
 
 _NAMES_SHOWN = 5
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from modelkit.protos.walk import Body, used_names
+from modelkit.protos.walk import Body, needed_for, producers, used_names
 
 _FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 
@@ -26,17 +25,12 @@ def remove_leftovers(body: Body, once_used: set[str], kept: set[str]) -> None:
             needed.update([note.tensor_name], (e.value for e in note.quant_parameter_tensor_names))
     else:
         needed.update(body.output)
-    needed.discard("")
-    uses = Counter(name for node in nodes for name in used_names(node))
-    gone: set[str] = set()
-    for node in reversed(nodes):
-        if node.output and not any(name in needed or uses[name] for name in node.output):
-            gone.update(node.output)
-            uses.subtract(used_names(node))
-    _remove(body.node, lambda node: any(node.output) and gone.issuperset(node.output))
+    needed.update(name for node in nodes if not any(node.output) for name in used_names(node))
+    positions, needed = needed_for(needed, nodes)
+    gone = producers(nodes).keys() - producers(nodes[i] for i in positions).keys()
+    _remove(body.node, lambda node: not gone.isdisjoint(node.output))
     if isinstance(body, GraphProto):
-        unused = {name for name in once_used - needed if not uses[name]}
-        gone.update(tensor.name for tensor in body.initializer if tensor.name in unused)
+        gone |= (once_used - needed).intersection(tensor.name for tensor in body.initializer)
         _remove(body.initializer, lambda tensor: tensor.name in gone)
     _remove(body.value_info, lambda value: value.name in gone)
 

@@ -16,9 +16,11 @@ from modelkit.protos.functions import (
     Functions,
     bind_attributes,
     callee_key,
+    expand_call,
     has_body,
     schema_body,
 )
+from modelkit.protos.names import Names, rename_all, rename_in_node
 from modelkit.protos.schemas import (
     Operator,
     explain_missing,
@@ -27,12 +29,10 @@ from modelkit.protos.schemas import (
 )
 from modelkit.protos.types import UNKNOWN, from_proto
 from modelkit.protos.walk import Body, all_nodes, copy_of, subgraphs, used_names
-from modelkit.transform.calls import expand_call
 from modelkit.transform.opset.leftovers import remove_leftovers, store_constants
 from modelkit.transform.opset.rewrite import Refusal
 from modelkit.transform.opset.steps import has_sound_body, step_through
 from modelkit.transform.order import set_nodes
-from modelkit.transform.rename import Names, rename_all
 
 Binding = Mapping[str, AttributeProto]
 """The attributes that a function is called with, its defaults included."""
@@ -228,8 +228,7 @@ class BodyWriter:
             elif output:
                 self.write(helper.make_node("Identity", [result], [output]), max(self.target, 7))
         for part in self._nodes[start:]:
-            part.input[:] = [names.get(name, name) for name in part.input]
-            part.output[:] = [names.get(name, name) for name in part.output]
+            rename_in_node(part, names)
 
     def _add(
         self, node: NodeProto, opsets: Mapping[str, int], original: NodeProto | None = None
