@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, read_model, write_model
+from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_model
 
 
 def convert(
@@ -36,6 +36,7 @@ def convert(
     The output's suffix picks the format: .onnx, .onnxtxt, .json or .textproto.
     """
     destination = options.one_destination(target, output)
+    refuse_overwriting(destination, path, in_place=True)
     sizes = options.parse_pairs(dim, _size_or_name, "--dim N=1")
     model = read_model(path)
     if inline_functions:

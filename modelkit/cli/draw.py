@@ -8,7 +8,14 @@ from typing import Annotated
 from typer import Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, label, read_model, refuse_overwriting, write_document
+from modelkit.cli.models import (
+    STREAM,
+    label,
+    read_model,
+    refuse_model_suffix,
+    refuse_overwriting,
+    write_document,
+)
 from modelkit.cli.terminal import UsageError, progress
 from modelkit.export.draw import MAX_NODES
 from modelkit.export.draw import draw as draw_model
@@ -40,7 +47,10 @@ def draw(
     """Draw a model, as Mermaid, DOT or SVG."""
     destination = options.one_destination(target, output)
     refuse_overwriting(destination, path)
+    refuse_model_suffix(destination, "name a .mmd, .dot or .svg")
     format = format or format_of(destination)
+    if _FORMATS.get(Path(destination).suffix.lower(), format) != format:
+        raise UsageError(f"the suffix of {destination} is not that of the format {format}")
     model = read_model(path)
     with progress(f"Drawing {label(path)}"):
         picture = draw_model(model, format, mark=mark, max_nodes=max_nodes or None, depth=depth)

@@ -1,16 +1,24 @@
-"""Models and documents, from and to paths or the standard streams."""
+"""Models and documents, from and to paths or the standard streams.
+
+Every command writes in one way. Before the work, `refuse_overwriting` compares each output with
+all that the command reads. Then `write_model`, `write_document` or, for other bytes,
+`storage.atomic.writing` replaces the file in one step.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from modelkit.cli.terminal import UsageError, emit
 from modelkit.model import Model, from_bundle, load
-from modelkit.storage.formats import BINARY, encode
-from modelkit.storage.load import load_bytes
+from modelkit.storage.atomic import own_data, writing
+from modelkit.storage.files import is_stream
+from modelkit.storage.formats import BINARY, encode, named_format
+from modelkit.storage.load import data_locations, load_bytes
 from modelkit.text.printer import model_chunks
 
 STREAM = "-"
@@ -48,16 +56,51 @@ def write_model(
 
 
 def write_document(chunks: Iterable[str], path: str) -> None:
+    """Write text as UTF-8. A file is replaced in one step, once all of it is written."""
     if path == STREAM:
         emit(chunks)
     else:
-        with Path(path).open("wb") as file:
+        with writing(path) as file:
             file.writelines(chunk.encode("utf-8", "backslashreplace") for chunk in chunks)
 
 
-def refuse_overwriting(output: str, *sources: str) -> None:
-    """For output that is not the model: a slip of the hand must not destroy a file that is read."""
-    if output != STREAM and os.path.exists(output):
-        for source in filter(os.path.exists, sources):
-            if os.path.samefile(output, source):
-                raise UsageError(f"the output would overwrite {source}")
+def refuse_overwriting(output: str, *sources: str, in_place: bool = False) -> None:
+    """Refuse an output that would destroy one of `sources`, or a data file of one.
+
+    With `in_place`, naming a source as the output is how the user asks to replace it.
+    """
+    if output == STREAM or not os.path.isfile(output):
+        return
+    real = Path(os.path.realpath(output))
+    lost = [real, *(real.with_name(name) for name in own_data(real))]
+    for source in sources:
+        if in_place and os.path.realpath(source) == str(real):
+            continue
+        data = [Path(source).parent / name for name in data_locations(Path(source))]
+        if any(_is_same_file(file, source) for file in lost):
+            raise UsageError(f"the output would overwrite {label(source)}")
+        for file in data:
+            if any(_is_same_file(other, str(file)) for other in lost):
+                raise UsageError(f"the output would overwrite {file}, the data of {source}")
+
+
+def refuse_same_output(*outputs: str | None) -> None:
+    """Refuse to write two results to one file."""
+    files = Counter(os.path.realpath(path) for path in outputs if path and path != STREAM)
+    for file, count in files.items():
+        if count > 1 and not is_stream(Path(file)):
+            raise UsageError(f"two outputs would go to {file}")
+
+
+def refuse_model_suffix(output: str, instead: str) -> None:
+    """Refuse to write what is no model under a name that says it is one."""
+    if named_format(Path(output)):
+        raise UsageError(f"{output} would not load as a model; {instead}")
+
+
+def _is_same_file(file: Path, source: str) -> bool:
+    try:
+        status = os.fstat(sys.stdin.fileno()) if source == STREAM else os.stat(source)
+        return os.path.samestat(file.stat(), status)
+    except (OSError, ValueError, AttributeError):  # It is missing, or standard input is no file.
+        return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -11,7 +12,11 @@ from typer import Option
 from modelkit.cli import options
 from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_document
 from modelkit.cli.terminal import UsageError, has_colour, inert
+from modelkit.errors import ParseError
+from modelkit.storage.formats import TEXT, named_format
+from modelkit.storage.save import refuse_absent_data
 from modelkit.text.printer import model_chunks
+from modelkit.text.source import Source
 
 _COLOURED_UP_TO = 200_000
 
@@ -26,13 +31,27 @@ def print_(
     """Write a model as ONNX text."""
     output = options.one_destination(target, output)
     refuse_overwriting(output, path)
-    if output.lower().endswith((".onnx", ".json", ".textproto")):
+    format = named_format(Path(output))
+    if format not in (None, TEXT):
         raise UsageError(f"{output} would not load as ONNX text; name a .onnxtxt, or use convert")
-    chunks = model_chunks(read_model(path).bundle, portable=portable, shorten=short)
+    bundle = read_model(path).bundle
+    chunks: Iterable[str] = model_chunks(bundle, portable=portable, shorten=short)
+    if short and format == TEXT:
+        chunks = _uncut(list(chunks), output)
+    if output != STREAM and (format == TEXT or not short):
+        refuse_absent_data(bundle)
     if output == STREAM and has_colour(sys.stdout):
         _show_in_colour(chunks)
     else:
         write_document(chunks, output)
+
+
+def _uncut(chunks: list[str], output: str) -> list[str]:
+    try:
+        Source("".join(chunks)).model()
+    except ParseError:
+        raise UsageError(f"{output} would not load with tensors cut short; name a .txt") from None
+    return chunks
 
 
 def _show_in_colour(chunks: Iterable[str]) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 from typer import Exit, Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, label, read_model, refuse_overwriting
+from modelkit.cli.models import STREAM, label, read_model, refuse_overwriting, refuse_same_output
 from modelkit.cli.terminal import FINDING, UsageError, progress, say, tell
-from modelkit.cli.values import check_destination, read_feeds, write_values
+from modelkit.cli.values import check_destination, files_named, read_feeds, write_values
 from modelkit.engine.steps import describe_value
 from modelkit.errors import printable
 from modelkit.model import Session
@@ -52,11 +52,14 @@ def run(
     dims, ranges = options.parse_dims(dim), options.parse_ranges(range)
     if entries and (dims or ranges):
         raise UsageError("--dim and --range are for generated inputs, but inputs were given")
+    if reproducer == STREAM:
+        raise UsageError("standard output is for the results, so name a file for the reproducer")
+    refuse_same_output(output, reproducer)
     for destination in filter(None, (output, reproducer)):
-        refuse_overwriting(destination, path, *(entry.rpartition("=")[2] for entry in entries))
+        refuse_overwriting(destination, path, *files_named(entries))
     model, names = read_model(path), value or None
     if output:
-        check_destination(output, len(set(names or model.outputs)))
+        check_destination(output, set(names or model.outputs))
     feeds = read_feeds(entries, model)
     with progress(f"Running {label(path)}"):
         session = Session(model, max_trips=max_trips)

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import re
+import zipfile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import modelkit
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_document
+from modelkit.cli.models import (
+    STREAM,
+    read_model,
+    refuse_model_suffix,
+    refuse_overwriting,
+    write_document,
+)
 from modelkit.cli.terminal import UsageError
+from modelkit.export.literals import quoted
+from modelkit.storage.atomic import writing
+from modelkit.storage.files import is_stream
 
 
 def to_python(
@@ -15,11 +29,42 @@ def to_python(
 ) -> None:
     """Write Python source that builds a model.
 
-    Large weights go beside the output, in a .npz file of the same name.
+    Large weights go beside the output, in a .npz file of the same name. If another file has
+    that name, they take a numbered one.
     """
     destination = options.one_destination(target, output)
     refuse_overwriting(destination, path)
-    if destination != STREAM and (Path(destination).is_dir() or destination.endswith(".npz")):
+    refuse_model_suffix(destination, "name a .py file")
+    file = Path(destination)
+    if file.is_dir() or file.suffix.lower() == ".npz":
         raise UsageError(f"cannot write {destination}: name a .py file")
-    weights = None if destination == STREAM else Path(destination).with_suffix(".npz")
-    write_document([modelkit.to_python(read_model(path), weights=weights)], destination)
+    model = read_model(path)
+    if destination == STREAM or is_stream(file):
+        write_document([modelkit.to_python(model)], destination)
+        return
+    weights = _weights_file(file)
+    # The weights wait in a folder of their own, so that a failure leaves the earlier pair whole.
+    with writing(file) as stream, TemporaryDirectory(prefix=".", dir=file.parent) as folder:
+        staged = Path(folder, weights.name)
+        stream.write(modelkit.to_python(model, weights=staged).encode())
+        stream.flush()
+        if staged.exists():
+            os.replace(staged, weights)
+
+
+def _weights_file(source: Path) -> Path:
+    """The first name that is free, or that holds the weights of the source being replaced."""
+    earlier = source.read_bytes() if source.is_file() else b""
+    suffixes = (f".{number}.npz" if number else ".npz" for number in itertools.count())
+    return next(
+        file
+        for file in map(source.with_suffix, suffixes)
+        if not os.path.lexists(file) or _is_weights_of(file, earlier)
+    )
+
+
+def _is_weights_of(file: Path, source: bytes) -> bool:
+    if f".with_name({quoted(file.name)})".encode() not in source or not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return all(re.fullmatch(r"w\d+\.npy", name) for name in archive.namelist())

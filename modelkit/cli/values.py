@@ -8,7 +8,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -24,7 +24,7 @@ from modelkit.infer.shapes import tensor_in
 from modelkit.model import Model
 from modelkit.protos.containers import to_value
 from modelkit.protos.elements import DTYPES, Array, is_numpy_own, kind_of
-from modelkit.protos.tensors import from_array
+from modelkit.protos.tensors import encode_text, from_array
 from modelkit.protos.types import (
     MapType,
     OptionalType,
@@ -33,6 +33,8 @@ from modelkit.protos.types import (
     Type,
     has_kind,
 )
+from modelkit.protos.weights import PROTOBUF_LIMIT
+from modelkit.storage.atomic import writing
 from modelkit.verification.inputs import Feeds, defaults_of
 from modelkit.verification.report import spell_names
 
@@ -66,13 +68,24 @@ def read_feeds(entries: Sequence[str], model: Model) -> Feeds:
     return feeds
 
 
-def check_destination(path: str, count: int) -> None:
+def files_named(entries: Sequence[str]) -> list[str]:
+    """Every path that `FILE` and `NAME=FILE` may mean, since names and paths can both hold `=`."""
+    splits = (entry.split("=") for entry in entries)
+    return ["=".join(parts[start:]) for parts in splits for start in range(len(parts))]
+
+
+def check_destination(path: str, names: Collection[str]) -> None:
     """Refuse, before a long run, a file that cannot hold its results."""
     suffix = Path(path).suffix.lower()
     if path != STREAM and suffix not in _SUFFIXES:
         raise UsageError(f"cannot write {path}: the suffix is one of {', '.join(_SUFFIXES)}")
-    if suffix in (".npy", ".pb") and count != 1:
-        raise UsageError(f"{suffix} holds one value, not {count}; write .npz, or use --value")
+    if suffix in (".npy", ".pb") and len(names) != 1:
+        raise UsageError(f"{suffix} holds one value, not {len(names)}; write .npz, or use --value")
+    for name in names if suffix == ".npz" else ():
+        member = f"{name}.npy"
+        is_kept = zipfile.ZipInfo(member).filename == member and len(encode_text(member)) < 2**16
+        if not is_kept or member in names:  # NumPy would take 'a.npy' to mean the member for 'a'.
+            raise UsageError(f".npz cannot hold the name {name[:60]!r}; write .json")
 
 
 def write_values(values: Mapping[str, Any], path: str) -> None:
@@ -83,18 +96,20 @@ def write_values(values: Mapping[str, Any], path: str) -> None:
     for name, value in values.items():
         if not isinstance(value, np.ndarray):
             raise UsageError(f"'{name}' is not a tensor, so write it to a .json file")
-    if suffix == ".npz":  # `np.savez` takes names as keywords, so it cannot write them all.
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, value in values.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, _storable(value), allow_pickle=False)
-        return
-    [(name, value)] = values.items()
-    with open(path, "wb") as file:
-        if suffix == ".pb":
-            file.write(from_array(value, name).SerializeToString())
+    with writing(path) as file:
+        if suffix == ".npz":  # `np.savez` takes names as keywords, so it cannot write them all.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, value in values.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, _storable(name, value), allow_pickle=False)
+            return
+        [(name, value)] = values.items()
+        if suffix == ".npy":
+            np.save(file, _storable(name, value), allow_pickle=False)
+        elif value.nbytes > PROTOBUF_LIMIT - 2**16:
+            raise UsageError(f"'{name}' is over protobuf's limit of 2 GB, so write it to .npy")
         else:
-            np.save(file, _storable(value), allow_pickle=False)
+            file.write(from_array(value, name).SerializeToString())
 
 
 def emit_json(value: Any) -> None:
@@ -120,9 +135,11 @@ def _plain(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _storable(array: Array) -> Array:
+def _storable(name: str, array: Array) -> Array:
     """NumPy's files hold neither objects nor the low-precision types, which go as raw bytes."""
     if array.dtype == object:
+        if any(text.endswith("\0") for text in array.flat):
+            raise UsageError(f"NumPy drops the NUL that ends a string of '{name}'; write .json")
         return array.astype(str)
     return array if is_numpy_own(array.dtype) else array.view(f"V{array.itemsize}")
 

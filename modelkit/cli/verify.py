@@ -8,9 +8,16 @@ from typer import Exit, Option
 
 from modelkit.cli import options
 from modelkit.cli.draw import format_of
-from modelkit.cli.models import STREAM, label, read_model, refuse_overwriting, write_document
+from modelkit.cli.models import (
+    STREAM,
+    label,
+    read_model,
+    refuse_overwriting,
+    refuse_same_output,
+    write_document,
+)
 from modelkit.cli.terminal import FINDING, UsageError, in_options, progress, say, tell
-from modelkit.cli.values import emit_json, read_feeds
+from modelkit.cli.values import emit_json, files_named, read_feeds
 from modelkit.errors import VerificationError
 from modelkit.export.draw import draw as draw_model
 from modelkit.verification.report import Report
@@ -45,7 +52,8 @@ def verify(
     for destination in filter(None, (reproducer, draw)):
         if destination == STREAM:
             raise UsageError("standard output is for the report, so name a file")
-        refuse_overwriting(destination, path, against)
+        refuse_overwriting(destination, path, against, *files_named(entries))
+    refuse_same_output(reproducer, draw)
     format = format_of(draw or STREAM)
     model = read_model(path)
     peer = read_model(against) if against == STREAM else against

@@ -21,7 +21,7 @@ from onnx import (
 )
 
 from modelkit.builder.domains import NAMESPACES
-from modelkit.errors import BuildError, StorageError, printable
+from modelkit.errors import BuildError, printable
 from modelkit.export.literals import TensorWriter, element_source, plain_source, quoted, type_source
 from modelkit.model import Model, ModelLike, as_model
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
@@ -39,6 +39,7 @@ from modelkit.protos.walk import (
     sorted_nodes,
 )
 from modelkit.protos.weights import embed
+from modelkit.storage.atomic import writing
 from modelkit.text import to_text
 
 _WIDTH = 100
@@ -64,11 +65,8 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
     writer = _Writer(model, weights is not None)
     body = "\n".join(writer.module())
     if weights is not None and writer.tensors.filed:
-        try:
-            with open(weights, "wb") as file:
-                np.savez(file, allow_pickle=False, **writer.tensors.filed)
-        except OSError as error:
-            raise StorageError(f"cannot write {weights}: {error.strerror}") from None
+        with writing(weights) as file:
+            np.savez(file, allow_pickle=False, **writer.tensors.filed)
     return _preamble(body, Path(weights).name if weights and writer.tensors.filed else None) + body
 
 

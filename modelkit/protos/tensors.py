@@ -73,9 +73,7 @@ def to_array(proto: TensorProto) -> Array:
     """The values of a tensor whose data is inside it. The array may be read-only."""
     label = f"tensor {proto.name!r}" if proto.name else "a tensor"
     if proto.data_location == TensorProto.EXTERNAL:
-        raise BuildValueError(
-            f"the data of {label} is in another file; open the model with mk.load(path)"
-        )
+        raise BuildValueError(absence_of(proto))
     if proto.data_type not in DTYPES:
         raise BuildValueError(f"{label} has no values: it is of {element_name(proto.data_type)}")
     try:
@@ -85,6 +83,15 @@ def to_array(proto: TensorProto) -> Array:
         return numpy_helper.to_array(proto)
     except (ValueError, TypeError) as error:
         raise BuildValueError(f"the data of {label} is malformed: {error}") from None
+
+
+def absence_of(proto: TensorProto) -> str:
+    """What to say when the data of an external tensor is needed, and was not loaded."""
+    location = next((e.value for e in proto.external_data if e.key == "location"), "")
+    return (
+        f"the data of tensor {proto.name!r} is in the external file {location!r}, which was not "
+        "loaded; open the model with mk.load(path)"
+    )
 
 
 def tensor_type(proto: TensorProto | SparseTensorProto) -> TensorType:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from pathlib import Path
 from modelkit.errors import BuildTypeError, StorageError, printable
 
 PathLike = str | os.PathLike[str]
+
+_LONGEST_PATH = 4096
 
 
 class MissingFileError(StorageError, FileNotFoundError):
@@ -22,9 +25,16 @@ def as_path(path: PathLike) -> Path:
         text = os.fsdecode(path)
     except TypeError:
         raise BuildTypeError(f"expected a path, not {type(path).__name__}") from None
-    if not text or "\0" in text:
-        raise StorageError(f"{text!r} is not a file name")
+    if not text or len(text) > _LONGEST_PATH or re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", text):
+        shown = repr(text) if len(text) <= 60 else f"{text[:60]!r}..."
+        raise StorageError(f"{shown} is not a file name")
     return Path(text)
+
+
+def is_stream(file: Path) -> bool:
+    """Whether a path is a pipe, a device or an open descriptor, such as /dev/stdout."""
+    is_descriptor = re.fullmatch(r"/dev(/fd)?|/proc/\d+/fd", os.path.realpath(file.parent))
+    return file.exists() and not file.is_dir() and (bool(is_descriptor) or not file.is_file())
 
 
 @contextmanager

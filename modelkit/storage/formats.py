@@ -21,9 +21,14 @@ BINARY, TEXT = "protobuf", "onnxtxt"
 _SYNTAX_ERRORS = (json_format.Error, text_format.Error, ValueError, RecursionError)
 
 
+def named_format(path: Path) -> str | None:
+    """onnx's name for the format that a file's suffix stands for, if it stands for one."""
+    return serialization.registry.get_format_from_file_extension(path.suffix.lower())
+
+
 def format_of(path: Path) -> str:
-    """onnx's name for the format of a file."""
-    return serialization.registry.get_format_from_file_extension(path.suffix.lower()) or BINARY
+    """The format in which a model is saved to a file."""
+    return named_format(path) or BINARY
 
 
 def guess_format(data: bytes | memoryview) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from modelkit.errors import StorageError
+from modelkit.errors import ModelkitError, StorageError
 from modelkit.protos.elements import DTYPES, Array
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.walk import all_tensors
@@ -48,6 +49,18 @@ def read_proto(file: Path) -> tuple[ModelProto, Source | None]:
     """What one file holds, with its external data left where it is."""
     is_large = file.is_file() and file.stat().st_size > _MAP_ABOVE
     return decode(_map(file).data if is_large else file.read_bytes(), format_of(file), str(file))
+
+
+def data_locations(file: Path) -> set[str]:
+    """The data files that a model file refers to. Any other file refers to none."""
+    try:
+        if not file.is_file() or not re.search(b"location", _map(file).data):  # Spares a parse.
+            return set()
+        tensors = external_tensors(read_proto(file)[0])
+    except (ModelkitError, OSError):
+        return set()
+    locations = (os.fsdecode(reference_of(tensor)["location"]) for tensor in tensors)
+    return {os.path.normpath(location) for location in locations if "\0" not in location}
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:

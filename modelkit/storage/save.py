@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import EncodeError
 
 from modelkit.errors import StorageError
+from modelkit.protos.tensors import absence_of
 from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, held_key
-from modelkit.storage.atomic import replacing
+from modelkit.storage.atomic import file_to_replace, replacing
 from modelkit.storage.external import Layout, with_progress
-from modelkit.storage.files import PathLike, as_path, failing_as, is_hub_blob
+from modelkit.storage.files import PathLike, as_path, failing_as, is_stream
 from modelkit.storage.formats import TEXT, encode, format_of
-from modelkit.storage.load import external_tensors, reference_of
+from modelkit.storage.load import external_tensors
 
 EXTERNAL_ABOVE = 2_000_000_000
 """Larger models get a data file. The margin is for runtimes that serialize a model again."""
@@ -26,6 +25,7 @@ def save(bundle: Bundle, path: PathLike, *, external_data: bool | None = None) -
     file = as_path(path)
     format = format_of(file)
     with failing_as(f"cannot save {file}"):
+        refuse_absent_data(bundle)
         size = _size_in_one_file(bundle)
         if external_data is None:
             external_data = size > EXTERNAL_ABOVE
@@ -33,14 +33,14 @@ def save(bundle: Bundle, path: PathLike, *, external_data: bool | None = None) -
             raise StorageError("it is over protobuf's limit of 2 GB, so it needs external data")
         layout = Layout(bundle) if external_data else None
         if layout and layout.size:
-            _save_with_data(layout, _target(file, has_data=True), format)
+            _save_with_data(layout, file_to_replace(file, has_data=True), format)
             return
         chunks = with_progress(iter(encode(bundle, format)), size, file.name)
-        if file.exists() and not file.is_file():  # A pipe or a device is written to, not replaced.
-            with file.open("wb") as stream:
+        if is_stream(file):
+            with file.open("ab") as stream:
                 stream.writelines(chunks)
         else:
-            with replacing(_target(file, has_data=False)) as replacement:
+            with replacing(file_to_replace(file)) as replacement:
                 replacement.commit(chunks)
 
 
@@ -62,35 +62,18 @@ def _save_with_data(layout: Layout, file: Path, format: str) -> None:
                 commit(best)
 
 
-def _size_in_one_file(bundle: Bundle) -> int:
-    """About how many bytes the binary model takes. All its data must be at hand."""
-    size = 0
+def refuse_absent_data(bundle: Bundle) -> None:
+    """A copy of a model whose external data was not loaded would have lost those weights."""
     for tensor in external_tensors(bundle.proto):
-        key = held_key(tensor)
-        if key is None or key not in bundle.weights:
-            raise StorageError(
-                f"the data of tensor {tensor.name!r} is in the external file "
-                f"{reference_of(tensor)['location']!r}, which was not loaded; "
-                "open the model with mk.load(path)"
-            )
-        size += bundle.weights[key].nbytes
+        if held_key(tensor) not in bundle.weights:
+            raise StorageError(absence_of(tensor))
+
+
+def _size_in_one_file(bundle: Bundle) -> int:
+    """About how many bytes the binary model takes."""
+    keys = map(held_key, external_tensors(bundle.proto))
+    size = sum(bundle.weights[key].nbytes for key in keys if key)
     try:
         return size + bundle.proto.ByteSize()
     except (EncodeError, ValueError):  # Protobuf cannot even measure what is over its limit.
         return size + PROTOBUF_LIMIT + 1
-
-
-def _target(file: Path, *, has_data: bool) -> Path:
-    """The file to replace. A link is followed, unless that parts it from its data or its cache."""
-    if file.exists() and not file.is_file():
-        raise StorageError("it is not a regular file")
-    if not file.parent.exists():
-        raise FileNotFoundError(errno.ENOENT, f"the folder {file.parent} does not exist")
-    real = Path(os.path.realpath(file))
-    if file.is_symlink() and (
-        is_hub_blob(real, file) or (has_data and real.parent != file.parent.resolve())
-    ):
-        return file
-    if real.exists() and not os.access(real, os.W_OK):
-        raise StorageError("it is read-only")
-    return real
