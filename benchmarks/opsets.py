@@ -21,7 +21,8 @@ from onnx.backend.test.loader import load_model_tests
 from modelkit.errors import BuildValueError, ModelkitError
 from modelkit.model import Model, Session
 from modelkit.protos.containers import to_value
-from modelkit.protos.schemas import NEWEST_OPSETS, RANDOM_OPERATORS, opsets_of
+from modelkit.protos.schemas import NEWEST_OPSETS, opsets_of
+from modelkit.protos.traits import RANDOM_OPERATORS
 
 OUTCOMES = (
     "same results",

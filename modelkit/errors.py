@@ -90,6 +90,10 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
     return f"; did you mean {printable(by_folded[close[0]])}?" if close else ""
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def printable(text: str) -> str:
     """Text from a model, with the characters that would act on a terminal spelt out."""
     if text.isprintable():

@@ -10,10 +10,9 @@ import numpy as np
 from onnx import AttributeProto, GraphProto
 
 from modelkit.builder.records import Handle
-from modelkit.errors import BuildTypeError, BuildValueError
-from modelkit.infer.signature import plural
-from modelkit.protos.calls import check_required, explain_unknown
+from modelkit.errors import BuildTypeError, BuildValueError, plural
 from modelkit.protos.schemas import Operator, versions_of
+from modelkit.protos.signature import check_required, explain_unknown
 
 # Arguments whose name changed when they moved between attribute and input.
 _RENAMED = {"k": "K", "value": "constant_value", "paddings": "pads"}

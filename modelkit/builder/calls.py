@@ -27,8 +27,8 @@ from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
 from modelkit.protos.arrays import as_array
-from modelkit.protos.calls import schema_attribute
 from modelkit.protos.elements import element_code
+from modelkit.protos.schema_attributes import schema_attribute
 from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType

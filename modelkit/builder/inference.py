@@ -19,7 +19,7 @@ from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.graph import infer_node_facts
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.protos.arrays import as_array
-from modelkit.protos.calls import schema_attribute
+from modelkit.protos.schema_attributes import schema_attribute
 from modelkit.protos.schemas import (
     DEFAULT_OPSET,
     NEWEST_OPSETS,

@@ -23,8 +23,9 @@ from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import ML, NEWEST_OPSETS, RANDOM_OPERATORS, canonical_domain, opsets_of
+from modelkit.protos.schemas import ML, NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.tensors import tensor_type
+from modelkit.protos.traits import RANDOM_OPERATORS
 from modelkit.protos.types import Size, TensorType, Type, from_proto
 from modelkit.protos.walk import all_nodes, bodies, copy_of, initializers, sorted_nodes
 from modelkit.protos.weights import read, to_bundle

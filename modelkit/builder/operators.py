@@ -22,14 +22,14 @@ from modelkit.errors import BuildError, BuildTypeError, BuildValueError
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete
 from modelkit.protos import nodes
-from modelkit.protos.calls import schema_attribute
+from modelkit.protos.schema_attributes import schema_attribute
 from modelkit.protos.schemas import (
     DEFAULT_OPSET,
     NEWEST_OPSETS,
-    RANDOM_OPERATORS,
     Operator,
     canonical_domain,
 )
+from modelkit.protos.traits import RANDOM_OPERATORS
 from modelkit.protos.types import from_proto
 from modelkit.protos.walk import all_nodes
 

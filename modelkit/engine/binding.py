@@ -15,9 +15,9 @@ from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.shapes import check_size
 from modelkit.engine.streams import Stream
 from modelkit.engine.values import as_value, frozen
-from modelkit.errors import did_you_mean
-from modelkit.protos.attributes import KIND_NAMES, attribute_value
+from modelkit.protos.attributes import attribute_value
 from modelkit.protos.schemas import Operator
+from modelkit.protos.signature import check_attribute, check_inputs, check_outputs, check_required
 from modelkit.protos.tensors import tensor_type, to_dense
 from modelkit.protos.weights import Weights, read
 
@@ -42,28 +42,15 @@ def given_attributes(node: NodeProto) -> dict[str, AttributeProto]:
 def check_against_schema(
     operator: Operator, inputs: tuple[str, ...], outputs: int, attributes: Attributes
 ) -> None:
-    """Raise a `ValueError` for a node that does not have the form that its schema asks for."""
-    formals = operator.inputs
-    if len(inputs) > len(formals) and not (formals and formals[-1].variadic):
-        raise ValueError(f"{operator} takes at most {len(formals)} inputs, not {len(inputs)}")
-    if len(inputs) < operator.min_inputs or "" in inputs:
-        for position in range(max(len(inputs), operator.min_inputs)):
-            formal = operator.input_at(position)
-            if not formal.optional and not any(inputs[position : position + 1]):
-                raise ValueError(f"{operator} needs the input {formal.name}")
-    if outputs > operator.max_outputs:
-        raise ValueError(f"{operator} has at most {operator.max_outputs} outputs, not {outputs}")
+    """Refuse a node that does not have the form that its schema asks for.
+
+    What cannot change a result may be missing: trailing outputs, and `consumed_inputs`.
+    """
+    check_inputs(operator, inputs)
+    check_outputs(operator, max(outputs, operator.min_outputs))
     for name, attribute in attributes.items():
-        spec = operator.attributes.get(name)
-        if spec is None:
-            hint = did_you_mean(name, operator.attributes)
-            raise ValueError(f"{operator} has no attribute {name}{hint}")
-        if attribute.type != spec.kind:
-            found = KIND_NAMES.get(attribute.type, "UNDEFINED")
-            raise ValueError(f"attribute {name} must be {KIND_NAMES[spec.kind]}, not {found}")
-    for name, spec in operator.attributes.items():
-        if spec.required and name not in attributes and name != "consumed_inputs":
-            raise ValueError(f"{operator} needs the attribute {name}")
+        check_attribute(operator, name, attribute.type)
+    check_required(operator, (*attributes, "consumed_inputs"))
 
 
 def check_against_kernel(kernel: Kernel, operator: Operator | None, given: Attributes) -> None:

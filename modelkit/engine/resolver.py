@@ -21,19 +21,19 @@ from modelkit.engine import binding
 from modelkit.engine.nested import bind_call, bind_schema_body, bind_subgraphs
 from modelkit.engine.registry import Constants, Kernel, Run, find_kernel
 from modelkit.engine.steps import Block, Step
-from modelkit.errors import CheckError, RunError, printable
+from modelkit.errors import BuildError, CheckError, RunError, printable
 from modelkit.protos.functions import FunctionKey, bind_attributes, function_table, has_body
 from modelkit.protos.names import rename_captures
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import (
     NEWEST_OPSETS,
-    RANDOM_OPERATORS,
     Operator,
     canonical_domain,
     explain_missing,
     find_operator,
     opsets_of,
 )
+from modelkit.protos.traits import traits_of
 from modelkit.protos.walk import (
     Body,
     captured_names,
@@ -46,7 +46,6 @@ from modelkit.protos.weights import Weights
 
 UserKernels = Mapping[tuple[str, str], Run]
 
-_IMPURE = RANDOM_OPERATORS | {"Dropout"}
 _Opsets = Mapping[str, int]
 
 
@@ -134,7 +133,7 @@ class Resolver:
             name = ".".join(filter(None, (node.domain, node.op_type)))
             self._unsupported.setdefault(name, str(reason))
             return Step(node, tuple(node.input), tuple(node.output), NotImplemented)
-        except ValueError as error:
+        except (ValueError, BuildError) as error:
             raise RunError(f"{describe_node(node)} is not valid: {printable(str(error))}") from None
 
     def _resolve_node(
@@ -170,7 +169,7 @@ class Resolver:
             _Binder(self, node, user or kernel, operator, opset, opsets, graphs, captured),
             operator=None if user else operator,
             kernel=kernel,
-            pure=user is None and not graphs and name not in _IMPURE,
+            pure=user is None and not graphs and not traits_of(domain, name).may_be_random,
             nested=bool(graphs and (user or kernel)),
         )
 

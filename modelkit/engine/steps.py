@@ -6,17 +6,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 from onnx import FunctionProto, NodeProto
 
 from modelkit.engine.precision import has_halves, in_float32
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.values import as_value
 from modelkit.errors import ModelkitError, RunError, printable
-from modelkit.protos.elements import element_code, element_name
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator, Parameter
-from modelkit.protos.types import UNKNOWN, Type, type_of
+from modelkit.protos.signature import accepts, bind_types
+from modelkit.protos.types import UNKNOWN, OptionalType, Type, type_of
 
 
 class Step(NamedTuple):
@@ -137,30 +136,20 @@ def run_checked(step: Step, run: Run, inputs: Sequence[Any]) -> list[Any]:
 
 def _check_types(operator: Operator, inputs: Sequence[Any]) -> None:
     """NumPy would promote where ONNX refuses, and give a result of the wrong type."""
-    bound: dict[str, np.dtype[Any]] = {}
-    for position, value in enumerate(inputs):
-        formal = operator.input_at(position)
-        if not isinstance(value, np.ndarray):
-            _check_container(operator, formal, value)
-            continue
-        name, spellings = _spellings(value.dtype)
-        if formal.allowed.isdisjoint(spellings):
-            raise ValueError(f"{operator} does not take {name} elements in {formal.name}")
-        if formal.homogeneous and bound.setdefault(formal.variable, value.dtype) != value.dtype:
-            other = _spellings(bound[formal.variable])[0]
-            raise ValueError(f"its inputs must have one element type, not {other} and {name}")
+    bind_types(operator, [_as_declared(operator.input_at(i), v) for i, v in enumerate(inputs)])
 
 
-def _check_container(operator: Operator, formal: Parameter, value: Any) -> None:
+def _as_declared(formal: Parameter, value: Any) -> Type | None:
+    """A value's type, as far as a schema cares. At run time an optional is its item, or None."""
     if value is None and formal.optional:
-        return
-    word = "optional" if value is None else "seq" if isinstance(value, list) else "map"
-    if not any(f"{word}(" in allowed for allowed in formal.allowed):
-        found = "nothing" if value is None else describe_value(value)
-        raise ValueError(f"{operator} does not take {found} as {formal.name}")
+        return None
+    if isinstance(value, dict):  # Python's numbers have no element type.
+        return type_of(dict.fromkeys(value, 0)) if value else UNKNOWN
+    type = describe_value(value[:1] if isinstance(value, list) else value)
+    is_wrapped = _takes_optionals(formal) and not accepts(formal, type)
+    return OptionalType(type) if is_wrapped and value is not None else type
 
 
 @cache
-def _spellings(dtype: np.dtype[Any]) -> tuple[str, tuple[str, ...]]:
-    name = element_name(element_code(dtype))
-    return name, (f"tensor({name})", f"optional(tensor({name}))")
+def _takes_optionals(formal: Parameter) -> bool:
+    return accepts(formal, OptionalType(UNKNOWN))

@@ -28,6 +28,7 @@ from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.names import Names
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator
+from modelkit.protos.traits import Outputs, traits_of
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import (
     Body,
@@ -187,7 +188,8 @@ class _Writer:
         elif operator and domain in NAMESPACES:
             callee = f"{'op' if any(node.input) else 'g.op'}.{NAMESPACES[domain]}{operator.name}"
             keywords = _keywords(attributes)
-            if len(outputs) > max(1, operator.min_outputs) or operator.name == "Split":
+            has_parts = traits_of(domain, operator.name).outputs is Outputs.PARTS
+            if has_parts or len(outputs) > max(1, operator.min_outputs):
                 keywords.append(f"outputs={len(outputs)}")
             if operator.name == "Constant" and [a.HasField("t") for a in node.attribute] == [True]:
                 callee, keywords = "g.constant", list(attributes.values())

@@ -7,13 +7,13 @@ from typing import Any, NoReturn, TypeGuard
 
 from onnx import AttributeProto
 
-from modelkit.errors import printable
+from modelkit.errors import BuildError, plural, printable
 from modelkit.infer.facts import MAX_KNOWN, Conflict, Fact
-from modelkit.infer.shapes import broadcast_size, clash
-from modelkit.infer.signature import plural
+from modelkit.infer.shapes import broadcast_size, clash, is_complete
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.schemas import Operator
-from modelkit.protos.types import Shape, Size, TensorType, Type, has_kind
+from modelkit.protos.signature import bind_types, check_inputs, check_outputs
+from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, has_kind
 
 
 class Call:
@@ -50,6 +50,11 @@ class Call:
     def values(self, position: int) -> tuple[Any, ...] | None:
         fact = self.inputs[position] if position < len(self.inputs) else None
         return fact.values if fact else None
+
+    def number(self, position: int) -> Any:
+        """The value of an input of one element, as far as it is known."""
+        values = self.values(position)
+        return values[0] if values and len(values) == 1 else None
 
     def elements(self, position: int) -> tuple[Any, ...] | None:
         """The values of a small input, with None for each that is not known."""
@@ -154,6 +159,31 @@ class Call:
 
     def fail(self, message: str) -> NoReturn:
         raise Conflict(f"{self.operator.name} {message}")
+
+
+def bind_facts(
+    operator: Operator, inputs: Sequence[Fact | None], outputs: int
+) -> tuple[tuple[Fact | None, ...], tuple[Type, ...]]:
+    """Check a call's counts and element types.
+
+    Returns the inputs, with unknown types filled in as far as the schema tells, and the output
+    types without shapes.
+    """
+    try:
+        check_inputs(operator, inputs)
+        check_outputs(operator, outputs)
+        implied, results = bind_types(operator, [fact and fact.type for fact in inputs], outputs)
+    except BuildError as error:
+        raise Conflict(str(error)) from None
+    return tuple(map(_filled, inputs, implied)), results
+
+
+def _filled(fact: Fact | None, implied: Type) -> Fact | None:
+    if fact is None or implied is UNKNOWN or is_complete(fact.type):
+        return fact
+    if isinstance(fact.type, TensorType) and isinstance(implied, TensorType):
+        return Fact(TensorType(implied.element, fact.type.shape))
+    return Fact(implied)
 
 
 Rule = Callable[[Call], Fact | list[Fact]]

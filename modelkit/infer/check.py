@@ -18,12 +18,12 @@ from onnx import (
 )
 
 from modelkit.errors import CheckError, Problem, did_you_mean, printable
-from modelkit.infer.contents import data_faults, rich_nodes
 from modelkit.infer.flow import NOTHING, Fault
 from modelkit.infer.graph import as_problems, model_flow
 from modelkit.infer.shapes import is_complete
-from modelkit.infer.structure import Structure
+from modelkit.infer.tensor_data import data_faults, rich_nodes
 from modelkit.infer.upstream import plain_words
+from modelkit.infer.wiring import Wiring
 from modelkit.protos.functions import function_key, function_table
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
@@ -53,10 +53,10 @@ def find_problems(bundle: Bundle) -> list[Problem]:
     # onnx's checker is quick but stops at one problem, so names are traced only if it objects.
     objection = None if faults or problems else onnx_objection(model)
     if faults or problems or objection:
-        faults += Structure(flow.opsets).faults(model.graph)
+        faults += Wiring(flow.opsets).faults(model.graph)
         for function in model.functions:
-            structure = Structure(opsets_of(function.opset_import))
-            faults += _in_function(function, structure.faults(function))
+            wiring = Wiring(opsets_of(function.opset_import))
+            faults += _in_function(function, wiring.faults(function))
     problems += sorted(as_problems(model, faults), key=_text_order)
     return problems or ([Problem(objection)] if objection else [])
 

@@ -7,12 +7,11 @@ from typing import Protocol
 
 from onnx import GraphProto, TensorProto
 
-from modelkit.errors import printable
+from modelkit.errors import plural, printable
 from modelkit.infer import dims
 from modelkit.infer.call import Call, spell
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.shapes import clash, either, map_sizes, merge, shapeless
-from modelkit.infer.signature import plural
 from modelkit.protos.types import (
     UNKNOWN,
     OptionalType,

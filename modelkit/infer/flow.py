@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from modelkit.errors import FieldPath, did_you_mean, printable
+from modelkit.errors import FieldPath, did_you_mean, plural, printable
 from modelkit.infer import dims
-from modelkit.infer.call import Call
+from modelkit.infer.call import Call, bind_facts
 from modelkit.infer.control import CONTROL_RULES
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.shapes import merge, shapeless, sizes_in
-from modelkit.infer.signature import ANY_TENSOR, attribute_faults, bind_types, plural
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
 from modelkit.protos.nodes import describe_node
@@ -28,6 +27,7 @@ from modelkit.protos.schemas import (
     find_operator,
     opsets_of,
 )
+from modelkit.protos.signature import ANY_TENSOR, attribute_faults
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import UNKNOWN, SparseType, Type, from_proto
 from modelkit.protos.walk import Body, captured_names, node_needs, topological_order, used_names
@@ -211,7 +211,7 @@ class Flow:
             found.faults.append(Fault(message, () if position is None else ("attribute", position)))
         count = len(node.output)
         # These element types stand if the shapes turn out to conflict.
-        filled, results = bind_types(operator, inputs, count)
+        filled, results = bind_facts(operator, inputs, count)
         found.outputs = [NOTHING if type == ANY_TENSOR else Fact(type) for type in results]
         if found.faults or (self.stack and any(a.ref_attr_name for a in node.attribute)):
             return

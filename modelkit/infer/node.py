@@ -9,18 +9,27 @@ from onnx import AttributeProto
 
 from modelkit.errors import printable
 from modelkit.infer import rules  # noqa: F401  (importing them fills RULES)
+<<<<<<< HEAD
 from modelkit.infer.call import RULES, Call
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.signature import ANY_TENSOR, attribute_faults, bind_types
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.schemas import Operator
 from modelkit.protos.types import UNKNOWN
+=======
+from modelkit.infer.call import RULES, Call, bind_facts
+from modelkit.infer.dims import Expression
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.shapes import sizes_in
+from modelkit.infer.upstream import ask_onnx
+from modelkit.protos.schemas import Operator
+from modelkit.protos.signature import ANY_TENSOR, attribute_faults
+from modelkit.protos.traits import REVIEWED_OPSET
+from modelkit.protos.types import UNKNOWN, TensorType
+>>>>>>> fee1fb7 (Check a call against its schema in one place, and gather operators' traits)
 
 _CACHED_BYTES = 2048
 """A call whose attributes are larger is not remembered."""
-
-_NEWEST_STUDIED = 29
-"""Our rules follow the standard up to this opset. A later version may mean something else."""
 
 _Inputs = tuple[Fact | None, ...]
 
@@ -60,9 +69,9 @@ def _decode(operator: Operator, attributes: tuple[bytes, ...]) -> Mapping[str, A
 def _infer(
     operator: Operator, inputs: _Inputs, attributes: Mapping[str, AttributeProto], outputs: int
 ) -> tuple[Fact, ...]:
-    inputs, results = bind_types(operator, inputs, outputs)
+    inputs, results = bind_facts(operator, inputs, outputs)
     call = Call(operator, inputs, attributes, results)
     own = RULES.get((operator.domain, operator.name))
-    found = own(call) if own and operator.since <= _NEWEST_STUDIED else ask_onnx(call)
+    found = own(call) if own and operator.since <= REVIEWED_OPSET else ask_onnx(call)
     facts = [found] if isinstance(found, Fact) else found[:outputs]
     return tuple([Fact(UNKNOWN) if fact.type == ANY_TENSOR else fact for fact in facts])

@@ -11,9 +11,9 @@ from modelkit.errors import printable
 from modelkit.infer.call import Call, all_numbers
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete, map_sizes, merge, sizes_in
-from modelkit.infer.signature import allowed_types
+from modelkit.protos.signature import allowed_types
 from modelkit.protos.tensors import from_array
-from modelkit.protos.types import UNKNOWN, Size, TensorType, Type, from_proto
+from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, from_proto
 
 # The C++ code also lets the standard library's own errors through.
 _ERRORS = (
@@ -74,6 +74,14 @@ def ask_onnx(call: Call) -> list[Fact]:
         if not is_exact:
             type = TensorType(0, type.shape) if isinstance(type, TensorType) else UNKNOWN
         facts.append(Fact(merge(type, implied) or type))
+    return facts
+
+
+def improve_on_onnx(call: Call, shapes: list[Shape | None]) -> list[Fact]:
+    """onnx's answer, with what we know of the first outputs' shapes."""
+    facts = ask_onnx(call)
+    for position, (fact, shape) in enumerate(zip(facts, shapes, strict=False)):
+        facts[position] = Fact(merge(fact.type, TensorType(0, shape)) or fact.type)
     return facts
 
 

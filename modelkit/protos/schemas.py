@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -20,12 +20,6 @@ NEWEST_OPSETS: dict[str, int] = {
 }
 """The standard domains, each with the highest version that the installed onnx knows."""
 
-RANDOM_OPERATORS = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
-    | {"RandomUniform", "RandomUniformLike"}
-)
-"""Operators that always draw random numbers. Dropout does too, in training mode."""
-
 _Option = defs.OpSchema.FormalParameterOption
 
 
@@ -36,43 +30,48 @@ class Parameter(NamedTuple):
     variable: str
     """The type variable (`T`), or the type itself when there is only one (`tensor(int64)`)."""
     allowed: frozenset[str]
-    optional: bool
-    variadic: bool
-    homogeneous: bool
+    optional: bool = False
+    variadic: bool = False
+    homogeneous: bool = True
 
 
 class AttributeSpec(NamedTuple):
     kind: int
-    required: bool
-    default: AttributeProto | None
+    required: bool = False
+    default: AttributeProto | None = None
 
 
 class Operator:
-    """One version of an operator. There is one object for each, so identity is equality."""
+    """One version of an operator. There is one object for each, so identity is equality.
 
-    def __init__(self, schema: defs.OpSchema) -> None:
-        self.schema = schema
-        self.domain: str = schema.domain
-        self.name: str = schema.name
-        self.since: int = schema.since_version
-        self.deprecated: bool = schema.deprecated
-        self.min_inputs: int = schema.min_input
-        self.min_outputs: int = schema.min_output
-        self.max_outputs: int = schema.max_output
-        self.inputs = tuple(map(_parameter, schema.inputs))
-        self.outputs = tuple(map(_parameter, schema.outputs))
-        self.attributes = {
-            name: AttributeSpec(
-                spec.type.value,  # type: ignore[attr-defined]
-                spec.required,
-                spec.default_value if spec.default_value.type else None,
-            )
-            for name, spec in schema.attributes.items()
-        }
+    One that onnx does not know is made without a schema, and has no body or inference of onnx's.
+    """
+
+    def __init__(
+        self,
+        domain: str,
+        name: str,
+        since: int,
+        inputs: Sequence[Parameter],
+        outputs: Sequence[Parameter],
+        attributes: Mapping[str, AttributeSpec],
+        schema: defs.OpSchema | None = None,
+    ) -> None:
+        self.domain, self.name, self.since = domain, name, since
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.attributes = dict(attributes)
+        self.schema = schema or defs.OpSchema(name, domain, since)
+        self.deprecated: bool = self.schema.deprecated
+        self.min_inputs: int = schema.min_input if schema else _least(inputs)
+        self.min_outputs: int = schema.min_output if schema else _least(outputs)
+        self.max_outputs: int = 2**31 - 1 if outputs[-1].variadic else len(outputs)
 
     def input_at(self, position: int) -> Parameter:
         """The formal input at a position; a variadic one takes all that follow."""
         return self.inputs[min(position, len(self.inputs) - 1)]
+
+    def output_at(self, position: int) -> Parameter:
+        return self.outputs[min(position, len(self.outputs) - 1)]
 
     def __repr__(self) -> str:
         return f"{self.name}-{self.since}"
@@ -126,7 +125,21 @@ def explain_missing(domain: str, name: str, opset: int) -> str:
 
 @cache
 def _operator(domain: str, name: str, since: int) -> Operator:
-    return Operator(defs.get_schema(name, since, domain))
+    schema = defs.get_schema(name, since, domain)
+    inputs, outputs = (list(map(_parameter, side)) for side in (schema.inputs, schema.outputs))
+    attributes = {
+        key: AttributeSpec(
+            spec.type.value,  # type: ignore[attr-defined]
+            spec.required,
+            spec.default_value if spec.default_value.type else None,
+        )
+        for key, spec in schema.attributes.items()
+    }
+    return Operator(domain, name, since, inputs, outputs, attributes, schema)
+
+
+def _least(parameters: Sequence[Parameter]) -> int:
+    return max((i + 1 for i, p in enumerate(parameters) if not p.optional), default=0)
 
 
 def _parameter(formal: defs.OpSchema.FormalParameter) -> Parameter:

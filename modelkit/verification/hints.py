@@ -11,14 +11,9 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.graph import infer_facts
 from modelkit.model import Model
 from modelkit.protos.functions import callee_key, function_key
+from modelkit.protos.traits import traits_of
 from modelkit.protos.types import Size, TensorType, Type, has_kind
 from modelkit.protos.walk import all_nodes
-
-_REARRANGING = frozenset(
-    {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile"}
-    | {"Transpose", "Unsqueeze"}
-)
-_INDEXING = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
 
 
 class Hints(NamedTuple):
@@ -38,13 +33,14 @@ def find_hints(model: Model, types: Mapping[str, Type]) -> dict[str, Hints]:
         dividing = {function_key(f) for f in proto.functions if any(map(_divides, all_nodes(f)))}
         for node in all_nodes(proto.graph):
             sources = [origins.get(name, "") for name in node.input]
+            traits = traits_of(node.domain, node.op_type)
             if callee_key(node) in dividing:
                 divisors.update(sources)
             elif len(sources) > 1 and sources[1] and _divides(node):
                 divisors.add(sources[1])
-            elif len(sources) > 1 and sources[1] and node.op_type in _INDEXING:
+            elif len(sources) > 1 and sources[1] and traits.indices == 1:
                 indexed[sources[1]] += _axis_length(node, facts)
-            if node.op_type in _REARRANGING and any(sources[:1]):
+            if (traits.rearranges or node.op_type == "Cast") and any(sources[:1]):
                 origins.update(dict.fromkeys(node.output, sources[0]))
     return {
         name: Hints(

@@ -12,7 +12,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
 
 from modelkit.model import Model
 from modelkit.protos.functions import FunctionKey, bind_attributes, callee_key, function_key
-from modelkit.protos.schemas import RANDOM_OPERATORS
+from modelkit.protos.traits import traits_of
 from modelkit.protos.walk import Body, all_nodes, sorted_nodes, subgraphs, used_names
 from modelkit.protos.weights import read
 
@@ -24,13 +24,6 @@ class Chance(IntEnum):
     VALUES = 1
     SHAPE = 2
 
-
-# The position from which the values of an operator's inputs decide the shapes of its outputs.
-_SIZED_FROM = (
-    dict.fromkeys(("ConstantOfShape", "NonMaxSuppression", "NonZero", "Range", "Unique"), 0)
-    | dict.fromkeys(("Compress", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice"), 1)
-    | dict.fromkeys(("Split", "SplitToSequence", "Tile", "TopK", "Upsample"), 1)
-)
 
 _Known = Mapping[str, Chance | None]
 """None marks a scalar that is known to be zero, and so turns a Dropout off."""
@@ -46,7 +39,7 @@ class Randomness:
         self._calls: dict[tuple[FunctionKey, object], list[Chance | None]] = {}
         self._inner: dict[str, Chance] = {}
         self._outer: _Known = {}
-        if any(n.op_type in RANDOM_OPERATORS or n.op_type == "Dropout" for n in all_nodes(proto)):
+        if any(traits_of(n.domain, n.op_type).may_be_random for n in all_nodes(proto)):
             fed = {name: None if _is_zero(value) else Chance.NONE for name, value in feeds.items()}
             self._outer = self._follow(proto.graph, fed, {})
 
@@ -85,11 +78,12 @@ class Randomness:
         if node.op_type == "Identity":
             return given
         chance = max(filter(None, given), default=Chance.NONE)
+        traits = traits_of(node.domain, node.op_type)
         if node.op_type in ("Shape", "Size"):
             chance = Chance.VALUES if chance == Chance.SHAPE else Chance.NONE
-        elif node.op_type in RANDOM_OPERATORS or self._drops_out(node, given):
+        elif traits.random or (traits.random_in_training and self._drops_out(node, given)):
             chance = max(chance, Chance.VALUES)
-        elif any(given[_SIZED_FROM.get(node.op_type, len(given)) :]):
+        elif any(given[i] for i in traits.sized_by if i < len(given)):
             chance = Chance.SHAPE
         return [chance] * len(node.output)
 
@@ -122,8 +116,6 @@ class Randomness:
             given = merged
 
     def _drops_out(self, node: NodeProto, given: list[Chance | None]) -> bool:
-        if node.op_type != "Dropout":
-            return False
         if self._opset < 7:
             return not any(a.name == "is_test" and a.i for a in node.attribute)
         return any(node.input[2:]) and None not in given[1:]

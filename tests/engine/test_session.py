@@ -75,13 +75,13 @@ def test_nodes_run_in_any_order():
         ("y = Add(x, ghost)", "undefined values: Add node for 'y' reads 'ghost'"),
         ("a = Neg(x)", "undefined values: 'y' is an output"),
         ("y = Neg(x) y = Abs(x)", "Abs node for 'y' defines 'y' again"),
-        ("y = Add(x)", "Add-14 needs the input B"),
-        ("y = Neg(x, x)", "at most 1 inputs"),
-        ("y, z = Neg(x)", "at most 1 outputs"),
+        ("y = Add(x)", "Add is missing the required input B"),
+        ("y = Neg(x, x)", r"takes 1 input \(X\), not 2"),
+        ("y, z = Neg(x)", "has 1 output, not 2"),
         ("y = Softmax<axs = 0>(x)", "no attribute axs; did you mean axis"),
         ("y = Softmax<axis = 0.5>(x)", "axis must be INT, not FLOAT"),
-        ("y = Cast(x)", "needs the attribute to"),
-        ("y = ReduceSum<axes = [0]>(x)", "ReduceSum-13 has no attribute axes"),
+        ("y = Cast(x)", "missing the required attribute to"),
+        ("y = ReduceSum<axes = [0]>(x)", "no attribute axes: it is an input"),
     ],
 )
 def test_invalid_graphs_are_refused_at_load(nodes, message):
@@ -136,9 +136,9 @@ def test_names_cannot_act_on_a_terminal():
 @pytest.mark.parametrize(
     ("op_type", "inputs", "message"),
     [
-        ("Add", [X, X.astype(np.float64)], "one element type, not float and double"),
-        ("Sqrt", [ints(4)], "Sqrt-13 does not take int64 elements in X"),
-        ("Neg", [[X]], r"does not take seq\(float\[2\]\) as X"),
+        ("Add", [X, X.astype(np.float64)], r"cannot combine float\[2\] with double\[2\]"),
+        ("Sqrt", [ints(4)], "Sqrt does not take int64"),
+        ("Neg", [[X]], r"does not take seq\(float\[2\]\): it takes a tensor"),
     ],
 )
 def test_types_are_never_promoted(op_type, inputs, message):
@@ -149,7 +149,7 @@ def test_types_are_never_promoted(op_type, inputs, message):
 def test_untyped_inputs_are_checked_for_each_type():
     ready = load("g (a, b) => (y) { y = Add(a, b) }")
     assert_same(ready.run(None, {"a": X, "b": X}), [2 * X])
-    with pytest.raises(RunError, match="one element type"):
+    with pytest.raises(RunError, match="the element types differ"):
         ready.run(None, {"a": X, "b": ints(1, 2)})
 
 
@@ -256,5 +256,5 @@ def test_run_node():
     assert run_node(helper.make_node("Dropout", ["x"], ["y", ""]), [X], {"": 13})[1] is None
     with pytest.raises(RunError, match="has 3 inputs, not 1"):
         run_node(clip, [X], {"": 13})
-    with pytest.raises(RunError, match="at most 1 inputs"):
+    with pytest.raises(RunError, match=r"takes 1 input \(input\), not 3"):
         run_node(clip, [X, None, X], {"": 6})

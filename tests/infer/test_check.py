@@ -40,8 +40,8 @@ def only_problem(model):
         ('y = Pad<mode = "reflekt">(data, i)', "did you mean reflect?", (*NODE, "attribute", 0)),
         ("t = other.F(data) y = other.F(t)", "the domain 'other' has no opset import", NODE),
         ("y = Concat<axes = 0>(data)", "did you mean axis?", (*NODE, "attribute", 0)),
-        ("y = Softmax<axis = 1.0>(data)", "axis to be INT, not FLOAT", (*NODE, "attribute", 0)),
-        ("y = Concat(data)", "Concat needs the attribute axis", NODE),
+        ("y = Softmax<axis = 1.0>(data)", "axis must be INT, not FLOAT", (*NODE, "attribute", 0)),
+        ("y = Concat(data)", "Concat is missing the required attribute axis", NODE),
         ("t = Add(data, i) y = MatMul(t, t)", "cannot combine float[N,3] with int64[3]", NODE),
         (
             "y = Shape(data)",

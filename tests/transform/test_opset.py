@@ -377,7 +377,7 @@ def test_the_ml_domain_converts_too():
 
 
 def test_a_change_that_nobody_reviewed_is_refused(monkeypatch):
-    monkeypatch.setattr(steps, "REVIEWED", 18)
+    monkeypatch.setattr(steps, "REVIEWED_OPSET", 18)
     typed(18, "y = Identity(x)").with_opset(19)
     with pytest.raises(BuildValueError, match="newer than this converter"):
         typed(18, "y = Cast<to = 6>(x)").with_opset(19)

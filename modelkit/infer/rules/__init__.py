@@ -1,5 +1,20 @@
 """Our own rules of inference, by family. Importing a family registers its rules."""
 
-from modelkit.infer.rules import elementwise, gaps, layout, parts, products, sources, windows
-
-__all__ = ["elementwise", "gaps", "layout", "parts", "products", "sources", "windows"]
+from modelkit.infer.rules import (  # noqa: F401
+    attention,
+    elementwise,
+    indexing,
+    layout,
+    ml_features,
+    ml_models,
+    normalization,
+    products,
+    recurrent,
+    sequences,
+    signal,
+    slicing,
+    sources,
+    strings,
+    training,
+    windows,
+)

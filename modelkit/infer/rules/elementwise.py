@@ -15,8 +15,8 @@ from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import merge
-from modelkit.infer.signature import allowed_types
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, element_name, is_numpy_own
+from modelkit.protos.signature import allowed_types
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
 
 
@@ -229,3 +229,11 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "Neg": operator.neg,
     "Sub": operator.sub,
 }
+
+
+@rule("CumProd CumSum")
+def running(call: Call) -> Fact:
+    shape, axis = call.shape(0), call.number(1)
+    if shape is not None and isinstance(axis, int):
+        call.axis(axis, len(shape))
+    return call.result(shape)

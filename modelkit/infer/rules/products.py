@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Iterator
 from functools import reduce
 
+from modelkit.errors import plural
 from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.shapes import clash
-from modelkit.infer.signature import plural
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
 
 _TERM = r"[a-zA-Z]*(\*[a-zA-Z]*)?"

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
+from modelkit.errors import plural
 from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, spell, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
 from modelkit.infer.shapes import clash, either
-from modelkit.infer.signature import plural
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.types import Shape, Size
 

@@ -7,34 +7,24 @@ from functools import cache
 
 from onnx import NodeProto, TensorProto
 
+from modelkit.infer.call import bind_facts
 from modelkit.infer.facts import Conflict
 from modelkit.infer.shapes import is_complete, shapeless
-from modelkit.infer.signature import allowed_types, bind_types
 from modelkit.protos.attributes import attribute_value
+from modelkit.protos.choices import choices
 from modelkit.protos.functions import has_body
 from modelkit.protos.schemas import Operator, explain_missing, versions_of
+from modelkit.protos.signature import allowed_types
+from modelkit.protos.traits import REVIEWED_OPSET
 from modelkit.protos.types import TensorType
 from modelkit.transform.opset.rewrite import DOWN, UP, Refusal, Rewrite, Site
 
 OLDEST_TARGET = 7
 """Nothing is taken down past this opset, in which broadcasting took today's form."""
 
-REVIEWED = 29
-"""The last opset whose changes the adapters cover. A later one may only add types."""
-
 # Attributes that can go in any direction without changing a result, given that the types fit.
 _IDLE = {"consumed_inputs", "output_sequence", "broadcast", "saturate", "sorted"}
 _IDLE_IN = {("Range", "stash_type")}
-
-# The values that an attribute gained in a version, which only its description tells.
-_NEW_CHOICES = {
-    ("Pad", 19): ("mode", {"wrap"}),
-    ("Resize", 19): ("coordinate_transformation_mode", {"half_pixel_symmetric"}),
-    ("ScatterElements", 18): ("reduction", {"max", "min"}),
-    ("ScatterElements", 29): ("reduction", {"mean"}),
-    ("ScatterND", 18): ("reduction", {"max", "min"}),
-    ("ScatterND", 29): ("reduction", {"mean"}),
-}
 
 
 def step_through(node: NodeProto, operator: Operator, site: Site) -> tuple[Sequence[str], bool]:
@@ -71,7 +61,7 @@ def has_sound_body(operator: Operator) -> bool:
 
 def check_types(node: NodeProto, operator: Operator, site: Site) -> None:
     try:
-        bind_types(operator, [site.fact(name) for name in node.input], len(node.output))
+        bind_facts(operator, [site.fact(name) for name in node.input], len(node.output))
     except Conflict as conflict:
         raise Refusal(str(conflict).partition("; ")[0]) from None  # The advice is for builders.
     for position, name in enumerate(node.output):
@@ -79,7 +69,7 @@ def check_types(node: NodeProto, operator: Operator, site: Site) -> None:
         if not fact or not is_complete(fact.type):
             continue
         type = shapeless(fact.type)
-        allowed = allowed_types(operator.outputs[min(position, len(operator.outputs) - 1)])
+        allowed = allowed_types(operator.output_at(position))
         # The first Constant holds only floats. Others become initializers.
         if operator.name == "Constant" and operator.since == 1:
             allowed = tuple(TensorType(code, None) for code in range(1, TensorProto.BFLOAT16))
@@ -112,11 +102,11 @@ def _fit_signature(call: Rewrite, new: Operator) -> None:
     old, node = call.old, call.node
     later = max(old.since, new.since)
     because = f"needs opset {later}" if old.since == later else f"was removed in opset {later}"
-    if later > REVIEWED and _description(old) != _description(new):
+    if later > REVIEWED_OPSET and _description(old) != _description(new):
         raise Refusal(f"it changed in opset {later}, which is newer than this converter")
-    if old.since == later and (old.name, later) in _NEW_CHOICES:
-        name, choices = _NEW_CHOICES[old.name, later]
-        if call.get(name) in choices:
+    for name in old.attributes:
+        lost = set(choices(old, name)) - set(choices(new, name))
+        if lost and name in new.attributes and call.given(name) and call.get(name) in lost:
             raise Refusal(f"{name}={call.get(name)} {because}")
     for name, kind in [(attribute.name, attribute.type) for attribute in node.attribute]:
         if name not in old.attributes or (

@@ -10,7 +10,6 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Facts, Flow, subgraph_places
 from modelkit.infer.shapes import is_complete, map_sizes
-from modelkit.infer.signature import attribute_faults
 from modelkit.protos.functions import (
     FunctionKey,
     Functions,
@@ -27,6 +26,7 @@ from modelkit.protos.schemas import (
     find_operator,
     opsets_of,
 )
+from modelkit.protos.signature import attribute_faults
 from modelkit.protos.types import UNKNOWN, from_proto
 from modelkit.protos.walk import Body, all_nodes, copy_of, subgraphs, used_names
 from modelkit.transform.opset.leftovers import remove_leftovers, store_constants

@@ -19,7 +19,7 @@ _Scope = ChainMap[str, str]
 """The names that can be read, each with the words for what defines it."""
 
 
-class Structure:
+class Wiring:
     """Finds names that are undefined or defined twice, nodes out of order, and cycles."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:

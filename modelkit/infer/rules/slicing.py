@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.errors import plural
 from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count, spell, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.layout import as_grid, need_sizes
 from modelkit.infer.shapes import clash, either
-from modelkit.infer.signature import plural
 from modelkit.protos.types import Shape, Size
 
 _ENDLESS = 2**31 - 1
@@ -182,6 +182,19 @@ def pad(call: Call) -> Fact:
                 f"cannot use the pads {spell(pads)}: they remove more than {call.type(0)} has"
             )
     return call.result(new)
+
+
+@rule("CenterCropPad")
+def center_crop_pad(call: Call) -> Fact:
+    call.need_rank(1, 1)
+    shape, wanted = call.shape(0), call.elements(1)
+    if shape is None:
+        return call.result(None)
+    axes = call.axes(call.attribute("axes", range(len(shape))), len(shape))
+    if wanted is not None and len(wanted) != len(axes):
+        call.fail(f"needs one size for each of the axes {spell(axes)}, not {spell(wanted)}")
+    sizes = dict(zip(axes, wanted or [None] * len(axes), strict=True))
+    return call.result([sizes.get(axis, size) for axis, size in enumerate(shape)])
 
 
 @rule("TopK")

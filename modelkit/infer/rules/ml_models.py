@@ -1,0 +1,28 @@
+"""The classifiers and regressors of `ai.onnx.ml`."""
+
+from __future__ import annotations
+
+from onnx import TensorProto
+
+from modelkit.infer.call import Call, rule
+from modelkit.infer.facts import Fact
+from modelkit.infer.rules.ml_features import samples
+from modelkit.protos.schemas import ML
+
+
+@rule("LinearRegressor SVMRegressor TreeEnsembleRegressor", ML)
+def regressor(call: Call) -> Fact:
+    targets = call.attribute("n_targets", call.attribute("targets"))
+    return call.result((samples(call), 1 if call.operator.name == "SVMRegressor" else targets))
+
+
+@rule("LinearClassifier SVMClassifier TreeEnsembleClassifier", ML)
+def classifier(call: Call) -> list[Fact]:
+    strings = call.attribute("classlabels_strings")
+    labels = strings or call.attribute("classlabels_ints") or call.attribute("classlabels_int64s")
+    # An SVM's scores may be by class or by pair of classes.
+    is_by_class = call.operator.name != "SVMClassifier" and len(labels or ()) > 1
+    columns = len(labels) if is_by_class else None
+    element = TensorProto.STRING if strings else TensorProto.INT64
+    rows = samples(call)
+    return [call.result((rows,), element=element), call.result((rows, columns), output=1)]

@@ -1,0 +1,58 @@
+"""The attributes of a call to a standard operator, given their kinds by its schema."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, TensorProto
+
+from modelkit.errors import BuildTypeError, ModelkitError
+from modelkit.protos.arrays import as_array
+from modelkit.protos.attributes import attribute
+from modelkit.protos.choices import check_choice
+from modelkit.protos.elements import element_code
+from modelkit.protos.schemas import Operator
+from modelkit.protos.signature import check_attribute, explain_unknown
+from modelkit.protos.tensors import sparse_tensor
+from modelkit.protos.types import TensorType
+
+_ELEMENT_ATTRIBUTES = frozenset(
+    {"to", "dtype", "output_dtype", "output_datatype", "stash_type", "precision"}
+    | {"softmax_precision"}
+)
+
+
+def schema_attribute(operator: Operator, name: str, value: Any) -> AttributeProto:
+    """The attribute `name` of a call, with the kind that the schema gives it."""
+    spec = operator.attributes.get(name)
+    if spec is None:
+        raise BuildTypeError(explain_unknown(operator, name))
+    if isinstance(value, AttributeProto):
+        check_attribute(operator, name, value.type)
+        proto = AttributeProto.FromString(value.SerializeToString())
+        proto.name = name
+    else:
+        try:
+            proto = attribute(name, _convert(operator, name, value), spec.kind)
+        except ModelkitError as error:
+            raise type(error)(f"{operator.name}: {error}") from None
+    check_choice(operator, proto)
+    return proto
+
+
+def _convert(operator: Operator, name: str, value: Any) -> Any:
+    kind = operator.attributes[name].kind
+    if isinstance(value, TensorType | np.dtype | type) and kind != AttributeProto.TYPE_PROTO:
+        if kind == AttributeProto.INT:
+            return element_code(value)
+        if name == "to":  # Cast-1 takes the name of the type.
+            return TensorProto.DataType.Name(element_code(value))
+    if kind == AttributeProto.INT and name in _ELEMENT_ATTRIBUTES and isinstance(value, str):
+        return element_code(value)
+    if kind == AttributeProto.TENSOR and not isinstance(value, TensorProto):
+        array = as_array(value)
+        return np.atleast_1d(array) if operator.name == "ConstantOfShape" else array
+    if kind == AttributeProto.SPARSE_TENSOR and hasattr(value, "shape"):
+        return sparse_tensor(value)
+    return value
