@@ -9,24 +9,13 @@ from onnx import AttributeProto
 
 from modelkit.errors import printable
 from modelkit.infer import rules  # noqa: F401  (importing them fills RULES)
-<<<<<<< HEAD
-from modelkit.infer.call import RULES, Call
-from modelkit.infer.facts import Conflict, Fact
-from modelkit.infer.signature import ANY_TENSOR, attribute_faults, bind_types
-from modelkit.infer.upstream import ask_onnx
-from modelkit.protos.schemas import Operator
-from modelkit.protos.types import UNKNOWN
-=======
 from modelkit.infer.call import RULES, Call, bind_facts
-from modelkit.infer.dims import Expression
 from modelkit.infer.facts import Conflict, Fact
-from modelkit.infer.shapes import sizes_in
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.schemas import Operator
 from modelkit.protos.signature import ANY_TENSOR, attribute_faults
 from modelkit.protos.traits import REVIEWED_OPSET
-from modelkit.protos.types import UNKNOWN, TensorType
->>>>>>> fee1fb7 (Check a call against its schema in one place, and gather operators' traits)
+from modelkit.protos.types import UNKNOWN
 
 _CACHED_BYTES = 2048
 """A call whose attributes are larger is not remembered."""
