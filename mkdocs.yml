@@ -31,6 +31,7 @@ nav:
   - Reference:
       - API: reference.md
       - Operators: operators.md
+      - Differences from onnxruntime: differences.md
       - Limits: limits.md
       - Performance: performance.md
       - Architecture: architecture.md

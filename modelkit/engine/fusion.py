@@ -46,7 +46,7 @@ def _is(step: Step, name: str) -> bool:
 
 
 def _parameters(conv: Step, norm: Step, constants: dict[str, Any]) -> tuple[Array, Array] | None:
-    """The fused weights and bias, unless something is not constant, usual and finite."""
+    """The fused weights and bias, unless something is not constant, usual and within range."""
     assert norm.operator is not None
     attributes = {name: spec.default for name, spec in norm.operator.attributes.items()}
     attributes.update((attribute.name, attribute) for attribute in norm.node.attribute)
@@ -62,8 +62,11 @@ def _parameters(conv: Step, norm: Step, constants: dict[str, Any]) -> tuple[Arra
     if any((v.shape, v.dtype) != (weights.shape[:1], weights.dtype) for v in vectors):
         return None
     *bias, scale, shift, mean, variance = (vector.astype(np.float64) for vector in vectors)
-    factor = (scale / np.sqrt(variance + epsilon.f)).astype(weights.dtype)
-    if not np.isfinite(factor).all():
+    try:
+        with np.errstate(all="raise"):  # The nodes as written may well stay within range.
+            factor = (scale / np.sqrt(variance + epsilon.f)).astype(weights.dtype)
+            offset = (((bias[0] if bias else 0) - mean) * factor + shift).astype(weights.dtype)
+            fused = weights * factor.reshape(-1, *[1] * (weights.ndim - 1))
+    except FloatingPointError:
         return None
-    offset = ((bias[0] if bias else 0) - mean) * factor + shift
-    return weights * factor.reshape(-1, *[1] * (weights.ndim - 1)), offset.astype(weights.dtype)
+    return (fused, offset) if np.isfinite(factor).all() else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto, helper
 
@@ -15,11 +16,15 @@ from modelkit.engine.watch import Frame, Trace
 from modelkit.protos.functions import schema_body
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator
+from modelkit.protos.tensors import from_array, tensor_type
 from modelkit.protos.types import UNKNOWN, Type, from_proto, type_of
 from modelkit.protos.walk import copy_of
 
 HOT_TRIP = 100
 """By this trip a body has taken about as long as it takes to turn it into straight-line code."""
+
+_SHAPE_ELEMENTS = 64
+"""The values of a tensor of up to this many elements may decide a shape."""
 
 
 class Body:
@@ -90,12 +95,16 @@ class Subgraph:
         for value, type in zip(graph.input, input_types, strict=False):
             value.type.CopyFrom(type.proto)
         for name, captured in zip(block.captured, self._captured, strict=True):
-            graph.input.add(name=name, type=type_of(captured).proto)
+            if isinstance(captured, np.ndarray) and captured.size <= _SHAPE_ELEMENTS:
+                graph.initializer.append(from_array(captured, name))
+            else:
+                graph.input.add(name=name, type=type_of(captured).proto)
         imports = [helper.make_opsetid(*entry) for entry in block.opsets.items()]
         model = helper.make_model(graph, opset_imports=imports, functions=block.functions)
-        model = onnx.shape_inference.infer_shapes(model)
-        given = {value.name: value.type for value in graph.input}
-        return [from_proto(given.get(value.name, value.type)) for value in model.graph.output]
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        given = {value.name: from_proto(value.type) for value in graph.input}
+        given |= {tensor.name: tensor_type(tensor) for tensor in graph.initializer}
+        return [given.get(value.name, from_proto(value.type)) for value in model.graph.output]
 
 
 def bind_subgraphs(

@@ -20,7 +20,6 @@ from modelkit.engine.instructions import (
     straight_line,
 )
 from modelkit.engine.lifetimes import last_uses, needed_steps, unshared_values
-from modelkit.engine.logits import with_exact_logits
 from modelkit.engine.registry import Run
 from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, for_types, run_checked
 from modelkit.engine.values import frozen
@@ -49,7 +48,6 @@ class Plan:
             known[name] = _read(block, name)
         if not literal:
             steps = fuse(fold(steps, known, outputs), known, outputs)
-        steps = with_exact_logits(steps)
 
         # The inputs come first, so that one assignment puts them all in place.
         slots = {name: slot for slot, name in enumerate(inputs) if name}

@@ -32,7 +32,7 @@ def frozen(value: Any) -> Any:
 
 
 @lru_cache(256)
-def typed(number: int, dtype: np.dtype[Any]) -> Array:
+def typed(number: float, dtype: np.dtype[Any]) -> Array:
     """On small arrays, NumPy spends longer converting a Python number than computing."""
     return np.array(number, dtype)
 

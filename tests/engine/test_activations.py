@@ -74,3 +74,17 @@ def test_prelu_slopes():
     assert_same(run_op("PRelu", 7, [x, slope]), [floats([[-1, -2], [-1, -2]])])
     with pytest.raises(RunError, match="does not broadcast"):
         run_op("PRelu", 16, [slope, x])
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_half_softmax_is_rounded_once(opset):
+    x = sample((200, 50), np.float16)
+    (y,) = run_op("Softmax", opset, [x], axis=1)
+    assert (y != special.softmax(x.astype(np.float64), 1).astype(np.float16)).mean() < 0.01
+
+
+@pytest.mark.parametrize("name", ["Relu", "LeakyRelu", "Elu", "Softsign", "HardSwish"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_sign_of_zero_does_not_depend_on_the_size(name, dtype):
+    results = [run_op(name, 21, [-np.zeros(shape, dtype)])[0] for shape in ((), 3, 5000)]
+    assert len({sign for y in results for sign in np.signbit(y).flat}) == 1

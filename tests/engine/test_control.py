@@ -187,3 +187,23 @@ def test_sequence_map():
     assert run_ours(model, {"s": [], "t": [], "k": 2}) == [[]]
     with pytest.raises(RunError, match=r"equally long, not \[2, 1\]"):
         run_ours(model, {"s": items, "t": items[:1], "k": 2})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape"),
+    [
+        ("item = Reshape(x, target)", (2, 3)),
+        ("item = ConstantOfShape(target)", (2, 3)),
+        (
+            "own = Shape(x)  both = Concat<axis = 0>(target, own)  item = ConstantOfShape(both)",
+            (2, 3, 6),
+        ),
+    ],
+)
+def test_no_iterations_give_items_whose_shape_comes_from_values(nodes, shape):
+    model = text_model(
+        f"""g (float[6] x, int64 n) => (items) <int64[2] target = {{2, 3}}> {{
+            items = Loop(n, "") <body = b (int64 i, bool go) => (bool go, item) {{ {nodes} }}>
+        }}"""
+    )
+    assert session(model).run(None, {"x": np.ones(6, np.float32), "n": 0})[0].shape == (0, *shape)

@@ -147,16 +147,21 @@ def test_batch_normalization_is_folded_into_conv(monkeypatch, outputs, options, 
     assert bool(calls) != is_fused
 
 
-def test_equal_filters_give_equal_probabilities():
+@pytest.mark.parametrize(("weight", "scale", "x"), [(1e30, 1e10, 1e-30), (1e-30, 1e-20, 1e30)])
+def test_folding_into_conv_does_not_leave_the_range_of_floats(weight, scale, x):
     nodes = [
         node("Conv", ["x", "w"], ["c"]),
-        node("GlobalAveragePool", ["c"], ["logits"]),
-        node("Softmax", ["logits"], ["y"], axis=1),
+        node("BatchNormalization", ["c", "scale", "zero", "zero", "one"], ["y"], epsilon=0.0),
     ]
-    weights = np.repeat(sample((1, 512, 1, 1)), 100, axis=0)
-    ready = session(graph_model(nodes, ["x"], ["y"], {"w": weights}))
-    (y,) = ready.run(None, {"x": sample((1, 512, 13, 13), seed=1) * 1e9})
-    assert_same(y, np.full((1, 100, 1, 1), 0.01, np.float32))
+    values = {"w": floats([[weight]]), "scale": floats(scale), "zero": floats(0), "one": floats(1)}
+    results = session(graph_model(nodes, ["x"], ["y"], values)).run(None, {"x": floats([[x, 0]])})
+    assert_same(results, [floats([[scale, 0]])], atol=0)
+
+
+def test_a_value_does_not_depend_on_its_readers():
+    ready = session(text_model("g (x, w) => (c, y) { c = Conv(x, w)  y = Softmax<axis = 1>(c) }"))
+    feeds = {"x": sample((1, 256, 8, 8)), "w": sample((16, 256, 3, 3), seed=1)}
+    assert_same(ready.run(None, feeds)[:1], ready.run(["c"], feeds), rtol=0, atol=0)
 
 
 VAST = ints(10**6, 10**6)

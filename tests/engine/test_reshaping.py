@@ -117,3 +117,14 @@ def test_old_versions_and_corners(name, opset, inputs, attributes, expected):
 def test_bad_input(name, inputs, attributes, message):
     with pytest.raises(RunError, match=message):
         run_op(name, 21, inputs, **attributes)
+
+
+def test_only_the_last_part_of_a_split_may_be_smaller():
+    assert [y.size for y in run_op("Split", 18, [sample(6)], outputs=4, num_outputs=4)] == [
+        2,
+        2,
+        2,
+        0,
+    ]
+    with pytest.raises(RunError, match="5 does not split into 4 parts of 2"):
+        run_op("Split", 18, [sample(5)], outputs=4, num_outputs=4)

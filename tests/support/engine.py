@@ -5,6 +5,7 @@ In each helper, `inputs` are arrays (None omits one), `outputs` is how many the 
 is None is left out.
 """
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from modelkit.protos.elements import kind_of
 from modelkit.protos.nodes import node
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import type_of
-from modelkit.protos.walk import copy_of
+from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.protos.weights import to_bundle
 
 # onnx 1.19 ships these with a model or data that differ from those of 1.24, where they pass.
@@ -65,7 +66,14 @@ def run_ours(model, feeds):
     prepared = session(model)
     first, second = prepared.run(None, feeds), prepared.run(None, feeds)
     assert list(map(type_of, first)) == list(map(type_of, second))
+    if not any(map(_draws_anew, all_nodes(model.graph))):
+        assert_same(first, second, rtol=0, atol=0)
     return second
+
+
+def _draws_anew(node):
+    is_random = re.match("Random|Bernoulli|Multinomial|Dropout", node.op_type)
+    return is_random and all(attribute.name != "seed" for attribute in node.attribute)
 
 
 def run_onnxruntime(model, feeds):

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.engine.precision import widened
 from modelkit.engine.registry import Run, kernel
 from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axis
 from modelkit.engine.values import typed
@@ -31,8 +30,8 @@ _GELU = {
 
 @kernel("Relu", in_place=True)
 def relu(x: Array, out: Array | None = None) -> Any:
-    if x.size > 4096 and x.dtype.kind == "f":  # NumPy vectorises `clip` better than `maximum`.
-        return x.clip(0, np.inf, out)
+    if x.dtype.char in "fd":  # NumPy vectorises `clip` better than `maximum`.
+        return x.clip(typed(0, x.dtype), typed(math.inf, x.dtype), out)
     return np.maximum(x, typed(0, x.dtype), out=out)
 
 
@@ -174,18 +173,12 @@ def _gated(gate: Array, value: Array) -> Any:
     return gate * value
 
 
-@kernel("Softmax", since=13, fresh=True)
+@kernel("Softmax", since=13, widen=True, fresh=True)
 def softmax(x: Array, *, axis: int) -> Array:
-    weights = _below_peak(widened(x), axis)
+    weights = _below_peak(x, axis)
     np.exp(weights, out=weights)
-    if x.dtype == np.float16:
-        # The schema's body rounds the weights and their sum, and conformance cases expect that.
-        weights = widened(weights.astype(x.dtype))
-        total = weights.sum(axis, keepdims=True)
-        weights /= np.where(total < np.finfo(x.dtype).max, total.astype(x.dtype), total)
-    else:
-        weights /= weights.sum(axis, keepdims=True)
-    return weights.astype(x.dtype, copy=False)
+    weights /= weights.sum(axis, keepdims=True)
+    return weights
 
 
 @kernel("LogSoftmax", since=13, widen=True, fresh=True)

@@ -145,7 +145,8 @@ def _probabilities(
     if precision is not None and kind_of(DTYPES.get(precision, np.dtype(object))) != "f":
         raise ValueError(f"softmax_precision must be a float type, not {element_name(precision)}")
     inner = dtype if precision is None else DTYPES[precision]
-    weights = softmax(scores.astype(inner, copy=False), axis=-1).astype(dtype, copy=False)
+    weights = softmax(widened(scores.astype(inner, copy=False)), axis=-1)
+    weights = weights.astype(inner, copy=False).astype(dtype, copy=False)
     if bias is not None:
         sees_nothing = np.all(np.atleast_1d(bias) == -np.inf, -1, keepdims=True)
         np.copyto(weights, dtype.type(0), where=sees_nothing)

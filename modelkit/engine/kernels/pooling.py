@@ -78,13 +78,7 @@ def average_pool(
 
 
 def _counts(axis: Axis, with_padding: int) -> Array:
-    """How many elements each window averages.
-
-    The specification does not say whether what `ceil_mode` adds to an axis is padding. To PyTorch
-    and onnxruntime it is not, but the conformance suite counts it on a dilated axis with no pads.
-    """
-    if with_padding and axis.dilation > 1 and not (axis.before or axis.after):
-        return np.full(axis.steps, axis.kernel)
+    """How many elements each window averages. What `ceil_mode` adds to an axis is not padding."""
     low, high = (-axis.before, axis.size + axis.after) if with_padding else (0, axis.size)
     starts = np.arange(axis.steps) * axis.stride - axis.before
     first = np.maximum(-((starts - low) // axis.dilation), 0)

@@ -113,7 +113,11 @@ def split_by_input(
         if num_outputs < outputs:
             raise ValueError(f"num_outputs is {num_outputs}, but there are {outputs} outputs")
         chunk = -(-length // num_outputs)
-        parts = [max(0, min(chunk, length - i * chunk)) for i in range(outputs)]
+        if chunk * (num_outputs - 1) > length:  # Only the last part may be smaller.
+            raise ValueError(
+                f"a size of {length} does not split into {num_outputs} parts of {chunk}"
+            )
+        parts = [min(chunk, length - i * chunk) for i in range(outputs)]
     elif sizes is None or not len(sizes):
         if length % outputs:
             raise ValueError(f"a size of {length} does not split into {outputs} equal parts")

@@ -43,8 +43,6 @@ def test_max_pool_matches_onnxruntime(case, dtype, indexed, order):
 @given(pools([7, 10, 11, 19, 22], 19, 10), FLAGS)
 def test_average_pool_matches_onnxruntime(case, with_padding):
     opset, shape, window = case
-    if with_padding and window.get("ceil_mode") and window["dilations"]:
-        assume(window["pads"] and all(window["pads"]))
     window["count_include_pad"] = with_padding
     assert_matches_onnxruntime("AveragePool", opset, [sample(shape)], atol=1e-5, **window)
 
@@ -85,8 +83,8 @@ def test_nan_is_the_maximum():
     assert_same([y[0, 0], indices[0, 0]], [floats(np.nan, np.nan, 3), ints(1, 1, 2)])
 
 
-@pytest.mark.parametrize(("dilation", "last"), [(1, 6), (2, 2)])
-def test_the_overhang_of_ceil_mode_counts_only_when_dilated(dilation, last):
+@pytest.mark.parametrize(("dilation", "last"), [(1, 6), (2, 3)])
+def test_the_overhang_of_ceil_mode_is_not_padding(dilation, last):
     window = {"kernel_shape": [3], "strides": [2], "dilations": [dilation], "ceil_mode": 1}
     x = floats(0, 0, 0, 0, 6, 6).reshape(1, 1, 6)
     (y,) = run_op("AveragePool", 22, [x], count_include_pad=1, **window)
