@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,8 +47,7 @@ class Session:
         # Before IR version 3 there were no imports, and only opset 1.
         opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
         resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
-        with _collector_paused():
-            self._block = block = resolver.resolve(model.graph, opsets)
+        self._block = block = resolver.resolve(model.graph, opsets)
         refuse_undefined(block.captured, "the graph")
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
         self._outputs = [Port(value.name, from_proto(value.type)) for value in model.graph.output]
@@ -115,8 +112,7 @@ class Session:
             plan = self._plans.pop(key, None)
             if plan is None:
                 self._refuse_missing(outputs, set(fed))
-                with _collector_paused():
-                    plan = Plan(self._block, fed, outputs, {}, literal=literal)
+                plan = Plan(self._block, fed, outputs, {}, literal=literal)
             self._plans[key] = plan
             if len(self._plans) > _PLANS_KEPT:
                 del self._plans[next(iter(self._plans))]
@@ -155,19 +151,6 @@ def run_node(
     with np.errstate(all="ignore"), fresh_streams():
         results = _handed_over(run_checked(step, bind(step, {}), values))
     return results + [None] * (len(node.output) - len(results))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Steps and plans are not garbage, but the collector would search them again as they grow."""
-    was_enabled = gc.isenabled()
-    if was_enabled:  # Otherwise another thread may be about to turn it on again.
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _handed_over(results: Iterable[Any]) -> list[Any]:

@@ -238,13 +238,8 @@ def test_a_failure_late_in_a_loop_names_its_node_and_trip():
         ready.run(None, {"x": sample(2 * HOT_TRIP)})
 
 
-def test_the_garbage_collector_is_left_as_it_was():
-    with pytest.raises(RunError, match="cycle"):
-        session(text_model("g () => (y) { y = Neg(y) }"))
-    assert gc.isenabled()
-    gc.disable()
-    try:
-        session(text_model(FOLDABLE)).run(None, {"x": floats(1, 1)})
-        assert not gc.isenabled()
-    finally:
-        gc.enable()
+def test_the_garbage_collector_is_left_alone(monkeypatch):
+    calls = []
+    monkeypatch.setattr(gc, "disable", lambda: calls.append("disable"))
+    session(text_model(FOLDABLE)).run(None, {"x": floats(1, 1)})
+    assert not calls

@@ -105,9 +105,9 @@ def prepare_tokenizer(
     gaps = list(map(Regex, separators or []))
 
     def tokens_of(text: str) -> list[str]:
-        tokens = [text[a:b] for a, b in token.spans(text, mincharnum)] if token else [text]
+        tokens = token.find_all(text, mincharnum) if token else [text]
         for gap in gaps:
-            tokens = [part for t in tokens for part in _between(gap, t) if len(part) >= mincharnum]
+            tokens = [part for t in tokens for part in gap.split(t) if len(part) >= mincharnum]
         return tokens
 
     def tokenize(x: Array) -> Array:
@@ -119,11 +119,6 @@ def prepare_tokenizer(
         return _padded(lists, x.shape, pad_value) if x.size else x
 
     return tokenize
-
-
-def _between(gap: Regex, text: str) -> list[str]:
-    edges = [0, *(edge for span in gap.spans(text) for edge in span), len(text)]
-    return [text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)]
 
 
 @kernel_factory("TfIdfVectorizer", since=9)

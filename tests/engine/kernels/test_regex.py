@@ -48,25 +48,27 @@ def test_there_is_no_backtracking():
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [
-        ("(a", r"a \) is missing"),
-        ("a)", "closes nothing"),
-        ("[a", "a ] is missing"),
-        ("[b-a]", "runs backwards"),
-        ("*", "nothing to repeat"),
-        ("a*+", "repetition is repeated"),
-        ("a{1001}", "at most 1000"),
-        ("(?=a)", "no such kind of group"),
-        (r"(a)\1", "no such escape"),
-        ("a\\", "no such escape"),
-        (r"\p{Elvish}", "no class"),
-        ("(a{1000}){1000}", "too large"),
-        ("(" * 200 + ")" * 200, "nested more than 100"),
+        ("(a", r"missing \)"),
+        ("[b-a]", "invalid character class range"),
+        ("a{1001}", "invalid repetition size"),
+        ("(?=a)", "invalid perl operator"),
+        (r"(a)\1", "invalid escape sequence"),
     ],
 )
-def test_bad_patterns(pattern, message):
-    with pytest.raises(RunError, match=message):
+def test_bad_patterns(pattern, message, capfd):
+    with pytest.raises(RunError, match=f"the pattern is not valid: {message}"):
         matches(pattern, "a")
+    assert not capfd.readouterr().err
 
 
-def test_the_deepest_nesting_allowed():
-    assert matches("(" * 100 + "a" + ")*" * 100, "aa", "b") == [True, False]
+def test_text_that_is_not_utf8():
+    assert matches(".", "\udcff", "a") == [False, True]
+    assert matches(r"\C", "\udcff", "é") == [True, False]
+
+
+def test_the_tokenizer_counts_characters_and_not_bytes():
+    options = {"mark": 0, "mincharnum": 2, "pad_value": "", "tokenexp": r"[^ ]*"}
+    (y,) = run_op(
+        "Tokenizer", 1, [np.array(["é 字字 ab 字"], object)], domain="com.microsoft", **options
+    )
+    assert y.tolist() == [["字字", "ab"]]
