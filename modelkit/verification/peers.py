@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +21,11 @@ from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, held_key, read, to_proto
 from modelkit.verification import runtime
 from modelkit.verification.inputs import Feeds, defaults_of
+from modelkit.verification.process import PeerError
 from modelkit.verification.report import spell_names
 
 Results = dict[str, Any]
 Run = Callable[[Feeds], Results]
-
-
-class Refusal(ModelkitError):
-    """A peer cannot load or run a model."""
 
 
 class OtherOutputs(ModelkitError):
@@ -116,9 +114,9 @@ Peer = Runtime | Function | OtherModel
 
 def find_peer(against: Any, model: Model, max_trips: int | None) -> Peer:
     if isinstance(against, str) and against == "onnxruntime":
-        runtime.require()
-        plain = Runtime(against, lambda part: runtime.Loaded(part, optimized=False))
-        return Runtime(against, lambda part: runtime.Loaded(part, optimized=True), plain)
+        against = runtime.Onnxruntime()
+    if isinstance(against, runtime.Onnxruntime):
+        return _onnxruntime(against)
     if isinstance(against, str) and against == "reference":
         return Runtime("onnx.reference", _open_reference)
     if callable(against):
@@ -135,6 +133,12 @@ def find_peer(against: Any, model: Model, max_trips: int | None) -> Peer:
         raise
 
 
+def _onnxruntime(settings: runtime.Onnxruntime) -> Runtime:
+    plain = runtime.without_optimizations(settings)
+    opener = partial(runtime.Loaded, settings=settings)
+    return Runtime("onnxruntime", opener, plain and _onnxruntime(plain))
+
+
 def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
@@ -146,7 +150,7 @@ def refusing(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         kind = "" if isinstance(error, ModelkitError) else f"{type(error).__name__}: "
-        raise Refusal(f"{what}: {kind}{str(error).strip()[:2000]}") from error
+        raise PeerError(f"{what}: {kind}{str(error).strip()[:2000]}") from error
 
 
 def _open_reference(model: Model) -> Run:

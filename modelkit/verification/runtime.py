@@ -2,129 +2,195 @@
 
 from __future__ import annotations
 
-import ctypes
-import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
 from modelkit.export.extras import import_extra
 from modelkit.model import Model, from_bundle
-from modelkit.protos.elements import (
-    DTYPES,
-    ELEMENT_NAMES,
-    bit_width,
-    byte_count,
-    element_code,
-    is_numpy_own,
-)
+from modelkit.protos.elements import bit_width, element_code
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.versions import required_ir_version
-from modelkit.protos.walk import all_nodes, copy_of
+from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle
-from modelkit.verification.inputs import Feeds
+from modelkit.verification.process import FOREIGN, PeerError, shared_process
 
 LARGE_ABOVE = 2**28
 """More bytes of weights than this reach a peer outside the proto, which is limited to 2 GB."""
 
-# onnxruntime passes only NumPy's own types as arrays.
-_FOREIGN = {code for code, dtype in DTYPES.items() if not is_numpy_own(dtype)}
-_FOREIGN_TENSORS = {f"tensor({ELEMENT_NAMES[code]})" for code in _FOREIGN}
+PATIENCE = 60
+"""The seconds after which a small model's load or run has hung."""
+
+_LEVEL = "graph_optimization_level"
+_DEFAULTS = {
+    "log_severity_level": 4,  # Its errors reach us as exceptions.
+    "session.intra_op.allow_spinning": "0",
+    "session.x64quantprecision": "1",  # Without VNNI, sums of uint8 * int8 would saturate.
+}
+_KEYS = itertools.count()
 
 
-def require() -> Any:
-    return import_extra("onnxruntime", "comparing with onnxruntime")
+@dataclass(frozen=True, kw_only=True)
+class Onnxruntime:
+    """onnxruntime with settings of your own, to give to `verify` or `shrink`.
+
+    Args:
+        providers: Execution providers, each a name or a pair of a name and its options.
+        options: Attributes of `onnxruntime.SessionOptions`, and configuration entries, whose
+            names have a dot. A member of an enumeration may be given by its name.
+        timeout: The seconds after which a load or a run counts as hung. By default it is a
+            minute, and more for a large or slow model.
+
+    Raises:
+        BuildError: A provider is not available, or there is no such option.
+
+    Example:
+        >>> model = mk.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }")
+        >>> basic = mk.Onnxruntime(options={"graph_optimization_level": "ORT_ENABLE_BASIC"})
+        >>> mk.verify(model, against=basic).passed
+        True
+    """
+
+    providers: Sequence[str | tuple[str, Mapping[str, Any]]] = ("CPUExecutionProvider",)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        ort = import_extra("onnxruntime", "comparing with onnxruntime")
+        providers = [self.providers] if isinstance(self.providers, str) else list(self.providers)
+        available = ort.get_available_providers()
+        for provider in providers:
+            # onnxruntime itself would fall back on the CPU, with only a warning.
+            if (name := provider if isinstance(provider, str) else provider[0]) not in available:
+                raise BuildValueError(
+                    f"onnxruntime has no provider {name!r} here, only {', '.join(available)}"
+                )
+        if not isinstance(self.options, Mapping):
+            raise BuildTypeError(f"options is a dict, not {type(self.options).__name__}")
+        if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
+            raise BuildValueError(f"timeout is a number of seconds above 0, not {self.timeout!r}")
+        options = {k: _option(ort.SessionOptions(), k, v) for k, v in self.options.items()}
+        object.__setattr__(self, "providers", providers)
+        object.__setattr__(self, "options", options)
+
+
+def without_optimizations(settings: Onnxruntime) -> Onnxruntime | None:
+    """None if they are off already."""
+    plain = replace(settings, options={**settings.options, _LEVEL: "ORT_DISABLE_ALL"})
+    return None if plain == settings else plain
 
 
 def is_large(model: Model) -> bool:
-    return sum(array.nbytes for array in model.bundle.weights.values()) > LARGE_ABOVE
+    return _weight_bytes(model) > LARGE_ABOVE
+
+
+def load_error(model: Model, settings: Onnxruntime | None = None) -> str | None:
+    """Why onnxruntime cannot load a model, or None if it can."""
+    try:
+        Loaded(model, settings=settings)
+    except PeerError as error:
+        return str(error)
+    return None
 
 
 class Loaded:
-    """A model that onnxruntime has loaded. Call it with feeds."""
+    """A model that onnxruntime has loaded. Call it with feeds. Either step raises `PeerError`.
 
-    def __init__(self, model: Model, *, optimized: bool) -> None:
-        self._ort = ort = require()
-        self._options = ort.SessionOptions()
-        self._options.log_severity_level = 4  # Its errors reach us as exceptions.
-        self._options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not optimized:
-            self._options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    `expected` is the seconds that a run takes elsewhere, which lengthen the default timeout.
+    """
+
+    def __init__(
+        self, model: Model, *, settings: Onnxruntime | None = None, expected: float = 0
+    ) -> None:
+        self._model, self._settings, self._key = model, settings or Onnxruntime(), next(_KEYS)
+        for_size = _weight_bytes(model) / 1e7 + len(model.bundle.proto.graph.node) / 100
+        self._timeout = self._settings.timeout or PATIENCE + for_size + 20 * expected
         self.note = ""
         try:
-            self._session = self._open(model)
-        except Exception as error:
+            self._open()
+        except PeerError as error:
             if "Unsupported model IR version" not in str(error):
                 raise
             # onnx stamps a model with its own IR version, whether or not the model needs it.
             proto = copy_of(model.bundle.proto)
             proto.ir_version = max(4, required_ir_version(proto)[0])
-            self._session = self._open(from_bundle(Bundle(proto, model.bundle.weights)))
+            self._model = from_bundle(Bundle(proto, model.bundle.weights))
+            self._open()
             self.note = (
                 f"onnxruntime does not know IR version {model.ir_version}, so it was given "
                 f"the model as version {proto.ir_version}, which is all that it needs"
             )
-        self._may_loop = any(node.op_type == "Loop" for node in all_nodes(model.bundle.proto))
 
-    def __call__(self, feeds: Feeds) -> dict[str, Any]:
-        outputs = self._session.get_outputs()
-        is_raw = any(output.type in _FOREIGN_TENSORS for output in outputs)
-        fed = {k: self._given(value, is_raw) for k, value in feeds.items() if value is not None}
-        if is_raw:
-            results = list(map(_taken, self._stoppably(self._session.run_with_ort_values, fed)))
+    def __call__(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if not self._process.is_alive:  # Another model has crashed it.
+            self._open()
+        fed = {name: _given(value) for name, value in feeds.items() if value is not None}
+        results = self._process.ask("run", self._key, fed, timeout=self._timeout)
+        return {name: _taken(value) for name, value in results.items()}
+
+    def _open(self) -> None:
+        self._process = process = shared_process()
+        source: bytes | str
+        if is_large(self._model):
+            # The folder goes when this object does: onnxruntime may map the weights.
+            self._folder = TemporaryDirectory(prefix="modelkit-", ignore_cleanup_errors=True)
+            source = str(Path(self._folder.name, "model.onnx"))
+            self._model.save(source, external_data=True)
         else:
-            results = self._stoppably(self._session.run, fed)
-        return {output.name: result for output, result in zip(outputs, results, strict=True)}
+            source = self._model.proto.SerializeToString()
+        providers, options = self._settings.providers, _DEFAULTS | dict(self._settings.options)
+        process.ask("load", self._key, source, providers, options, timeout=self._timeout)
+        weakref.finalize(self, process.drop, self._key)
 
-    def _open(self, model: Model) -> Any:
-        def session(source: bytes | Path) -> Any:
-            providers = ["CPUExecutionProvider"]
-            return self._ort.InferenceSession(source, self._options, providers, enable_fallback=0)
 
-        if not is_large(model):
-            return session(model.proto.SerializeToString())
-        # The folder goes when this object does: onnxruntime may map the weights, not read them.
-        self._folder = tempfile.TemporaryDirectory(prefix="modelkit-", ignore_cleanup_errors=True)
-        path = Path(self._folder.name, "model.onnx")
-        model.save(path, external_data=True)
-        return session(path)
+def _option(defaults: Any, name: str, value: Any) -> Any:
+    """An option's value as onnxruntime takes it. From a command line, every value is text."""
+    if "." in name:
+        return str(int(value) if isinstance(value, bool) else value)
+    known = [key for key, member in vars(type(defaults)).items() if isinstance(member, property)]
+    if name not in known:
+        raise BuildValueError(f"onnxruntime has no option {name!r}{did_you_mean(name, known)}")
+    kind = type(getattr(defaults, name))
+    flags = {"true": True, "false": False, "1": True, "0": False}
+    choices = flags if kind is bool else getattr(kind, "__members__", {})
+    try:
+        if isinstance(value, str):
+            value = choices[value.lower() if kind is bool else value] if choices else kind(value)
+        setattr(defaults, name, value)
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        wanted = f"one of {', '.join(choices)}" if choices else f"a valid {kind.__name__}"
+        raise BuildValueError(f"the option {name} is {wanted}, not {value!r}") from None
+    return value
 
-    def _stoppably(self, run: Callable[..., list[Any]], fed: Feeds) -> list[Any]:
-        """Python sees Ctrl-C only between calls, so a run that may not end gets a thread."""
-        options = self._ort.RunOptions()
-        options.log_severity_level = 4
-        if not self._may_loop:
-            return run(None, fed, options)
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                return pool.submit(run, None, fed, options).result()
-            finally:
-                options.terminate = True
 
-    def _given(self, value: Any, as_ort_value: bool = False) -> Any:
-        if isinstance(value, list):
-            return list(map(self._given, value))
-        if isinstance(value, dict):
-            return {key: np.asarray(item).item() for key, item in value.items()}
-        array, code = np.require(value, None, "C"), element_code(value.dtype)
-        if code not in _FOREIGN:
-            return self._ort.OrtValue.ortvalue_from_numpy(array) if as_ort_value else array
-        if bit_width(code) < 8:  # It takes the shape from the array, but reads packed bytes.
-            packed = np.frombuffer(from_array(array).raw_data, np.uint8)
-            array = np.resize(packed, array.shape)
-        return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, code)
+def _weight_bytes(model: Model) -> int:
+    return sum(array.nbytes for array in model.bundle.weights.values())
+
+
+def _given(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_given, value))
+    if isinstance(value, dict):
+        return {key: np.asarray(item).item() for key, item in value.items()}
+    array, code = np.require(value, None, "C"), element_code(value.dtype)
+    if code not in FOREIGN:
+        return array
+    if bit_width(code) < 8:  # It takes the shape from the array, but reads packed bytes.
+        array = np.resize(np.frombuffer(from_array(array).raw_data, np.uint8), array.shape)
+    return array.view(f"u{array.itemsize}"), code
 
 
 def _taken(value: Any) -> Any:
-    if not value.has_value():
-        return None
-    code, shape = value.element_type(), value.shape()
-    if code not in _FOREIGN:
-        return value.numpy()
-    size = byte_count(code, int(np.prod(shape)))
-    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    if not isinstance(value, tuple):
+        return value
+    code, shape, data = value
     return to_array(TensorProto(data_type=code, dims=shape, raw_data=data))

@@ -16,7 +16,8 @@ from modelkit.protos.weights import Bundle
 from modelkit.verification.compare import Comparer
 from modelkit.verification.inputs import Feeds
 from modelkit.verification.isolate import node_alone, values_made, values_read
-from modelkit.verification.peers import Refusal, Results, Run, Runtime
+from modelkit.verification.peers import Results, Run, Runtime
+from modelkit.verification.process import PeerError
 from modelkit.verification.randomness import Randomness
 from modelkit.verification.report import Cause, Culprit, Found, Mismatch
 
@@ -70,7 +71,7 @@ def find_fault(failure: Failure, runtime: Runtime) -> Culprit | None:
                 loaded[key] = runtime.load(node_alone(failure.model, event))
             run = loaded[key]
             return run(feeds) if run else {}
-        except Refusal:
+        except PeerError:
             refused.add(event.node.op_type)
             return {}
 

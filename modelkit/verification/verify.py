@@ -17,12 +17,12 @@ from modelkit.verification.peers import (
     OtherModel,
     OtherOutputs,
     Peer,
-    Refusal,
     Results,
     Run,
     Runtime,
     find_peer,
 )
+from modelkit.verification.process import PeerError
 from modelkit.verification.randomness import Chance, Randomness
 from modelkit.verification.report import CannotRunError, Culprit, Mismatch, Report
 from modelkit.verification.search import Failure, find_fault, find_onset
@@ -113,7 +113,7 @@ class Verification:
         except NodeError as error:
             why = f"modelkit's engine cannot run the model: {error}"
             raise report.failed(why, CannotRunError) from None
-        except Refusal as refusal:
+        except PeerError as refusal:
             raise report.failed(str(refusal), CannotRunError) from refusal.__cause__
         except OtherOutputs as error:
             raise report.failed(f"The model differs from {report.against}: {error}.") from None
@@ -166,7 +166,7 @@ class Verification:
         )
         try:
             report.divergence = self._locate(failure, trial)
-        except (Refusal, RunError) as error:
+        except RunError as error:
             report.note(f"the first divergence was not found, because {error}")
         only = ", but only with its optimizations on" * report.only_when_optimized
         raise report.failed(f"The model differs from {report.against} {occasion}{only}:")
