@@ -20,10 +20,22 @@ from modelkit.protos.containers import mapping, optional, sequence, to_value
 from modelkit.protos.nodes import node, value_info
 from modelkit.protos.tensors import sparse_tensor, tensor
 from modelkit.protos.types import SCALAR_TYPES as _SCALAR_TYPES
-from modelkit.protos.types import Type, map_of, optional_of, sequence_of, sparse_of
+from modelkit.protos.types import (
+    MapType,
+    OpaqueType,
+    OptionalType,
+    SequenceType,
+    SparseType,
+    TensorType,
+    Type,
+    map_of,
+    optional_of,
+    sequence_of,
+    sparse_of,
+)
 from modelkit.protos.versions import min_ir_version
 
-# These rooms load on first use, so that a program which only runs a model starts quickly.
+# These packages load on first use, so that a program which only runs a model starts quickly.
 _LAZY = {
     "cond": "modelkit.builder.control",
     "loop": "modelkit.builder.control",
@@ -55,38 +67,37 @@ if _typing.TYPE_CHECKING:
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
-    from modelkit.protos.types import TensorType as _TensorType
     from modelkit.verification.tracing import verify_trace
     from modelkit.verification.verify import verify
 
-    float32: _TensorType
-    uint8: _TensorType
-    int8: _TensorType
-    uint16: _TensorType
-    int16: _TensorType
-    int32: _TensorType
-    int64: _TensorType
-    string: _TensorType
-    bool_: _TensorType
-    float16: _TensorType
-    float64: _TensorType
-    uint32: _TensorType
-    uint64: _TensorType
-    complex64: _TensorType
-    complex128: _TensorType
-    bfloat16: _TensorType
-    float8_e4m3fn: _TensorType
-    float8_e4m3fnuz: _TensorType
-    float8_e5m2: _TensorType
-    float8_e5m2fnuz: _TensorType
-    uint4: _TensorType
-    int4: _TensorType
-    float4_e2m1fn: _TensorType
-    float8_e8m0fnu: _TensorType
-    uint2: _TensorType
-    int2: _TensorType
-    float6_e2m3fn: _TensorType
-    float6_e3m2fn: _TensorType
+    float32: TensorType
+    uint8: TensorType
+    int8: TensorType
+    uint16: TensorType
+    int16: TensorType
+    int32: TensorType
+    int64: TensorType
+    string: TensorType
+    bool_: TensorType
+    float16: TensorType
+    float64: TensorType
+    uint32: TensorType
+    uint64: TensorType
+    complex64: TensorType
+    complex128: TensorType
+    bfloat16: TensorType
+    float8_e4m3fn: TensorType
+    float8_e4m3fnuz: TensorType
+    float8_e5m2: TensorType
+    float8_e5m2fnuz: TensorType
+    uint4: TensorType
+    int4: TensorType
+    float4_e2m1fn: TensorType
+    float8_e8m0fnu: TensorType
+    uint2: TensorType
+    int2: TensorType
+    float6_e2m3fn: TensorType
+    float6_e3m2fn: TensorType
 else:
 
     def __getattr__(name: str) -> object:
@@ -105,12 +116,18 @@ __all__ = [
     "BuildError",
     "CheckError",
     "Graph",
+    "MapType",
     "Model",
     "ModelkitError",
+    "OpaqueType",
+    "OptionalType",
     "ParseError",
     "RunError",
+    "SequenceType",
     "Session",
+    "SparseType",
     "StorageError",
+    "TensorType",
     "Type",
     "Value",
     "VerificationError",

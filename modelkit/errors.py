@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,13 @@ class BuildTypeError(BuildError, TypeError):
 
 class BuildIndexError(BuildError, IndexError):
     """An index or an axis is out of range."""
+
+
+class BuildKeyError(BuildError, KeyError):
+    """There is nothing of that name."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # A `KeyError` would put the message in quotes.
 
 
 class BuildAttributeError(BuildError, AttributeError):
@@ -62,6 +70,10 @@ class CheckError(ModelkitError):
         return "\n".join(problem.message for problem in self.problems)
 
 
+class DamageError(CheckError, BuildValueError):
+    """A model is so damaged that it can be neither checked nor changed."""
+
+
 class RunError(ModelkitError):
     """A model cannot be run, or not on these inputs."""
 
@@ -92,6 +104,13 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def require_utf8(*texts: object) -> None:
+    """Refuse a lone surrogate, as Python puts in a file name that is not UTF-8, in any string."""
+    for text in texts:
+        if isinstance(text, str) and not text.isascii() and re.search(r"[\ud800-\udfff]", text):
+            raise BuildValueError(f"{text[:80]!r} is not UTF-8, as ONNX requires")
 
 
 def printable(text: str) -> str:

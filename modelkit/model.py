@@ -1,4 +1,4 @@
-"""`Model`: an immutable ONNX model, and a thin face over the floors below."""
+"""`Model`: an immutable ONNX model, and a thin facade over the layers below."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ from typing import Any
 from onnx import ModelProto
 
 from modelkit.engine import session
-from modelkit.errors import BuildTypeError, CheckError
+from modelkit.errors import BuildTypeError, CheckError, DamageError, Problem
 from modelkit.infer.check import find_problems
 from modelkit.infer.graph import infer_types
+from modelkit.protos.damage import find_damage, is_too_deep, with_names_spelt_out
+from modelkit.protos.elements import Array
+from modelkit.protos.initializers import Initializers, replace_initializers
 from modelkit.protos.metadata import set_metadata
 from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Type, from_proto
 from modelkit.protos.walk import copy_of
-from modelkit.protos.weights import Bundle, to_bundle, to_proto
+from modelkit.protos.weights import Bundle, to_bundle, to_proto, unchanging
 from modelkit.storage.load import load as load_bundle
-from modelkit.storage.save import save
+from modelkit.storage.load import load_bytes
+from modelkit.storage.save import save, to_bytes
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
 from modelkit.transform.dims import with_dims
@@ -33,7 +37,18 @@ Path = str | os.PathLike[str]
 
 
 class Model:
-    """An ONNX model. It never changes: every transform returns a new one."""
+    """An ONNX model. It never changes: every transform returns a new one.
+
+    `str(model)` is its text with large tensors cut short. Models can be pickled.
+
+    Args:
+        proto: An `onnx.ModelProto`, which is copied; another `Model`; or a path to load.
+
+    Example:
+        >>> model = mk.parse("double (float[N] x) => (float[N] y) { y = Add(x, x) }")
+        >>> mk.Model(model.proto)
+        <Model 'double' ('x': float[N]) => ('y': float[N])>
+    """
 
     _bundle: Bundle
     _source: Source | None
@@ -45,15 +60,49 @@ class Model:
             other = as_model(proto)
             self._bundle, self._source = other._bundle, other._source
 
+    @staticmethod
+    def from_bytes(data: bytes | bytearray | memoryview) -> Model:
+        """Read a model from the bytes of its file, as `to_bytes` gives them.
+
+        Bytes have no folder, so external data stays absent, as with `load(weights=False)`.
+
+        Raises:
+            StorageError: The bytes are not a model.
+
+        Example:
+            >>> model = mk.trace(lambda x: x + 1, mk.float32[2])
+            >>> mk.diff(model, mk.Model.from_bytes(model.to_bytes()))
+            []
+        """
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise BuildTypeError(f"expected the bytes of a model, not {type(data).__name__}")
+        return from_bundle(*load_bytes(bytes(data), "<bytes>"))
+
     @property
     def bundle(self) -> Bundle:
         """The proto and the weights beside it. Private to modelkit, and not to be changed."""
+        if self._damage:  # Whatever works on a model asks here first, and so never meets damage.
+            raise DamageError([self._damage])
         return self._bundle
 
     @property
     def proto(self) -> ModelProto:
         """A new `ModelProto` with all the weights inside it. Changing it changes nothing here."""
         return to_proto(self._bundle)
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """The main graph's initializers by name, as read-only arrays, read when asked for.
+
+        A sparse initializer comes as a dense array. Asking for one whose external data was not
+        loaded is a `BuildError`.
+
+        Example:
+            >>> model = mk.parse("g (float x) => (float y) <float w = {2}> { y = Mul(x, w) }")
+            >>> model.weights["w"]
+            array(2., dtype=float32)
+        """
+        return self._initializers
 
     @property
     def inputs(self) -> dict[str, Type]:
@@ -75,77 +124,218 @@ class Model:
 
     @property
     def ir_version(self) -> int:
+        """The version of ONNX's file format that the model declares."""
         return self._bundle.proto.ir_version
 
     @property
     def metadata(self) -> dict[str, str]:
+        """A new dict of the model's metadata entries. `with_metadata` changes them."""
         return {entry.key: entry.value for entry in self._bundle.proto.metadata_props}
 
     def run(
         self, feeds: Mapping[str, Any] | None = None, outputs: str | Sequence[str] | None = None
     ) -> dict[str, Any]:
-        """Run on modelkit's engine. `outputs` may name any intermediate value."""
-        names = list(self.outputs) if outputs is None else _listed(outputs)
+        """Run on modelkit's engine.
+
+        Args:
+            feeds: The inputs by name. An array must have the input's element type, and Python
+                numbers and lists take it.
+            outputs: Any values of the main graph, intermediate ones too. By default, the outputs.
+
+        Returns:
+            The values by name. They are the caller's own.
+
+        Raises:
+            RunError: A feed does not fit, or a node cannot run.
+
+        Example:
+            >>> model = mk.parse("g (float[N] x) => (float[N] y) { t = Neg(x)  y = Relu(t) }")
+            >>> model.run({"x": [1, -2]}, ["t", "y"])
+            {'t': array([-1.,  2.], dtype=float32), 'y': array([0., 2.], dtype=float32)}
+        """
+        names = (
+            [p.name for p in self._session.get_outputs()] if outputs is None else _listed(outputs)
+        )
         results = self._session.run(names, {} if feeds is None else feeds) if names else []
         return dict(zip(names, results, strict=True))
 
     def check(self) -> None:
-        """Raise a `CheckError` that lists every problem, by line if the model came from text."""
-        problems = find_problems(self._bundle)
+        """Look for faults without running the model.
+
+        Raises:
+            CheckError: It lists every problem, by line if the model came from text.
+
+        Example:
+            >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").check()
+        """
+        problems = find_problems(self.bundle)
         if problems:
             raise CheckError(list(map(self._source.locate, problems)) if self._source else problems)
 
     def infer_types(self, strict: bool = True) -> Model:
-        """The model with `value_info` for its values. A conflict raises only when `strict`."""
-        return self._with(infer_types(self._bundle.proto, strict))
+        """The model with `value_info` for its values, and with outputs made more exact.
+
+        Args:
+            strict: Whether a conflict is an error. Otherwise the declarations it touches stay.
+
+        Raises:
+            CheckError: Types conflict, and `strict` is true.
+
+        Example:
+            >>> mk.parse("g (float[N] x) => (float[?] y) { y = Relu(x) }").infer_types().outputs
+            {'y': float[N]}
+        """
+        return self._with(infer_types(self.bundle.proto, strict))
 
     def save(self, path: Path, *, external_data: bool | None = None) -> None:
         """Save atomically, in the format of the suffix.
 
-        Weights go to a file beside it when `external_data` is true, or by default near 2 GB.
+        Args:
+            path: `.onnxtxt`, `.json` and `.textproto` are text formats. Any other is binary.
+            external_data: Whether weights go to `<path>.data`. By default they do near 2 GB.
+
+        Raises:
+            StorageError: The file cannot be written, would not load, or would lack weights that
+                were not loaded. The earlier file is then as it was.
+
+        Example:
+            >>> mk.trace(lambda x: x + 1, mk.float32[2]).save("add.onnx")
         """
         save(self._bundle, path, external_data=external_data)
 
+    def to_bytes(self) -> bytes:
+        """The binary form with all its weights inside, as onnxruntime and `from_bytes` take it.
+
+        Raises:
+            StorageError: It is over 2 GB, or its external data was not loaded.
+        """
+        return to_bytes(self._bundle)
+
     def to_text(self, *, portable: bool = False) -> str:
-        """The whole model as ONNX text. `portable` keeps to what `onnx.parser` reads."""
-        return "".join(model_chunks(self._bundle, portable=portable))
+        """The whole model as ONNX text, which `mk.parse` reads back exactly.
+
+        Args:
+            portable: Keep to the syntax that `onnx.parser` reads.
+
+        Raises:
+            BuildError: The model cannot be written so, as when a name is not UTF-8.
+        """
+        return "".join(model_chunks(self.bundle, portable=portable))
 
     def rename(self, names: Mapping[str, str]) -> Model:
-        """Rename values, all at once, wherever they are used."""
-        return self._with(rename(self._bundle.proto, names))
+        """Rename values wherever they are used, all at once, so that two names can swap.
+
+        Args:
+            names: The new names by the old ones.
+
+        Raises:
+            BuildError: There is no such value, or a new name is taken.
+
+        Example:
+            >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").rename({"x": "a"}).inputs
+            {'a': float}
+        """
+        return self._with(rename(self.bundle.proto, names))
 
     def extract(self, inputs: str | Sequence[str], outputs: str | Sequence[str]) -> Model:
-        """The part of the model that computes `outputs` from `inputs`."""
-        return self._with(extract(self._bundle.proto, _listed(inputs), _listed(outputs)))
+        """The part of the model that computes `outputs` from `inputs`.
+
+        Args:
+            inputs: The values of the main graph at which the part starts.
+            outputs: Those at which it ends.
+
+        Raises:
+            BuildError: There is no such value, or the outputs need one that is not given.
+
+        Example:
+            >>> model = mk.parse("g (float x) => (float y) { t = Neg(x)  y = Relu(t) }")
+            >>> model.extract("t", "y")
+            <Model 'g' ('t': float) => ('y': float)>
+        """
+        return self._with(extract(self.bundle.proto, _listed(inputs), _listed(outputs)))
 
     def with_opset(self, opset: int) -> Model:
-        """The same computation at another opset, or an error naming all that prevents it."""
-        return self._with(with_opset(self._bundle.proto, opset))
+        """The same computation at another version of the default domain.
+
+        Raises:
+            BuildError: It names every node that cannot be converted.
+
+        Example:
+            >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").with_opset(13).opsets
+            {'': 13}
+        """
+        return self._with(with_opset(self.bundle.proto, opset))
 
     def with_dims(
         self, sizes: Mapping[str, int | str] | None = None, /, **more: int | str
     ) -> Model:
-        """Fix or rename symbolic dimensions: `with_dims(N=1)`."""
-        return self._with(with_dims(self._bundle.proto, {**(sizes or {}), **more}))
+        """Fix or rename symbolic dimensions.
+
+        Args:
+            sizes: A size or a new name for each, by its name.
+            **more: The same, as keywords.
+
+        Raises:
+            BuildError: There is no such dimension, or a node cannot take the size.
+
+        Example:
+            >>> mk.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }").with_dims(N=1).outputs
+            {'y': float[1]}
+        """
+        return self._with(with_dims(self.bundle.proto, {**(sizes or {}), **more}))
+
+    def with_weights(self, arrays: Mapping[str, Any]) -> Model:
+        """Replace initializers of the main graph. The others are shared with this model.
+
+        Args:
+            arrays: The new values by name, with the element types and shapes of the old ones.
+                Anything that offers `__array__` or DLPack will do, and so will lists of numbers.
+
+        Raises:
+            BuildError: There is no such initializer, or it has another type.
+
+        Example:
+            >>> model = mk.parse("g (float x) => (float y) <float w = {2}> { y = Mul(x, w) }")
+            >>> model.with_weights({"w": model.weights["w"] + 1}).run({"x": 5})
+            {'y': array(15., dtype=float32)}
+        """
+        return from_bundle(replace_initializers(self.bundle, arrays))
 
     def with_metadata(
         self, entries: Mapping[str, str | None] | None = None, /, **more: str | None
     ) -> Model:
-        """Add or change metadata entries. None removes one."""
+        """Add, change or remove metadata entries.
+
+        Args:
+            entries: Strings by key. None removes an entry.
+            **more: The same, as keywords.
+
+        Example:
+            >>> mk.trace(op.Relu, mk.float32).with_metadata(author="Ada").metadata
+            {'author': 'Ada'}
+        """
         proto = copy_of(self._bundle.proto)
         set_metadata(proto, {**(entries or {}), **more})
         return self._with(proto)
 
     def inline_functions(self) -> Model:
-        """Replace each call to a local function by the function's nodes."""
-        return self._with(inline_functions(self._bundle.proto))
+        """Replace each call to a local function by the function's nodes.
+
+        Raises:
+            ModelkitError: A function calls itself, or the result would be too large.
+        """
+        return self._with(inline_functions(self.bundle.proto))
 
     def sort_nodes(self) -> Model:
-        """Put each node after those that it reads from, as ONNX requires."""
-        return self._with(sort_nodes(self._bundle.proto))
+        """Put each node after those that it reads from, as ONNX requires.
+
+        Raises:
+            CheckError: The graph has a cycle.
+        """
+        return self._with(sort_nodes(self.bundle.proto))
 
     def __str__(self) -> str:
-        return "".join(model_chunks(self._bundle, shorten=True)).rstrip("\n")
+        return "".join(model_chunks(self.bundle, shorten=True)).rstrip("\n")
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -158,7 +348,7 @@ class Model:
         import html  # Its table of entities would be a tenth of the time to import modelkit.
 
         rows = "".join(
-            f"<tr><th>{role}</th><td>{html.escape(name)}</td>"
+            f"<tr><th>{role}</th><td>{html.escape(str(name))}</td>"
             f"<td><code>{html.escape(str(type))}</code></td></tr>"
             for role, side in (("input", self.inputs), ("output", self.outputs))
             for name, type in side.items()
@@ -177,6 +367,14 @@ class Model:
     def _session(self) -> Session:
         return Session(self)
 
+    @cached_property
+    def _initializers(self) -> Initializers:
+        return Initializers(self._bundle)
+
+    @cached_property
+    def _damage(self) -> Problem | None:
+        return find_damage(self._bundle.proto)
+
     def _with(self, proto: ModelProto) -> Model:
         return from_bundle(to_bundle(proto, self._bundle.weights))
 
@@ -187,8 +385,21 @@ ModelLike = Model | ModelProto | Path
 class Session(session.Session):
     """A model planned once for many runs, in the manner of onnxruntime's `InferenceSession`.
 
-    `kernels` maps `(domain, op_type)` to a function that takes inputs by position and attributes
-    by keyword. `max_trips` bounds every Loop.
+    Several threads may run one session at once.
+
+    Args:
+        model: A `Model`, an `onnx.ModelProto` or a path.
+        kernels: Your own operators. It maps `(domain, op_type)` to a function that takes inputs
+            by position and attributes by keyword.
+        max_trips: The most iterations that a Loop may make.
+
+    Raises:
+        RunError: A node has no kernel, or reads a value that nothing makes.
+
+    Example:
+        >>> session = mk.Session(mk.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }"))
+        >>> session.run(None, {"x": [1, -2]})
+        [array([1., 0.], dtype=float32)]
     """
 
     def __init__(
@@ -198,16 +409,41 @@ class Session(session.Session):
         kernels: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
         max_trips: int | None = None,
     ) -> None:
-        super().__init__(as_model(model).bundle, kernels=kernels, max_trips=max_trips)
+        super().__init__(legible(as_model(model)).bundle, kernels=kernels, max_trips=max_trips)
 
 
-def load(path: Path) -> Model:
-    """Open a model in the format of its suffix. External data is mapped, not read."""
-    return from_bundle(*load_bundle(path))
+def load(path: Path, *, weights: bool = True) -> Model:
+    """Open a model in the format of its suffix. External data is mapped, not read.
+
+    Args:
+        path: The model's file. Under a suffix that names no format, its content decides.
+        weights: Whether to open the external data files. Without them the model can be inspected
+            and transformed, and whatever needs their data raises.
+
+    Raises:
+        StorageError: The file or its data is missing, damaged, or no model.
+        ParseError: ONNX text has a syntax error.
+
+    Example:
+        >>> mk.trace(lambda x: x + 1, mk.float32[2]).save("add.onnxtxt")
+        >>> mk.load("add.onnxtxt").inputs
+        {'x': float[2]}
+    """
+    return from_bundle(*load_bundle(path, weights=weights))
 
 
 def parse(text: str) -> Model:
-    """Read a model from ONNX text. Without a header, it gets opset 21 and the lowest IR version."""
+    """Read a model from ONNX text. Without a header, it gets opset 21 and the lowest IR version.
+
+    Only the syntax is checked here. `check()` finds the other faults, and gives their lines.
+
+    Raises:
+        ParseError: It gives the line and the column.
+
+    Example:
+        >>> mk.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }").opsets
+        {'': 21}
+    """
     source = Source(text)
     return from_bundle(to_bundle(source.model()), source)
 
@@ -231,10 +467,22 @@ def from_bundle(bundle: Bundle, source: Source | None = None) -> Model:
     return model
 
 
+def as_stored(model: ModelLike) -> Bundle:
+    """A model's bundle, for what only copies or compares fields and so can bear damage."""
+    return as_model(model)._bundle
+
+
+def legible(model: Model) -> Model:
+    """For what only reads a model: one that it can work on even if names are not UTF-8."""
+    if not model._damage or is_too_deep(model._bundle.proto):
+        return model
+    return model._with(with_names_spelt_out(model._bundle.proto))
+
+
 def _unpickle(proto: ModelProto, weights: dict[str, Any]) -> Model:
     for array in weights.values():
         array.flags.writeable = False
-    return from_bundle(Bundle(proto, weights))
+    return from_bundle(Bundle(proto, {key: unchanging(array) for key, array in weights.items()}))
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

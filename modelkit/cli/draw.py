@@ -51,7 +51,7 @@ def draw(
     format = format or format_of(destination)
     if _FORMATS.get(Path(destination).suffix.lower(), format) != format:
         raise UsageError(f"the suffix of {destination} is not that of the format {format}")
-    model = read_model(path)
+    model = read_model(path, needs_weights=False)
     with progress(f"Drawing {label(path)}"):
         picture = draw_model(model, format, mark=mark, max_nodes=max_nodes or None, depth=depth)
     write_document([picture], destination)

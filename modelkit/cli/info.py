@@ -18,7 +18,7 @@ _KEY_WIDTH, _VALUE_WIDTH = 40, 200
 
 def info(path: options.ModelPath, json: options.AsJson = False) -> None:
     """Show a model's signature, opsets, operators and size."""
-    facts = summarize(read_model(path))
+    facts = summarize(read_model(path, needs_weights=False))
     facts["file_bytes"] = os.path.getsize(path) if os.path.isfile(path) else None
     if json:
         emit_json(facts)
@@ -44,7 +44,7 @@ def _section(title: str, entries: Mapping[str, Any]) -> None:
     if rows:
         width = min(_KEY_WIDTH, max(len(key) for key, _ in rows))
         lines = (
-            f"  {key:{width}}  {value[:_VALUE_WIDTH]}{'...' * (len(value) > _VALUE_WIDTH)}"
+            f"  {key:{width}}  {value[:_VALUE_WIDTH]}{'...' if value[_VALUE_WIDTH:] else ''}"
             for key, value in rows
         )
         say("\n".join([title, *lines]), "cyan")

@@ -13,19 +13,26 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from modelkit.cli.terminal import UsageError, emit
-from modelkit.model import Model, from_bundle, load
+from modelkit.cli.terminal import UsageError, emit, tell
+from modelkit.model import Model, as_stored, from_bundle
 from modelkit.storage.atomic import own_data, writing
 from modelkit.storage.files import is_stream
 from modelkit.storage.formats import BINARY, encode, named_format
-from modelkit.storage.load import data_locations, load_bytes
+from modelkit.storage.load import data_locations, load, load_bytes
 from modelkit.text.printer import model_chunks
 
 STREAM = "-"
 
 
-def read_model(path: str) -> Model:
-    return from_bundle(*load_bytes(read_stdin(), label(path))) if path == STREAM else load(path)
+def read_model(path: str, *, needs_weights: bool = True) -> Model:
+    """Without `needs_weights`, a data file that cannot be read is only worth a note."""
+    if path == STREAM:
+        return from_bundle(*load_bytes(read_stdin(), label(path)))
+    return from_bundle(*load(path, on_bad_data=None if needs_weights else _note))
+
+
+def _note(error: Exception) -> None:
+    tell(f"note: going on without {error}", "yellow")
 
 
 def read_stdin() -> bytes:
@@ -52,7 +59,7 @@ def write_model(
     elif sys.stdout.isatty():
         raise UsageError("a binary model cannot be written to a terminal")
     else:
-        sys.stdout.buffer.writelines(encode(model.bundle, BINARY))
+        sys.stdout.buffer.writelines(encode(as_stored(model), BINARY))
 
 
 def write_document(chunks: Iterable[str], path: str) -> None:

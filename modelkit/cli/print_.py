@@ -34,7 +34,7 @@ def print_(
     format = named_format(Path(output))
     if format not in (None, TEXT):
         raise UsageError(f"{output} would not load as ONNX text; name a .onnxtxt, or use convert")
-    bundle = read_model(path).bundle
+    bundle = read_model(path, needs_weights=not short).bundle
     chunks: Iterable[str] = model_chunks(bundle, portable=portable, shorten=short)
     if short and format == TEXT:
         chunks = _uncut(list(chunks), output)

@@ -14,8 +14,9 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import AttributeProto, NodeProto, TensorProto, TypeProto
 
 from modelkit.errors import BuildValueError, printable
-from modelkit.model import ModelLike, as_model
+from modelkit.model import ModelLike, as_stored
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES
+from modelkit.protos.damage import TOO_DEEP, is_too_deep
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.tensors import decode_text, tensor_type
@@ -56,8 +57,19 @@ def diff(a: ModelLike, b: ModelLike) -> list[str]:
     """What changed from `a` to `b`, a line for each difference. It is empty if they are the same.
 
     Every field counts, bit for bit, but not how a tensor's values are stored.
+
+    Args:
+        a: A `Model`, an `onnx.ModelProto` or a path.
+        b: Another.
+
+    Example:
+        >>> model = mk.parse("g (float x) => (float y) <float w = {2}> { y = Mul(x, w) }")
+        >>> mk.diff(model, model.with_metadata(version="2"))
+        ["metadata 'version' ('2') was added"]
     """
-    first, second = as_model(a).bundle, as_model(b).bundle
+    first, second = as_stored(a), as_stored(b)
+    if is_too_deep(first.proto) or is_too_deep(second.proto):
+        raise BuildValueError(TOO_DEEP)
     lines = _Comparison(first.weights, second.weights).fields(first.proto, second.proto)
     return [printable(line) for line in lines]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto
 
-from modelkit.model import Model
+from modelkit.model import Model, legible
 from modelkit.protos.schemas import canonical_domain
 from modelkit.protos.walk import all_nodes, bodies
 from modelkit.protos.weights import data_size
@@ -16,6 +16,7 @@ from modelkit.protos.weights import data_size
 
 def summarize(model: Model) -> dict[str, Any]:
     """Plain data. Nodes in subgraphs and functions count once, and parameters as stored."""
+    model = legible(model)
     proto = model.bundle.proto
     operators = Counter(map(_operator, all_nodes(proto)))
     tensors = _parameters(model)

@@ -10,6 +10,7 @@ from onnx import TensorProto, numpy_helper
 
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.protos.elements import DTYPES, Array, bit_width, element_code, is_numpy_own, kind_of
+from modelkit.protos.foreign import is_array, to_numpy
 
 _DEFAULT_CODES = {
     "b": TensorProto.BOOL,
@@ -52,10 +53,12 @@ def _gather(values: Any) -> tuple[Array, int]:
     """An array that holds `values` exactly, and the element type that they have by default."""
     if hasattr(values, "mask") and np.ma.is_masked(values):
         raise BuildValueError("ONNX has no masked arrays; fill in the masked values first")
-    if hasattr(values, "__array__"):
-        array = np.asarray(values)
+    if is_array(values):
+        values = array = to_numpy(values)
         if array.dtype != object:
             return array, element_code(array.dtype)
+    elif hasattr(_first_item(values), "__dlpack__"):
+        values = _with_numpy_rows(values)
     try:
         items = np.array(values, dtype=object)
     except ValueError as error:
@@ -69,7 +72,7 @@ def _gather(values: Any) -> tuple[Array, int]:
         is_text = bool(classes) or isinstance(values, np.ndarray)
         return items, TensorProto.STRING if is_text else TensorProto.FLOAT
     kinds = {_kind_of_class(cls) for cls in classes}
-    if _starts_with_numpy(values):
+    if isinstance(first := _first_item(values), np.ndarray | np.generic) and first.dtype != object:
         array = np.array(values)
         if array.dtype != object:
             return array, element_code(array.dtype)
@@ -87,10 +90,16 @@ def _kind_of_class(cls: type) -> str:
     raise BuildTypeError(f"a tensor holds numbers or strings, not {cls.__name__}")
 
 
-def _starts_with_numpy(values: Any) -> bool:
+def _first_item(values: Any) -> Any:
     while isinstance(values, list | tuple) and values:
         values = values[0]
-    return isinstance(values, np.ndarray | np.generic) and values.dtype != object
+    return values
+
+
+def _with_numpy_rows(values: Any) -> Any:
+    if isinstance(values, list | tuple):
+        return list(map(_with_numpy_rows, values))
+    return to_numpy(values) if is_array(values) else values
 
 
 def _to_integers(array: Array, target: np.dtype[Any]) -> Array:

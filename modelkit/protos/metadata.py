@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from onnx import ModelProto
 
-from modelkit.errors import BuildTypeError
+from modelkit.errors import BuildTypeError, require_utf8
 
 
 def set_metadata(model: ModelProto, changes: Mapping[str, str | None]) -> None:
@@ -15,6 +15,7 @@ def set_metadata(model: ModelProto, changes: Mapping[str, str | None]) -> None:
     for key, value in changes.items():
         if not isinstance(key, str) or not isinstance(value, str | None):
             raise BuildTypeError(f"metadata holds strings, not {key!r}: {value!r}; use str()")
+        require_utf8(key, value)
         if value is None:
             if key in entries:
                 model.metadata_props.remove(entries[key])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
-from modelkit.errors import BuildTypeError, BuildValueError, printable
+from modelkit.errors import BuildTypeError, BuildValueError, printable, require_utf8
 from modelkit.protos.elements import DTYPES, element_code, element_name, kind_of
 
 Size = int | str | None
@@ -19,7 +19,11 @@ Shape = tuple[Size, ...]
 
 
 class Type:
-    """The type of an ONNX value. `str(type)` is its spelling in ONNX text."""
+    """The type of an ONNX value. Types are immutable and hashable.
+
+    `str(type)` is its spelling in ONNX text. Each kind of type is a subclass, to be told apart
+    with `isinstance` or `match`. A plain `Type` means that nothing is known.
+    """
 
     __slots__ = ()
 
@@ -41,7 +45,17 @@ UNKNOWN = Type()
 
 @dataclass(frozen=True, slots=True, repr=False)
 class TensorType(Type):
-    """A tensor. Index it to give a shape: `mk.float32["N", 3, None]`, or `[...]` for any rank."""
+    """The type of a tensor. Index an element type to give it a shape, or by `...` for any rank.
+
+    Attributes:
+        element: The element type, as a `TensorProto` constant. `dtype` is NumPy's form of it.
+        shape: For each axis an int, a name, or None if it is unknown. None for an unknown rank.
+
+    Example:
+        >>> images = mk.float32["N", 3, None]
+        >>> images, images.shape, images.dtype
+        (float[N,3,?], ('N', 3, None), dtype('float32'))
+    """
 
     element: int
     shape: Shape | None = ()
@@ -73,6 +87,12 @@ class TensorType(Type):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class SparseType(Type):
+    """The type of a sparse tensor, as `mk.sparse_of` makes it.
+
+    Attributes:
+        dense: The type of the tensor that it describes.
+    """
+
     dense: TensorType
 
     @property
@@ -85,6 +105,12 @@ class SparseType(Type):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class SequenceType(Type):
+    """The type of a sequence, as `mk.sequence_of` makes it.
+
+    Attributes:
+        item: The type of each item.
+    """
+
     item: Type
 
     @property
@@ -97,6 +123,12 @@ class SequenceType(Type):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class OptionalType(Type):
+    """The type of a value that may be absent, as `mk.optional_of` makes it.
+
+    Attributes:
+        item: The type of the value when it is there.
+    """
+
     item: Type
 
     @property
@@ -109,6 +141,13 @@ class OptionalType(Type):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class MapType(Type):
+    """The type of a map, as `mk.map_of` makes it.
+
+    Attributes:
+        key: The element type of the keys, as a `TensorProto` constant.
+        item: The type of each value.
+    """
+
     key: int
     item: Type
 
@@ -122,6 +161,13 @@ class MapType(Type):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class OpaqueType(Type):
+    """The type of a value that only a custom operator understands.
+
+    Attributes:
+        domain: The domain that defines it.
+        name: Its name in that domain.
+    """
+
     domain: str
     name: str
 
@@ -145,17 +191,35 @@ SCALAR_TYPES: dict[str, TensorType] = {
 
 
 def sequence_of(item: Type | TypeProto) -> SequenceType:
-    """The type of a sequence of `item`."""
+    """The type of a sequence of `item`. At run time it is a list.
+
+    Example:
+        >>> mk.sequence_of(mk.float32[None, 2])
+        seq(float[?,2])
+    """
     return SequenceType(as_type(item))
 
 
 def optional_of(item: Type | TypeProto) -> OptionalType:
-    """The type of an `item` that may be absent."""
+    """The type of an `item` that may be absent. At run time an absent one is None.
+
+    Example:
+        >>> mk.optional_of(mk.int64)
+        optional(int64)
+    """
     return OptionalType(as_type(item))
 
 
 def sparse_of(dense: Type | TypeProto) -> SparseType:
-    """The type of a sparse tensor that describes a `dense` one."""
+    """The type of a sparse tensor that describes a `dense` one.
+
+    Raises:
+        BuildError: `dense` is not the type of a tensor.
+
+    Example:
+        >>> mk.sparse_of(mk.float32[2, 3])
+        sparse_tensor(float[2,3])
+    """
     tensor = as_type(dense)
     if not isinstance(tensor, TensorType):
         raise BuildTypeError(f"only a tensor can be sparse, not {tensor}")
@@ -163,7 +227,19 @@ def sparse_of(dense: Type | TypeProto) -> SparseType:
 
 
 def map_of(key: Any, item: Type | TypeProto) -> MapType:
-    """The type of a map from integers or strings to `item`."""
+    """The type of a map. At run time it is a dict.
+
+    Args:
+        key: `mk.string` or an integer element type.
+        item: The type of each value.
+
+    Raises:
+        BuildError: The keys are of another type.
+
+    Example:
+        >>> mk.map_of(mk.string, mk.float32)
+        map(string, float)
+    """
     code = element_code(key)
     if code != TensorProto.STRING and DTYPES[code].kind not in "iu":
         raise BuildTypeError(f"a map's keys are integers or strings, not {element_name(code)}")
@@ -184,6 +260,7 @@ def as_type(spec: Any) -> Type:
 def as_size(size: Any) -> Size:
     """The dimension that a user means. A builder's symbol offers its own as `as_size`."""
     if size is None or (isinstance(size, str) and size):
+        require_utf8(size)
         return size
     if hasattr(size, "as_size"):
         return as_size(size.as_size())

@@ -8,9 +8,10 @@ mappings merge with `|`, and a key never leaves the process in a file or a publi
 from __future__ import annotations
 
 import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
@@ -26,6 +27,10 @@ HOLD_ABOVE = 1024
 """Tensors of more bytes than this are held. Inference reads smaller ones from the proto."""
 
 PROTOBUF_LIMIT = 2**31 - 1
+MAX_RANK = 64  # NumPy's limit.
+
+_HANDED_OVER_ABOVE = 2**20
+"""A larger array that is read-only down to its owner is trusted to stay so, to spare a copy."""
 
 # Marks a tensor whose `data_location` was set, to the default, so that it comes back exactly.
 _EXPLICIT = "#explicit"
@@ -72,29 +77,50 @@ def hold_bytes(tensor: TensorProto, data: Array, weights: dict[str, Array]) -> N
 
 
 def store(array: Array, name: str, weights: dict[str, Array]) -> TensorProto:
-    """The tensor for an array, held if it is large. Only a writeable array is copied."""
+    """The tensor for an array, held if it is large. One that could change is copied."""
     if array.dtype == object or array.nbytes <= HOLD_ABOVE:
         return from_array(array, name)
     tensor = TensorProto(name=name, data_type=element_code(array.dtype), dims=array.shape)
     if bit_width(tensor.data_type) < 8:
         array = np.frombuffer(from_array(array).raw_data, np.uint8)
-    elif array.flags.writeable and not is_mapped(array):
-        array = array.copy()
-    _refer(tensor, array, weights)
+    _refer(tensor, unchanging(array), weights)
     return tensor
 
 
-def is_mapped(array: object) -> bool:
+def unchanging(array: Array) -> Array:
+    """An array with these values that nothing writes to: this one if it is such, or else a copy."""
+    chain = _memory_chain(array)
+    owner = chain[-1]
+    if isinstance(owner, bytes) or (isinstance(owner, mmap.mmap) and memoryview(owner).readonly):
+        return array
+    is_frozen = not any(part.flags.writeable for part in chain if isinstance(part, np.ndarray))
+    is_own = isinstance(owner, np.ndarray) and owner.flags.owndata
+    if is_frozen and is_own and owner.nbytes > _HANDED_OVER_ABOVE:
+        return array
+    # Of an axis that is broadcast, one row is enough. Bytes cannot be made writeable again.
+    distinct = array[(*(slice(None if step else 1) for step in array.strides), ...)]
+    copy = np.frombuffer(distinct.tobytes(), array.dtype).reshape(distinct.shape)
+    return np.broadcast_to(copy, array.shape)
+
+
+def is_mapped(array: Array) -> bool:
     """Whether an array is a view of a memory map."""
-    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
-        array = array.base
-    return isinstance(array, np.memmap)
+    return isinstance(_memory_chain(array)[-1], mmap.mmap)
+
+
+def _memory_chain(array: Array) -> list[Any]:
+    """An array, what it is a view of, and so on to the owner of the memory."""
+    chain: list[Any] = [array]
+    # NumPy's stride tricks put a plain object with a `base` between two arrays.
+    while (base := getattr(chain[-1], "base", getattr(chain[-1], "obj", None))) is not None:
+        chain.append(base)
+    return chain
 
 
 def read(tensor: TensorProto, weights: Weights) -> Array:
     """The values of a tensor, held or not. The array may be read-only."""
     key = held_key(tensor)
-    if key is None:
+    if key is None or key not in weights:
         return to_array(tensor)
     if bit_width(tensor.data_type) >= 8:
         return weights[key]
@@ -105,7 +131,7 @@ def read(tensor: TensorProto, weights: Weights) -> Array:
 def embed(tensor: TensorProto, weights: Weights) -> None:
     """Put a held tensor's data back inside it."""
     key = held_key(tensor)
-    if key is None:
+    if key is None or key not in weights:
         return
     array = weights[key]
     if all(entry.key != _EXPLICIT for entry in tensor.external_data):
@@ -145,7 +171,9 @@ def _is_worth_holding(tensor: TensorProto) -> bool:
         tensor.HasField("raw_data")
         and tensor.data_type != TensorProto.STRING
         and data_size(tensor) > HOLD_ABOVE
+        and tensor.data_type in DTYPES
         and min(tensor.dims, default=0) > 0
+        and len(tensor.dims) <= MAX_RANK
         and tensor.data_location != TensorProto.EXTERNAL
         and not tensor.external_data
     )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from modelkit.errors import printable
+from modelkit.errors import BuildValueError, printable
 from modelkit.protos.elements import DTYPES, Array, bit_width
+from modelkit.protos.functions import callee_key, function_key
 from modelkit.protos.tensors import from_array, little_endian, to_array
-from modelkit.protos.walk import Body, bodies, copy_of
+from modelkit.protos.walk import Body, all_nodes, bodies, copy_of
 from modelkit.protos.weights import HOLD_ABOVE, Bundle, data_size, held_key
 
 CHUNK_BYTES = 2**24
@@ -36,7 +38,8 @@ class Layout:
         for tensor in _movable_tensors(self._bundle.proto):
             if _is_worth_moving(tensor):
                 key = held_key(tensor)
-                self._move(tensor, bundle.weights[key] if key else _as_held(tensor))
+                with suppress(BuildValueError):  # Malformed data stays in the model, as it is.
+                    self._move(tensor, bundle.weights[key] if key else _as_held(tensor))
 
     def bundle(self, location: str) -> Bundle:
         """The rest of the model, which refers to the data file by this name."""
@@ -96,15 +99,43 @@ def with_progress(chunks: Iterator[_Chunk], size: int, name: str) -> Iterator[_C
 
 
 def _movable_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """The tensors for which `onnx.load` looks for external data. That leaves out training."""
+    """The tensors for which `onnx.load` looks for external data, which leaves out training.
+
+    onnx's inference cannot read external data, so the integers that it needs are left out too.
+    """
+    needed = _read_by_inference(model)
+
+    def may_move(tensor: TensorProto, names: Iterable[str]) -> bool:
+        is_integer = tensor.data_type in (TensorProto.INT32, TensorProto.INT64)
+        return not is_integer or needed.isdisjoint(names)
+
     for body in bodies(model.graph):
         assert isinstance(body, GraphProto)
-        yield from body.initializer
+        yield from (tensor for tensor in body.initializer if may_move(tensor, [tensor.name]))
     roots: list[Body] = [model.graph, *model.functions]
     for root in roots:
-        for node in (node for body in bodies(root) for node in body.node):
+        for node in all_nodes(root):
             if node.op_type == "Constant":
-                yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+                values = (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+                yield from (tensor for tensor in values if may_move(tensor, node.output))
+
+
+def _read_by_inference(model: ModelProto) -> set[str]:
+    """The names of the values that may be long, and whose data decides a shape or is checked."""
+    nodes = list(all_nodes(model))
+    places = {"Split": slice(1, 2), "SplitToSequence": slice(1, 2), "OneHot": slice(1)}
+    needed = {name for n in nodes if n.op_type in places for name in n.input[places[n.op_type]]}
+    functions = {function_key(function): function for function in model.functions}
+    # A call or an Identity passes the need on to its own inputs.
+    passes = [
+        pair
+        for node in nodes
+        if (callee := functions.get(callee_key(node))) or node.op_type == "Identity"
+        for pair in zip(callee.input if callee else node.output, node.input, strict=False)
+    ]
+    while more := {outer for inner, outer in passes if inner in needed} - needed:
+        needed |= more
+    return needed
 
 
 def _is_worth_moving(tensor: TensorProto) -> bool:

@@ -15,6 +15,29 @@ PathLike = str | os.PathLike[str]
 
 _LONGEST_PATH = 4096
 
+_STAND_INS = {
+    rb"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to get the real file",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[ >]|head>)": (
+        "it is a web page (HTML), as a download gives for a wrong link or a missing login"
+    ),
+}
+_OTHER_FILES = {
+    pattern: f"it is {kind}, not an ONNX model"
+    for pattern, kind in {
+        rb"....ORTM": "in onnxruntime's own ORT format",
+        rb"....TFL3": "a TensorFlow Lite model",
+        rb"GGUF[\x01-\x08]\0": "a GGUF file",
+        rb'....\0\0\0\0\{"': "a safetensors file",
+        rb"PK\x03\x04": "a zip archive, such as .npz, .pt or .keras",
+        rb"\x80[\x02-\x05][\x8a\x95c}\](]": "a Python pickle",
+        rb"\x93NUMPY": "a NumPy array",
+        rb"\x89HDF": "an HDF5 file",
+        rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "a compressed file",
+        rb"\x89PNG|\xff\xd8\xff": "an image",
+        rb"(\xef\xbb\xbf)?\s*<\?xml": "an XML document",
+    }.items()
+} | {rb"\xff\xfe|\xfe\xff": "it is UTF-16 text, as PowerShell's `>` writes; save it as UTF-8"}
+
 
 class MissingFileError(StorageError, FileNotFoundError):
     """A model, its data or its folder does not exist."""
@@ -25,9 +48,14 @@ def as_path(path: PathLike) -> Path:
         text = os.fsdecode(path)
     except TypeError:
         raise BuildTypeError(f"expected a path, not {type(path).__name__}") from None
-    if not text or len(text) > _LONGEST_PATH or re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", text):
+    if (
+        not text
+        or len(text) > _LONGEST_PATH
+        or re.search(r"[\0\x08\ud800-\udc7f\udd00-\udfff]", text)
+    ):
         shown = repr(text) if len(text) <= 60 else f"{text[:60]!r}..."
-        raise StorageError(f"{shown} is not a file name")
+        advice = "; for a model's bytes, use mk.Model.from_bytes" if isinstance(path, bytes) else ""
+        raise StorageError(f"{shown} is not a file name{advice}")
     return Path(text)
 
 
@@ -50,10 +78,20 @@ def failing_as(action: str) -> Iterator[None]:
         raise failure from None
 
 
-def refuse_pointer(data: bytes | memoryview) -> None:
-    """Say so if a file with these bytes only stands in for the real one."""
-    if bytes(data[:64]).startswith(b"version https://git-lfs"):
-        raise StorageError("it is a Git LFS pointer; run `git lfs pull` to get the real file")
+def refuse_stand_in(data: bytes | memoryview) -> None:
+    """Say so if a download left these bytes in place of the real file."""
+    _refuse_by_start(data, _STAND_INS)
+
+
+def refuse_other_file(data: bytes | memoryview) -> None:
+    """Say what a file is, if its first bytes show that it is no model."""
+    _refuse_by_start(data, _STAND_INS | _OTHER_FILES)
+
+
+def _refuse_by_start(data: bytes | memoryview, causes: dict[bytes, str]) -> None:
+    for pattern, cause in causes.items():
+        if re.match(pattern, data[:256], re.DOTALL):
+            raise StorageError(cause)
 
 
 def is_hub_blob(real: Path, model: Path) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf import json_format, text_format
@@ -10,9 +12,10 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, serialization
 
 from modelkit.errors import StorageError
+from modelkit.protos.damage import TOO_DEEP, is_too_deep
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, to_proto
-from modelkit.storage.files import refuse_pointer
+from modelkit.storage.files import refuse_other_file
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
 
@@ -32,23 +35,33 @@ def format_of(path: Path) -> str:
 
 
 def guess_format(data: bytes | memoryview) -> str:
-    """Binary or text. Text has no need of the low bytes that number and size protobuf's fields."""
-    return BINARY if min(data[:256], default=0) < ord("\t") else TEXT
+    """The format of a file that has no suffix to tell it."""
+    # Text has no need of the low bytes that number and size protobuf's fields.
+    if min(data[:256], default=0) < ord("\t"):
+        return BINARY
+    start = bytes(data[:256]).removeprefix(codecs.BOM_UTF8).lstrip()
+    return "json" if start[:1] == b"{" else "textproto" if start[:11] == b"ir_version:" else TEXT
 
 
-def decode(data: bytes | memoryview, format: str, name: str) -> tuple[ModelProto, Source | None]:
+def decode(
+    data: bytes | memoryview, format: str | None, name: str
+) -> tuple[ModelProto, Source | None]:
     """The model in a file's bytes and, for ONNX text, the source that locates its parts."""
     if not data:
         raise StorageError("it is empty")
-    refuse_pointer(data)
+    refuse_other_file(data)
+    if format is None:
+        with suppress(StorageError):
+            return _decode_binary(data), None
+        format = guess_format(data)
     if format == BINARY:
         return _decode_binary(data), None
     try:
         text = str(data, "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise StorageError(
-            f"byte {error.start} is not UTF-8 text; a binary model needs the suffix .onnx"
-        ) from None
+        is_binary = guess_format(data) == BINARY
+        advice = "a binary model needs the suffix .onnx" if is_binary else "save it as UTF-8"
+        raise StorageError(f"byte {error.start} is not UTF-8 text; {advice}") from None
     if format == TEXT:
         source = Source(text, name)
         return source.model(), source
@@ -63,6 +76,12 @@ def decode(data: bytes | memoryview, format: str, name: str) -> tuple[ModelProto
 
 def encode(bundle: Bundle, format: str) -> Iterable[bytes]:
     """The bytes of a file that holds the whole bundle."""
+    if is_too_deep(bundle.proto):
+        raise StorageError(TOO_DEEP)
+    if not bundle.proto.HasField("graph"):
+        raise StorageError("the model has no graph, so it would not load")
+    if format == BINARY and _lacks_imports(bundle.proto):
+        raise StorageError("the model has no opset imports, so it would not load")
     if format == TEXT:
         return (chunk.encode() for chunk in model_chunks(bundle))
     model = to_proto(bundle) if bundle.weights else bundle.proto
@@ -80,18 +99,24 @@ def _decode_binary(data: bytes | memoryview) -> ModelProto:
         raise StorageError("it is over protobuf's limit of 2 GB, so it is not an ONNX model")
     try:
         model = ModelProto.FromString(data)  # type: ignore[arg-type]
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise StorageError(TOO_DEEP) from None
         model = ModelProto()
     if not model.HasField("graph"):
-        if guess_format(data) == TEXT:
+        if guess_format(data) != BINARY:
             raise StorageError(
                 "it is not a binary ONNX model; text needs the suffix .onnxtxt, .json or .textproto"
             )
         raise StorageError("it is truncated or corrupt, or not an ONNX model")
     # The imports follow the graph, so a file that was cut between the two still parses.
-    if model.ir_version >= 3 and not model.opset_import:
+    if _lacks_imports(model):
         raise StorageError("it is truncated, or was written with no opset imports")
     return model
+
+
+def _lacks_imports(model: ModelProto) -> bool:
+    return model.ir_version >= 3 and not model.opset_import
 
 
 def _encode_exactly(model: ModelProto, binary: bytes, format: str) -> bytes:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 import stat
+import sys
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
 
 import numpy as np
 from onnx import ModelProto, TensorProto
@@ -16,47 +21,83 @@ from modelkit.protos.tensors import tensor_type
 from modelkit.protos.walk import all_tensors
 from modelkit.protos.weights import (
     HOLD_ABOVE,
+    MAX_RANK,
     Bundle,
     data_size,
     hold_bytes,
     holdable_tensors,
     to_bundle,
 )
-from modelkit.storage.files import PathLike, as_path, failing_as, is_hub_blob, refuse_pointer
-from modelkit.storage.formats import decode, format_of, guess_format
+from modelkit.storage.files import (
+    PathLike,
+    as_path,
+    failing_as,
+    is_hub_blob,
+    is_stream,
+    refuse_stand_in,
+)
+from modelkit.storage.formats import decode, named_format
 from modelkit.text.source import Source
 
 _MAP_ABOVE = 2**20
 """A larger model is parsed from a map of its file, which saves a copy of its weights."""
 
 
-def load(path: PathLike) -> tuple[Bundle, Source | None]:
-    """The model in a file and, for ONNX text, its source. External data is read when used."""
+def load(
+    path: PathLike,
+    *,
+    weights: bool = True,
+    on_bad_data: Callable[[StorageError], None] | None = None,
+) -> tuple[Bundle, Source | None]:
+    """The model in a file and, for ONNX text, its source. External data is read when used.
+
+    Without `weights`, tensors go on referring to their data files. So do those whose data cannot
+    be read, if there is an `on_bad_data` to be told.
+    """
     file = as_path(path)
     with failing_as(f"cannot load {file}"):
-        model, source = read_proto(file)
-        return to_bundle(model, _map_external_data(model, file)), source
+        while True:
+            with open(file, "rb") as stream:
+                model, source = _read(stream, file)
+                held, errors = _map_external_data(model, file) if weights else ({}, [])
+                # A save touches a model's data only after it has replaced the model's file.
+                if not is_stream(file) and not _is_at(stream, file):
+                    continue
+            if errors and on_bad_data:
+                on_bad_data(errors[0])
+            elif errors:
+                raise errors[0]
+            return to_bundle(model, held), source
 
 
-def load_bytes(data: bytes, name: str) -> tuple[Bundle, Source | None]:
-    """The same for binary or text from a stream, which has no folder to find external data in."""
+def load_bytes(
+    data: bytes | memoryview, name: str, format: str | None = None
+) -> tuple[Bundle, Source | None]:
+    """The same for bytes, which have no folder to find external data in."""
     with failing_as(f"cannot load {name}"):
-        model, source = decode(data, guess_format(data), name)
+        model, source = decode(data, format, name)
         return to_bundle(model), source
 
 
-def read_proto(file: Path) -> tuple[ModelProto, Source | None]:
+def _read(stream: BinaryIO, file: Path) -> tuple[ModelProto, Source | None]:
     """What one file holds, with its external data left where it is."""
-    is_large = file.is_file() and file.stat().st_size > _MAP_ABOVE
-    return decode(_map(file).data if is_large else file.read_bytes(), format_of(file), str(file))
+    is_large = os.fstat(stream.fileno()).st_size > _MAP_ABOVE
+    return decode(_map(stream).data if is_large else stream.read(), named_format(file), str(file))
+
+
+def _is_at(stream: BinaryIO, file: Path) -> bool:
+    return os.path.samestat(os.fstat(stream.fileno()), file.stat())
 
 
 def data_locations(file: Path) -> set[str]:
     """The data files that a model file refers to. Any other file refers to none."""
     try:
-        if not file.is_file() or not re.search(b"location", _map(file).data):  # Spares a parse.
+        if not file.is_file() or not file.stat().st_size:
             return set()
-        tensors = external_tensors(read_proto(file)[0])
+        with open(file, "rb") as stream:
+            if not re.search(b"location", _map(stream).data):  # Spares most files a parse.
+                return set()
+            tensors = external_tensors(_read(stream, file)[0])
     except (ModelkitError, OSError):
         return set()
     locations = (os.fsdecode(reference_of(tensor)["location"]) for tensor in tensors)
@@ -72,28 +113,48 @@ def reference_of(tensor: TensorProto) -> dict[str, str]:
     return {"location": ""} | {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _map_external_data(model: ModelProto, file: Path) -> dict[str, Array]:
-    """Make each external tensor a held one, or else put its data inside it."""
+def _map_external_data(
+    model: ModelProto, file: Path
+) -> tuple[dict[str, Array], list[StorageError]]:
+    """Make each external tensor a held one, or else put its data inside it. Also the failures."""
     weights: dict[str, Array] = {}
+    errors: list[StorageError] = []
     tensors = external_tensors(model)
     if not tensors:
-        return weights
+        return weights, errors
     holdable = {id(tensor): tensor for tensor in holdable_tensors(model)}
-    maps: dict[str, Array] = {}
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        sizes[reference_of(tensor)["location"]] += data_size(tensor)
+    mapped = dict(sizes.most_common(_spare_descriptors()))
+    contents: dict[str, Array] = {}
     for tensor in tensors:
         reference = reference_of(tensor)
         location = reference["location"]
-        with failing_as(f"the data file {location!r} of tensor {tensor.name!r}"):
-            if location not in maps:
-                maps[location] = _map(_locate(location, file))
-            data = _bytes_of(tensor, reference, maps[location])
-        if len(data) > HOLD_ABOVE and id(tensor) in holdable:
+        try:
+            with failing_as(f"the data file {location!r} of tensor {tensor.name!r}"):
+                if location not in contents:
+                    contents[location] = _contents(_locate(location, file), location in mapped)
+                data = _bytes_of(tensor, reference, contents[location])
+        except StorageError as error:
+            errors.append(error)
+            continue
+        if len(data) > HOLD_ABOVE and id(tensor) in holdable and len(tensor.dims) <= MAX_RANK:
             hold_bytes(tensor, data, weights)
         else:
             tensor.raw_data = data.tobytes()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
-    return weights
+    return weights, errors
+
+
+def _spare_descriptors() -> int | None:
+    """How many files to map. A map keeps its file open, and the program needs its share too."""
+    if sys.platform == "win32":
+        return None
+    limit = os.sysconf("SC_OPEN_MAX")
+    in_use = len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else 0
+    return max(1, (limit - in_use) * 3 // 4 - 16) if limit > 0 else None
 
 
 def _locate(location: str, model: Path) -> Path:
@@ -110,15 +171,19 @@ def _locate(location: str, model: Path) -> Path:
     return real
 
 
-def _map(file: Path) -> Array:
+def _contents(file: Path, is_mapped: bool) -> Array:
     status = file.stat()
     if not stat.S_ISREG(status.st_mode):
         raise StorageError("it is not a regular file")
-    if not status.st_size:  # An empty file cannot be mapped.
-        return np.frombuffer(b"", np.uint8)
-    data = np.memmap(file, np.uint8, "r").view(np.ndarray)
-    refuse_pointer(data.data)
+    with open(file, "rb") as stream:
+        can_map = is_mapped and status.st_size  # An empty file cannot be mapped.
+        data = _map(stream) if can_map else np.frombuffer(stream.read(), np.uint8)
+    refuse_stand_in(data.data)
     return data
+
+
+def _map(stream: BinaryIO) -> Array:
+    return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 def _bytes_of(tensor: TensorProto, reference: dict[str, str], data: Array) -> Array:
@@ -138,6 +203,6 @@ def _bytes_of(tensor: TensorProto, reference: dict[str, str], data: Array) -> Ar
 
 def _count(reference: dict[str, str], key: str) -> int:
     text = reference.get(key) or "0"
-    if not (text.isascii() and text.isdigit() and len(text) <= 20):
+    if not (isinstance(text, str) and text.isascii() and text.isdigit() and len(text) <= 20):
         raise StorageError(f"the {key} {text[:40]!r} is not a count of bytes")
     return int(text)

@@ -13,7 +13,7 @@ from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, held_key
 from modelkit.storage.atomic import file_to_replace, replacing
 from modelkit.storage.external import Layout, with_progress
 from modelkit.storage.files import PathLike, as_path, failing_as, is_stream
-from modelkit.storage.formats import TEXT, encode, format_of
+from modelkit.storage.formats import BINARY, TEXT, encode, format_of
 from modelkit.storage.load import external_tensors
 
 EXTERNAL_ABOVE = 2_000_000_000
@@ -42,6 +42,15 @@ def save(bundle: Bundle, path: PathLike, *, external_data: bool | None = None) -
         else:
             with replacing(file_to_replace(file)) as replacement:
                 replacement.commit(chunks)
+
+
+def to_bytes(bundle: Bundle) -> bytes:
+    """What `save` writes into one binary file."""
+    with failing_as("cannot serialize the model"):
+        refuse_absent_data(bundle)
+        if _size_in_one_file(bundle) > PROTOBUF_LIMIT:
+            raise StorageError("it is over protobuf's limit of 2 GB; save it with external data")
+        return b"".join(encode(bundle, BINARY))
 
 
 def _save_with_data(layout: Layout, file: Path, format: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from onnx import ModelProto
 
-from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
+from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean, require_utf8
 from modelkit.protos.names import Scope, rename_scoped
 from modelkit.protos.walk import (
     Body,
@@ -63,6 +63,7 @@ def _check_mapping(model: ModelProto, mapping: Mapping[str, str]) -> None:
     for old, new in mapping.items():
         if not isinstance(old, str) or not isinstance(new, str):
             raise BuildTypeError(f"names are strings, so {old!r} cannot be renamed to {new!r}")
+        require_utf8(new)
         if old not in known:
             raise BuildValueError(f"there is no value {old!r} to rename{did_you_mean(old, known)}")
         if not new:

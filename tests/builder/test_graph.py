@@ -129,9 +129,10 @@ def test_constants_are_shared_only_when_equal_bit_for_bit():
 
 def test_a_writeable_array_is_copied_and_a_read_only_one_is_not(tmp_path):
     g, x = start()
-    changing, frozen = np.ones((4, 400), np.float32), sample((4, 400))
+    changing, frozen = np.ones((4, 400), np.float32), np.full((4, 2**17), 3, np.float32)
     frozen.flags.writeable = False
-    mapped = np.memmap(tmp_path / "w", np.float32, "w+", shape=(4, 400))
+    np.save(tmp_path / "w.npy", frozen + 1)
+    mapped = np.load(tmp_path / "w.npy", mmap_mode="r")
     g.output("a", x @ changing).output("b", x @ frozen + x @ g.initializer("m", mapped))
     changing[:] = 2
     model = g.output("c", x @ changing).build()

@@ -152,7 +152,7 @@ def test_a_missing_file_is_also_a_file_not_found_error(path, name):
         ("weights.bin", POINTER, "weights.bin.*Git LFS pointer"),
         ("m.onnx", POINTER, "Git LFS pointer"),
         ("m.onnx", b"", "empty"),
-        ("m.onnx", b"<html>Not found</html>", "not a binary ONNX model"),
+        ("m.onnx", b"Not found", "not a binary ONNX model"),
         ("m.json", b"{}", "no graph"),
         ("m.json", b'{"graph": ', "not a model in json"),
         ("m.json", b"[1]", "not a model in json"),

@@ -254,7 +254,7 @@ def test_views_of_any_kind_are_streamed(path, monkeypatch):
 
 
 def test_tensors_are_aligned_and_shared_ones_are_written_once(path):
-    large = np.ones(2**16, np.float32)
+    large = np.ones(2**19, np.float32)
     large.flags.writeable = False
     odd = [np.ones(2201, dtype) for dtype in (np.bool_, ml_dtypes.int4, ml_dtypes.bfloat16)]
     model = holding(*odd, np.ones(1501, np.complex128), large, large)
