@@ -19,14 +19,21 @@ from modelkit.protos.types import (
     MapType,
     OptionalType,
     SequenceType,
-    Size,
     SparseType,
     TensorType,
     Type,
 )
 from modelkit.protos.weights import read
 from modelkit.verification.hints import Hints, find_hints
-from modelkit.verification.sizes import named_axes, names_in, size_of, sizes_of
+from modelkit.verification.sizes import (
+    UNNAMED,
+    SizeChooser,
+    Sizes,
+    named_axes,
+    names_in,
+    shape_of,
+    sizes_of,
+)
 
 Feeds = dict[str, Any]
 Dims = Mapping[str, int | Sequence[int]]
@@ -35,8 +42,6 @@ Ranges = Mapping[str, tuple[float, float]]
 MAX_ELEMENTS = 2**28
 """No larger input is generated."""
 
-_SIZES = range(2, 9)
-_STRIDE = 32  # Convolutional networks commonly halve an image five times.
 _INTEGERS = ((0, 7), (0, 1), (1, 1), (0, 0))
 _WORDS = ("a", "b", "cat", "Dog", "two words", "1", "42", "café")
 
@@ -75,39 +80,31 @@ class InputMaker:
         self._ranges = _checked_ranges(ranges or {}, declared)
         kept = {k: value for k, value in defaults_of(model).items() if k not in self._ranges}
         self.types = {name: type for name, type in declared.items() if name not in kept}
-        axes = [entry for type in declared.values() for entry in named_axes(type)]
-        self._names = list(dict.fromkeys(name for _, size in axes for name in names_in(size)))
-        self._inner = {name for axis, size in axes if axis for name in names_in(size)}
-        self._dims = _checked_dims(dims or {}, {*self._names, *(size for _, size in axes), "?"})
+        named = {size for type in declared.values() for _, size in named_axes(type)}
+        known = {*named, *(name for size in named for name in names_in(size)), UNNAMED}
+        self._dims = _checked_dims(dims or {}, known)
         self._pinned = sizes_of(kept, declared)
         self._hints = find_hints(model, self.types)
+        self._model = model
 
     def attempts(self, trial: int) -> Iterator[tuple[Feeds, str]]:
         """Feeds for one trial, then more cautious ones, each with a note of what was changed."""
         tensors = [t for t in map(tensor_in, self.types.values()) if t and t.element in DTYPES]
         has_integers = any(kind_of(tensor.dtype) in "iu" for tensor in tensors)
-        yield self._feeds(trial, _INTEGERS[0], 1), ""
-        for low, high in _INTEGERS[1:] if has_integers else ():
-            yield self._feeds(trial, (low, high), 1), f"integers from {low} to {high}"
-        if any(not isinstance(size, int) for t in tensors for size in (t.shape or ())[1:]):
-            yield self._feeds(trial, _INTEGERS[1], _STRIDE), f"sizes that {_STRIDE} divides"
+        fixed = self._pinned | {k: listed[trial % len(listed)] for k, listed in self._dims.items()}
+        chooser = SizeChooser(self._model, self.types, fixed)
+        for sizes, change in chooser.choices(self._seed + 2 * trial, with_batch_of_one=trial == 1):
+            yield self._feeds(trial, sizes, _INTEGERS[0]), change
+            for low, high in _INTEGERS[1:] if has_integers else ():
+                changes = filter(None, (change, f"integers from {low} to {high}"))
+                yield self._feeds(trial, sizes, (low, high)), " and ".join(changes)
 
-    def _feeds(self, trial: int, integers: tuple[int, int], stride: int) -> Feeds:
-        # Each name has a size of its own, so that mixing two up shows. A batch of 1 is tried too.
-        sizes = {}
-        for position, name in enumerate([*self._names, "?"]):
-            size = _SIZES[(self._seed + 2 * trial + position) % len(_SIZES)]
-            is_batch = name not in self._inner and name != "?"
-            sizes[name] = (1 if trial == 1 else size) if is_batch else size
-            sizes[name] *= stride if name in self._inner else 1
-        sizes |= self._pinned
-        sizes |= {name: listed[trial % len(listed)] for name, listed in self._dims.items()}
-        unnamed_stride = 1 if "?" in self._dims else stride
+    def _feeds(self, trial: int, sizes: Sizes, integers: tuple[int, int]) -> Feeds:
         random = np.random.default_rng([self._seed, trial])
         feeds = {}
         for name, type in self.types.items():
             hints, limits = self._hints[name], self._ranges.get(name)
-            draw = _Draw(random, trial, sizes, unnamed_stride, integers, hints, limits)
+            draw = _Draw(random, trial, sizes, integers, hints, limits)
             try:
                 feeds[name] = draw.value(type)
             except ValueError as error:
@@ -123,14 +120,12 @@ class _Draw:
         self,
         random: np.random.Generator,
         trial: int,
-        sizes: Mapping[str, int],
-        stride: int,
+        sizes: Sizes,
         integers: tuple[int, int],
         hints: Hints,
         limits: tuple[float, float] | None,
     ) -> None:
-        self._random, self._trial = random, trial
-        self._sizes, self._stride = sizes, stride
+        self._random, self._trial, self._sizes = random, trial, sizes
         self._integers, self._hints, self._limits = integers, hints, limits
 
     def value(self, type: Type) -> Any:
@@ -145,16 +140,10 @@ class _Draw:
         tensor = type.dense if isinstance(type, SparseType) else type
         if not isinstance(tensor, TensorType) or tensor.element not in DTYPES:
             raise ValueError(f"its type is {type}, so give it a value")
-        declared = (None, None) if tensor.shape is None else tensor.shape
-        shape = tuple(self._size(size, axis) for axis, size in enumerate(declared))
+        shape = shape_of((None, None) if tensor.shape is None else tensor.shape, self._sizes)
         if math.prod(shape) > MAX_ELEMENTS:
             raise ValueError(f"{tensor[shape]} has more than {MAX_ELEMENTS:,} elements")
         return np.asarray(self._elements(tensor.dtype, shape), tensor.dtype)
-
-    def _size(self, size: Size, axis: int) -> int:
-        if size is None or size == "?":  # Sizes without names are often meant to be equal.
-            return self._sizes["?"] * (self._stride if axis else 1)
-        return size if isinstance(size, int) else size_of(size, self._sizes) or 0
 
     def _elements(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
         kind = kind_of(dtype)
@@ -181,14 +170,20 @@ class _Draw:
             if not least <= low <= high <= most:
                 raise ValueError(f"the range {self._limits} does not fit {dtype}")
             return low, high
-        counts = [self._size(size, 0) for size in self._hints.indexed]
-        high = max(0, min(self._integers[1], most, *(count - 1 for count in counts)))
-        low = 1 if self._hints.is_divisor else min(self._integers[0], high)
+        hints = self._hints
+        ends = [shape_of([size], self._sizes)[0] - 1 for size in hints.indexed]
+        ends += (shape_of([size], self._sizes)[0] for size in hints.counted)
+        high = max(0, min(self._integers[1], most, *ends))
+        low = 1 if hints.is_divisor or hints.counted else min(self._integers[0], high)
         return low, max(low, high)
 
     def _reals(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         if self._limits:
-            return np.asarray(self._random.uniform(*self._limits, shape))
+            low, high = self._limits
+            if max(-low, high) > float(ml_dtypes.finfo(dtype).max):
+                raise ValueError(f"the range {self._limits} does not fit {dtype}")
+            # Halved, since the width of the widest range is no finite number.
+            return np.asarray(2 * self._random.uniform(low / 2, high / 2, shape))
         values = np.asarray(self._random.standard_normal(shape))
         return values if ml_dtypes.finfo(dtype).min < 0 else np.asarray(np.exp(values))
 
@@ -216,4 +211,4 @@ def _checked_ranges(ranges: Ranges, known: Collection[str]) -> Ranges:
 
 def _refuse_unknown(name: str, known: Collection[str], problem: str) -> None:
     if name not in known:
-        raise OptionError(f"{problem} {name!r}{did_you_mean(str(name), set(known) - {'?'})}")
+        raise OptionError(f"{problem} {name!r}{did_you_mean(str(name), set(known) - {UNNAMED})}")

@@ -61,7 +61,7 @@ def generated_trial(
         except NodeError as error:
             refusals.append((feeds, str(error)))
         else:
-            note = f"the model refused the first inputs that were made, and was run on {change}"
+            note = f"the first inputs that were made did not suit the model, so it ran on {change}"
             return trial._replace(note=note if change else "")
     feeds, cause = refusals[0]
     if feeds:

@@ -95,3 +95,61 @@ def test_containers_and_flags_vary():
 def test_what_cannot_be_generated_is_refused(signature, options, words):
     with pytest.raises(mk.BuildError, match=words):
         feeds_for(signature, **options)
+
+
+STARVED = {
+    "conv": (
+        "float[1,1,?,?] x",
+        "float[1,1,3,3] w = {1, 2, 3, 4, 5, 6, 7, 8, 9}",
+        "y = Conv(x, w)",
+    ),
+    "pools": (
+        "float[N,2,H,W] x",
+        "",
+        """a = MaxPool<kernel_shape = [2, 2], strides = [8, 8]>(x)
+        b = AveragePool<kernel_shape = [2, 2]>(a)
+        y = GlobalAveragePool(b)""",
+    ),
+    "window": ("float[N,1,T] x", "", "y = MaxPool<kernel_shape = [1000]>(x)"),
+    "top": ("float[N,7] x", "int64[1] k = {300}", "y, at = TopK<axis = 0>(x, k)"),
+    "slice": (
+        "float[?] x",
+        "int64[1] from = {20}, int64[1] to = {9999}",
+        "y = Slice(x, from, to)",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", STARVED)
+def test_no_node_is_starved(case):
+    signature, constants, body = STARVED[case]
+    model = mk.parse(f"g ({signature}) => (float[] y) <{constants}> {{ {body} }}")
+    for seed in range(7):
+        report = mk.verify(model, model, trials=1, seed=seed)
+        assert np.isfinite(model.run(report.inputs)["y"]).all() and report.compared
+
+
+def test_only_the_sizes_that_starve_a_node_grow():
+    signature, constants, body = STARVED["window"]
+    assert feeds_for(signature, body, constants=constants)["x"].shape == (2, 1, 1536)
+    assert feeds_for(signature, body, dims={"T": 3})["x"].shape == (2, 1, 3)
+
+
+def test_a_mask_is_known_by_its_use():
+    body = "f = Cast<to = 1>(keep) hidden = Sub(one, f) picked = Gather(table, masked_at)"
+    signature = "int64[9,9] keep, int64[40] masked_at, float[5] table"
+    keep, masked_at, _ = feeds_for(signature, body, constants="float one = {1}").values()
+    assert set(keep.flat) == {0, 1} and keep[:, 0].all() and masked_at.max() == 4
+
+
+def test_sequence_lengths_lie_within_the_sequence():
+    signature = "float[3,40,1] x, float[1,1,1] w, int32[40] n"
+    lengths = feeds_for(signature, 'y = RNN<hidden_size = 1>(x, w, w, "", n)')["n"]
+    assert set(lengths) == {1, 2, 3}
+
+
+def test_the_widest_range():
+    x = feeds_for("double[9] x", ranges={"x": (-1e308, 1e308)})["x"]
+    assert np.isfinite(x).all() and x.min() < 0 < x.max()
+    with pytest.raises(mk.BuildError, match="does not fit float32"):
+        feeds_for("float[9] x", ranges={"x": (-1e308, 1e308)})
