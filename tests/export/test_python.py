@@ -4,12 +4,12 @@ import runpy
 import numpy as np
 import pytest
 from onnx import helper
-from tests.build.test_control import PROGRAMS
-from tests.build.test_editing import FEEDS, NET
-from tests.build.test_functions import Twice
-from tests.build.test_node_cases import failures
 
 import modelkit as mk
+from tests.builder.test_control import PROGRAMS
+from tests.builder.test_editing import FEEDS, NET
+from tests.builder.test_functions import Twice
+from tests.builder.test_node_cases import failures
 from tests.support.engine import OUTDATED_CASES, assert_same, floats, sample
 
 

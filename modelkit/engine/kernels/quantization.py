@@ -35,7 +35,7 @@ def quantize_linear(
     exact = _division_type(scale.dtype if opset >= 23 else np.dtype(np.float32), precision)
     scale, zero_point = _spread(scale, zero_point, x.shape, axis, block_size)
     quotient = np.asarray(x.astype(exact, copy=False) / scale.astype(exact))
-    return rounded(widened(quotient), zero_point, saturate=saturate, opset=opset)
+    return rounded(widened(quotient), zero_point, saturate=saturate)
 
 
 def _division_type(scale: np.dtype[Any], precision: int) -> np.dtype[Any]:
@@ -44,12 +44,13 @@ def _division_type(scale: np.dtype[Any], precision: int) -> np.dtype[Any]:
     return dtype if kind_of(dtype) == "f" and dtype.itemsize > 1 else np.dtype(np.float64)
 
 
-def rounded(values: Array, zero_point: Array, *, saturate: int = 1, opset: int) -> Array:
+def rounded(values: Array, zero_point: Array, *, saturate: int = 1) -> Array:
     """Scaled values, moved by the zero point and given its type. `values` is overwritten."""
     target, offset = zero_point.dtype, zero_point.astype(np.float32)
     if kind_of(target) == "f":
         np.subtract(values, 0 - offset, out=values)  # Adding a zero would lose the sign of -0.
-        return cast(values, to=element_code(target), saturate=saturate, opset=opset)
+        # Infinity saturates at every opset, where Cast made it NaN in a FNUZ type until opset 24.
+        return cast(values, to=element_code(target), saturate=saturate, opset=24)
     limits = ml_dtypes.iinfo(target)
     np.rint(values, out=values)
     values += offset
@@ -84,14 +85,14 @@ def dequantize_linear(
 
 
 @kernel("DynamicQuantizeLinear", since=11)
-def dynamic_quantize_linear(x: Array, *, opset: int) -> tuple[Array, Array, Array]:
+def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
     """The range leaves NaN out. Older function bodies divide by zero when all values are zero."""
     low, high = x.min(initial=0), x.max(initial=0)
     if np.isnan(low):
         low, high = np.nanmin(x, initial=0), np.nanmax(x, initial=0)
     scale = np.array((high - low) / 255 if high > low else 1, np.float32)
-    zero_point = rounded(np.array(-low / scale), np.zeros((), np.uint8), opset=opset)
-    return rounded(np.asarray(x / scale), zero_point, opset=opset), scale, zero_point
+    zero_point = rounded(np.array(-low / scale), np.zeros((), np.uint8))
+    return rounded(np.asarray(x / scale), zero_point), scale, zero_point
 
 
 def _spread(

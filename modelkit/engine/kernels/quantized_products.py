@@ -73,7 +73,7 @@ def prepare_matmul_integer(*, constants: Constants) -> Run:
 
 
 @kernel_factory("QLinearMatMul", since=10)
-def prepare_qlinear_matmul(*, constants: Constants, opset: int) -> Run:
+def prepare_qlinear_matmul(*, constants: Constants) -> Run:
     columns = _once(_Columns, constants, 3, 5)
 
     def run(*inputs: Array) -> Array:
@@ -86,7 +86,7 @@ def prepare_qlinear_matmul(*, constants: Constants, opset: int) -> Run:
         matrices = np.expand_dims(product, lost)
         matrices *= a_scale * b_scale / _fitted(_per_row(y_scale), matrices.shape, "y_scale")
         y_zero = _fitted(_per_row(y_zero), matrices.shape, "y_zero_point")
-        return rounded(matrices, y_zero, opset=opset).reshape(product.shape)
+        return rounded(matrices, y_zero).reshape(product.shape)
 
     return run
 
@@ -138,7 +138,6 @@ def prepare_qlinear_conv(
     kernel_shape: Ints | None,
     pads: Ints | None,
     strides: Ints | None,
-    opset: int,
 ) -> Run:
     conv_integer = prepare_conv_integer(
         constants=[constants[position] for position in (0, 3, 2, 5)],
@@ -156,7 +155,7 @@ def prepare_qlinear_conv(
         y = add_bias(y, bias[0] if bias else None).astype(np.float32)
         w_scale = _fitted(_per_channel(w_scale, y.ndim - 2), y.shape[1:], "w_scale")
         y *= _scalar(x_scale, "x_scale") * w_scale / _scalar(y_scale, "y_scale")
-        return rounded(y, _scalar(y_zero, "y_zero_point"), opset=opset)
+        return rounded(y, _scalar(y_zero, "y_zero_point"))
 
     return run
 

@@ -131,3 +131,10 @@ def test_empty_tensors():
 def test_bad_input(opset, parameters, attributes, message):
     with pytest.raises(RunError, match=message):
         run_op("QuantizeLinear", opset, [sample([2, 3]), *parameters], **attributes)
+
+
+@pytest.mark.parametrize("opset", [19, 23, 24])
+def test_infinity_saturates_in_a_fnuz_type_at_every_opset(opset):
+    zero = np.zeros((), ml_dtypes.float8_e4m3fnuz)
+    [y] = run_op("QuantizeLinear", opset, [floats(np.inf, -np.inf), np.ones((), np.float32), zero])
+    assert y.astype(np.float32).tolist() == [240, -240]
