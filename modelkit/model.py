@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, TypeProto
 
 from modelkit.engine import session
 from modelkit.errors import BuildTypeError, CheckError, DamageError, Problem
@@ -26,7 +26,7 @@ from modelkit.storage.load import load_bytes
 from modelkit.storage.save import save, to_bytes
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
-from modelkit.transform.dims import with_dims
+from modelkit.transform.dims import with_dims, with_inputs
 from modelkit.transform.extract import extract
 from modelkit.transform.functions import inline_functions
 from modelkit.transform.opset import with_opset
@@ -283,6 +283,30 @@ class Model:
             {'y': float[1]}
         """
         return self._with(with_dims(self.bundle.proto, {**(sizes or {}), **more}))
+
+    def with_inputs(
+        self,
+        types: Mapping[str, Type | TypeProto | str] | None = None,
+        /,
+        **more: Type | TypeProto | str,
+    ) -> Model:
+        """Declare inputs anew, whatever they were, and infer the outputs and the rest again.
+
+        Args:
+            types: The new type of each, by its name. Text such as `"float[N,3]"` will do.
+            **more: The same, as keywords.
+
+        Raises:
+            BuildError: There is no such input, or nodes cannot take the types. It names them all.
+
+        Example:
+            >>> model = mk.parse("g (float[1,3] x) => (float[1,3] y) { y = Relu(x) }")
+            >>> model.with_inputs(x=mk.float32["N", 3]).outputs
+            {'y': float[N,3]}
+        """
+        if not isinstance(types, Mapping | None):
+            raise BuildTypeError(f"with_inputs takes types by the inputs' names, not {types!r}")
+        return self._with(with_inputs(self.bundle.proto, {**(types or {}), **more}))
 
     def with_weights(self, arrays: Mapping[str, Any]) -> Model:
         """Replace initializers of the main graph. The others are shared with this model.

@@ -58,6 +58,11 @@ class Fault(NamedTuple):
     is_shared: bool = False
     """One mistake that many nodes run into, so it is told only once."""
 
+    @property
+    def is_declaration(self) -> bool:
+        """Whether a declared type is at fault, and no node."""
+        return self.path[-2:-1] in (("input",), ("output",), ("value_info",))
+
     def within(self, path: FieldPath, *way: str) -> Fault:
         return self._replace(
             path=self.path if self.function else path + self.path, way=self.way + way
@@ -76,6 +81,13 @@ class Findings:
         self.faults: list[Fault] = []
         self.inner: dict[FieldPath, Findings] = {}
         """The findings in each subgraph, by its path."""
+        self.is_dead = False
+        """Whether this is a branch that its If is known not to take."""
+
+    @property
+    def is_impossible(self) -> bool:
+        """Whether this is a dead branch with a node at fault."""
+        return self.is_dead and not all(fault.is_declaration for fault in self.faults)
 
 
 class Flow:
@@ -93,6 +105,10 @@ class Flow:
         """How many subgraphs deep the flow is, within the main graph or one function."""
         self.defaults_are_fixed = False
         """Before IR version 4 every initializer had to be an input, and was still a constant."""
+        self.tries_dead_branches = False
+        """Whether a branch that is never taken is followed with its shapes, as runtimes do."""
+        self.has_impossible_call = False
+        """Whether that found an impossible branch in a function, whose findings are not kept."""
         self._calls: dict[object, Findings] = {}
         self._nested_nodes = 0
         self._plain: dict[FunctionKey, Operator] = {}
@@ -285,11 +301,12 @@ class _Subgraphs:
     ) -> list[Fact]:
         graph = self._graphs[attribute][1]
         outer = {name: self._facts.get(name, NOTHING) for name in captured_names(graph)}
-        if not runs:
+        if not runs and not self._flow.root.tries_dead_branches:
             outer = {name: fact and Fact(shapeless(fact.type)) for name, fact in outer.items()}
         self._flow.nesting += 1
         found = self._found[attribute] = self._flow.graph(graph, outer, inputs, state)
         self._flow.nesting -= 1
+        found.is_dead = not runs
         return found.outputs
 
     def is_broken(self, attribute: str) -> bool:
@@ -301,6 +318,8 @@ class _Subgraphs:
             if name not in self._found:
                 self.visit(name, [])
             inner = found.inner[path] = self._found[name]
+            if self._flow.stack and inner.is_impossible:
+                self._flow.root.has_impossible_call = True
             way = f"in {printable(name)} of {describe_node(self._node)}"
             found.faults += [fault.within(path, way) for fault in inner.faults]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto
@@ -10,10 +10,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 from modelkit.errors import CheckError, FieldPath, Problem, printable
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.flow import Fault, Findings, Flow
-from modelkit.infer.shapes import is_complete, merge
+from modelkit.infer.shapes import is_complete, merge, sizes_in
 from modelkit.protos.functions import Functions, function_key
 from modelkit.protos.schemas import opsets_of
-from modelkit.protos.types import from_proto
+from modelkit.protos.types import MapType, OptionalType, SequenceType, Type, from_proto
 from modelkit.protos.walk import copy_of
 
 
@@ -76,7 +76,7 @@ def _annotate(graph: GraphProto, found: Findings, *, is_inner: bool = False) -> 
         fact = found.facts.get(value.name)
         merged = fact and merge(from_proto(value.type), fact.type)
         if merged and is_complete(merged):
-            _fill(value.type, merged.proto)
+            write_type(value.type, merged)
     protos: dict[object, TypeProto] = {}
     for node in graph.node:
         for name in node.output:
@@ -85,27 +85,40 @@ def _annotate(graph: GraphProto, found: Findings, *, is_inner: bool = False) -> 
                 if fact.type not in protos:
                     protos[fact.type] = fact.type.proto
                 graph.value_info.add(name=name, type=protos[fact.type])
+    for inner_graph, inner in subgraph_findings(graph, found):
+        _annotate(inner_graph, inner, is_inner=True)
+
+
+def subgraph_findings(graph: GraphProto, found: Findings) -> Iterator[tuple[GraphProto, Findings]]:
+    """The subgraphs of a graph's own nodes, each with what was found in it."""
     for path, inner in found.inner.items():
         place: Any = graph
         for step in path:
             place = place[step] if isinstance(step, int) else getattr(place, step)
-        _annotate(place, inner, is_inner=True)
+        yield place, inner
 
 
-def _fill(target: TypeProto, source: TypeProto) -> None:
-    """Write a more exact type over a declared one, around its denotations."""
+def write_type(target: TypeProto, type: Type) -> None:
+    """Write a type over a declared one, around its denotations and the sizes that stay."""
+    source, declared = type.proto, from_proto(target)
     kind = source.WhichOneof("value")
-    assert kind is not None
+    if kind is None:
+        target.ClearField("value")
+        return
     old, new = getattr(target, kind), getattr(source, kind)
-    if target.WhichOneof("value") != kind:
+    if target.WhichOneof("value") != kind or kind == "opaque_type":
         old.CopyFrom(new)
-    elif kind in ("sequence_type", "optional_type"):
-        _fill(old.elem_type, new.elem_type)
-    elif kind == "map_type":
-        _fill(old.value_type, new.value_type)
-    elif kind != "opaque_type" and not old.HasField("shape"):
+    elif isinstance(type, SequenceType | OptionalType):
+        write_type(old.elem_type, type.item)
+    elif isinstance(type, MapType):
+        old.key_type = type.key
+        write_type(old.value_type, type.item)
+    elif not old.shape.dim or len(old.shape.dim) != len(new.shape.dim):
         old.CopyFrom(new)
-    elif kind != "opaque_type":
+    else:
         old.elem_type = new.elem_type
-        for dim, better in zip(old.shape.dim, new.shape.dim, strict=True):
-            dim.MergeFrom(better)
+        sizes = zip(sizes_in(declared), sizes_in(type), strict=True)
+        for dim, better, (was, size) in zip(old.shape.dim, new.shape.dim, sizes, strict=True):
+            if was != size:
+                dim.ClearField("value")
+                dim.MergeFrom(better)

@@ -86,6 +86,11 @@ def shapeless(type: Type) -> Type:
     return map_shapes(type, lambda _: None)
 
 
+def unsized(type: Type) -> Type:
+    """A type with its ranks, but none of its sizes."""
+    return map_sizes(type, lambda _: None)
+
+
 def sizes_in(type: Type) -> Iterator[Size]:
     tensor = tensor_in(type)
     return iter(tensor.shape or () if tensor else ())

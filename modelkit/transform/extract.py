@@ -8,13 +8,15 @@ from typing import Any
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
+from modelkit.infer.call import small_count
 from modelkit.infer.facts import Fact
 from modelkit.infer.graph import infer_facts
 from modelkit.protos.functions import called_functions, function_key
 from modelkit.protos.names import Names, value_names
 from modelkit.protos.schemas import canonical_domain
-from modelkit.protos.types import UNKNOWN, from_proto
+from modelkit.protos.types import UNKNOWN, TensorType, from_proto, has_kind
 from modelkit.protos.walk import all_nodes, bodies, copy_of, defined_names, needed_for
+from modelkit.transform.declarations import redeclare
 
 
 def extract(
@@ -52,7 +54,8 @@ def extract(
     _unhook(part, set(sources))
     declared = {value.name: value for value in (*graph.value_info, *graph.output, *graph.input)}
     own = {*own_inputs, *own_outputs}
-    facts = {} if own.issuperset(signature + targets) else infer_facts(model)
+    is_whole = own.issuperset(targets) and set(own_inputs).issuperset(signature)
+    facts = {} if is_whole else infer_facts(model)
     inferred = {name: fact for name, fact in facts.items() if name not in own}
     _keep(part.input, [_describe(name, declared, inferred) for name in signature])
     _keep(part.output, [_describe(name, declared, inferred) for name in targets])
@@ -70,7 +73,18 @@ def extract(
     domains = {"", *(canonical_domain(node.domain) for node in all_nodes(result))}
     imports = [entry for entry in model.opset_import if canonical_domain(entry.domain) in domains]
     _keep(result.opset_import, imports or model.opset_import)
-    return result
+    cut = {name: facts[name] for name in sources if name in facts and name not in own_inputs}
+    changed = {name: (fact.type, fact.type) for name, fact in cut.items() if _is_freed(fact)}
+    return redeclare(result, changed).model
+
+
+def _is_freed(fact: Fact) -> bool:
+    """Whether a value that becomes an input may have decided sizes that its type does not."""
+    type = fact.type
+    if not isinstance(type, TensorType) or type.shape is None or None in type.shape:
+        return True
+    is_small = small_count(type.shape) is not None
+    return fact.values is not None or (is_small and has_kind(type, "biu"))
 
 
 def _listed(graph: GraphProto, names: Iterable[str], role: str) -> list[str]:

@@ -223,6 +223,13 @@ def test_convert(cli):
     assert "my.Act" not in cli("convert", "-", "--inline-functions", stdin=FUNCTION.encode()).out
 
 
+def test_convert_declares_inputs_anew(cli):
+    assert cli("convert", TEXT, "free.onnx", "--input", "x=float[batch, 3]").status == 0
+    assert mk.load("free.onnx").inputs == {"x": mk.float32["batch", 3]}
+    result = cli("convert", TEXT, "--input", "x=1,3")
+    assert result.status == 2 and "x=float[N,3,224,224]" in result.err
+
+
 def test_extract(cli):
     assert cli("extract", MODEL, "--from", "a", "--to", "c", "-o", "part.onnx").status == 0
     assert [node.op_type for node in onnx.load("part.onnx").graph.node] == ["Erf", "LeakyRelu"]

@@ -93,3 +93,17 @@ def test_weights_stay_inputs_at_ir_version_3():
     )
     onnx.checker.check_model(model.extract("t", "y").proto, full_check=True)
     assert list(model.extract("t", "y").inputs) == ["t"]
+
+
+@pytest.mark.parametrize("source", ["target", "copy"])
+def test_a_value_that_becomes_an_input_no_longer_fixes_shapes(source):
+    model = parse("""g (float[12] x) => (float[2,6] z) <int64[2] target = {2, 6}, float[2,6] y> {
+        copy = Identity(target)
+        y = Reshape(x, copy)
+        z = Relu(y)
+    }""")
+    part = model.extract(["x", source], "z")
+    assert part.outputs["z"].shape == (None, None)
+    assert "float[?,?] y" in str(part)
+    assert model.extract(["x", source], "y").outputs["y"].shape == (None, None)
+    assert model.extract("y", "z").outputs["z"].shape == (2, 6)

@@ -34,7 +34,7 @@ def test_names_can_swap():
         ("max(S, (2*past + 2*S)//2)", {"past": 4, "S": 1}, 5, 5),
         ("floor(past + S/1)", {"past": 4, "S": 1}, None, 5),
         ("past + S", {"past + S": 7}, 7, 7),
-        ("total", {"past": 4, "S": 1}, "total", "total"),
+        ("total", {"past": 4, "S": 1}, "total", 5),
         ("past-length", {"past": 4}, "past-length", "past-length"),
     ],
 )
@@ -64,3 +64,15 @@ def test_sizes_that_the_operators_cannot_take_are_refused():
     model.with_dims(K=3).check()
     with pytest.raises(BuildValueError, match="MatMul node for 'y'"):
         model.with_dims(K=5)
+
+
+def test_an_exporters_names_for_outputs_give_way_to_fixed_sizes():
+    model = parse("g (float[B,S] x) => (float[Reluy_dim_0,Reluy_dim_1] y) { y = Relu(x) }")
+    assert model.with_dims(B=1).outputs["y"].shape == (1, "Reluy_dim_1")
+
+
+def test_a_stale_inner_declaration_is_inferred_again_and_a_false_output_is_refused():
+    text = "g (float[B,4] x) => (float[{},4] y) <float[1,4] t> {{ t = Neg(x) y = Abs(t) }}"
+    assert "float[3,4] t" in str(parse(text.format("B")).with_dims(B=3))
+    with pytest.raises(BuildValueError, match=r"'y' is float\[3,4\], but .* use with_inputs"):
+        parse(text.format(1)).with_dims(B=3)
