@@ -5,7 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from modelkit.engine.registry import all_kernels, find_kernel
+from modelkit.engine.registry import find_kernel
+from modelkit.protos.contrib import MICROSOFT, contrib_names, find_contrib
 from modelkit.protos.functions import has_body
 from modelkit.protos.schemas import NEWEST_OPSETS, find_operator, operator_history
 
@@ -18,6 +19,19 @@ The operators that [the engine](engine.md) runs, with the opsets at which each w
 changed. An operator runs at every opset from its first version on, either on a kernel or through
 the function body that its schema gives. `python tools/operator_coverage.py` writes this page from
 the kernel registry, here for onnx {version}.
+"""
+
+CONTRIB = """\
+## onnxruntime's operators
+
+These are what onnxruntime's optimizer and quantizer, and the builders of language models, write.
+They are in the domain `com.microsoft` unless marked. They run on kernels, `check` and `infer_types`
+know their types, and `op.custom` writes them. What is in brackets may be left out.
+
+The engine refuses these, by name: a past that shares its buffer with the present in Attention,
+QAttention and MultiHeadAttention; `do_rotary` in Attention and QAttention; a quantized or sliding
+cache in GroupQueryAttention; `scale` and `is_packed_batching` in RotaryEmbedding; and prepacked
+weights in MatMulNBits.
 """
 
 
@@ -33,15 +47,22 @@ def row(domain, name, versions):
     return f"| {name} | {', '.join(map(str, versions))} | {ways} |"
 
 
+def contrib_row(domain, name):
+    operator = find_contrib(domain, name, 1)
+    opsets = [v for v in range(1, NEWEST_OPSETS[""] + 1) if find_contrib(domain, name, v)]
+    until = "" if opsets[-1] == NEWEST_OPSETS[""] else f", to opset {opsets[-1]}"
+    label = name if domain else f"{name} (default domain{until})"
+    inputs, outputs = (
+        ", ".join(f"[{p.name}]" if p.optional else p.name for p in side)
+        for side in (operator.inputs, operator.outputs)
+    )
+    specs = sorted(operator.attributes.items())
+    attributes = ", ".join(key if spec.required else f"[{key}]" for key, spec in specs)
+    return f"| {label} | {inputs} | {outputs} | {attributes} |"
+
+
 def page():
-    operators = {
-        key: sorted(kernel.since for kernel in kernels)
-        for key, kernels in all_kernels().items()
-        if key[0] not in NEWEST_OPSETS
-    }
-    operators |= {
-        key: found for key, found in operator_history().items() if key[0] in NEWEST_OPSETS
-    }
+    operators = {key: found for key, found in operator_history().items() if key[0] in NEWEST_OPSETS}
     lines = [INTRODUCTION.format(version=onnx.__version__)]
     for domain, keys in groupby(sorted(operators), lambda key: key[0]):
         lines += [
@@ -50,7 +71,9 @@ def page():
             "|---|---|---|",
         ]
         lines += [*(row(*key, operators[key]) for key in keys), ""]
-    return "\n".join(lines)
+    lines += [CONTRIB, "| Operator | Inputs | Outputs | Attributes |", "|---|---|---|---|"]
+    lines += [contrib_row(d, name) for d in ("", MICROSOFT) for name in contrib_names(d)]
+    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -55,9 +55,13 @@ def check_against_schema(
 
 def check_against_kernel(kernel: Kernel, operator: Operator | None, given: Attributes) -> None:
     """An attribute that nothing reads would be ignored silently."""
-    for name in given:
-        if name not in _keywords(kernel.function, operator).names:
-            raise ValueError(f"the attribute {name} is not supported")
+    for name, attribute in given.items():
+        if name in _keywords(kernel.function, operator).names:
+            continue
+        default = _schema_defaults(operator).get(name)
+        if default is None or attribute_value(attribute) != default:
+            other = "" if default is None else f", other than as {default}"
+            raise ValueError(f"the attribute {name} is not supported{other}")
 
 
 def decode(attribute: AttributeProto, weights: Weights) -> Any:
@@ -88,10 +92,10 @@ def bind_kernel(
 ) -> Run:
     """The function of inputs alone that runs a node on one of our kernels."""
     names, defaults = _keywords(kernel.function, operator)
-    keywords = {**defaults, **attributes}
+    keywords = defaults | {name: value for name, value in attributes.items() if name in names}
     if "outputs" in names:
         keywords["outputs"] = outputs
-    if "opset" in names:
+    if "opset" in names and "opset" not in attributes:
         keywords["opset"] = opset
     if "stream" in names:
         keywords["stream"] = Stream()
@@ -147,9 +151,13 @@ def _keywords(function: Run, operator: Operator | None) -> _Keywords:
     if isinstance(function, np.ufunc):
         return _Keywords(frozenset(), {})
     parameters = inspect.signature(function).parameters.values()
-    keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
+    own = {p.name: p.default is not p.empty for p in parameters if p.kind == p.KEYWORD_ONLY}
+    if operator and any(p.kind == p.VAR_KEYWORD for p in parameters):
+        own = dict.fromkeys(operator.attributes, False) | own
     schema = _schema_defaults(operator)
     defaults = {
-        p.name: schema.get(p.name) for p in keywords if p.name in schema or p.default is p.empty
+        name: schema.get(name)
+        for name, has_default in own.items()
+        if name in schema or not has_default
     }
-    return _Keywords(frozenset(p.name for p in keywords), defaults)
+    return _Keywords(frozenset(own), defaults)

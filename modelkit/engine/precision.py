@@ -24,7 +24,7 @@ def has_halves(values: Iterable[Any]) -> bool:
     return any(isinstance(value, np.ndarray) and value.dtype in HALVES for value in values)
 
 
-def in_float32(run: Run, operator: Operator | None) -> Run:
+def in_float32(run: Run, operator: Operator) -> Run:
     """`run`, made to compute half-precision inputs in float32 and round its results once."""
 
     def run_widened(*inputs: Any) -> Any:
@@ -35,11 +35,9 @@ def in_float32(run: Run, operator: Operator | None) -> Run:
     return run_widened
 
 
-def _origin(operator: Operator | None, output: int, inputs: tuple[Any, ...]) -> Any:
+def _origin(operator: Operator, output: int, inputs: tuple[Any, ...]) -> Any:
     """The input whose element type an output has."""
-    if operator is None:
-        return inputs[0]
-    variable = operator.outputs[min(output, len(operator.outputs) - 1)].variable
+    variable = operator.output_at(output).variable
     for position, value in enumerate(inputs):
         if value is not None and operator.input_at(position).variable == variable:
             return value

@@ -7,7 +7,8 @@ imported when the first model is planned.
     def leaky_relu(x: Array, *, alpha: float) -> Array: ...
 
 It serves every opset from `since` until another kernel for the operator takes over. Decorators
-stack. An operator with no kernel runs through the function body of its schema.
+stack. An operator with no kernel runs through the function body of its schema. One that onnx does
+not know needs a signature in `protos/contrib.py`, which serves as its schema.
 
 Inputs come by position: arrays, lists (sequences), dicts (maps) or None (an empty optional). An
 omitted input is None, so an optional one needs the default None. Their number and element types
@@ -15,9 +16,9 @@ have been checked against the schema. Strings are object arrays of `str`.
 
 Attributes come as keyword-only parameters: numbers, `str`, read-only arrays, `Type`s, callable
 `Subgraph`s, or lists of those. One that the node leaves out has the schema's default, else the
-parameter's own, else None. A node with an attribute that its kernel does not take is refused at
-load, except for `consumed_inputs`, which never changes a result. Four more keywords may be
-asked for:
+parameter's own, else None. `**attributes` takes all the others that the schema has. A node with an
+attribute that its kernel does not take is refused at load, unless that has its default value or is
+`consumed_inputs`, which never changes a result. Four more keywords may be asked for:
 
     outputs     how many outputs the node has, without the omitted ones at the end
     opset       the version of the operator's domain that is in force
@@ -86,7 +87,7 @@ def kernel(
     """Register a function as the kernel of an operator.
 
     With `widen`, float16 and bfloat16 inputs arrive as float32, and each output goes back to the
-    half type of the input whose type variable it shares (with no schema, of the first input).
+    half type of the input whose type variable it shares.
 
     `fresh` promises that the results are always newly made arrays, sharing memory with no input
     and nothing else that outlives the call. A later node may then reuse that memory.
@@ -116,8 +117,8 @@ def find_kernel(domain: str, name: str, opset: int) -> Kernel | None:
 @cache
 def all_kernels() -> dict[tuple[str, str], list[Kernel]]:
     """The kernels of every operator, newest first, by domain and name."""
-    for module in pkgutil.iter_modules(kernels.__path__):
-        importlib.import_module(f"{kernels.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
+        importlib.import_module(module.name)
     return _KERNELS
 
 

@@ -22,6 +22,7 @@ from modelkit.engine.nested import bind_call, bind_schema_body, bind_subgraphs
 from modelkit.engine.registry import Constants, Kernel, Run, find_kernel
 from modelkit.engine.steps import Block, Step
 from modelkit.errors import BuildError, CheckError, RunError, printable
+from modelkit.protos.contrib import known_operator
 from modelkit.protos.functions import FunctionKey, bind_attributes, function_table, has_body
 from modelkit.protos.names import rename_captures
 from modelkit.protos.nodes import describe_node
@@ -156,7 +157,7 @@ class Resolver:
         captured = tuple(inner)
 
         opset = opsets.get(domain, 0)
-        operator = find_operator(domain, name, opset)
+        operator = (find_operator if user else known_operator)(domain, name, opset)
         kernel = None if user else _our_kernel(domain, name, operator, opsets)
         if user is None and operator is not None:
             binding.check_against_schema(operator, inputs, len(outputs), attributes)

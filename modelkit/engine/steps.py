@@ -38,7 +38,8 @@ class Step(NamedTuple):
     @property
     def builtin(self) -> str | None:
         """The operator's name, if it is a standard one that runs on our kernel."""
-        return self.operator.name if self.kernel and self.operator else None
+        operator = self.operator
+        return operator.name if self.kernel and operator and not operator.domain else None
 
     @property
     def fresh(self) -> bool:
@@ -118,7 +119,7 @@ def as_outputs(step: Step, result: Any) -> list[Any]:
 
 def for_types(step: Step, run: Run, inputs: Sequence[Any]) -> Run:
     """`run`, widened if its kernel asks for that and these inputs need it."""
-    if step.kernel is not None and step.kernel.widen and has_halves(inputs):
+    if step.kernel and step.operator and step.kernel.widen and has_halves(inputs):
         return in_float32(run, step.operator)
     return run
 

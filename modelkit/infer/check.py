@@ -24,6 +24,7 @@ from modelkit.infer.shapes import is_complete
 from modelkit.infer.tensor_data import data_faults, rich_nodes
 from modelkit.infer.upstream import plain_words
 from modelkit.infer.wiring import Wiring
+from modelkit.protos.contrib import MICROSOFT, find_contrib
 from modelkit.protos.functions import function_key, function_table
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
@@ -157,8 +158,24 @@ def onnx_objection(model: ModelProto) -> str | None:
     try:
         checker.check_model(model)
     except (checker.ValidationError, shape_inference.InferenceError) as error:
-        return plain_words(error)
+        disguised = _with_contrib_set_apart(model)
+        return onnx_objection(disguised) if disguised else plain_words(error)
     return None
+
+
+def _with_contrib_set_apart(model: ModelProto) -> ModelProto | None:
+    """A copy with onnxruntime's operators out of the default domain, if there are any in it."""
+    model, is_changed = copy_of(model), False
+    for body, imports in [(model.graph, model.opset_import)] + [
+        (function, function.opset_import) for function in model.functions
+    ]:
+        opset = opsets_of(imports).get("", 0)
+        for node in all_nodes(body):
+            if not canonical_domain(node.domain) and find_contrib("", node.op_type, opset):
+                node.domain, is_changed = MICROSOFT, True
+        if MICROSOFT not in opsets_of(imports):
+            imports.add(domain=MICROSOFT, version=1)
+    return model if is_changed else None
 
 
 def _unranked(value: ValueInfoProto) -> Any:

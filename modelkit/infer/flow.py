@@ -17,6 +17,7 @@ from modelkit.infer.node import infer_call
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.shapes import merge, shapeless, sizes_in
 from modelkit.infer.upstream import ask_onnx
+from modelkit.protos.contrib import known_operator
 from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import (
@@ -24,7 +25,6 @@ from modelkit.protos.schemas import (
     Operator,
     canonical_domain,
     explain_missing,
-    find_operator,
     opsets_of,
 )
 from modelkit.protos.signature import ANY_TENSOR, attribute_faults
@@ -171,7 +171,7 @@ class Flow:
             elif opset is None:
                 message = f"the domain {quoted(domain or 'ai.onnx')} has no opset import"
                 found.faults.append(Fault(message, is_shared=True))
-            elif operator := find_operator(domain, node.op_type, opset):
+            elif operator := known_operator(domain, node.op_type, opset):
                 self._standard(operator, node, inputs, subgraphs, found)
             elif domain in NEWEST_OPSETS:
                 raise Conflict(_explain_missing(domain, node.op_type, opset))

@@ -60,7 +60,7 @@ def _infer(
 ) -> tuple[Fact, ...]:
     inputs, results = bind_facts(operator, inputs, outputs)
     call = Call(operator, inputs, attributes, results)
-    own = RULES.get((operator.domain, operator.name))
+    own = RULES.get((operator.domain, str(operator))) or RULES.get((operator.domain, operator.name))
     found = own(call) if own and operator.since <= REVIEWED_OPSET else ask_onnx(call)
     facts = [found] if isinstance(found, Fact) else found[:outputs]
     return tuple([Fact(UNKNOWN) if fact.type == ANY_TENSOR else fact for fact in facts])

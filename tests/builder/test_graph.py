@@ -63,7 +63,7 @@ MISTAKES = [
     (lambda g, x: g.output("i", x), ["'i' is already used"]),
     (lambda g, x: g.output("y", x, mk.int8[2]), ["declared int8[2]", "float[N,4]"]),
     (lambda g, x: g.input("d", mk.float32[2], default=[1, 2, 3]), ["float[3]", "float[2]"]),
-    (lambda g, x: op.custom("Gelu", x, domain="com.microsoft"), ["types="]),
+    (lambda g, x: op.custom("Roll", x, domain="my"), ["types="]),
     (lambda g, x: bool(x), ["mk.cond"]),
     (lambda g, x: mk.cond(x.sum() > 0, lambda: x + 1, lambda: x > 1), ["float[N,4]", "bool[N,4]"]),
 ]

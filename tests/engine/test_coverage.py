@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx import defs, helper
 
-from modelkit.engine.registry import all_kernels, find_kernel
+from modelkit.engine.registry import find_kernel
 from modelkit.errors import RunError
 from modelkit.protos.schemas import NEWEST_OPSETS
 from tests.support.engine import OUTDATED_CASES, case_data, session
@@ -71,12 +71,6 @@ def test_fresh_kernels_share_no_memory_with_their_inputs():
             model, feeds, _ = case_data(case)
             session(model).run(None, feeds, watch=watch)
     assert {"Add", "Conv", "Gather"} <= seen
-
-
-def test_the_microsoft_operators_of_optimized_models():
-    names = "Gelu FastGelu BiasGelu QuickGelu FusedMatMul FusedConv SkipLayerNormalization"
-    for name in [*names.split(), "MatMulNBits"]:
-        assert ("com.microsoft", name) in all_kernels()
 
 
 def test_the_coverage_page_is_fresh():

@@ -44,15 +44,10 @@ def attention(
         raise ValueError("Q, K and V must have the same rank")
     if qk_matmul_output_mode not in range(4):
         raise ValueError(f"qk_matmul_output_mode must be from 0 to 3, not {qk_matmul_output_mode}")
-    rank, q = q.ndim, _by_heads(q, q_num_heads, "q_num_heads")
-    k, v = (_by_heads(x, kv_num_heads, "kv_num_heads") for x in (k, v))
-    k, v = _after_past(k, v, past_key, past_value)
-    batch, heads, queries, size = q.shape
-    if k.shape[:3] != v.shape[:3] or (len(k), k.shape[3]) != (batch, size):
-        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
-        raise ValueError(f"Q, K and V do not fit together: by heads they are {shapes}")
-    if not k.shape[1] or heads % k.shape[1]:
-        raise ValueError(f"{heads} query heads cannot share {k.shape[1]} key heads")
+    rank, q = q.ndim, by_heads(q, q_num_heads, "q_num_heads")
+    k, v = (by_heads(x, kv_num_heads, "kv_num_heads") for x in (k, v))
+    k, v = after_past(k, v, past_key, past_value)
+    batch, heads, queries, _ = q.shape
     shape = (batch, heads, queries, k.shape[2])
     check_size(shape, np.promote_types(q.dtype, np.float32))
 
@@ -66,19 +61,38 @@ def attention(
     hidden = _out_of_reach(queries, k.shape[2], offset, lengths, is_causal, *window)
     bias = _bias(mask, hidden, shape, q.dtype, pads_mask=opset >= 24)
 
+    y, stages = attend(q, k, v, bias, scale, softcap, softmax_precision)
+    y = packed(y) if rank == 3 else y
+    return y if outputs == 1 else (y, k, v, stages[qk_matmul_output_mode].astype(q.dtype))
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None,
+    scale: float | None,
+    softcap: float = 0,
+    precision: int | None = None,
+) -> tuple[Array, list[Array]]:
+    """The result by heads, and the scores: plain, capped, with the bias, and as probabilities."""
+    batch, heads, _, size = q.shape
+    if k.shape[:3] != v.shape[:3] or (len(k), k.shape[3]) != (batch, size):
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+        raise ValueError(f"Q, K and V do not fit together: by heads they are {shapes}")
+    if not k.shape[1] or heads % k.shape[1]:
+        raise ValueError(f"{heads} query heads cannot share {k.shape[1]} key heads")
     # Each stage is rounded to the input's type, as the specification draws it.
     factor = 1 / math.sqrt(size or 1) if scale is None else scale
     root = q.dtype.type(math.sqrt(abs(factor)))
     stages = [_grouped_product(q * (-root if factor < 0 else root), (k * root).swapaxes(2, 3))]
     stages.append(softcap * np.tanh(stages[0] / softcap) if softcap else stages[0])
     stages.append(stages[1] if bias is None else stages[1] + bias)
-    stages.append(_probabilities(stages[2], bias, q.dtype, softmax_precision))
-    y = _grouped_product(stages[3], v)
-    y = _packed(y) if rank == 3 else y
-    return y if outputs == 1 else (y, k, v, stages[qk_matmul_output_mode].astype(q.dtype))
+    stages.append(_probabilities(stages[2], bias, q.dtype, precision))
+    return _grouped_product(stages[3], v), stages
 
 
-def _after_past(
+def after_past(
     k: Array, v: Array, past_key: Array | None, past_value: Array | None
 ) -> tuple[Array, Array]:
     if past_key is None and past_value is None:
@@ -164,7 +178,7 @@ def rotary_embedding(
     num_heads: int | None,
     rotary_embedding_dim: int,
 ) -> Array:
-    heads = _by_heads(widened(x), num_heads, "num_heads")
+    heads = by_heads(widened(x), num_heads, "num_heads")
     batch, _, length, size = heads.shape
     width = rotary_embedding_dim or size
     if width % 2 or not 0 <= width <= size:
@@ -186,10 +200,10 @@ def rotary_embedding(
     y = heads.astype(x.dtype)
     y[real] = cos * heads[real] - sin * heads[imaginary]
     y[imaginary] = sin * heads[real] + cos * heads[imaginary]
-    return _packed(y) if x.ndim == 3 else y
+    return packed(y) if x.ndim == 3 else y
 
 
-def _by_heads(x: Array, heads: int | None, attribute: str) -> Array:
+def by_heads(x: Array, heads: int | None, attribute: str) -> Array:
     """`x` as `[batch, heads, sequence, size]`, whether or not its heads are packed."""
     if x.ndim == 4:
         return x
@@ -200,7 +214,7 @@ def _by_heads(x: Array, heads: int | None, attribute: str) -> Array:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-def _packed(x: Array) -> Array:
+def packed(x: Array) -> Array:
     batch, heads, length, size = x.shape
     return x.swapaxes(1, 2).reshape(batch, length, heads * size)
 

@@ -98,7 +98,7 @@ def group_normalization(
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"{x.shape[1]} channels cannot be divided into {num_groups} groups")
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    _, centred, variance = moments(_stashed(groups, stash_type), (2,))
+    _, centred, variance = moments(stashed(groups, stash_type), (2,))
     centred /= np.sqrt(variance + epsilon)
     y = centred if opset < 21 else centred.reshape(x.shape)
     scale, bias = _aligned(y, y.shape[1:2], scale=scale, bias=bias)
@@ -120,7 +120,7 @@ def layer_normalization(
     check_broadcasts_to(scale, x.shape, "Scale")
     if bias is not None:
         check_broadcasts_to(bias, x.shape, "B")
-    rows = as_matrix(_stashed(x, stash_type), axis)
+    rows = as_matrix(stashed(x, stash_type), axis)
     mean = _mean(rows, (1,))
     centred = rows - mean
     inverse = 1 / np.sqrt(_mean_square(centred) + epsilon)
@@ -134,10 +134,18 @@ def layer_normalization(
 def rms_normalization(
     x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int
 ) -> Array:
+    return rms_scaled(x, scale, axis, epsilon, stash_type)[0].astype(scale.dtype, copy=False)
+
+
+def rms_scaled(
+    x: Array, scale: Array, axis: int, epsilon: float, stash_type: int
+) -> tuple[Array, Array]:
+    """`x` scaled and divided by its root mean square, and that root, both in the stashed type."""
     check_broadcasts_to(scale, x.shape, "scale")
-    rows = as_matrix(_stashed(x, stash_type), normal_axis(axis, x.ndim))
-    y: Array = (rows / np.sqrt(_mean_square(rows) + epsilon)).reshape(x.shape) * widened(scale)
-    return y.astype(scale.dtype, copy=False)
+    axis, x = normal_axis(axis, x.ndim), stashed(x, stash_type)
+    root = np.sqrt(_mean_square(as_matrix(x, axis)) + epsilon)
+    root = root.reshape(x.shape[:axis] + (1,) * (x.ndim - axis))
+    return x / root * widened(scale), root
 
 
 def _mean_square(rows: Array) -> Array:
@@ -186,7 +194,7 @@ def _scaled(y: Array, scale: Array, bias: Array | None, like: Array) -> Array:
     return y.reshape(like.shape).astype(like.dtype, copy=False)
 
 
-def _stashed(x: Array, stash_type: int) -> Array:
+def stashed(x: Array, stash_type: int) -> Array:
     """`x` in a type that is at least as precise as its own, as `stash_type` and as float32."""
     if stash_type not in DTYPES or kind_of(DTYPES[stash_type]) != "f":
         raise ValueError(f"stash_type must be a float type, not {element_name(stash_type)}")

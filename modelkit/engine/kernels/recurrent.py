@@ -100,10 +100,10 @@ class _Kind(NamedTuple):
 
 _RNN = _Kind(_rnn_cell, 1, 1, ("Tanh",))
 _GRU = _Kind(_gru_cell, 3, 1, ("Sigmoid", "Tanh"))
-_LSTM = _Kind(_lstm_cell, 4, 2, ("Sigmoid", "Tanh", "Tanh"))
+LSTM = _Kind(_lstm_cell, 4, 2, ("Sigmoid", "Tanh", "Tanh"))
 
 
-def _recurrent(
+def recurrent(
     kind: _Kind,
     x: Array,
     w: Array,
@@ -170,8 +170,8 @@ def _recurrent(
     return np.moveaxis(y, 2, 0) if layout else y, *states
 
 
-for _name, _kind in (("RNN", _RNN), ("GRU", _GRU), ("LSTM", _LSTM)):
-    kernel(_name, widen=True)(partial(_recurrent, _kind))
+for _name, _kind in (("RNN", _RNN), ("GRU", _GRU), ("LSTM", LSTM)):
+    kernel(_name, widen=True)(partial(recurrent, _kind))
 
 
 def _unroll(

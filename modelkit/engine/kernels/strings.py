@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.engine.kernels.microsoft import MICROSOFT
 from modelkit.engine.kernels.ml_scores import as_rows, one_of
 from modelkit.engine.kernels.regex import Regex
 from modelkit.engine.registry import Run, kernel, kernel_factory
 from modelkit.engine.shapes import check_size
+from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
 
@@ -88,9 +88,9 @@ def prepare_regex_full_match(*, pattern: str | None) -> Run:
 @kernel_factory("Tokenizer", domain=MICROSOFT)
 def prepare_tokenizer(
     *,
-    mark: int = 0,
-    mincharnum: int = 1,
-    pad_value: str = "",
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
     separators: list[str] | None,
     tokenexp: str | None,
 ) -> Run:
@@ -111,8 +111,8 @@ def prepare_tokenizer(
         return tokens
 
     def tokenize(x: Array) -> Array:
-        if x.dtype != object or x.ndim not in (1, 2):
-            raise ValueError("the input must be strings, of rank 1 or 2")
+        if x.ndim not in (1, 2):
+            raise ValueError(f"the input must have rank 1 or 2, not {x.ndim}")
         lists = list(map(tokens_of, x.flat))
         if mark and any(lists):
             lists = [["\x02", *tokens, "\x03"] for tokens in lists]

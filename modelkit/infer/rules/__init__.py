@@ -2,6 +2,8 @@
 
 from modelkit.infer.rules import (  # noqa: F401
     attention,
+    contrib,
+    contrib_attention,
     elementwise,
     indexing,
     layout,

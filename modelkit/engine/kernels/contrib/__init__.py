@@ -1,0 +1,1 @@
+"""onnxruntime's own operators, built from the standard kernels. See `protos/contrib.py`."""

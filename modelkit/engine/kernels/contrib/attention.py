@@ -1,0 +1,191 @@
+"""Attention as onnxruntime's optimizer and the builders of language models write it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from modelkit.engine.kernels.attention import after_past, attend, by_heads, packed, rotary_embedding
+from modelkit.engine.kernels.contrib.fused import plus
+from modelkit.engine.kernels.contrib.quantized_weights import prepare_integer_product
+from modelkit.engine.kernels.matmul import matmul
+from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
+from modelkit.engine.shapes import check_broadcasts_to, check_size
+from modelkit.protos.contrib import MICROSOFT
+from modelkit.protos.elements import Array
+
+_kernel = partial(kernel, domain=MICROSOFT, widen=True)
+
+
+@_kernel("MultiHeadAttention")
+def multi_head_attention(
+    q: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    past_length: Array | None = None,
+    cache_indirection: Array | None = None,
+    *,
+    mask_filter_value: float,
+    num_heads: int,
+    scale: float | None,
+    unidirectional: int,
+) -> tuple[Array, ...]:
+    if past_length is not None or cache_indirection is not None:
+        raise ValueError("a past that shares its buffer with the present is not supported")
+    if k is None and v is None and q.ndim == 5 and q.shape[3] == 3:
+        q, k, v = (packed(x) for x in q.transpose(3, 0, 2, 1, 4))
+    elif k is not None and v is None and k.ndim == 5 and k.shape[3] == 2:
+        k, v = (packed(x) for x in k.transpose(3, 0, 2, 1, 4))
+    if k is None or v is None or q.ndim != 3:
+        raise ValueError("it needs a query of rank 3, a key and a value, or those packed in rank 5")
+    if bias is not None:
+        q_bias, k_bias, v_bias = np.split(bias, [q.shape[2], 2 * q.shape[2]])
+        q = plus(q, q_bias, "the bias of the query")
+        if k.ndim == 3:  # Keys and values that come by heads are from a cache, and have theirs.
+            k, v = plus(k, k_bias, "the bias of the key"), plus(v, v_bias, "the bias of the value")
+    q, k, v = (by_heads(x, num_heads, "num_heads") for x in (q, k, v))
+    earlier = k.shape[2]
+    k, v = after_past(k, v, past_key, past_value)
+    shape = (*q.shape[:3], k.shape[2])
+    check_size(shape, np.float32)
+    added = (
+        None if mask is None else np.where(_unmasked(mask, shape), 0, np.float32(mask_filter_value))
+    )
+    if unidirectional and shape[2] > 1:
+        visible = np.tri(*shape[2:], k.shape[2] - earlier, dtype=bool)
+        added = np.where(visible, 0 if added is None else added, np.finfo(np.float32).min)
+    if attention_bias is not None:
+        check_broadcasts_to(attention_bias, shape, "attention_bias")
+        added = attention_bias if added is None else added + attention_bias
+    y, stages = attend(q, k, v, added, scale or None)
+    return packed(y), k, v, stages[2].astype(q.dtype, copy=False)
+
+
+def _unmasked(mask: Array, shape: tuple[int, ...]) -> Array:
+    """Which scores a mask keeps. It holds ones and zeros, or each sequence's end and start."""
+    batch, places = shape[0], np.arange(shape[3])
+    if mask.ndim == 1 and len(mask) in (batch, 2 * batch, 3 * batch + 2):
+        starts = mask[batch:, None] if len(mask) == 2 * batch else 0
+        mask = (places >= starts) & (places < mask[:batch, None])
+    if mask.ndim not in (2, 3):
+        raise ValueError(f"a mask of shape {list(mask.shape)} does not fit a batch of {batch}")
+    kept: Array = np.expand_dims(mask, (1, 2) if mask.ndim == 2 else 1) > 0
+    check_broadcasts_to(kept, shape, "the mask")
+    return kept
+
+
+@_kernel("Attention")
+def attention(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    past: Array | None = None,
+    attention_bias: Array | None = None,
+    past_length: Array | None = None,
+    *,
+    mask_filter_value: float,
+    num_heads: int,
+    qkv_hidden_sizes: list[int] | None,
+    scale: float | None,
+    unidirectional: int,
+    outputs: int,
+) -> tuple[Array, ...]:
+    """`past_length` counts only for a shared buffer, which is refused by its attribute."""
+    return _self_attention(
+        plus(matmul(x, weights), bias, "the bias"),
+        qkv_hidden_sizes,
+        mask,
+        attention_bias,
+        past,
+        outputs,
+        mask_filter_value=mask_filter_value,
+        num_heads=num_heads,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+
+
+@kernel_factory("QAttention", domain=MICROSOFT, widen=True)
+def prepare_quantized_attention(
+    *,
+    constants: Constants,
+    mask_filter_value: float,
+    num_heads: int,
+    scale: float | None,
+    unidirectional: int,
+    outputs: int,
+) -> Run:
+    known = [*constants, *[None] * 3]
+    product = prepare_integer_product(constants=[None, known[1], None, None, None, known[7]])
+    options = {"mask_filter_value": mask_filter_value, "num_heads": num_heads}
+    options |= {"unidirectional": unidirectional}
+
+    def run(x: Array, w: Array, bias: Array, x_scale: Array, w_scale: Array, *rest: Any) -> Any:
+        mask, x_zero, w_zero, past = [*rest, *[None] * 4][:4]
+        projected = product(x, w, x_scale, w_scale, x_zero, w_zero, bias)
+        return _self_attention(projected, None, mask, None, past, outputs, scale=scale, **options)
+
+    return run
+
+
+def _self_attention(
+    projected: Array,
+    sizes: list[int] | None,
+    mask: Array | None,
+    attention_bias: Array | None,
+    past: Array | None,
+    outputs: int,
+    **options: Any,
+) -> tuple[Array, ...]:
+    """Attention of Q, K and V that lie side by side. Its past and present stack K and V."""
+    if projected.ndim != 3:
+        raise ValueError("the input must have rank 3, and the weights rank 2")
+    sizes = sizes or [projected.shape[2] // 3] * 3
+    if len(sizes) != 3 or sum(sizes) != projected.shape[2]:
+        raise ValueError(f"the {projected.shape[2]} columns of the weights are not {sizes}")
+    if past is not None and (past.ndim != 5 or len(past) != 2):
+        raise ValueError("past must have shape [2, batch, heads, sequence, size]")
+    q, k, v = np.split(projected, np.cumsum(sizes[:2]), 2)
+    y, k, v, _ = multi_head_attention(
+        q, k, v, None, mask, attention_bias, *(() if past is None else past), **options
+    )
+    return (y,) if outputs == 1 else (y, np.stack([k, v]))
+
+
+@kernel("RotaryEmbedding", domain=MICROSOFT, fresh=True)
+def rotate(
+    x: Array,
+    positions: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    interleaved: int,
+    num_heads: int = 0,
+    rotary_embedding_dim: int,
+) -> Array:
+    """One position stands for a run that starts there. The caches may tell the size of a head."""
+    if x.ndim not in (3, 4) or cos.ndim != 2 or sin.shape != cos.shape or not cos.size:
+        raise ValueError("the input must have rank 3 or 4, and the caches must be equal matrices")
+    if positions.size == 1 and positions.ndim < 2:
+        positions = positions.item() + np.arange(x.shape[-2])[None]
+    outside = positions[(positions < 0) | (positions >= len(cos))]
+    if outside.size:
+        raise ValueError(f"position {outside[0]} is out of bounds for caches of {len(cos)}")
+    width = rotary_embedding_dim or 2 * cos.shape[1]
+    return rotary_embedding(
+        x,
+        cos[:, : width // 2],
+        sin[:, : width // 2],
+        positions,
+        interleaved=interleaved,
+        num_heads=num_heads or x.shape[-1] // width,
+        rotary_embedding_dim=width,
+    )

@@ -1,0 +1,295 @@
+"""onnxruntime's own operators, apart from attention. Most follow a standard operator's rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from onnx import TensorProto, helper
+
+from modelkit.errors import did_you_mean, printable
+from modelkit.infer import dims
+from modelkit.infer.call import RULES, Call, rule
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.shapes import clash, either
+from modelkit.protos.contrib import FUSED_ACTIVATIONS, MICROSOFT
+from modelkit.protos.schemas import DEFAULT_OPSET, find_operator
+from modelkit.protos.signature import ANY_TENSOR
+from modelkit.protos.types import Shape, Size, TensorType
+
+contrib_rule = partial(rule, domain=MICROSOFT)
+
+
+def fitted(call: Call, position: int, *sizes: Size) -> Shape:
+    """The shape of an input that must have these sizes, where they are known."""
+    call.need_rank(position, len(sizes))
+    shape = call.shape(position) or sizes
+    if any(map(clash, shape, sizes)):
+        wanted = ",".join("?" if size is None else str(size) for size in sizes)
+        name = call.operator.input_at(position).name
+        call.fail(
+            printable(f"needs {name} to have shape [{wanted}], but it is {call.type(position)}")
+        )
+    return tuple(map(either, sizes, shape))
+
+
+def results(call: Call, *shapes: Shape | None) -> list[Fact]:
+    """The outputs that the call has, from the shapes of all that it might have."""
+    return [call.result(shapes[i], output=i) for i in range(len(call.results))]
+
+
+def element_of(call: Call, position: int) -> int:
+    type = call.type(position)
+    return type.element if isinstance(type, TensorType) else 0
+
+
+def _like(
+    call: Call,
+    name: str,
+    operands: Sequence[int | tuple[int, Shape | None]],
+    opset: int = 13,
+    **attributes: Any,
+) -> Shape | None:
+    """The shape of a standard operator's result, with the attributes that it shares with the call.
+
+    Each operand is the position of an input, or that and a shape to use in place of its own.
+    """
+    operator = find_operator("", name, opset)
+    assert operator is not None
+    pairs = [(at, call.shape(at)) if isinstance(at, int) else at for at in operands]
+    inputs = [
+        Fact(TensorType(element_of(call, at), shape)) if call.has(at) else None
+        for at, shape in pairs
+    ]
+    shared = {key: proto for key, proto in call.attributes.items() if key in operator.attributes}
+    shared |= {key: helper.make_attribute(key, value) for key, value in attributes.items()}
+    try:
+        found = RULES["", name](Call(operator, tuple(inputs), shared, (ANY_TENSOR,)))
+    except Conflict as conflict:
+        call.fail(str(conflict).removeprefix(name).strip())
+    type = (found if isinstance(found, Fact) else found[0]).type
+    return type.shape if isinstance(type, TensorType) else None
+
+
+def _moved(shape: Shape | None, source: int, target: int) -> Shape | None:
+    """A shape with one axis moved, if it has two or more."""
+    if shape is None or len(shape) < 2:
+        return shape
+    sizes = list(shape)
+    sizes.insert(target % len(shape), sizes.pop(source))
+    return tuple(sizes)
+
+
+def _need_scalars(call: Call, first: int = 0) -> None:
+    """All scales and zero points are for a whole tensor."""
+    for position, formal in enumerate(call.operator.inputs[first:], first):
+        if formal.name.endswith(("_scale", "_zero_point")):
+            call.need_scalar(position)
+
+
+def _need_activation(call: Call, given: int) -> None:
+    name = call.attribute("activation")
+    if name and name not in FUSED_ACTIVATIONS:
+        call.fail(f"has no activation {printable(name)}{did_you_mean(name, FUSED_ACTIVATIONS)}")
+    if (count := FUSED_ACTIVATIONS.get(name)) and given != count:
+        call.fail(f"needs {count} parameters for {name}, not {given}")
+
+
+@contrib_rule("BiasGelu FastGelu Gelu QuickGelu")
+def gelu(call: Call) -> Fact:
+    call.need_broadcast(1, call.shape(0))
+    return call.result(call.shape(0))
+
+
+@rule("ImageScaler")
+def image_scaler(call: Call) -> Fact:
+    x, bias = call.shape(0), call.attribute("bias")
+    if x is not None and (len(x) < 2 or (bias and clash(x[1], len(bias)))):
+        call.fail(f"needs an image with a channel for each value of bias, not {call.type(0)}")
+    return call.result(x)
+
+
+@rule("LayerNormalization-1 SimplifiedLayerNormalization")
+def layer_normalization(call: Call) -> list[Fact]:
+    x = statistics = call.shape(0)
+    if x is not None:
+        axis = call.axis(call.attribute("axis"), len(x))
+        statistics = x[:axis] + (1,) * (len(x) - axis)
+    for position in range(1, len(call.inputs)):
+        call.need_broadcast(position, x)
+    stash = call.attribute("stash_type")
+    if stash not in (TensorProto.FLOAT, TensorProto.DOUBLE):
+        call.fail(f"needs a stash_type of 1 (float) or 11 (double), not {stash}")
+    return [call.result(x), *[call.result(statistics, element=stash)] * 2]
+
+
+@contrib_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization")
+def skip_layer_normalization(call: Call) -> list[Fact]:
+    x = call.shape(0)
+    if x == ():
+        call.need_rank(0, 2, 3)
+    for position in range(1, len(call.inputs)):
+        call.need_broadcast(position, x)
+    statistics = x and (*x[:-1], 1)
+    return results(call, x, statistics, statistics, x)
+
+
+@contrib_rule("EmbedLayerNormalization QEmbedLayerNormalization")
+def embed_layer_normalization(call: Call) -> list[Fact]:
+    if call.has(1) != call.has(4):
+        call.fail("needs segment_ids and segment_embedding together")
+    batch, length = fitted(call, 0, None, None)
+    hidden = fitted(call, 2, None, None)[1]
+    for position in (1, 7):
+        fitted(call, position, batch, length)
+    for position in (3, 4):
+        fitted(call, position, None, hidden)
+    for position in (5, 6):
+        fitted(call, position, hidden)
+    return results(call, (batch, length, hidden), (batch,), (batch, length, hidden))
+
+
+@contrib_rule("FusedConv")
+def fused_conv(call: Call) -> Fact:
+    _need_activation(call, len(call.attribute("activation_params", ())))
+    y = _like(call, "Conv", [0, 1, 2])
+    call.need_broadcast(3, y)
+    return call.result(y)
+
+
+@contrib_rule("FusedGemm")
+def fused_gemm(call: Call) -> Fact:
+    _need_activation(call, sum(name.startswith("activation_") for name in call.attributes))
+    return call.result(_like(call, "Gemm", [0, 1, 2]))
+
+
+@contrib_rule("FusedMatMul")
+def fused_matmul(call: Call) -> Fact:
+    operands = []
+    for position, letter in enumerate("AB"):
+        shape = call.shape(position)
+        shape = _moved(shape, 0, -2) if call.attribute(f"transBatch{letter}") else shape
+        shape = _moved(shape, -1, -2) if call.attribute(f"trans{letter}") else shape
+        operands.append((position, shape))
+    return call.result(_like(call, "MatMul", operands))
+
+
+@contrib_rule("DynamicQuantizeMatMul MatMulIntegerToFloat")
+def integer_product(call: Call) -> Fact:
+    y = _like(call, "MatMul", [0, 1])
+    call.need_broadcast(len(call.operator.inputs) - 1, y)
+    return call.result(y)
+
+
+@contrib_rule("MatMulNBits")
+def matmul_n_bits(call: Call) -> Fact:
+    depth, columns, bits, block = map(call.attribute, ("K", "N", "bits", "block_size"))
+    if min(depth, columns) < 0 or block < 8 or block % 8 or not 2 <= bits <= 8:
+        call.fail(f"cannot unpack {columns} x {depth} weights of {bits} bits in blocks of {block}")
+    a, blocks = call.shape(0), -(-depth // block)
+    if a is not None and (not a or clash(a[-1], depth)):
+        call.fail(f"cannot multiply {call.type(0)} by weights with a K of {depth}")
+    are_packed = call.has(3) and element_of(call, 3) == TensorProto.UINT8
+    widths = [blocks * block * bits // 8, blocks, -(-blocks * bits // 8) if are_packed else blocks]
+    counts = [dims.product(call.shape(position) or (None,)) for position in (1, 2, 3)]
+    if counts[0] != 0 and not call.attribute("weight_prepacked"):  # An empty B is left out.
+        for position, (count, width) in enumerate(zip(counts, widths, strict=True), 1):
+            if clash(count, columns * width):
+                name, type = call.operator.inputs[position].name, call.type(position)
+                call.fail(f"needs {name} to have {columns} x {width} elements, but it is {type}")
+    y = a and (*a[:-1], columns)
+    call.need_broadcast(5, y)
+    return call.result(y)
+
+
+@contrib_rule("GatherBlockQuantized")
+def gather_block_quantized(call: Call) -> Fact:
+    data, bits = call.shape(0), call.attribute("bits")
+    if bits not in (2, 4, 8):
+        call.fail(f"needs 2, 4 or 8 bits, not {bits}")
+    if data is not None:
+        call.axis(call.attribute("quantize_axis"), len(data))
+        call.need_rank(2, len(data))
+        each = {0: None, TensorProto.UINT8: 8 // bits}.get(element_of(call, 0), 1)
+        data = (*data[:-1], dims.multiply(data[-1], each))
+    return call.result(_like(call, "Gather", [(0, data), 1], axis=call.attribute("gather_axis")))
+
+
+@contrib_rule("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(call: Call) -> list[Fact]:
+    weights = [(position, _moved(call.shape(position), -1, -2)) for position in (1, 2)]
+    y = _like(call, "LSTM", [0, *weights, *range(3, 8)])
+    return results(call, y, y and y[1:], y and y[1:])
+
+
+@contrib_rule("QuantizeLinear DequantizeLinear")
+def quantize(call: Call) -> Fact:
+    x, scale = call.shape(0), call.shape(1)
+    call.need_rank(1, 0, 1)
+    if x is not None and scale and clash(scale[0], 1):
+        fitted(call, 1, x[call.axis(call.attribute("axis"), len(x))])
+    is_default = call.operator.name == "QuantizeLinear" and not call.has(2)
+    return call.result(x, element=TensorProto.UINT8 if is_default else 0)
+
+
+@contrib_rule("QGemm")
+def quantized_gemm(call: Call) -> Fact:
+    if call.has(7) != call.has(8):
+        call.fail("needs y_scale and y_zero_point together")
+    y = _like(call, "Gemm", [0, 3, 6])
+    for position in (1, 2, 7, 8):
+        call.need_scalar(position)
+    for position in (4, 5):
+        call.need_broadcast(position, y and y[1:])
+    return call.result(y, element=element_of(call, 8) if call.has(8) else TensorProto.FLOAT)
+
+
+@contrib_rule("QLinearAdd QLinearMul QLinearWhere")
+def quantized_elementwise(call: Call) -> Fact:
+    _need_scalars(call)
+    operands = [0, 1, 4] if call.operator.name == "QLinearWhere" else [0, 3]
+    return call.result(_like(call, call.operator.name.removeprefix("QLinear"), operands))
+
+
+@contrib_rule("QLinearLeakyRelu QLinearReduceMean QLinearSigmoid QLinearSoftmax")
+def quantized_unary(call: Call) -> Fact:
+    _need_scalars(call)
+    opset = 11 if call.attribute("opset", DEFAULT_OPSET) < 13 else 13
+    return call.result(_like(call, call.operator.name.removeprefix("QLinear"), [0], opset))
+
+
+@contrib_rule("QLinearConcat")
+def quantized_concat(call: Call) -> Fact:
+    count = len(call.inputs)
+    if count % 3 != 2 or not all(call.inputs):
+        call.fail("needs a tensor, a scale and a zero point for each part")
+    for position in range(count):
+        wanted = TensorProto.FLOAT if position % 3 == 0 else element_of(call, 1)
+        if wanted and element_of(call, position) not in (0, wanted):
+            call.fail(f"cannot take {call.type(position)} as input {position} with {call.type(1)}")
+        if position % 3 != 2:
+            call.need_scalar(position)
+    return call.result(_like(call, "Concat", range(2, count, 3)))
+
+
+@contrib_rule("NhwcMaxPool QLinearAveragePool QLinearConv QLinearGlobalAveragePool")
+def quantized_windows(call: Call) -> Fact:
+    name, is_last = call.operator.name, call.attribute("channels_last", 1)
+    x = _moved(call.shape(0), -1, 1) if is_last else call.shape(0)
+    if name == "QLinearConv":
+        y = _like(call, name, [(0, x), *range(1, 9)])
+    else:
+        _need_scalars(call)
+        y = _like(call, name.removeprefix("Nhwc").removeprefix("QLinear"), [(0, x)])
+    return call.result(_moved(y, 1, -1) if is_last else y)
+
+
+@contrib_rule("Tokenizer")
+def tokenizer(call: Call) -> Fact:
+    """An input with no elements comes back as it is."""
+    if bool(call.attribute("separators")) == bool(call.attribute("tokenexp")):
+        call.fail("needs exactly one of separators and tokenexp")
+    call.need_rank(0, 1, 2)
+    x = call.shape(0)
+    return call.result(x if x is None or 0 in x else (*x, None))
