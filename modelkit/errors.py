@@ -14,11 +14,24 @@ FieldPath = tuple[str | int, ...]
 
 
 class ModelkitError(Exception):
-    """The base of every error that modelkit raises."""
+    """The base of every error that modelkit raises.
+
+    Example:
+        >>> try:
+        ...     mk.tensor([300], mk.int8)
+        ... except mk.ModelkitError as error:
+        ...     print(error)
+        300 does not fit in int8
+    """
 
 
 class BuildError(ModelkitError):
-    """A graph, or a part of one, cannot be made as asked."""
+    """A graph, or a part of one, cannot be made as asked.
+
+    It is raised at the call that made the mistake. Where Python has an error for the same kind of
+    mistake, it is that too: a `ValueError`, `TypeError`, `IndexError`, `KeyError` or
+    `AttributeError`.
+    """
 
 
 class BuildValueError(BuildError, ValueError):
@@ -49,18 +62,38 @@ class DataDependenceError(BuildTypeError):
 
 
 class StorageError(ModelkitError):
-    """A model or its data cannot be read or written."""
+    """A model or its data cannot be read or written.
+
+    The message names the file and the cause. For a missing file or folder, the error is a
+    `FileNotFoundError` as well.
+    """
 
 
 class Problem(NamedTuple):
-    """One fault in a model, and the part of the proto that holds it."""
+    """One fault in a model, and the part of the proto that holds it.
+
+    Attributes:
+        message: What is wrong. For a model from text, it starts with the line and the column.
+        path: Field names and indices from the model down, such as `("graph", "node", 3)`.
+    """
 
     message: str
     path: FieldPath = ()
 
 
 class CheckError(ModelkitError):
-    """A model is not valid. `problems` lists every fault that was found."""
+    """A model is not valid.
+
+    Attributes:
+        problems: Every fault that was found, each with a `message` and a `path` in the proto.
+
+    Example:
+        >>> try:
+        ...     mk.parse("g (float x) => (float y) { y = Rleu(x) }").check()
+        ... except mk.CheckError as error:
+        ...     print(error.problems[0].path[:3])
+        ('graph', 'node', 0)
+    """
 
     def __init__(self, problems: str | Sequence[Problem]) -> None:
         super().__init__(problems)
@@ -75,11 +108,16 @@ class DamageError(CheckError, BuildValueError):
 
 
 class RunError(ModelkitError):
-    """A model cannot be run, or not on these inputs."""
+    """A model cannot be run, or not on these inputs. The message names the feed or the node."""
 
 
 class ParseError(ModelkitError, onnx.parser.ParseError):
-    """Text is not valid ONNX text. `line` and `column` count from 1."""
+    """Text is not valid ONNX text. It is also an `onnx.parser.ParseError`.
+
+    Attributes:
+        line: The line of the mistake, counted from 1.
+        column: Its column, counted from 1.
+    """
 
     def __init__(self, message: str, line: int = 1, column: int = 1) -> None:
         super().__init__(message)
@@ -88,7 +126,11 @@ class ParseError(ModelkitError, onnx.parser.ParseError):
 
 
 class VerificationError(ModelkitError, AssertionError):
-    """Two runs disagree. `report` says where."""
+    """Two runs disagree. It is also an `AssertionError`, so a test fails and does not break.
+
+    Attributes:
+        report: The report of the comparison, which says where they part.
+    """
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)

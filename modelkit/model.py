@@ -153,9 +153,8 @@ class Model:
             >>> model.run({"x": [1, -2]}, ["t", "y"])
             {'t': array([-1.,  2.], dtype=float32), 'y': array([0., 2.], dtype=float32)}
         """
-        names = (
-            [p.name for p in self._session.get_outputs()] if outputs is None else _listed(outputs)
-        )
+        ports = self._session.get_outputs()
+        names = [port.name for port in ports] if outputs is None else _listed(outputs)
         results = self._session.run(names, {} if feeds is None else feeds) if names else []
         return dict(zip(names, results, strict=True))
 

@@ -93,6 +93,6 @@ def _preview(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_preview(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        more = [f"and {len(value) - _ITEMS_SHOWN:,} more"] * (len(value) > _ITEMS_SHOWN)
+        more = [f"and {len(value) - _ITEMS_SHOWN:,} more"] if value[_ITEMS_SHOWN:] else []
         return "\n".join([*map(_preview, value[:_ITEMS_SHOWN]), *more]) or "empty"
     return "empty" if value is None else repr(value)

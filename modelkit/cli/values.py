@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import lzma
 import math
 import os
 import zipfile
@@ -15,11 +16,12 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import MapProto, OptionalProto, SequenceProto, SparseTensorProto, TensorProto
 
 from modelkit.cli.models import STREAM, label, read_stdin, write_document
 from modelkit.cli.terminal import UsageError, emit
-from modelkit.errors import did_you_mean
+from modelkit.errors import ModelkitError, did_you_mean, plural
 from modelkit.infer.shapes import tensor_in
 from modelkit.model import Model
 from modelkit.protos.containers import to_value
@@ -35,10 +37,12 @@ from modelkit.protos.types import (
 )
 from modelkit.protos.weights import PROTOBUF_LIMIT
 from modelkit.storage.atomic import writing
+from modelkit.storage.files import is_stream, refuse_stand_in
 from modelkit.verification.inputs import Feeds, defaults_of
 from modelkit.verification.report import spell_names
 
 _SUFFIXES = (".npy", ".npz", ".json", ".pb")
+_NUMPY_STARTS = (b"\x93NUMPY", b"PK")
 _NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _PROTOS: dict[type, Any] = {
     SequenceType: SequenceProto,
@@ -46,7 +50,12 @@ _PROTOS: dict[type, Any] = {
     MapType: MapProto,
     SparseType: SparseTensorProto,
 }
-_MALFORMED = (ValueError, EOFError, DecodeError, RecursionError, zipfile.BadZipFile, zlib.error)
+_MALFORMED = (ValueError, OverflowError, DecodeError, RecursionError, ModelkitError)
+# What NumPy's reader of headers, zipfile and its decompressors raise for a damaged file.
+_DAMAGED = (
+    *(SyntaxError, TokenError, TypeError, IndexError),
+    *(zipfile.BadZipFile, RuntimeError, EOFError, OSError, zlib.error, lzma.LZMAError),
+)
 
 
 def read_feeds(entries: Sequence[str], model: Model) -> Feeds:
@@ -59,7 +68,7 @@ def read_feeds(entries: Sequence[str], model: Model) -> Feeds:
         data = read_stdin() if path == STREAM else Path(path).read_bytes()
         try:
             found = _decode(data, _suffix(path, data), name, unfed, types)
-        except (*_MALFORMED, SyntaxError, TokenError) as error:
+        except _MALFORMED as error:
             raise UsageError(f"cannot read {label(path)}: {error}") from None
         for key, value in found.items():
             if key in feeds:
@@ -155,7 +164,7 @@ def _split(entry: str, types: Mapping[str, Type]) -> tuple[str | None, str]:
 
 
 def _suffix(path: str, data: bytes) -> str:
-    if path == STREAM:
+    if path == STREAM or (not Path(path).suffix and is_stream(Path(path))):
         return {b"\x93N": ".npy", b"PK": ".npz"}.get(data[:2], ".json")
     return Path(path).suffix.lower()
 
@@ -172,17 +181,22 @@ def _decode(
         raise ValueError(f"inputs come from {', '.join(_SUFFIXES)} files")
     if not data:
         raise ValueError("it is empty")
+    refuse_stand_in(data)
     if suffix == ".pb":
-        proto = _PROTOS.get(type(types[target()]), TensorProto).FromString(data)
+        proto = _load_proto(data, _PROTOS.get(type(types[target()]), TensorProto))
         own = str(getattr(proto, "name", ""))
         return {own if name is None and own in types else target(): to_value(proto)}
     if suffix == ".json":
-        value, convert = json.loads(data, object_pairs_hook=_without_repeats), _from_json
+        value, convert = _load_json(data), _from_json
     else:
         value, convert = _load_arrays(data), _from_numpy
     holds_map = name is not None and isinstance(types[name], MapType)
     if not isinstance(value, dict) or holds_map:
         value = {target(): value}
+    elif name is None and _is_positional(value, types):
+        if len(value) > len(unfed):
+            raise ValueError(f"it holds {len(value)} arrays, for {plural(len(unfed), 'input')}")
+        value = dict(zip(unfed, value.values(), strict=False))
     elif name is not None:
         if name not in value and len(value) != 1:
             raise ValueError(f"it holds {spell_names(value) or 'nothing'}, but not '{name}'")
@@ -190,15 +204,50 @@ def _decode(
     return {key: convert(item, types[key]) if key in types else item for key, item in value.items()}
 
 
+def _is_positional(values: Feeds, types: Mapping[str, Type]) -> bool:
+    """Whether these are the names that `np.savez` gives to arrays that have none."""
+    return list(values) == [f"arr_{i}" for i in range(len(values))] and "arr_0" not in types
+
+
+def _load_proto(data: bytes, kind: Any) -> Any:
+    """Protobuf reads a message of any kind as one of another, and sets aside what does not fit."""
+    proto = kind.FromString(data)
+    if UnknownFieldSet(proto):
+        raise ValueError(f"it is not a {kind.__name__}")
+    return proto
+
+
+def _load_json(data: bytes) -> Any:
+    def finite(text: str) -> float:
+        if math.isinf(number := float(text)):
+            raise ValueError(f"{text[:40]} is too large for a float")
+        return number
+
+    if data.startswith(_NUMPY_STARTS):
+        raise ValueError("it is a NumPy file, which needs the suffix .npy or .npz")
+    return json.loads(data, object_pairs_hook=_without_repeats, parse_float=finite)
+
+
 def _load_arrays(data: bytes) -> Any:
-    if not data.startswith((b"\x93NUMPY", b"PK")):
+    if not data.startswith(_NUMPY_STARTS):
         raise ValueError("it is not a NumPy file, and pickles are never loaded")
-    loaded = np.load(io.BytesIO(data), allow_pickle=False)
-    return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    try:
+        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        arrays = _without_repeats([(name, loaded[name]) for name in loaded.files])
+    except MemoryError:
+        raise ValueError("its header gives a shape too large for the memory") from None
+    except _DAMAGED as error:
+        raise ValueError(f"it is damaged: {error}") from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise ValueError(f"it is a zip archive in which {name!r} is not a NumPy array")
+    return arrays
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    entries: dict[Any, Any] = {}
     for key, value in pairs:
         if key in entries:
             raise ValueError(f"the key {key!r} appears twice")
@@ -220,7 +269,7 @@ def _from_json(value: Any, type: Type) -> Any:
         return _from_json(value, type.item)
     if isinstance(type, MapType) and isinstance(value, dict):
         as_key = str if type.key == TensorProto.STRING else int
-        return {as_key(key): _from_json(item, type.item) for key, item in value.items()}
+        return _without_repeats([(as_key(k), _from_json(v, type.item)) for k, v in value.items()])
     if isinstance(value, list):
         items = [
             _from_json(x, type.item if isinstance(type, SequenceType) else type) for x in value

@@ -13,6 +13,7 @@ from modelkit.engine.values import frozen
 from modelkit.errors import ModelkitError, RunError, printable
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import DTYPES, Array, element_code, element_name, kind_of
+from modelkit.protos.foreign import is_array
 from modelkit.protos.tensors import decode_text
 from modelkit.protos.types import (
     UNKNOWN,
@@ -72,7 +73,7 @@ def _is_sequence(value: Any) -> bool:
 
 def _tensor(value: Any, element: int) -> Array:
     dtype = DTYPES.get(element)
-    if hasattr(value, "__array__"):
+    if is_array(value):
         array = as_array(value)
         if dtype is not None and array.dtype != dtype:
             found = element_name(element_code(array.dtype))

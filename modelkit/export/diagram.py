@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
 from modelkit.errors import ModelkitError, printable
-from modelkit.export.folding import Unit, fold
+from modelkit.export.grouping import Unit, fold
 from modelkit.model import Model
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.elements import element_name
@@ -164,7 +164,7 @@ class Diagram:
         self._connect((name for node in unit.nodes for name in used_names(node)), id, sources)
         counts = Counter(node.op_type for node in unit.nodes).most_common()
         common = ", ".join(f"{number} {operator}" for operator, number in counts[:3])
-        lines = [unit.title, f"{len(unit.nodes):,} nodes", common + ", …" * (len(counts) > 3)]
+        lines = [unit.title, f"{len(unit.nodes):,} nodes", f"{common}, …" if counts[3:] else common]
         return Shape(id, "folded", [_short(line) for line in lines if line])
 
     def _connect(self, names: Iterable[str], end: str, sources: _Sources) -> list[str]:

@@ -13,6 +13,13 @@ _HEADER = """digraph model {
   node [fontname="Helvetica", fontsize=11, shape=box, height=0.3, margin="0.12,0.05"];
   edge [fontname="Helvetica", fontsize=9, color="#57606a", fontcolor="#57606a", arrowsize=0.7];"""
 
+_STYLES = {
+    "port": ', style="filled,rounded"',
+    "operator": ", style=filled",
+    "folded": ", style=filled, shape=box3d",
+    "marked": ", style=filled, penwidth=3",
+}
+
 
 def to_dot(diagram: Diagram) -> str:
     lines = [_HEADER, *_parts(diagram.parts, "  ")]
@@ -46,9 +53,7 @@ def _parts(parts: list[Shape | Box], indent: str) -> Iterator[str]:
             continue
         fill, outline = COLOURS[part.role]
         label = "\\n".join(map(_escaped, part.lines))
-        extra = {"port": ', style="filled,rounded"', "folded": ", style=filled, shape=box3d"}.get(
-            part.role, ", style=filled" + ", penwidth=3" * (part.role == "marked")
-        )
+        extra = _STYLES[part.role]
         tooltip = _escaped(part.tooltip.replace("\\", "\\\\"))  # Its backslashes are read twice.
         extra += f', tooltip="{tooltip}"' if tooltip else ""
         yield f'{indent}{part.id} [label="{label}", fillcolor="{fill}", color="{outline}"{extra}];'

@@ -23,7 +23,7 @@ def to_mermaid(diagram: Diagram) -> str:
             f'  {start} -->|"{_escaped(label)}"| {end}' if label else f"  {start} --> {end}"
         )
     for role, (fill, outline) in COLOURS.items():
-        width = ",stroke-width:3px" * (role == "marked")
+        width = ",stroke-width:3px" if role == "marked" else ""
         if any(line.endswith(f":::{role}") for line in lines):
             lines.append(f"  classDef {role} fill:{fill},stroke:{outline},color:#1f2328{width}")
     return "\n".join(lines) + "\n"

@@ -63,6 +63,8 @@ def _gather(values: Any) -> tuple[Array, int]:
         items = np.array(values, dtype=object)
     except ValueError as error:
         raise BuildValueError(f"the rows of a tensor must be equally long: {error}") from None
+    except RuntimeError as error:  # As torch raises for a trainable tensor among numbers.
+        raise BuildTypeError(f"cannot read an item of the list: {error}") from None
     classes = set(map(type, items.flat))
     if any(issubclass(cls, np.ndarray) for cls in classes) and not any(map(np.ndim, items.flat)):
         classes = {np.asarray(item).dtype.type for item in items.flat}

@@ -8,9 +8,16 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, TypeProto
 
-from modelkit.errors import BuildTypeError, BuildValueError, ModelkitError, did_you_mean
+from modelkit.errors import (
+    BuildTypeError,
+    BuildValueError,
+    ModelkitError,
+    did_you_mean,
+    require_utf8,
+)
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import kind_of
+from modelkit.protos.foreign import to_numpy
 from modelkit.protos.tensors import decode_text, encode_text, tensor, to_array, to_dense
 from modelkit.protos.types import Type, as_type, from_proto
 
@@ -72,10 +79,25 @@ _DECODERS: dict[int, Callable[[Any], Any]] = {
 def attribute(name: str, value: Any, kind: Any = None, *, doc: str = "") -> AttributeProto:
     """Make an `AttributeProto` of any of the 14 kinds.
 
-    `kind` is an `AttributeProto` constant or its name, and is inferred when left out.
+    Args:
+        name: The attribute's name.
+        value: A number, string, array, type or proto, or a list of one of those.
+        kind: An `AttributeProto` constant or its name. By default it is inferred: ints mixed
+            with floats are FLOATS, and an empty list needs a kind.
+        doc: The attribute's doc string.
+
+    Raises:
+        BuildError: The value is not of the kind, or does not fit in int64 or float32.
+
+    Example:
+        >>> mk.to_value(mk.attribute("scales", [1, 2], "FLOATS"))
+        [1.0, 2.0]
     """
+    require_utf8(name, doc)
     if not isinstance(name, str) or not name:
         raise BuildValueError(f"an attribute needs a name, not {name!r}")
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | np.generic):
+        value = to_numpy(value)
     code = _infer_kind(name, value) if kind is None else kind_code(kind)
     item_kind = ITEM_KINDS.get(code, code)
     if isinstance(value, np.ndarray) and item_kind != _A.TENSOR and value.ndim <= 1:
@@ -132,7 +154,8 @@ def _infer_kind(name: str, value: Any) -> int:
     kind = kinds.pop()
     if kinds or kind is None:
         found = " and ".join(sorted({type(item).__name__ for item in items}))
-        raise BuildTypeError(f"attribute {name} cannot hold {'a list of ' * is_list}{found}")
+        held = f"a list of {found}" if is_list else found
+        raise BuildTypeError(f"attribute {name} cannot hold {held}")
     return LIST_KINDS[kind] if is_list else kind
 
 

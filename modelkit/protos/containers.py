@@ -15,10 +15,11 @@ from onnx import (
     TensorProto,
 )
 
-from modelkit.errors import BuildTypeError
+from modelkit.errors import BuildTypeError, BuildValueError, require_utf8
 from modelkit.protos.arrays import as_array
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.elements import element_name
+from modelkit.protos.foreign import is_array
 from modelkit.protos.tensors import decode_text, encode_text, tensor, to_array, to_dense
 
 _Part = TensorProto | SparseTensorProto | SequenceProto | MapProto | OptionalProto
@@ -34,7 +35,20 @@ _KINDS: dict[type, str] = {
 
 
 def sequence(items: Iterable[Any], *, name: str = "") -> SequenceProto:
-    """Make a `SequenceProto`. The items are protos, tensor values, dicts or None, all one kind."""
+    """Make a `SequenceProto`.
+
+    Args:
+        items: Protos, tensor values, dicts or None, all of one kind and element type.
+        name: The sequence's name.
+
+    Raises:
+        BuildError: The items are not alike.
+
+    Example:
+        >>> mk.to_value(mk.sequence([[1, 2], [3]]))
+        [array([1, 2]), array([3])]
+    """
+    require_utf8(name)
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise BuildTypeError(f"a sequence is made from a list, not {type(items).__name__}")
     listed = list(items)
@@ -49,7 +63,17 @@ def sequence(items: Iterable[Any], *, name: str = "") -> SequenceProto:
 
 
 def optional(item: Any, *, name: str = "") -> OptionalProto:
-    """Make an `OptionalProto`, which is empty when `item` is None."""
+    """Make an `OptionalProto`, which is empty when `item` is None.
+
+    Args:
+        item: A proto, a tensor value, a list of arrays, a dict, or None.
+        name: The optional's name.
+
+    Example:
+        >>> mk.to_value(mk.optional([1, 2])), mk.to_value(mk.optional(None))
+        (array([1, 2]), None)
+    """
+    require_utf8(name)
     if item is None:
         return OptionalProto(name=name, elem_type=OptionalProto.UNDEFINED)
     part = _part(item)
@@ -60,7 +84,20 @@ def optional(item: Any, *, name: str = "") -> OptionalProto:
 
 
 def mapping(entries: Mapping[Any, Any], *, name: str = "") -> MapProto:
-    """Make a `MapProto` from a dict whose keys are all integers or all strings."""
+    """Make a `MapProto`.
+
+    Args:
+        entries: A dict whose keys are all integers or all strings, and whose values are alike.
+        name: The map's name.
+
+    Raises:
+        BuildError: The keys or the values are of several kinds.
+
+    Example:
+        >>> mk.to_value(mk.mapping({"a": [1, 2]}))
+        {'a': array([1, 2])}
+    """
+    require_utf8(name)
     if not isinstance(entries, Mapping):
         raise BuildTypeError(f"a map is made from a dict, not {type(entries).__name__}")
     proto = MapProto(name=name, values=sequence(list(entries.values())))
@@ -77,7 +114,18 @@ def mapping(entries: Mapping[Any, Any], *, name: str = "") -> MapProto:
 
 
 def to_value(proto: _Part | AttributeProto) -> Any:
-    """The array, dense array, list, dict, None or attribute value that a proto holds."""
+    """The array, dense array, list, dict, None or attribute value that a proto holds.
+
+    This is the inverse of `tensor`, `sparse_tensor`, `sequence`, `mapping`, `optional` and
+    `attribute`. Strings come as object arrays of `str`.
+
+    Raises:
+        BuildError: The proto's data is malformed, or is in a file that was not loaded.
+
+    Example:
+        >>> mk.to_value(mk.tensor([1, 2], mk.uint8))
+        array([1, 2], dtype=uint8)
+    """
     match proto:
         case TensorProto():
             return np.require(to_array(proto), requirements="W")
@@ -91,7 +139,10 @@ def to_value(proto: _Part | AttributeProto) -> Any:
             return to_value(getattr(proto, f"{held[0]}_value")) if held else None
         case MapProto():
             keys = [*proto.keys, *map(decode_text, proto.string_keys)]
-            return dict(zip(keys, to_value(proto.values), strict=True))
+            items = to_value(proto.values)
+            if len(keys) != len(items):
+                raise BuildValueError(f"a map has {len(keys)} keys and {len(items)} values")
+            return dict(zip(keys, items, strict=True))
         case AttributeProto():
             return attribute_value(proto)
     raise BuildTypeError(f"{type(proto).__name__} does not hold a value")
@@ -116,7 +167,10 @@ def _part(item: Any) -> _Part:
 
 def _holds_parts(item: Any) -> bool:
     return isinstance(item, list | tuple) and any(
-        inner is None or isinstance(inner, _Part | np.ndarray | Mapping) or _holds_parts(inner)
+        inner is None
+        or isinstance(inner, _Part | Mapping)
+        or (is_array(inner) and not isinstance(inner, np.generic))
+        or _holds_parts(inner)
         for inner in item
     )
 

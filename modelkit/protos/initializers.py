@@ -97,4 +97,5 @@ def _refill(tensor: TensorProto, source: TensorProto) -> None:
     for field, _ in tensor.ListFields():
         if field.name not in ("name", "doc_string", "metadata_props"):
             tensor.ClearField(field.name)  # type: ignore[arg-type]
+    source.ClearField("name")
     tensor.MergeFrom(source)

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, TypeProto, ValueInfoProto, helper
 
-from modelkit.errors import BuildTypeError, printable
+from modelkit.errors import BuildTypeError, printable, require_utf8
 from modelkit.protos.attributes import attribute
 from modelkit.protos.types import Type, as_type
 
@@ -22,10 +22,23 @@ def node(
     doc: str = "",
     **attributes: Any,
 ) -> NodeProto:
-    """Make a `NodeProto`. Inputs and outputs are names or named protos; None omits one.
+    """Make a `NodeProto`, which is not checked against the operator's schema.
 
-    An attribute given as a proto keeps its own name, so it can be one such as `domain`.
+    Args:
+        op_type: The operator.
+        inputs: Names, or protos that have one. None omits an input.
+        outputs: The same.
+        name: The node's name.
+        domain: The operator's domain.
+        doc: The node's doc string.
+        **attributes: Values as `mk.attribute` takes them; None omits one. An `AttributeProto`
+            keeps its own name, so it can be one such as `domain`.
+
+    Example:
+        >>> print(mk.text.to_text(mk.node("Elu", ["x"], ["y"], alpha=0.5)))
+        y = Elu(x) <alpha = 0.5>
     """
+    require_utf8(op_type, name, domain, doc, *attributes)
     proto = helper.make_node(
         op_type, _names(inputs), _names(outputs), name or None, doc or None, domain or None
     )
@@ -39,7 +52,13 @@ def node(
 
 
 def value_info(name: str, type: Type | TypeProto) -> ValueInfoProto:
-    """Make a `ValueInfoProto`."""
+    """Make a `ValueInfoProto`, which declares the type of the value `name`.
+
+    Example:
+        >>> mk.value_info("x", mk.float32["N"]).type == mk.float32["N"].proto
+        True
+    """
+    require_utf8(name)
     return helper.make_value_info(
         name, type if isinstance(type, TypeProto) else as_type(type).proto
     )
@@ -59,4 +78,5 @@ def _names(values: Iterable[Any]) -> list[str]:
     for name in names:
         if not isinstance(name, str):
             raise BuildTypeError(f"a node's inputs and outputs are names, not {name!r}")
+    require_utf8(*names)
     return names

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildTypeError, BuildValueError, require_utf8
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import (
     DTYPES,
@@ -34,10 +34,23 @@ def tensor(
 ) -> TensorProto:
     """Make a `TensorProto` from lists, scalars, arrays, strings, or another tensor.
 
-    `bytes` with a numeric `dtype` and a `shape` are packed data. `raw=False` stores the values
-    in the typed field. A value that does not fit `dtype` is a `ValueError`; floats are rounded,
-    and saturate in types of 8 bits or fewer.
+    Args:
+        values: Also anything that offers `__array__` or DLPack. `bytes` with a numeric `dtype`
+            and a `shape` are packed data.
+        dtype: The element type. By default an array's own, and for Python's numbers float32 or
+            int64. Floats are rounded to it, and saturate in types of 8 bits or fewer.
+        name: The tensor's name.
+        shape: A shape to give the values.
+        raw: Whether the values go into `raw_data`, or else into the typed field.
+
+    Raises:
+        BuildError: A value does not fit `dtype`, or the values do not fill `shape`.
+
+    Example:
+        >>> mk.tensor([-8, 7, 1], mk.int4).raw_data
+        b'x\\x01'
     """
+    require_utf8(name)
     if isinstance(values, TensorProto):
         values, name = to_array(values), name or values.name
     elif isinstance(values, bytes | bytearray | memoryview):
@@ -76,6 +89,8 @@ def to_array(proto: TensorProto) -> Array:
         raise BuildValueError(absence_of(proto))
     if proto.data_type not in DTYPES:
         raise BuildValueError(f"{label} has no values: it is of {element_name(proto.data_type)}")
+    if min(proto.dims[:], default=0) < 0:  # NumPy would take it for a size to work out.
+        raise BuildValueError(f"{label} has a negative size in {proto.dims[:]}")
     try:
         if proto.data_type == TensorProto.STRING:
             strings = [decode_text(item) for item in proto.string_data]
@@ -103,10 +118,22 @@ def tensor_type(proto: TensorProto | SparseTensorProto) -> TensorType:
 def sparse_tensor(
     values: Any, indices: Any = None, shape: Sequence[int] | None = None, *, name: str = ""
 ) -> SparseTensorProto:
-    """Make a `SparseTensorProto` from values and their linear or coordinate indices.
+    """Make a `SparseTensorProto`.
 
-    Given alone, `values` is a dense array or a SciPy sparse array.
+    Args:
+        values: The stored values. Given alone, a dense array or a SciPy sparse array.
+        indices: For each value, its linear index or its coordinates, in any order.
+        shape: The shape of the dense tensor.
+        name: The tensor's name.
+
+    Raises:
+        BuildError: An index is repeated or out of range, or the counts differ.
+
+    Example:
+        >>> mk.to_value(mk.sparse_tensor([5, 7], [2, 0], shape=[3]))
+        array([7, 0, 5])
     """
+    require_utf8(name)
     if isinstance(values, TensorProto):
         values, name = to_array(values), name or values.name
     if indices is None and shape is None:
@@ -118,11 +145,7 @@ def sparse_tensor(
         raise BuildValueError(f"ONNX does not allow a sparse tensor of shape {sizes}")
     items = as_array(values)
     places = as_array(to_array(indices) if isinstance(indices, TensorProto) else indices, np.int64)
-    if items.ndim != 1 or places.shape not in ((len(items),), (len(items), len(sizes))):
-        raise BuildValueError(
-            f"a sparse tensor of rank {len(sizes)} needs n values and n or n x {len(sizes)} "
-            f"indices, not shapes {list(items.shape)} and {list(places.shape)}"
-        )
+    _refuse_mismatch(items, places, sizes)
     linear = _linear_indices(places, sizes)
     order = np.argsort(linear, kind="stable")
     repeats = np.flatnonzero(np.diff(linear[order]) == 0)
@@ -135,16 +158,19 @@ def sparse_tensor(
 
 def to_dense(proto: SparseTensorProto) -> Array:
     """The dense array that a sparse tensor describes."""
-    items, sizes = to_array(proto.values), list(proto.dims)
+    items, sizes = to_array(proto.values), _sizes(proto.dims[:])
+    if items.size:
+        places = as_array(to_array(proto.indices), np.int64)
+        _refuse_mismatch(items, places, sizes)
     try:
-        dense = np.zeros(math.prod(sizes), items.dtype)
+        dense = np.zeros(sizes, items.dtype)
     except (MemoryError, ValueError):
         raise BuildValueError(f"{tensor_type(proto)} is too large to hold in memory") from None
     if items.dtype == object:
-        dense[:] = ""
+        dense[...] = ""
     if items.size:
-        dense[_linear_indices(to_array(proto.indices), sizes)] = items
-    return dense.reshape(sizes)
+        dense.reshape(-1)[_linear_indices(places, sizes)] = items
+    return dense
 
 
 def little_endian(array: Array) -> Array:
@@ -153,7 +179,10 @@ def little_endian(array: Array) -> Array:
 
 
 def encode_text(text: str | bytes) -> bytes:
-    return text if isinstance(text, bytes) else text.encode("utf-8", "surrogateescape")
+    try:
+        return text if isinstance(text, bytes) else text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise BuildValueError(f"{text[:80]!r} is not UTF-8, and stands for no bytes") from None
 
 
 def decode_text(data: bytes) -> str:
@@ -205,6 +234,15 @@ def _stored_entries(values: Any) -> tuple[Array, Array, tuple[int, ...]]:
     else:  # Judged by bits, so that -0.0 is kept.
         stored = np.asarray(flat.view(np.uint8).reshape(flat.size, flat.itemsize).any(axis=1))
     return flat[stored], np.flatnonzero(stored), dense.shape
+
+
+def _refuse_mismatch(items: Array, places: Array, sizes: list[int]) -> None:
+    shapes = [items.shape, (*items.shape, len(sizes))] if sizes else [items.shape]
+    if items.ndim != 1 or places.shape not in shapes:
+        raise BuildValueError(
+            f"a sparse tensor of rank {len(sizes)} needs n values and n or n x {len(sizes)} "
+            f"indices, not shapes {list(items.shape)} and {list(places.shape)}"
+        )
 
 
 def _linear_indices(places: Array, sizes: list[int]) -> Array:

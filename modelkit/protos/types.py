@@ -344,6 +344,6 @@ def _tensor_from_proto(proto: TypeProto.Tensor | TypeProto.SparseTensor) -> Tens
 def _spell(size: Size) -> str:
     if size is None:
         return "?"
-    if isinstance(size, int) or (size.isascii() and size.isidentifier()):
+    if not isinstance(size, str) or (size.isascii() and size.isidentifier()):
         return str(size)
     return '"' + printable(size.replace("\\", "\\\\").replace('"', '\\"')) + '"'

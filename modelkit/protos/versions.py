@@ -23,7 +23,18 @@ _LAST_ELEMENT = {3: 15, 4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26, 14: 28}
 
 
 def min_ir_version(opsets: Mapping[str, int]) -> int:
-    """The lowest IR version that serves all these opsets. Custom domains are ignored."""
+    """The lowest IR version that serves all these opsets. Custom domains are ignored.
+
+    Args:
+        opsets: The version of each domain. The default domain is `""`.
+
+    Raises:
+        BuildError: The installed onnx does not know one of the versions.
+
+    Example:
+        >>> mk.min_ir_version({"": 18, "ai.onnx.ml": 4})
+        9
+    """
     return max((version for version, _ in _opset_needs(opsets)), default=_OLDEST)
 
 

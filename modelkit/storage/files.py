@@ -14,6 +14,7 @@ from modelkit.errors import BuildTypeError, StorageError, printable
 PathLike = str | os.PathLike[str]
 
 _LONGEST_PATH = 4096
+_NO_PATH = r"^\x08|[\0\ud800-\udc7f\udd00-\udfff]"  # How a model starts, or what has no bytes.
 
 _STAND_INS = {
     rb"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to get the real file",
@@ -48,11 +49,7 @@ def as_path(path: PathLike) -> Path:
         text = os.fsdecode(path)
     except TypeError:
         raise BuildTypeError(f"expected a path, not {type(path).__name__}") from None
-    if (
-        not text
-        or len(text) > _LONGEST_PATH
-        or re.search(r"[\0\x08\ud800-\udc7f\udd00-\udfff]", text)
-    ):
+    if not text or len(text) > _LONGEST_PATH or re.search(_NO_PATH, text):
         shown = repr(text) if len(text) <= 60 else f"{text[:60]!r}..."
         advice = "; for a model's bytes, use mk.Model.from_bytes" if isinstance(path, bytes) else ""
         raise StorageError(f"{shown} is not a file name{advice}")

@@ -1,3 +1,5 @@
+import gzip
+import os
 import pickle
 
 import numpy as np
@@ -208,3 +210,45 @@ def test_a_stream_is_binary_or_text():
         assert (source is not None) == is_text
     with pytest.raises(StorageError, match="<stdin>: it is empty"):
         load_bytes(b"", "<stdin>")
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".onnxtxt", ".bin"])
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"<!DOCTYPE html>\n<html><body>Sign in</body></html>", "a web page"),
+        (b"\x14\0\0\0ORTM" + bytes(64), "ORT format"),
+        (b'\x20\0\0\0\0\0\0\0{"w":{}}', "safetensors"),
+        (b"PK\3\4" + bytes(9), "zip archive"),
+        (pickle.dumps({"w": 1}), "pickle"),
+        (gzip.compress(b"model", mtime=0), "compressed"),
+        ("g () => () {}".encode("utf-16"), "UTF-16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_kind_of_file_is_called_what_it_is(tmp_path, suffix, content, words):
+    (file := tmp_path / f"m{suffix}").write_bytes(content)
+    with pytest.raises(StorageError, match=words):
+        load(file)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".onnxtxt", ".json", ".textproto"])
+def test_without_a_suffix_the_content_gives_the_format(tmp_path, suffix):
+    Model(weighted()).save(file := tmp_path / f"m{suffix}")
+    assert differences(load(file.rename(tmp_path / "m")).proto, weighted()) == []
+
+
+def test_more_data_files_than_may_be_open_load(tmp_path):
+    resource = pytest.importorskip("resource")
+    proto = weighted()
+    arrays = {f"w{i}": np.full(300, i, np.float32) for i in range(150)}
+    proto.graph.initializer.extend(numpy_helper.from_array(a, k) for k, a in arrays.items())
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
+    try:
+        models = [load(tmp_path / "m.onnx") for _ in range(3)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert is_mapped(models[0].weights["w"])
+    assert all(np.array_equal(m.weights[k], a) for m in models for k, a in arrays.items())

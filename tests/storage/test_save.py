@@ -240,7 +240,7 @@ def test_data_that_was_not_loaded_is_not_saved_broken(path):
 
 def test_views_of_any_kind_are_streamed(path, monkeypatch):
     monkeypatch.setattr(external, "CHUNK_BYTES", 10_000)
-    base = np.arange(600_000, dtype=np.float32).reshape(600, 1000)
+    base = np.arange(600_000, dtype=np.float32).reshape(600, 1000).copy()
     base.flags.writeable = False
     views = [base.T, base[::-1, ::2], np.broadcast_to(base[0], (700, 1000)), base.astype(">f4")]
     model = holding(*views)
@@ -296,3 +296,61 @@ def test_progress_shows_only_on_a_terminal(path, monkeypatch, is_terminal):
     monkeypatch.setattr(external, "PROGRESS_ABOVE", 100)
     Model(weighted()).save(path, external_data=True)
     assert ("Saving m.onnx.data" in stream.getvalue()) == is_terminal
+
+
+@posix
+@pytest.mark.parametrize("name", ["\u6a21" * 82, "caf\udce9"], ids=["long", "Latin-1"])
+def test_any_name_that_the_file_system_takes_is_saved(tmp_path, name):
+    file = tmp_path / f"{name}.onnx"
+    for value in (1, 2):
+        Model(weighted(value)).save(file, external_data=True)
+    assert (load(file).weights["w"][1], len(files(file))) == (2, 2)
+
+
+@posix
+@pytest.mark.parametrize("target", ["snapshots/rev/m.onnx", "blobs/0123"])
+def test_a_link_of_ones_own_into_the_hub_cache_is_replaced(path, target):
+    cache = path.parent / "models--a--b"
+    for folder in ("blobs", "snapshots/rev"):
+        (cache / folder).mkdir(parents=True)
+    Model(weighted()).save(cache / "blobs/0123")
+    (cache / "snapshots/rev/m.onnx").symlink_to("../../blobs/0123")
+    path.symlink_to(cache / target)
+    Model(weighted(2)).save(path)
+    assert (stored_value(cache / "snapshots/rev/m.onnx"), stored_value(path)) == (1, 2)
+
+
+def nested(levels):
+    proto = weighted()
+    graph = proto.graph
+    for _ in range(levels):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type="GRAPH").g
+        graph.name = "branch"
+    return proto
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".onnxtxt", ".json"])
+def test_what_would_not_load_is_not_saved(tmp_path, suffix):
+    file = tmp_path / f"m{suffix}"
+    Model(nested(30)).save(file)
+    for proto, words in ((nested(40), "deep"), (onnx.ModelProto(), "no graph")):
+        with pytest.raises(StorageError, match=words):
+            Model(proto).save(file)
+    assert differences(load(file).proto, nested(30)) == []
+
+
+@pytest.mark.parametrize(
+    "call", ["SplitToSequence(x, split)", "my.Cut(x, split)"], ids=["direct", "in a function"]
+)
+def test_integers_that_inference_reads_stay_in_the_model(path, call):
+    proto = at_opset(
+        18,
+        f"""g (float[200] x) => (seq(float[?]) y, int64[200] other) {{ y = {call} }}
+        <domain: "my", opset_import: ["" : 18]>
+        Cut (a, sizes) => (b) {{ b = SplitToSequence(a, sizes) }} # my.""",
+    ).proto
+    for name in ("split", "other"):
+        proto.graph.initializer.append(numpy_helper.from_array(np.ones(200, np.int64), name))
+    Model(proto).save(path, external_data=True)
+    assert len(files(path)["m.onnx.data"]) == 1600
+    onnxruntime.InferenceSession(str(path))
