@@ -69,16 +69,36 @@ class StorageError(ModelkitError):
     """
 
 
-class Problem(NamedTuple):
-    """One fault in a model, and the part of the proto that holds it.
-
-    Attributes:
-        message: What is wrong. For a model from text, it starts with the line and the column.
-        path: Field names and indices from the model down, such as `("graph", "node", 3)`.
-    """
-
+class _Problem(NamedTuple):
     message: str
     path: FieldPath = ()
+
+
+class Problem(_Problem):
+    """One fault in a model or its text. It unpacks as `message, path`.
+
+    Attributes:
+        message: What is wrong. For text, it starts with the file, line and column.
+        path: The part of the proto that holds the fault, such as `("graph", "node", 3)`.
+        line: The line, from 1, or None if the model did not come from text.
+        column: The column, likewise.
+
+    Example:
+        >>> try:
+        ...     mk.parse("g (float x) => (float y) {\\n  y = Relu(z)\\n}").check()
+        ... except mk.CheckError as error:
+        ...     print(error.problems[0].line, error.problems[0].column)
+        2 12
+    """
+
+    line: int | None = None
+    column: int | None = None
+
+    def at(self, line: int, column: int) -> Problem:
+        """The same problem, at a place in a text."""
+        located = Problem(*self)
+        located.line, located.column = line, column
+        return located
 
 
 class CheckError(ModelkitError):
@@ -112,17 +132,26 @@ class RunError(ModelkitError):
 
 
 class ParseError(ModelkitError, onnx.parser.ParseError):
-    """Text is not valid ONNX text. It is also an `onnx.parser.ParseError`.
+    """Text is not valid ONNX text. This is the first error, and it carries the rest.
 
     Attributes:
-        line: The line of the mistake, counted from 1.
-        column: Its column, counted from 1.
+        line: The line of the first error, from 1.
+        column: Its column, from 1.
+        problems: Every error, the first included, each with its `message`, `line` and `column`.
+
+    Example:
+        >>> try:
+        ...     mk.parse("g (flaot x) => (y) {\\n  y = Relu(x]\\n}")
+        ... except mk.ParseError as error:
+        ...     print([(problem.line, problem.column) for problem in error.problems])
+        [(1, 4), (2, 13)]
     """
 
     def __init__(self, message: str, line: int = 1, column: int = 1) -> None:
         super().__init__(message)
         self.line = line
         self.column = column
+        self.problems = [Problem(message).at(line, column)]
 
 
 class VerificationError(ModelkitError, AssertionError):

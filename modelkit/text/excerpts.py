@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import unicodedata
 
-from modelkit.errors import BuildTypeError, ParseError, printable
+from modelkit.errors import BuildTypeError, FieldPath, ParseError, Problem, printable
 
 _WIDTH = 100
 
 
 class Document:
-    """A text and the name of its file."""
+    """A text and the name of its file, in which it may lie below some lines and beside a margin."""
 
-    def __init__(self, text: str, filename: str = "") -> None:
+    def __init__(self, text: str, filename: str = "", above: int = 0, margin: int = 0) -> None:
         if not isinstance(text, str):
             raise BuildTypeError(f"expected ONNX text as a str, not {type(text).__name__}")
         self.text = text.removeprefix("\ufeff")
         self.filename = filename
-        self._offset, self._line = 0, 1
+        self._margin = margin
+        self._offset, self._line = 0, above + 1
+
+    @classmethod
+    def of_file(cls, text: str, filename: str = "") -> Document:
+        """In a file saved with CRLF or CR throughout, even a break in a string was a line feed."""
+        text = cls(text).text
+        return cls(text.replace(line_ending(text), "\n"), filename)
 
     def position(self, offset: int) -> tuple[int, int]:
         """The line and column of an offset, both from 1."""
@@ -27,17 +34,17 @@ class Document:
         else:
             self._line -= self.text.count("\n", offset, self._offset)
         self._offset = offset
-        return self._line, offset - self.text.rfind("\n", 0, offset)
+        return self._line, self._margin + offset - self.text.rfind("\n", 0, offset)
 
     def describe(self, offset: int, message: str) -> str:
         """`file:line:column: message`, then the line with a caret under that column."""
         line, column = self.position(offset)
-        start = offset - column + 1
-        first = start if column <= _WIDTH - 20 else offset - _WIDTH // 2
+        start = offset - column + self._margin + 1
+        first = start if offset - start < _WIDTH - 20 else offset - _WIDTH // 2
         rest, ended, _ = self.text[offset : first + _WIDTH + 1].partition("\n")
         is_cut = not ended and first + _WIDTH + 1 < len(self.text)
-        before = "..." * (first > start) + _visible(self.text[first:offset])
-        after = _visible(rest.rstrip("\r")) + "..." * is_cut
+        before = ("..." if first > start else "") + _visible(self.text[first:offset])
+        after = _visible(rest.rstrip("\r")) + ("..." if is_cut else "")
         summary, newline, details = message.partition("\n")
         return (
             f"{printable(self.filename) or '<text>'}:{line}:{column}: {summary}\n"
@@ -47,10 +54,20 @@ class Document:
     def error(self, offset: int, message: str) -> ParseError:
         return ParseError(self.describe(offset, message), *self.position(offset))
 
+    def problem(self, offset: int, message: str, path: FieldPath = ()) -> Problem:
+        return Problem(self.describe(offset, message), path).at(*self.position(offset))
+
+
+def line_ending(text: str) -> str:
+    """CRLF or CR if every line ends so, and otherwise a line feed."""
+    if "\r" in text and text.count("\r\n") == text.count("\n"):
+        return "\r\n" if "\n" in text else "\r"
+    return "\n"
+
 
 def brief(text: str) -> str:
     """A piece of the text that is safe and short enough to quote in a message."""
-    return printable(text[:40]) + "..." * (len(text) > 40)
+    return printable(text[:40]) + ("..." if len(text) > 40 else "")
 
 
 def _visible(text: str) -> str:

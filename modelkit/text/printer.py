@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -26,57 +25,73 @@ from modelkit.errors import BuildTypeError
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.types import Type
 from modelkit.protos.weights import Bundle, Weights
-from modelkit.text import fields, spelling
+from modelkit.text import fields, layout, spelling
+from modelkit.text.comments import ByIdentity, Comments
 from modelkit.text.floats import spell_float32
+from modelkit.text.layout import STEP, Parts, block, listed, newline
 from modelkit.text.spelling import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, TYPE_WORDS
-from modelkit.text.write_values import Irregular, Part, ValueWriter
+from modelkit.text.write_values import Irregular, ValueWriter
 
-_WIDTH = 100
-_STEP = "  "
 _PLAIN_KINDS = {spelling.KINDS[one + s] for one in ("int", "float", "string") for s in ("", "s")}
 _VALUE_FIELDS = frozenset(KIND_FIELDS.values())
 
-Parts = list[Part]
 Write = Callable[[Any, str], Parts]
 
 
 def to_text(proto: Any, *, portable: bool = False) -> str:
-    """The whole text of a model, graph, function, node, attribute, tensor, value info or type.
+    """The whole text of a model, or of a part of one.
 
-    With `portable`, the text keeps to the grammar of `onnx.parser`, and whatever cannot be said
-    in that is a `ValueError` that names it.
+    Args:
+        proto: A `Model`, a `Type`, or the proto of a model, graph, function, node, attribute,
+            tensor, value info or type.
+        portable: Keep to the grammar of `onnx.parser`.
+
+    Returns:
+        Text that reads back as the same thing.
+
+    Raises:
+        ValueError: `portable` is set, and that grammar cannot say something, which is named.
+
+    Example:
+        >>> mk.text.to_text(mk.text.parse_node("y=Softmax<axis=1>(x)"))
+        'y = Softmax(x) <axis = 1>'
     """
-    weights: Weights = {}
     if isinstance(proto, Type):
         proto = proto.proto
-    elif isinstance(bundle := getattr(proto, "bundle", proto), Bundle):
-        proto, weights = bundle
-    return "".join(_chunks(Printer(weights, portable, shorten=False).anything(proto)))
+    elif isinstance(getattr(proto, "bundle", None), Bundle):
+        return str(proto.to_text(portable=portable))
+    elif isinstance(proto, Bundle):
+        return "".join(model_chunks(proto, portable=portable))
+    return "".join(layout.chunks(Printer({}, portable, shorten=False).anything(proto)))
 
 
-def model_chunks(bundle: Bundle, *, portable: bool = False, shorten: bool = False) -> Iterator[str]:
+def model_chunks(
+    bundle: Bundle,
+    comments: Comments | None = None,
+    *,
+    portable: bool = False,
+    shorten: bool = False,
+) -> Iterator[str]:
     """The text of a model, in pieces. Any error is raised before the first of them.
 
     `shorten` cuts large tensors short, with a marker that the parser refuses.
     """
-    return _chunks(Printer(bundle.weights, portable, shorten).anything(bundle.proto))
-
-
-def _chunks(parts: Parts) -> Iterator[str]:
-    group: Any
-    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
-        if is_text:
-            yield "".join(group)
-        else:
-            for stream in group:
-                yield from stream
+    beside = comments.by_identity(bundle.proto) if comments else {}
+    parts = Printer(bundle.weights, portable, shorten, beside).anything(bundle.proto)
+    return layout.chunks(layout.place_comments(parts) if beside else parts)
 
 
 class Printer(ValueWriter):
     """Each method gives the text of one proto, which starts on a line that has `indent`."""
 
-    def __init__(self, weights: Weights, portable: bool, shorten: bool) -> None:
+    def __init__(
+        self, weights: Weights, portable: bool, shorten: bool, comments: ByIdentity | None = None
+    ) -> None:
         super().__init__(weights, portable, shorten)
+        self._comments = comments or {}
+        self._is_plain = (
+            True  # Whether items have nothing but known fields, which allows shortcuts.
+        )
         self._unknown = False  # Whether there are fields that the installed onnx does not know.
         # Models repeat these, so their texts are kept by the bytes of the proto.
         self._attribute_texts: dict[bytes, str] = {}
@@ -100,6 +115,7 @@ class Printer(ValueWriter):
                 f"not {type(proto).__name__}"
             )
         self._unknown = fields.has_unknown_fields(proto)
+        self._is_plain = not (self._unknown or self._comments)
         return self._annotated(writers[type(proto)], proto, "")
 
     def _annotated(self, write: Write, proto: Any, indent: str) -> Parts:
@@ -110,12 +126,18 @@ class Printer(ValueWriter):
         except Irregular as irregular:
             self.depth = depth
             self.beyond_upstream(str(irregular))
-            return [fields.literal(proto, self.weights, depth)]
+            return self._commented([fields.literal(proto, self.weights, depth)], proto)
         lines = fields.annotation_lines(proto, self._unknown)
-        return [*[f"{line}\n{indent}" for line in lines], *parts]
+        return self._commented([*_lines(lines, indent), *parts], proto)
+
+    def _commented(self, parts: Parts, proto: Any, *field: str | int) -> Parts:
+        """The text of a message, or of a field of it, between its comments."""
+        if self._comments and (found := self._comments.get((id(proto), *field))):
+            return [*found[1].before, *parts, *found[1].after]
+        return parts
 
     def _each(self, write: Write, protos: Sequence[Any], indent: str) -> list[Parts]:
-        return [self._annotated(write, proto, indent + _STEP) for proto in protos]
+        return [self._annotated(write, proto, indent + STEP) for proto in protos]
 
     # Models and functions
 
@@ -126,30 +148,41 @@ class Printer(ValueWriter):
         header = self._header(model, spelling.MODEL_KEYS, always=("ir_version", "opset_import"))
         parts = [*header, *self._annotated(self._graph, model.graph, "")]
         for function in model.functions:
-            parts += ["\n\n", *self._annotated(self._function, function, "")]
+            parts += [newline(), newline(), *self._annotated(self._function, function, "")]
         for info in model.training_info:
-            parts += ["\n\n", *self._annotated(self._training, info, "")]
-        return [*parts, "\n"]
+            parts += [newline(), newline(), *self._annotated(self._training, info, "")]
+        return [*parts, newline()]
 
     def _header(self, proto: Any, keys: tuple[str, ...], always: tuple[str, ...] = ()) -> Parts:
         entries: list[Parts] = []
         notes: Parts = []
         for key in keys:
-            if not (value := getattr(proto, key)) and key not in always:
+            value = getattr(proto, key)
+            if not (value or key in always or (id(proto), key) in self._comments):
                 continue
             if key in fields.PROSE_KEYS and not self.portable and _needs_escapes(value):
-                notes += [line + "\n" for line in fields.field_lines(proto, key)]
-            elif key == "opset_import":
-                opsets = [f"{self.string(opset.domain)} : {opset.version}" for opset in value]
-                entries.append([f"{key}: ", *_list("[]", [[opset] for opset in opsets], _STEP, 16)])
+                lines = _lines(fields.field_lines(proto, key), "")
+                for entry in value if key == "metadata_props" else ():
+                    notes += self._commented([], entry)
+                notes += self._commented(lines, proto, key)
+                continue
+            if key == "opset_import":
+                opsets = [
+                    self._commented([f"{self.string(opset.domain)} : {opset.version}"], opset)
+                    for opset in value
+                ]
+                parts = listed("[]", opsets, STEP, layout.OPSETS_COLUMN)
             elif key == "metadata_props":
-                entries.append([f"{key}: ", *self._pairs(value)])
+                parts = self._pairs(value)
             else:
-                entries.append([f"{key}: {value if type(value) is int else self.string(value)}"])
-        return [*notes, *_list("<>", entries, "", 0), "\n"] if entries else notes
+                parts = [str(value) if type(value) is int else self.string(value)]
+            entries.append(self._commented([f"{key}: ", *parts], proto, key))
+        return [*notes, *listed("<>", entries, "", 0), newline()] if entries else notes
 
     def _pairs(self, entries: Any) -> Parts:
-        return _list("[]", [[pair] for pair in self.pairs(entries)], _STEP, 30)
+        pairs = zip(self.pairs(entries), entries, strict=True)
+        items = [self._commented([pair], entry) for pair, entry in pairs]
+        return listed("[]", items, STEP, layout.PAIRS_COLUMN)
 
     def _training(self, info: TrainingInfoProto, indent: str) -> Parts:
         self.beyond_upstream("training info")
@@ -159,21 +192,22 @@ class Printer(ValueWriter):
             if key.endswith("binding"):
                 entries += [[f"{key}: ", *self._pairs(value)]] if value else []
             elif info.HasField(key):
-                entries.append([f"{key}: ", *self._graph(value, _STEP)])
-        return ["training_info ", *_block("{}", entries, "")]
+                entries.append([f"{key}: ", *self._graph(value, STEP)])
+        return ["training_info ", *block("{}", entries, "")]
 
     def _function(self, function: FunctionProto, indent: str) -> Parts:
-        def names(values: Sequence[str]) -> list[Parts]:
-            return [[self._untyped(name)] for name in values]
+        def names(field: str, spell: Callable[[str], str] = self._untyped) -> list[Parts]:
+            found = enumerate(getattr(function, field))
+            return [self._commented([spell(name)], function, field, i) for i, name in found]
 
-        head: Parts = [self.name(function.name), " "]
-        attributes: list[Parts] = [[self.name(name)] for name in function.attribute]
+        head = [*self._commented([self.name(function.name)], function, "name"), " "]
+        attributes = names("attribute", self.name)
         attributes += self._each(self._attribute, function.attribute_proto, indent)
         if attributes:
-            head += [*_list("<>", attributes, indent, _column(head)), " "]
+            head += [*listed("<>", attributes, indent, layout.column_after(head)), " "]
         return [
             *self._header(function, spelling.FUNCTION_KEYS),
-            *_signature(head, names(function.input), names(function.output), indent),
+            *layout.signature(head, names("input"), [" => "], names("output"), indent),
             *self._body(function, self._infos(function.value_info, indent), indent),
         ]
 
@@ -183,19 +217,20 @@ class Printer(ValueWriter):
         inputs = self._infos(graph.input, indent)
         outputs = self._infos(graph.output, indent)
         entries = [
-            *self._initializers(graph.initializer[:], indent + _STEP),
+            *self._initializers(graph.initializer[:], indent + STEP),
             *self._each(lambda t, _: self._sparse(t, True), graph.sparse_initializer, indent),
             *self._infos(graph.value_info, indent),
         ]
         head: Parts = [name or self.name(graph.name), " "]
-        return [*_signature(head, inputs, outputs, indent), *self._body(graph, entries, indent)]
+        signature = layout.signature(head, inputs, [" => "], outputs, indent)
+        return [*signature, *self._body(graph, entries, indent)]
 
     def _initializers(self, tensors: Sequence[TensorProto], indent: str) -> list[Parts]:
         def write(tensor: TensorProto, _: str) -> Parts:
             return self.tensor(tensor, self.name(tensor.name), True)
 
         small: dict[int, str] = {}
-        if tensors and not self._unknown:
+        if tensors and self._is_plain:
             for code in (TensorProto.FLOAT, TensorProto.INT64):
                 small |= self.small_initializers(tensors, code)
         return [
@@ -214,10 +249,10 @@ class Printer(ValueWriter):
         leftovers = attrgetter(*fields.leftover_fields(ValueInfoProto.DESCRIPTOR))
         for info in infos:
             key = info.type.SerializeToString()
-            if key in self._type_texts and not (self._unknown or any(leftovers(info))):
+            if key in self._type_texts and self._is_plain and not any(leftovers(info)):
                 items.append([f"{self._type_texts[key]} {self.name(info.name)}"])
                 continue
-            items.append(self._annotated(self._info, info, indent + _STEP))
+            items.append(self._annotated(self._info, info, indent + STEP))
             element = info.type.tensor_type.elem_type
             if len(items[-1]) == 1 and element in DTYPES:
                 self._type_texts[key] = self.type(info.type)
@@ -231,18 +266,19 @@ class Printer(ValueWriter):
         return self.sparse_tensor(tensor, self.name(name) if name or is_entry else "", is_entry)
 
     def _body(self, body: GraphProto | FunctionProto, entries: list[Parts], indent: str) -> Parts:
-        parts: Parts = [" ", *_block("<>", entries, indent), " {"] if entries else [" {"]
-        inner = indent + _STEP
-        newline = "\n" + inner
+        parts: Parts = [" ", *block("<>", entries, indent), " {"] if entries else [" {"]
+        nodes: Parts = []
+        inner = indent + STEP
+        line = newline(inner)
         leftovers = attrgetter(*fields.leftover_fields(NodeProto.DESCRIPTOR))
         for node in body.node:
-            parts.append(newline)
-            if self._unknown or any(leftovers(node)):
-                parts += self._annotated(self._node, node, inner)
+            nodes.append(line)
+            if self._is_plain and not any(leftovers(node)):
+                nodes += self._node(node, inner)
             else:
-                parts += self._node(node, inner)
-        parts.append(f"\n{indent}}}" if body.node else "}")
-        return parts
+                nodes += self._annotated(self._node, node, inner)
+        nodes = self._commented(nodes, body, "node")
+        return [*parts, *nodes, newline(indent), "}"] if nodes else [*parts, "}"]
 
     # Nodes
 
@@ -263,12 +299,12 @@ class Printer(ValueWriter):
         if all(texts):
             return [f"{line} <{', '.join(texts)}>"]
         items = self._each(self._attribute, attributes, indent)
-        return [line + " ", *_list("<>", items, indent, -math.inf)]
+        return [line + " ", *listed("<>", items, indent)]
 
     def _plain_attribute(self, attribute: AttributeProto) -> str:
         """The text of an attribute that is a name, a kind and numbers or strings; else nothing."""
         kind = attribute.type
-        if kind not in _PLAIN_KINDS or self._unknown:
+        if kind not in _PLAIN_KINDS or not self._is_plain:
             return ""
         key = attribute.SerializeToString()
         if (text := self._attribute_texts.get(key)) is None:
@@ -308,8 +344,8 @@ class Printer(ValueWriter):
         if kind == AttributeProto.STRINGS:
             return [f"{name} = [{', '.join(map(self.data, value))}]"]
         self.beyond_upstream(f"the attribute {name}, a list of {KIND_NAMES[kind]}")
-        items = [self._item(ITEM_KINDS[kind], item, indent + _STEP) for item in value]
-        return [f"{name} = list ", *_list("[]", items, indent, -math.inf)]
+        items = [self._item(ITEM_KINDS[kind], item, indent + STEP) for item in value]
+        return [f"{name} = list ", *listed("[]", items, indent)]
 
     def _item(self, kind: int, value: Any, indent: str, name: str | None = None) -> Parts:
         """One value of an attribute. A graph or a tensor takes `name` in place of its own."""
@@ -335,55 +371,11 @@ class Printer(ValueWriter):
         return parts
 
 
+def _lines(lines: list[str], indent: str) -> Parts:
+    return [part for line in lines for part in (line, newline(indent))]
+
+
 def _needs_escapes(prose: Any) -> bool:
     is_one = isinstance(prose, str | bytes)
     texts = [prose] if is_one else [text for entry in prose for text in (entry.key, entry.value)]
     return any(spelling.has_hidden(spelling.checked_text(text)) for text in texts)
-
-
-# Layout
-
-
-def _column(parts: Parts) -> int:
-    """The length of the last line of some text."""
-    return len("".join(part for part in parts if isinstance(part, str)).rpartition("\n")[2])
-
-
-def _is_flat(items: list[Parts]) -> bool:
-    """Whether the items may share a line: none has a subgraph or an annotation."""
-    return not any("\n" in part for item in items for part in item if isinstance(part, str))
-
-
-def _width(items: list[Parts]) -> int:
-    return sum(_column(item) + 2 for item in items)
-
-
-def _list(brackets: str, items: list[Parts], indent: str, column: float) -> Parts:
-    """Items on one line if they fit after `column`, and otherwise each on its own."""
-    if not _is_flat(items) or (column >= 0 and column + _width(items) > _WIDTH):
-        return _block(brackets, items, indent)
-    parts: Parts = []
-    for item in items:
-        parts += [", ", *item]
-    return [brackets[0], *parts[1:], brackets[1]]
-
-
-def _block(brackets: str, items: list[Parts], indent: str) -> Parts:
-    if not items:
-        return [brackets]
-    parts: Parts = [brackets[0]]
-    for item in items:
-        parts += [f"\n{indent}{_STEP}", *item, ","]
-    parts[-1] = f"\n{indent}{brackets[1]}"  # onnx's parser refuses a trailing comma.
-    return parts
-
-
-def _signature(head: Parts, inputs: list[Parts], outputs: list[Parts], indent: str) -> Parts:
-    """`head (inputs) => (outputs)`, with the inputs wrapped first if it is too long."""
-    # A subgraph follows its attribute's name, which is allowed for roughly.
-    column = _column(head) + (len(indent) + 14 if indent else 0)
-    after = min(_width(outputs), _WIDTH // 2) + 6
-    parts = [*head, *_list("()", inputs, indent, column + after), " => "]
-    is_wrapped = not _is_flat([parts[len(head) :]])
-    column = len(indent) + 5 if is_wrapped else column + _width(inputs) + 4
-    return [*parts, *_list("()", outputs, indent, column + 2)]

@@ -126,7 +126,7 @@ class AttributeReader(ValueReader, ABC):
         if self.token not in TYPE_WORDS and self.token != "?":
             if self.kind == NAME and self.peek() in ("[", "{"):
                 raise self.unknown_type()
-            hint = " (a string goes in double quotes)" * (self.kind == NAME)
+            hint = " (a string goes in double quotes)" if self.kind == NAME else ""
             raise self.expected("a value" + hint)
         self.type(type)
         if not (self.at_name() or self.token in ("{", "=")):

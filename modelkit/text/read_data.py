@@ -122,7 +122,9 @@ def _check_count(
         count, hint = 2 * count, "; each element is a real and an imaginary part"
     if found != count:
         shape = brief(str(tensor.dims).replace(" ", "")) if tensor.dims else ""
-        needed = f"{count} {unit}{'s' * (count != 1)}" if count < 2**70 else "far more values"
+        needed = (
+            f"{count} {unit}{'' if count == 1 else 's'}" if count < 2**70 else "far more values"
+        )
         raise scanner.error(f"{element_name(code)}{shape} needs {needed}, not {found}{hint}", start)
 
 
@@ -152,9 +154,10 @@ class _Numbers:
         parts = []
         while scanner.token != "}":
             start = scanner.start
-            stop = text.find("}", start, start + _PIECE)
+            limit = min(start + _PIECE, scanner.stop)
+            stop = text.find("}", start, limit)
             if stop < 0:
-                stop = text.rfind(",", start, start + _PIECE)
+                stop = text.rfind(",", start, limit)
             part = self._convert_run(text[start:stop]) if stop - start > _SHORT else None
             if part is None:
                 part = self._read_tokens(stop if stop > start else start + _PIECE)
@@ -175,7 +178,7 @@ class _Numbers:
         words, starts = [], []
         while True:
             if not scanner.at_number():
-                hint = " (values go in one flat list)" * (scanner.token in ("{", "["))
+                hint = " (values go in one flat list)" if scanner.token in ("{", "[") else ""
                 raise scanner.expected("a number" + hint)
             starts.append(scanner.start)
             words.append(scanner.advance())

@@ -7,19 +7,20 @@ from typing import Any
 
 from onnx import SparseTensorProto, TensorProto, TypeProto
 
-from modelkit.errors import ParseError, did_you_mean
+from modelkit.errors import FieldPath, ParseError, did_you_mean
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES
 from modelkit.protos.walk import copy_of
 from modelkit.text.excerpts import Document, brief
 from modelkit.text.fields import read_literal
 from modelkit.text.read_data import read_data
-from modelkit.text.scanner import NAME, Scanner
+from modelkit.text.read_lists import ListReader
+from modelkit.text.scanner import NAME
 from modelkit.text.spelling import CONTAINER_DEPTH, ELEMENT_CODES, TYPE_WORDS, is_unpacked, pattern
 
 _SHAPED_TYPE = r"[a-z0-9]++\[[\w,? ]*+\]"
 
 
-class ValueReader(Scanner):
+class ValueReader(ListReader):
     """Tensors of more than `raw_above` bytes are stored in `raw_data`."""
 
     def __init__(self, document: Document, raw_above: float = math.inf) -> None:
@@ -117,11 +118,13 @@ class ValueReader(Scanner):
             parts.append(self.name())
         return ".".join(parts)
 
-    def pairs(self, entries: Any) -> None:
+    def pairs(self, entries: Any, path: FieldPath = ()) -> None:
         for _ in self.items("["):
-            key = self.string("a key in double quotes")
+            start, key = self.start, self.string("a key in double quotes")
             self.expect(":")
             entries.add(key=key, value=self.string("a value in double quotes"))
+            if path:
+                self.span((*path, len(entries) - 1), start)
 
     def tensor(self, proto: TensorProto, type: TypeProto, start: int) -> None:
         """Read the data of a tensor, whose type was read from `start`."""

@@ -22,7 +22,7 @@ _TOKEN = (
     r"|(\.\.\.|/[/*]|->|[\s\S]))"
 )
 
-_CLOSERS = {"(": ")", "<": ">", "[": "]", "{": "}"}
+CLOSERS = {"(": ")", "<": ">", "[": "]", "{": "}"}
 _HINTS = {
     "//": "comments start with #",
     "/*": "comments start with #",
@@ -86,7 +86,7 @@ class Scanner:
 
     def close(self, instead: str = "") -> None:
         """Move past the bracket that closes the innermost open one."""
-        closer = _CLOSERS[self.text[self.opened[-1]]]
+        closer = CLOSERS[self.text[self.opened[-1]]]
         if self.token != closer:
             raise self.expected(f"{instead} or '{closer}'" if instead else f"'{closer}'")
         self.opened.pop()
@@ -95,7 +95,7 @@ class Scanner:
     def items(self, bracket: str, purpose: str = "") -> Iterator[int]:
         """Stop at each item of a list in brackets, for the caller to read it."""
         self.open(bracket, purpose)
-        closer, index = _CLOSERS[bracket], 0
+        closer, index = CLOSERS[bracket], 0
         while self.token != closer:
             yield index
             if self.token != ",":
@@ -187,12 +187,16 @@ class Scanner:
         if self.token == '"':
             return self.error("this string is never closed")
         if self.kind == END and self.opened:
-            bracket = self.text[self.opened[-1]]
-            message = f"this '{bracket}' is never closed; expected '{_CLOSERS[bracket]}'"
-            return self.error(message, self.opened[-1])
+            return self.never_closed(self.opened[-1])
         if self.kind == END:
             return self.error(f"expected {what}, found nothing more", self._last_offset())
         return self.error(f"expected {what}, found {self._found()}")
+
+    def never_closed(self, opening: int) -> ParseError:
+        bracket = self.text[opening]
+        return self.error(
+            f"this '{bracket}' is never closed; expected '{CLOSERS[bracket]}'", opening
+        )
 
     def _last_offset(self) -> int:
         return len(self.text[: self.stop].rstrip(" \t\r\n"))
@@ -206,9 +210,9 @@ class Scanner:
             found += f" (U+{ord(token):04X} {unicodedata.name(token, '')}".rstrip() + ")"
         if token in _HINTS:
             return f"{found}; {_HINTS[token]}"
-        if token in _CLOSERS.values() and self.opened:
+        if token in CLOSERS.values() and self.opened:
             bracket = self.text[self.opened[-1]]
-            if token != _CLOSERS[bracket]:
+            if token != CLOSERS[bracket]:
                 line, column = self.document.position(self.opened[-1])
                 return f"{found}; the '{bracket}' at line {line}, column {column} is still open"
         is_in_word = token[0] in ".-:" and self.text[self.start - 1 : self.start].isalnum()

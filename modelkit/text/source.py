@@ -11,23 +11,21 @@ from modelkit.protos.schemas import DEFAULT_OPSET, NEWEST_OPSETS, canonical_doma
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import Body, all_nodes
 from modelkit.protos.weights import HOLD_ABOVE
+from modelkit.text.comments import Comments, find_comments
 from modelkit.text.excerpts import Document
-from modelkit.text.parser import Parser
+from modelkit.text.read_lists import Spans
+from modelkit.text.read_models import Parser
 
 
 class Source:
     """The text of a model, and the name of its file."""
 
-    def __init__(self, text: str, filename: str = "") -> None:
-        self._document = Document(text, filename)
-        # In a file saved with CRLF or CR throughout, even a break inside a string was a line feed.
-        if "\r" in text and text.count("\r\n") == text.count("\n"):
-            ending = "\r\n" if "\n" in text else "\r"
-            self._document = Document(text.replace(ending, "\n"), filename)
+    def __init__(self, text: str | Document, filename: str = "") -> None:
+        self.document = text if isinstance(text, Document) else Document.of_file(text, filename)
 
     def model(self) -> ModelProto:
         """The model, with the opsets and IR version supplied if the header lacks them."""
-        parser = Parser(self._document, raw_above=HOLD_ABOVE)
+        parser = Parser(self.document, raw_above=HOLD_ABOVE)
         model = parser.model()
         if "opset_import" not in parser.header_keys and not model.opset_import:
             _supply_opsets(model)
@@ -40,18 +38,25 @@ class Source:
 
     def locate(self, problem: Problem) -> Problem:
         """The problem, with the file, line and column of the nearest thing on its path."""
-        path = tuple(problem.path)
-        while path and path not in self._places:
+        path, (places, _) = tuple(problem.path), self._positions
+        while path and path not in places:
             path = path[:-1]
-        offset = self._places.get(path, self._places.get(("graph",), 0))
-        return problem._replace(message=self._document.describe(offset, problem.message))
+        offset = places.get(path, places.get(("graph",), 0))
+        return self.document.problem(offset, problem.message, problem.path)
+
+    def comments(self, model: ModelProto) -> Comments | None:
+        """The comments of the model that was read, which are looked for when first needed."""
+        if "#" not in self.document.text:
+            return None
+        return Comments(model, lambda: find_comments(self.document, self._positions[1]))
 
     @cached_property
-    def _places(self) -> dict[FieldPath, int]:
+    def _positions(self) -> tuple[dict[FieldPath, int], Spans]:
         """Where each part was read. Recording that is slow, so it takes a second reading."""
         places: dict[FieldPath, int] = {}
-        Parser(self._document, HOLD_ABOVE, places).model()
-        return places
+        parser = Parser(self.document, HOLD_ABOVE, places)
+        parser.model()
+        return places, parser.spans or {}
 
 
 def _supply_opsets(model: ModelProto) -> None:

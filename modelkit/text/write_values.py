@@ -17,9 +17,7 @@ from modelkit.protos.weights import Weights, held_key
 from modelkit.text import spelling
 from modelkit.text.digits import join_floats
 from modelkit.text.floats import bits_of
-
-Part = str | Iterator[str]
-"""A piece of text. The values of a large tensor are spelt only as they are written out."""
+from modelkit.text.layout import Parts
 
 _SHORTEN_ABOVE = 64
 _SHOWN = 8
@@ -115,7 +113,7 @@ class ValueWriter:
 
     # Tensors
 
-    def tensor(self, proto: TensorProto, name: str, is_entry: bool = False) -> list[Part]:
+    def tensor(self, proto: TensorProto, name: str, is_entry: bool = False) -> Parts:
         """`type name = {values}`, for a `name` that is already spelt, or empty."""
         head = f"{_shaped(proto.data_type, proto.dims)} {name}".rstrip()
         stored = [field for field in _STORAGE if getattr(proto, field)]
@@ -155,7 +153,7 @@ class ValueWriter:
             for position, head, count in found
         }
 
-    def sparse_tensor(self, proto: SparseTensorProto, name: str, is_entry: bool) -> list[Part]:
+    def sparse_tensor(self, proto: SparseTensorProto, name: str, is_entry: bool) -> Parts:
         self.beyond_upstream(f"the sparse tensor {name}".rstrip())
         if not (proto.HasField("values") and proto.HasField("indices")):
             raise Irregular("a sparse tensor without values or indices")
@@ -163,14 +161,14 @@ class ValueWriter:
         self.depth -= spelling.CONTAINER_DEPTH
         head = f"sparse_tensor({_shaped(proto.values.data_type, proto.dims)}) {name}".rstrip()
         return [
-            head + " =" * is_entry + " {values: ",
+            head + (" = {values: " if is_entry else " {values: "),
             *self.tensor(proto.values, ""),
             ", indices: ",
             *self.tensor(proto.indices, proto.indices.name and self.name(proto.indices.name)),
             "}",
         ]
 
-    def _values(self, proto: TensorProto, stored: list[str]) -> list[Part]:
+    def _values(self, proto: TensorProto, stored: list[str]) -> Parts:
         code = proto.data_type
         if not code or len(proto.dims) > 64:
             raise Irregular("a tensor of undefined type, or of a rank above 64")

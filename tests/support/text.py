@@ -1,9 +1,15 @@
 """What the tests of ONNX text share."""
 
+import itertools
+import re
+from pathlib import Path
+
 import onnx.parser
 
 from modelkit.protos.walk import copy_of
 from modelkit.text import parse_model, to_text
+from modelkit.text.excerpts import Document
+from modelkit.text.scanner import END, Scanner
 from tests.support.same_model import differences
 
 UPSTREAM_IS_CURRENT = tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)
@@ -59,3 +65,45 @@ def assert_upstream_is_not_misled(model, text):
     if read is not None:
         assert differences(computation(model), computation(read)) == []
     return read is not None
+
+
+STORED = Path(__file__).parent.parent / "text" / "stored"
+
+# Spellings that the printer never uses.
+ODD_TEXT = r"""
+<>g=>(y,)<>{[]a,,=Op<>(,x,)<k=1,>=.Op:o<a=1>(x)y=(x)["n/1"]z=a."b c".Op<f=@"r",s=b"\n">()
+m=Op()<t=map(int64,),o=opaque(a.b,),p=opaque(,c),q=seq(TypeProto{tensor_type{elem_type:1}}),
+l=list[float[2,],?],n=list[int64 n={1,}],g=list[h()=>(){}],e=float[1]=["location":"a"],two="a
+b",u=int4[2]unpacked{+1,-2},AttributeProto{name:"a" f:1.}>}
+<domain:"d">map<>(float[N]a,b)=>(c)<float t>{c=seq(a)}
+training_info{algorithm:s=>(){},update_binding:["a":"b"]}
+"""
+
+
+def sample_texts():
+    """Texts that hold every form of the grammar between them."""
+    return [*(path.read_text("utf-8") for path in sorted(STORED.glob("*.onnxtxt"))), ODD_TEXT]
+
+
+def token_spans(text):
+    scanner = Scanner(Document(text))
+    while scanner.kind != END:
+        yield scanner.start, scanner.end
+        scanner.advance()
+
+
+def with_comments(text, generator, chance):
+    """The text with numbered comments and odd spacing between tokens, and how many it got."""
+    pieces, last, numbers = [], 0, itertools.count()
+    for start, end in [*token_spans(text), (len(text), len(text))]:
+        gap = text[last:start]
+        if generator.random() < chance:
+            forms = [" #~{}\n", "\n#~{}\n", "\n\n\n #~{} \n\n", " #~{}\n#~{}\n", "\n", "\n\n"]
+            gap += re.sub("{}", lambda _: f"{next(numbers)}~", generator.choice(forms))
+        pieces += [gap, text[start:end]]
+        last = end
+    return "".join(pieces), next(numbers)
+
+
+def comment_numbers(text):
+    return [int(number) for number in re.findall(r"#~(\d+)~", text)]

@@ -16,7 +16,7 @@ from modelkit.errors import BuildValueError, ParseError
 from modelkit.protos.elements import DTYPES, byte_count
 from modelkit.text import parse_model, to_text
 from modelkit.text.excerpts import Document
-from modelkit.text.parser import Parser
+from modelkit.text.read_models import Parser
 from modelkit.text.source import Source
 from tests.support.same_model import differences
 from tests.support.text import (
