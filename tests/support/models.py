@@ -56,3 +56,8 @@ def assert_computes_the_same(old: Model, new: Model, *, onnxruntime=True, atol=1
     assert_same(list(new.run(renamed).values()), expected, rtol=1e-4, atol=atol)
     if onnxruntime:
         assert_same(run_onnxruntime(new.proto, renamed), expected, rtol=1e-4, atol=atol)
+
+
+def typed(opset, nodes, inputs="float[N,4,5,6] x", weights=""):
+    """A model of nodes that compute `y`, with its types inferred."""
+    return at_opset(opset, f"g ({inputs}) => (y) <{weights}> {{ {nodes} }}").infer_types()

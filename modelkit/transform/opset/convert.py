@@ -27,7 +27,7 @@ from modelkit.protos.schemas import (
 )
 from modelkit.protos.versions import min_ir_version, required_ir_version
 from modelkit.protos.walk import bodies, copy_of, graphs_of
-from modelkit.transform.opset.rewrite import Refusal
+from modelkit.transform.opset.adapter import Unconvertible
 from modelkit.transform.opset.writer import BodyWriter
 
 _NAMES_SHOWN = 5
@@ -105,7 +105,7 @@ class _Conversion:
         )
         if signature not in self._calls:
             if self._depth >= MAX_DEPTH:
-                raise Refusal(f"it is more than {MAX_DEPTH} calls deep")
+                raise Unconvertible(f"it is more than {MAX_DEPTH} calls deep")
             self._depth += 1
             function = self._convert_function(key, inputs, given)
             self._depth -= 1

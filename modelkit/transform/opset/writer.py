@@ -9,14 +9,13 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Facts, Flow, subgraph_places
-from modelkit.infer.shapes import is_complete, map_sizes
+from modelkit.infer.shapes import is_complete, map_sizes, merge
 from modelkit.protos.functions import (
     FunctionKey,
     Functions,
     bind_attributes,
     callee_key,
     expand_call,
-    has_body,
     schema_body,
 )
 from modelkit.protos.names import Names, rename_all, rename_in_node
@@ -29,13 +28,21 @@ from modelkit.protos.schemas import (
 from modelkit.protos.signature import attribute_faults
 from modelkit.protos.types import UNKNOWN, from_proto
 from modelkit.protos.walk import Body, all_nodes, copy_of, subgraphs, used_names
-from modelkit.transform.opset.leftovers import remove_leftovers, store_constants
-from modelkit.transform.opset.rewrite import Refusal
-from modelkit.transform.opset.steps import has_sound_body, step_through
+from modelkit.transform.opset.adapter import Rewrite, Unconvertible
+from modelkit.transform.opset.cleanup import remove_leftovers, store_constants
+from modelkit.transform.opset.lowering import TRUSTED_BODIES, find_lowering
+from modelkit.transform.opset.stepping import step_through
 from modelkit.transform.order import set_nodes
 
 Binding = Mapping[str, AttributeProto]
 """The attributes that a function is called with, its defaults included."""
+
+# onnxruntime has these in the default domain at every opset. They mean what the standard ones do.
+_FROM_ONNXRUNTIME = {
+    ("", "LayerNormalization"): ("LayerNormalization", 17),
+    ("", "SimplifiedLayerNormalization"): ("RMSNormalization", 23),
+    ("", "ThresholdedRelu"): ("ThresholdedRelu", 10),
+}
 
 
 class Conversion(Protocol):
@@ -70,6 +77,8 @@ class BodyWriter:
         self._names, self._binding, self._place = names, binding, place
         self._nodes: list[NodeProto] = []
         self._is_changed = False
+        self._lacks_facts = False
+        """Inference passed over a node that is now understood, so later facts are incomplete."""
 
     def inner(self, opsets: Mapping[str, int], facts: Facts) -> BodyWriter:
         return BodyWriter(self._conversion, opsets, facts, self._names, self._binding, self._place)
@@ -81,8 +90,10 @@ class BodyWriter:
         unused = {name for node in original for name in node.output} - used
         for node in original:
             try:
+                if self._lacks_facts:
+                    self._infer(node, self._opsets)
                 self._convert(node, self._opsets)
-            except Refusal as refusal:
+            except Unconvertible as refusal:
                 self._conversion.refuse(node, self._place, str(refusal))
         if self._is_changed:
             set_nodes(body, self._nodes)
@@ -100,7 +111,7 @@ class BodyWriter:
         if not attribute.ref_attr_name:
             return attribute
         if self._binding is None:
-            raise Refusal(
+            raise Unconvertible(
                 f"it depends on @{attribute.ref_attr_name}, and nothing calls the function"
             )
         return self._binding.get(attribute.ref_attr_name)
@@ -113,11 +124,28 @@ class BodyWriter:
 
     def write(self, node: NodeProto, opset: int) -> None:
         opsets = {**self._opsets, self._conversion.domain: opset}
+        self._infer(node, opsets)
+        self._convert(node, opsets, is_new=True)
+
+    def write_body(self, node: NodeProto, operator: Operator) -> None:
+        if (body := self._body(node, operator)) is None:
+            raise Unconvertible("onnx has no function body for these types")
+        domain = self._conversion.domain
+        own = self._opsets.get(domain, self.target)
+        opset = opsets_of(body.opset_import).get(domain, own)
+        for part in body.node:
+            try:
+                self.write(part, opset)
+            except Unconvertible as refusal:
+                raise Unconvertible(f"{part.op_type}: {refusal}") from None
+
+    def _infer(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
+        """Add to what is known of a node's outputs."""
         found = self._flow(opsets).node(self._bound(node), self._facts)
         for name, fact in zip(node.output, found.outputs, strict=False):
-            if name and (self.fact(name) or NOTHING).type is UNKNOWN:
-                self._facts[name] = fact
-        self._convert(node, opsets, is_new=True)
+            old = self.fact(name) or NOTHING
+            if name and old.values is None and (type := merge(old.type, fact.type)):
+                self._facts[name] = Fact(type, fact.values)
 
     def _convert(self, node: NodeProto, opsets: Mapping[str, int], *, is_new: bool = False) -> None:
         domain = self._conversion.domain
@@ -130,51 +158,81 @@ class BodyWriter:
         elif key[0] != domain:
             other = find_operator(key[0], node.op_type, opsets.get(key[0], 0))
             is_down = self.target < opsets.get(domain, 0)
-            body = self._body(node, other) if is_down and other and has_body(other) else None
-            if body and self._outgrows_target(body):
+            if (
+                is_down
+                and other
+                and other.name in TRUSTED_BODIES
+                and self._outgrows_target(node, other)
+            ):
                 self._is_changed = True
-                self._expand(body, opsets)
+                self.write_body(node, other)
             else:
                 self._add(node, opsets)
         elif domain not in opsets:
-            raise Refusal("the model does not import its domain")
+            raise Unconvertible("the model does not import its domain")
         elif (operator := find_operator(domain, node.op_type, opsets[domain])) is None:
-            raise Refusal(explain_missing(domain, node.op_type, opsets[domain]))
+            self._adopt(node, opsets)
         elif not is_new and operator is find_operator(domain, node.op_type, self.target):
             self._add(node, opsets)
         else:
             self._is_changed = True
             self._rewrite(node, operator, opsets)
 
+    def _adopt(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
+        """Convert a node that its opset lacks, if it is one that onnxruntime's optimizer writes."""
+        domain = self._conversion.domain
+        name, opset = _FROM_ONNXRUNTIME.get((domain, node.op_type), ("", 0))
+        if not name:
+            raise Unconvertible(explain_missing(domain, node.op_type, opsets[domain]))
+        standard = copy_of(node)
+        standard.op_type = name
+        self._check_valid(standard, {**opsets, domain: opset})
+        self._is_changed = self._lacks_facts = True
+        self.write(standard, opset)
+
     def _rewrite(self, node: NodeProto, operator: Operator, opsets: Mapping[str, int]) -> None:
         start, new = len(self._nodes), copy_of(node)
         try:
             results, is_kept = step_through(new, operator, self)
-            if results:
-                self._connect(node, results, start)
-            else:
+            if not results:
                 self._add(new, opsets, original=node)
-        except Refusal as refusal:
+                return
+        except Unconvertible as refusal:
             del self._nodes[start:]
-            can_expand = self.target < operator.since and has_sound_body(operator)
-            body = self._body(node, operator) if can_expand else None
-            if body is None:
-                raise
-            try:
-                self._expand(body, opsets)
-            except Refusal as inner:
-                del self._nodes[start:]
-                if find_operator(operator.domain, operator.name, self.target):
-                    raise refusal from None
-                raise Refusal(f"{refusal}, and its body cannot be converted: {inner}") from None
-            results, is_kept = node.output, False
+            results, is_kept = self._lower(node, operator, opsets, refusal)
         except (ArithmeticError, LookupError, TypeError, ValueError):
             # Adapters take a valid node for granted. If this one is valid, the fault is ours.
-            for fault in self._flow(opsets).node(self._bound(node), self._facts).faults:
-                raise Refusal(f"it is not valid: {fault.message}") from None
+            self._check_valid(node, opsets)
             raise
-        if results and not is_kept and len(self._nodes) > start:
-            self._nodes[-1].MergeFrom(_annotations(node))
+        self._connect(node, results, start)
+        if not is_kept:
+            first = next(filter(None, node.output), None)
+            for part in self._nodes[start:]:
+                if first in part.output:
+                    part.MergeFrom(_annotations(node))
+
+    def _lower(
+        self, node: NodeProto, operator: Operator, opsets: Mapping[str, int], refusal: Unconvertible
+    ) -> tuple[Sequence[str], bool]:
+        """Write a node with simpler operators. Returns what `step_through` does."""
+        call = Rewrite(copy_of(node), operator, opsets[operator.domain], self)
+        lowering = find_lowering(call) if self.target < operator.since else None
+        if lowering is None:
+            raise refusal
+        self._check_valid(node, opsets)
+        try:
+            results = lowering(call)
+        except Unconvertible as inner:
+            if find_operator(operator.domain, operator.name, self.target):
+                raise refusal from None
+            if str(inner).startswith(str(refusal)):  # It was tried again in float32.
+                raise
+            raise Unconvertible(f"{refusal}, and it cannot be written out: {inner}") from None
+        return [results] if isinstance(results, str) else results, call.is_rewritten
+
+    def _check_valid(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
+        for fault in self._flow(opsets).node(self._bound(node), self._facts).faults:
+            raise Unconvertible(f"it is not valid: {fault.message}") from None
 
     def _body(self, node: NodeProto, operator: Operator) -> FunctionProto | None:
         """The nodes that the schema gives for a call, under names that fit here."""
@@ -198,25 +256,16 @@ class BodyWriter:
             rename_all(body, str, {new: old for old, new in hidden.items()})
         return body
 
-    def _outgrows_target(self, body: FunctionProto) -> bool:
+    def _outgrows_target(self, node: NodeProto, operator: Operator) -> bool:
         """Whether a body that is read at the model's opset uses what the target lacks."""
-        domain = self._conversion.domain
-        if domain in opsets_of(body.opset_import):
+        domain, body = self._conversion.domain, self._body(node, operator)
+        if body is None or domain in opsets_of(body.opset_import):
             return False
         for part in all_nodes(body):
             new = find_operator(domain, part.op_type, self.target)
             if part.domain == domain and (not new or any(attribute_faults(new, part.attribute))):
                 return True
         return False
-
-    def _expand(self, body: FunctionProto, opsets: Mapping[str, int]) -> None:
-        domain = self._conversion.domain
-        opset = opsets_of(body.opset_import).get(domain) or opsets.get(domain, self.target)
-        for part in body.node:
-            try:
-                self.write(part, opset)
-            except Refusal as refusal:
-                raise Refusal(f"{part.op_type}: {refusal}") from None
 
     def _connect(self, node: NodeProto, results: Sequence[str], start: int) -> None:
         """Give the values that stand for a node the names of its outputs."""
@@ -269,7 +318,7 @@ def _declare_outputs(graph: GraphProto, facts: list[Fact]) -> None:
 
 
 def _annotations(node: NodeProto) -> NodeProto:
-    """What describes a node, for the last of those that replace it."""
+    """What describes a node, for the one that now gives its first output."""
     return NodeProto(
         name=node.name or None,
         doc_string=node.doc_string or None,

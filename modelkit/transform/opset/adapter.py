@@ -1,4 +1,4 @@
-"""One node on its way from one version of its operator to the next, and the table of adapters."""
+"""What adapters and lowerings work with, and the tables of adapters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper
 
-from modelkit.infer.facts import Fact
+from modelkit.infer.facts import MAX_KNOWN, Fact
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.schemas import Operator, find_operator
@@ -18,8 +18,14 @@ from modelkit.protos.walk import copy_of
 HELPER_OPSET = 13
 """Adapters write their nodes at this opset. Those are then converted like any others."""
 
+END = 2**63 - 1
+"""Where a Slice ends that takes all the rest."""
 
-class Refusal(Exception):
+Input = int | str
+"""The position of one of the node's inputs, or the name of any value."""
+
+
+class Unconvertible(Exception):
     """Why a node cannot be converted."""
 
 
@@ -42,9 +48,12 @@ class Site(Protocol):
     def write(self, node: NodeProto, opset: int) -> None:
         """Convert a new node that is written for `opset`, and add it."""
 
+    def write_body(self, node: NodeProto, operator: Operator) -> None:
+        """Convert and add the nodes that an operator's schema gives for a call."""
+
 
 class Rewrite:
-    """What an adapter works with. It edits `node` in place, or returns values to stand for it."""
+    """A node on its way to `next_opset`. Edit `node` in place, or return values to stand for it."""
 
     def __init__(self, node: NodeProto, old: Operator, next_opset: int, site: Site) -> None:
         self.node, self.old, self.next_opset, self.site = node, old, next_opset, site
@@ -75,8 +84,10 @@ class Rewrite:
         self.drop(name)
         self.node.attribute.append(attribute(name, value, kind))
 
-    def input(self, position: int) -> str:
+    def input(self, position: Input) -> str:
         """The name of an input, or `""` if it is omitted."""
+        if isinstance(position, str):
+            return position
         name = self.node.input[position] if position < len(self.node.input) else ""
         return "" if self.site.fact(name) is None else name
 
@@ -86,27 +97,31 @@ class Rewrite:
         while self.node.input and not self.node.input[-1]:
             del self.node.input[-1]
 
-    def type(self, position: int) -> Type:
+    def type(self, position: Input) -> Type:
         fact = self.site.fact(self.input(position))
         return UNKNOWN if fact is None else fact.type
 
-    def shape(self, position: int) -> Shape | None:
+    def shape(self, position: Input) -> Shape | None:
         type = self.type(position)
         return type.shape if isinstance(type, TensorType) else None
 
-    def rank(self, position: int) -> int:
+    def rank(self, position: Input) -> int:
         shape = self.shape(position)
         if shape is None:
-            raise Refusal(f"the rank of {self._describe(position)} is not known")
+            raise Unconvertible(f"the rank of {self._describe(position)} is not known")
         return len(shape)
 
-    def element(self, position: int) -> int:
+    def element(self, position: Input) -> int:
         type = self.type(position)
         if not isinstance(type, TensorType) or type.element not in DTYPES:
-            raise Refusal(f"the element type of {self._describe(position)} is not known")
+            raise Unconvertible(f"the element type of {self._describe(position)} is not known")
         return type.element
 
-    def known(self, position: int) -> list[Any] | None:
+    def has_element(self, position: Input, *elements: int) -> bool:
+        type = self.type(position)
+        return isinstance(type, TensorType) and type.element in elements
+
+    def known(self, position: Input) -> list[Any] | None:
         """The elements of an input, if they are constant."""
         fact = self.site.fact(self.input(position))
         if 0 in (self.shape(position) or ()):
@@ -119,7 +134,7 @@ class Rewrite:
     def values(self, position: int) -> list[Any]:
         values = self.known(position)
         if values is None:
-            raise Refusal(f"{self._describe(position)} is not a constant")
+            raise Unconvertible(f"{self._describe(position)} is not a constant")
         return values
 
     def emit(self, op_type: str, *inputs: Any, opset: int = HELPER_OPSET, **attributes: Any) -> str:
@@ -129,6 +144,7 @@ class Rewrite:
         node.attribute.extend(
             value if isinstance(value, AttributeProto) else attribute(name, value)
             for name, value in attributes.items()
+            if value is not None
         )
         output = node.output[0]
         self.site.write(node, opset)
@@ -147,29 +163,30 @@ class Rewrite:
         with np.errstate(over="ignore"):
             return self.emit("Constant", value=np.asarray(value).astype(dtype))
 
-    def like(self, value: float, position: int) -> str:
+    def like(self, value: float, position: Input) -> str:
         """A scalar with the element type of an input."""
         return self.constant(value, DTYPES[self.element(position)])
 
     def cast(self, name: str, element: int) -> str:
-        fact = self.site.fact(name)
-        if fact and isinstance(fact.type, TensorType) and fact.type.element == element:
-            return name
-        return self.emit("Cast", name, to=element)
+        return name if self.has_element(name, element) else self.emit("Cast", name, to=element)
 
-    def reshape_like(self, name: str, other: str) -> str:
-        shape = self.emit("Shape", other)
-        if self.site.target < 14:
-            return self.emit("Reshape", name, shape)
+    def reshape(self, name: str, shape: str) -> str:
+        """Here a 0 in the shape is a size, at any target."""
         return self.emit("Reshape", name, shape, allowzero=1, opset=14)
 
-    def size(self, position: int, axis: int) -> str:
+    def size(self, position: Input, axis: int) -> str:
         """One dimension of an input, as a vector of one element."""
         shape = self.shape(position)
         if shape and -len(shape) <= axis < len(shape) and isinstance(shape[axis], int):
             return self.constant([shape[axis]])
-        end = axis + 1 or 2**63 - 1
+        end = axis + 1 or END
         return self.emit("Slice", self.emit("Shape", self.input(position)), [axis], [end])
+
+    def positions(self, size: str) -> str:
+        """The numbers from 0 up to a size, which is a vector of one element."""
+        if (known := self.known(size)) and known[0] <= MAX_KNOWN:
+            return self.constant(np.arange(known[0]))
+        return self.emit("Range", 0, self.emit("Squeeze", size, [0]), 1)
 
     def fresh(self, name: str) -> str:
         return self.site.fresh(f"{next(filter(None, self.node.output), '')}/{name}")
@@ -178,7 +195,9 @@ class Rewrite:
     def new(self) -> Operator | None:
         return find_operator(self.old.domain, self.node.op_type, self.next_opset)
 
-    def _describe(self, position: int) -> str:
+    def _describe(self, position: Input) -> str:
+        if isinstance(position, str):
+            return "what it works on"
         return f"its input {self.old.input_at(position).name}"
 
 

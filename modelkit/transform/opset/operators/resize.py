@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import AttributeProto
+from onnx import AttributeProto, TensorProto
 
 from modelkit.protos.elements import DTYPES, Array
-from modelkit.transform.opset.arguments import spread, to_input
-from modelkit.transform.opset.rewrite import Refusal, Rewrite, down, up
+from modelkit.transform.opset.adapter import Rewrite, Unconvertible, down, up
+from modelkit.transform.opset.operators.arguments import spread, to_input
 
 _MODE = "coordinate_transformation_mode"
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
@@ -35,7 +35,7 @@ def upsample_to_resize(call: Rewrite) -> str | None:
 @down(10, "Resize")
 def resize_to_upsample(call: Rewrite) -> None:
     if min(call.values(1), default=1) < 1:
-        raise Refusal("making an image smaller needs opset 10")
+        raise Unconvertible("making an image smaller needs opset 10")
     call.node.op_type = "Upsample"
 
 
@@ -47,9 +47,21 @@ def name_the_old_sampling(call: Rewrite) -> str:
         return _resize(call, x, scales, "floor")
     if known and max(known) <= 1:
         return _resize(call, x, scales, "ceil")
-    one = call.constant(1, np.float32)
+    one = call.constant([1], np.float32)
     smaller = _resize(call, x, call.emit("Min", scales, one), "ceil")
-    return _resize(call, smaller, call.emit("Max", scales, one), "floor")
+    larger = call.emit("Max", scales, one)
+    sizes = zip(known or (), call.shape(0) or (), strict=False)
+    if any(scale >= 2 or (isinstance(n, int) and n * scale > n + 1) for scale, n in sizes):
+        return _resize(call, smaller, larger, "floor")
+    # onnxruntime copies an input whose shape stays, though a scale of 1.1 moves its elements.
+    # So where the first step shrinks it, the second doubles a new axis as well.
+    shrinks = call.emit("Less", call.emit("ReduceMin", scales), one)
+    larger = call.emit(
+        "Concat", call.emit("Add", one, call.cast(shrinks, TensorProto.FLOAT)), larger, axis=0
+    )
+    return call.emit(
+        "Gather", _resize(call, call.emit("Unsqueeze", smaller, [0]), larger, "floor"), 0
+    )
 
 
 def _resize(call: Rewrite, x: str, scales: str, rounding: str) -> str:
@@ -62,10 +74,12 @@ def _resize(call: Rewrite, x: str, scales: str, rounding: str) -> str:
 def require_the_old_sampling(call: Rewrite) -> None:
     mode, rounding = call.get("mode"), call.pop("nearest_mode")
     if call.pop(_MODE) != "asymmetric" or mode == "cubic" or _is_used(call, 3):
-        raise Refusal("before opset 11 it is nearest or linear, asymmetric, and takes only scales")
+        raise Unconvertible(
+            "before opset 11 it is nearest or linear, asymmetric, and takes only scales"
+        )
     scales = call.values(2) if mode == "nearest" else []
     if any(scale != 1 and rounding != ("floor" if scale > 1 else "ceil") for scale in scales):
-        raise Refusal(f"nearest_mode={rounding} needs opset 11")
+        raise Unconvertible(f"nearest_mode={rounding} needs opset 11")
     for name in ("cubic_coeff_a", "exclude_outside", "extrapolation_value"):
         call.drop(name)
     call.node.input[1:] = [call.input(2)]
@@ -74,7 +88,7 @@ def require_the_old_sampling(call: Rewrite) -> None:
 @up(13, "Resize")
 def omit_empty_inputs(call: Rewrite) -> None:
     if call.get(_MODE) == "tf_half_pixel_for_nn":
-        raise Refusal("tf_half_pixel_for_nn was removed in opset 13")
+        raise Unconvertible("tf_half_pixel_for_nn was removed in opset 13")
     call.set_input(2 if _is_used(call, 3) else 3, "")
     if not _is_used(call, 1):
         call.set_input(1, "")
@@ -128,7 +142,7 @@ def use_new_mode_names(call: Rewrite) -> None:
 @down(20, "GridSample")
 def use_old_mode_names(call: Rewrite) -> None:
     if call.rank(1 if call.shape(0) is None else 0) != 4:
-        raise Refusal("before opset 20 it samples only in two dimensions")
+        raise Unconvertible("before opset 20 it samples only in two dimensions")
     old_names = {new: old for old, new in _GRID_MODES.items()}
     call.set("mode", old_names.get(call.get("mode"), call.get("mode")))
 
@@ -141,4 +155,4 @@ def name_the_old_coordinates(call: Rewrite) -> None:
 @down(16, "RoiAlign")
 def require_the_old_coordinates(call: Rewrite) -> None:
     if call.pop(_MODE) != "output_half_pixel":
-        raise Refusal("half_pixel coordinates need opset 16")
+        raise Unconvertible("half_pixel coordinates need opset 16")

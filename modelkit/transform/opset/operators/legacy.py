@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from modelkit.transform.opset.arguments import to_input
-from modelkit.transform.opset.rewrite import Refusal, Rewrite, up
+from modelkit.infer import dims
+from modelkit.transform.opset.adapter import Rewrite, Unconvertible, up
+from modelkit.transform.opset.operators.arguments import to_input
 
 
 @up(7, "Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less")
@@ -19,7 +20,10 @@ def broadcast_from_the_end(call: Rewrite) -> None:
 @up(7, "PRelu")
 def broadcast_over_channels(call: Rewrite) -> None:
     """A vector of slopes had one for each channel."""
-    if call.rank(1) == 1 and call.shape(1) != (1,) and call.rank(0) > 2:
+    if call.rank(1) != 1 or call.shape(1) == (1,) or call.rank(0) <= 2:
+        return
+    [slopes], channels = call.shape(1) or (), (call.shape(0) or ())[1]
+    if not dims.differ(slopes, channels):
         _align_second_input(call, 1)
 
 
@@ -28,10 +32,10 @@ def _align_second_input(call: Rewrite, axis: int) -> None:
         call.set_input(1, call.emit("Unsqueeze", call.input(1), trailing))
 
 
-@up(7, "BatchNormalization", "Dropout")
+@up(7, "Dropout")
 def require_test_mode(call: Rewrite) -> None:
     if not call.pop("is_test"):
-        raise Refusal("is_test=0 asks for training, which opset 7 cannot express")
+        raise Unconvertible("is_test=0 asks for training, which opset 7 cannot express")
 
 
 @up(5, "Reshape")
@@ -43,7 +47,7 @@ def shape_to_input(call: Rewrite) -> None:
 def number_the_type(call: Rewrite) -> None:
     name = call.get("to").upper()
     if name not in TensorProto.DataType.keys():  # noqa: SIM118  # It is not a dict.
-        raise Refusal(f"there is no element type {name}")
+        raise Unconvertible(f"there is no element type {name}")
     call.set("to", TensorProto.DataType.Value(name))
 
 
@@ -61,4 +65,4 @@ def mend_the_default_direction(call: Rewrite) -> None:
 
 @up(6, "Tile")
 def refuse_the_old_tile(call: Rewrite) -> None:
-    raise Refusal("its inputs changed their meaning in opset 6")
+    raise Unconvertible("its inputs changed their meaning in opset 6")

@@ -12,19 +12,17 @@ from modelkit.infer.facts import Conflict
 from modelkit.infer.shapes import is_complete, shapeless
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.choices import choices
-from modelkit.protos.functions import has_body
 from modelkit.protos.schemas import Operator, explain_missing, versions_of
 from modelkit.protos.signature import allowed_types
 from modelkit.protos.traits import REVIEWED_OPSET
 from modelkit.protos.types import TensorType
-from modelkit.transform.opset.rewrite import DOWN, UP, Refusal, Rewrite, Site
+from modelkit.transform.opset.adapter import DOWN, UP, Rewrite, Site, Unconvertible
 
 OLDEST_TARGET = 7
 """Nothing is taken down past this opset, in which broadcasting took today's form."""
 
 # Attributes that can go in any direction without changing a result, given that the types fit.
 _IDLE = {"consumed_inputs", "output_sequence", "broadcast", "saturate", "sorted"}
-_IDLE_IN = {("Range", "stash_type")}
 
 
 def step_through(node: NodeProto, operator: Operator, site: Site) -> tuple[Sequence[str], bool]:
@@ -36,7 +34,7 @@ def step_through(node: NodeProto, operator: Operator, site: Site) -> tuple[Seque
         call = Rewrite(node, operator, opset, site)
         is_up = opset > operator.since
         if not is_up and operator.since <= OLDEST_TARGET and operator.domain == "":
-            raise Refusal(f"it cannot be taken below opset {operator.since}")
+            raise Unconvertible(f"it cannot be taken below opset {operator.since}")
         _keep_defaults(call)
         adapter = (UP if is_up else DOWN).get((operator.name, max(opset, operator.since)))
         results = adapter(call) if adapter and operator.domain == "" else None
@@ -44,26 +42,22 @@ def step_through(node: NodeProto, operator: Operator, site: Site) -> tuple[Seque
             return [results] if isinstance(results, str) else results, call.is_rewritten
         new = call.new
         if new is None:
-            raise Refusal(explain_missing(operator.domain, node.op_type, site.target))
+            raise Unconvertible(explain_missing(operator.domain, node.op_type, site.target))
         _fit_signature(call, new)
         operator = new
     if operator.deprecated:
-        raise Refusal(f"it is deprecated from opset {operator.since}")
-    check_types(node, operator, site)
+        raise Unconvertible(f"it is deprecated from opset {operator.since}")
+    _check_types(node, operator, site)
     return (), False
 
 
-def has_sound_body(operator: Operator) -> bool:
-    """Whether to trust the schema's body. An adapter for the first version takes its place."""
-    first = versions_of(operator.domain, operator.name)[0]
-    return has_body(operator) and (operator.name, first.since) not in DOWN
-
-
-def check_types(node: NodeProto, operator: Operator, site: Site) -> None:
+def _check_types(node: NodeProto, operator: Operator, site: Site) -> None:
     try:
         bind_facts(operator, [site.fact(name) for name in node.input], len(node.output))
     except Conflict as conflict:
-        raise Refusal(str(conflict).partition("; ")[0]) from None  # The advice is for builders.
+        raise Unconvertible(
+            str(conflict).partition("; ")[0]
+        ) from None  # The advice is for builders.
     for position, name in enumerate(node.output):
         fact = site.fact(name)
         if not fact or not is_complete(fact.type):
@@ -74,7 +68,7 @@ def check_types(node: NodeProto, operator: Operator, site: Site) -> None:
         if operator.name == "Constant" and operator.since == 1:
             allowed = tuple(TensorType(code, None) for code in range(1, TensorProto.BFLOAT16))
         if type not in allowed:
-            raise Refusal(f"{operator} cannot give {fact.type}")
+            raise Unconvertible(f"{operator} cannot give {fact.type}")
 
 
 @cache
@@ -103,11 +97,11 @@ def _fit_signature(call: Rewrite, new: Operator) -> None:
     later = max(old.since, new.since)
     because = f"needs opset {later}" if old.since == later else f"was removed in opset {later}"
     if later > REVIEWED_OPSET and _description(old) != _description(new):
-        raise Refusal(f"it changed in opset {later}, which is newer than this converter")
+        raise Unconvertible(f"it changed in opset {later}, which is newer than this converter")
     for name in old.attributes:
         lost = set(choices(old, name)) - set(choices(new, name))
         if lost and name in new.attributes and call.given(name) and call.get(name) in lost:
-            raise Refusal(f"{name}={call.get(name)} {because}")
+            raise Unconvertible(f"{name}={call.get(name)} {because}")
     for name, kind in [(attribute.name, attribute.type) for attribute in node.attribute]:
         if name not in old.attributes or (
             name in new.attributes and new.attributes[name].kind == kind
@@ -115,23 +109,27 @@ def _fit_signature(call: Rewrite, new: Operator) -> None:
             continue
         if not _is_idle(call, name):
             value = call.get(name)
-            raise Refusal(f"{name}{f'={value}' if isinstance(value, str | int) else ''} {because}")
+            raise Unconvertible(
+                f"{name}{f'={value}' if isinstance(value, str | int) else ''} {because}"
+            )
         call.drop(name)
     for name, spec in new.attributes.items():
         if spec.required and all(attribute.name != name for attribute in node.attribute):
-            raise Refusal(f"{new} needs the attribute {name}")
+            raise Unconvertible(f"{new} needs the attribute {name}")
     for role, names, formal, own in (
         ("input", node.input, new.inputs, old.inputs),
         ("output", node.output, new.outputs, old.outputs),
     ):
         while len(names) > len(formal) and not (formal and formal[-1].variadic):
             if call.site.fact(names[-1]) is not None:
-                raise Refusal(f"its {role} {own[min(len(names), len(own)) - 1].name} {because}")
+                raise Unconvertible(
+                    f"its {role} {own[min(len(names), len(own)) - 1].name} {because}"
+                )
             del names[-1]
 
 
 def _is_idle(call: Rewrite, name: str) -> bool:
-    if name in _IDLE or (call.old.name, name) in _IDLE_IN or call.given(name) is None:
+    if name in _IDLE or call.given(name) is None:
         return True
     default, value = call.old.attributes[name].default, call.get(name)
     if name == "dilations":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
@@ -12,7 +13,8 @@ from modelkit.infer import dims
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.tensors import from_array
-from modelkit.transform.opset.rewrite import Refusal, Rewrite, down, up
+from modelkit.protos.types import has_kind
+from modelkit.transform.opset.adapter import END, Rewrite, Unconvertible, down, up
 
 _INTS, _FLOAT = AttributeProto.INTS, AttributeProto.FLOAT
 _LARGEST = float(np.finfo(np.float32).max)
@@ -56,6 +58,11 @@ def spread(call: Rewrite, given: str, defaults: str, places: list[int], count: i
 @up(13, "ReduceSum", "Squeeze", "Unsqueeze")
 @up(18, *_REDUCTIONS)
 def axes_to_input(call: Rewrite) -> None:
+    if any(
+        item.name == "axes" and not (item.ints or item.ref_attr_name)
+        for item in call.node.attribute
+    ):
+        call.drop("axes")  # This means all axes, which an empty input to Squeeze need not.
     to_input(call, "axes", 1)
 
 
@@ -63,7 +70,7 @@ def axes_to_input(call: Rewrite) -> None:
 def axes_to_attribute(call: Rewrite) -> str | None:
     if call.input(1) and not call.values(1):
         if call.old.name == "Squeeze":
-            raise Refusal("runtimes disagree on what its empty axes mean")
+            raise Unconvertible("runtimes disagree on what its empty axes mean")
         return call.input(0)
     to_ints(call, 1, "axes")
     return None
@@ -145,19 +152,22 @@ def count_outputs(call: Rewrite) -> None:
 
 @down(18, "Split")
 def list_uneven_parts(call: Rewrite) -> None:
+    """The parts are as long as the first, until the axis runs out."""
     count, axis, shape = call.pop("num_outputs"), call.get("axis"), call.shape(0)
     if not count:
         return
+    if count != len(call.node.output):
+        raise Unconvertible(f"it is not valid: num_outputs is {count}, not {len(call.node.output)}")
+    starts = np.arange(count)
     if shape and isinstance(known := shape[axis], int):
         if known % count:
-            part = -(-known // count)
-            sizes = np.diff(np.minimum(part * np.arange(count + 1), known))
-            call.set_input(1, call.constant(sizes))
+            ends = np.minimum(-(-known // count) * (starts + 1), known)
+            call.set_input(1, call.constant(np.diff(ends, prepend=0)))
         return
     size = call.size(0, axis)
     first = call.emit("Div", call.emit("Add", size, count - 1), count)
-    last = call.emit("Sub", size, call.emit("Mul", first, count - 1))
-    call.set_input(1, call.emit("Concat", *[first] * (count - 1), last, axis=0))
+    bounds = (call.emit("Min", call.emit("Mul", first, at), size) for at in (starts + 1, starts))
+    call.set_input(1, call.emit("Sub", *bounds))
 
 
 @up(10, "Slice")
@@ -176,7 +186,7 @@ def count_slice_axes_from_the_front(call: Rewrite) -> None:
 @down(10, "Slice")
 def bounds_to_attributes(call: Rewrite) -> None:
     if call.input(4) and set(call.values(4)) - {1}:
-        raise Refusal("steps need opset 10")
+        raise Unconvertible("steps need opset 10")
     call.set_input(4, "")
     for position, name in enumerate(("starts", "ends", "axes"), 1):
         to_ints(call, position, name)
@@ -204,7 +214,7 @@ def pads_to_input(call: Rewrite) -> None:
 @down(11, "Pad")
 def pads_to_attribute(call: Rewrite) -> None:
     if call.input(2):
-        call.set("value", _single_float(call, 2), _FLOAT)
+        call.set("value", _as_float32(call.values(2)[0]), _FLOAT)
     call.set_input(2, "")
     to_ints(call, 1, "pads")
 
@@ -226,11 +236,9 @@ def pad_every_axis(call: Rewrite) -> None:
 
 @up(11, "Clip")
 def limits_to_inputs(call: Rewrite) -> None:
+    """The default limits were those of float32, and became those of the input's type."""
     for position, name in enumerate(("min", "max"), 1):
-        # The default limits were those of float32, and became those of the input's type.
-        if call.given(name) is None and call.element(0) != TensorProto.DOUBLE:
-            call.drop(name)
-        elif call.given(name) is not None and call.element(0) == TensorProto.FLOAT:
+        if call.element(0) == TensorProto.FLOAT:
             to_input(call, name, position)
         else:
             call.set_input(position, call.like(call.pop(name), 0))
@@ -238,35 +246,43 @@ def limits_to_inputs(call: Rewrite) -> None:
 
 @down(11, "Clip")
 def limits_to_attributes(call: Rewrite) -> None:
-    for position, name, widest in ((1, "min", -math.inf), (2, "max", math.inf)):
-        if call.input(position):
-            call.set(name, _single_float(call, position), _FLOAT)
-        elif call.element(0) == TensorProto.DOUBLE:
-            call.set(name, widest)
+    if has_kind(call.type(0), "iu"):
+        raise Unconvertible("clipping integers needs opset 12")
+    largest = float(ml_dtypes.finfo(DTYPES[call.element(0)]).max)
+    for position, name, default in ((1, "min", -largest), (2, "max", largest)):
+        if call.input(position) or call.element(0) != TensorProto.FLOAT:
+            value = call.values(position)[0] if call.input(position) else default
+            call.set(name, _as_float32(value), _FLOAT)
     del call.node.input[1:]
 
 
-def _single_float(call: Rewrite, position: int) -> float:
-    value = float(call.values(position)[0])
+def _as_float32(value: float) -> float:
     if math.isfinite(value) and (abs(value) > _LARGEST or float(np.float32(value)) != value):
-        raise Refusal(f"{value} does not fit in a float attribute")
+        raise Unconvertible(f"{value} does not fit in a float attribute")
     return value
 
 
 @up(12, "Dropout")
-def ratio_to_input(call: Rewrite) -> None:
+def ratio_to_input(call: Rewrite) -> list[str] | None:
+    if any(call.node.output[1:]):
+        return [call.input(0), _filled_mask(call, False)]
     to_input(call, "ratio", 1)
+    return None
+
+
+def _filled_mask(call: Rewrite, value: bool) -> str:
+    """In inference the mask is all true from opset 12. Before, runtimes make it all false."""
+    return call.emit("Expand", call.constant(value, np.bool_), call.emit("Shape", call.input(0)))
 
 
 @down(12, "Dropout")
 def ratio_to_attribute(call: Rewrite) -> list[str] | None:
     if call.input(2) and any(call.values(2)):
-        raise Refusal("training mode needs opset 12")
+        raise Unconvertible("training mode needs opset 12")
     if ratio := call.known(1):
         call.set("ratio", ratio[0], _FLOAT)
-    if any(call.node.output[1:]):  # Before opset 12, nothing says that the mask is all true.
-        shape = call.emit("Shape", call.input(0))
-        return [call.input(0), call.emit("Expand", call.constant(True, np.bool_), shape)]
+    if any(call.node.output[1:]):
+        return [call.input(0), _filled_mask(call, True)]
     call.drop("seed")
     del call.node.input[1:]
     return None
@@ -295,12 +311,20 @@ def axis_to_attribute(call: Rewrite) -> None:
     call.set_input(2, "")
 
 
+@down(27, "Range")
+def drop_the_stash_type(call: Rewrite) -> None:
+    """It counts only for half precision, which came with it."""
+    if call.has_element(0, TensorProto.FLOAT16, TensorProto.BFLOAT16):
+        raise Unconvertible("half precision needs opset 27")
+    call.drop("stash_type")
+
+
 @down(15, "Shape")
 def slice_the_shape(call: Rewrite) -> str | None:
     start, end = call.pop("start"), call.pop("end")
     if not start and end is None:
         return None
-    return call.emit("Slice", call.emit_itself()[0], [start], [2**63 - 1 if end is None else end])
+    return call.emit("Slice", call.emit_itself()[0], [start], [END if end is None else end])
 
 
 @down(14, "Reshape")
@@ -317,7 +341,7 @@ def keep_zeros(call: Rewrite) -> None:
         if all(dims.differ(new, 0) or (new is not None and new == own) for new, own in sizes):
             return
     ones = call.emit("Expand", 1, call.emit("Shape", call.input(1)))
-    rest = call.emit("Slice", ones, [1], [2**63 - 1])
+    rest = call.emit("Slice", ones, [1], [END])
     column = call.emit("Reshape", call.input(0), call.emit("Concat", [-1], rest, axis=0))
     ones_and_zeros = call.cast(call.cast(call.input(1), TensorProto.BOOL), TensorProto.INT64)
     call.set_input(0, call.emit("Expand", column, ones_and_zeros))
@@ -332,13 +356,3 @@ def value_to_tensor(call: Rewrite) -> None:
 
 def _constant_of(name: str, value: object) -> TensorProto:
     return from_array(np.array(value, _CONSTANT_TYPES[name.removeprefix("value_").rstrip("s")]))
-
-
-@up(11, "Scatter")
-def to_scatter_elements(call: Rewrite) -> None:
-    call.node.op_type = "ScatterElements"
-
-
-@down(11, "ScatterElements")
-def to_scatter(call: Rewrite) -> None:
-    call.node.op_type = "Scatter"
