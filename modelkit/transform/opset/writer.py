@@ -9,7 +9,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Facts, Flow, subgraph_places
-from modelkit.infer.shapes import is_complete, map_sizes, merge
+from modelkit.infer.shapes import is_complete, map_sizes
 from modelkit.protos.functions import (
     FunctionKey,
     Functions,
@@ -77,8 +77,6 @@ class BodyWriter:
         self._names, self._binding, self._place = names, binding, place
         self._nodes: list[NodeProto] = []
         self._is_changed = False
-        self._lacks_facts = False
-        """Inference passed over a node that is now understood, so later facts are incomplete."""
 
     def inner(self, opsets: Mapping[str, int], facts: Facts) -> BodyWriter:
         return BodyWriter(self._conversion, opsets, facts, self._names, self._binding, self._place)
@@ -90,8 +88,6 @@ class BodyWriter:
         unused = {name for node in original for name in node.output} - used
         for node in original:
             try:
-                if self._lacks_facts:
-                    self._infer(node, self._opsets)
                 self._convert(node, self._opsets)
             except Unconvertible as refusal:
                 self._conversion.refuse(node, self._place, str(refusal))
@@ -124,7 +120,10 @@ class BodyWriter:
 
     def write(self, node: NodeProto, opset: int) -> None:
         opsets = {**self._opsets, self._conversion.domain: opset}
-        self._infer(node, opsets)
+        found = self._flow(opsets).node(self._bound(node), self._facts)
+        for name, fact in zip(node.output, found.outputs, strict=False):
+            if name and (self.fact(name) or NOTHING).type is UNKNOWN:
+                self._facts[name] = fact
         self._convert(node, opsets, is_new=True)
 
     def write_body(self, node: NodeProto, operator: Operator) -> None:
@@ -138,14 +137,6 @@ class BodyWriter:
                 self.write(part, opset)
             except Unconvertible as refusal:
                 raise Unconvertible(f"{part.op_type}: {refusal}") from None
-
-    def _infer(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
-        """Add to what is known of a node's outputs."""
-        found = self._flow(opsets).node(self._bound(node), self._facts)
-        for name, fact in zip(node.output, found.outputs, strict=False):
-            old = self.fact(name) or NOTHING
-            if name and old.values is None and (type := merge(old.type, fact.type)):
-                self._facts[name] = Fact(type, fact.values)
 
     def _convert(self, node: NodeProto, opsets: Mapping[str, int], *, is_new: bool = False) -> None:
         domain = self._conversion.domain
@@ -187,7 +178,7 @@ class BodyWriter:
         standard = copy_of(node)
         standard.op_type = name
         self._check_valid(standard, {**opsets, domain: opset})
-        self._is_changed = self._lacks_facts = True
+        self._is_changed = True
         self.write(standard, opset)
 
     def _rewrite(self, node: NodeProto, operator: Operator, opsets: Mapping[str, int]) -> None:
