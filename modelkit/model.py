@@ -15,7 +15,6 @@ from modelkit.infer.check import find_problems
 from modelkit.infer.graph import infer_types
 from modelkit.protos.damage import find_damage, is_too_deep, with_names_spelt_out
 from modelkit.protos.elements import Array
-from modelkit.protos.initializers import Initializers, replace_initializers
 from modelkit.protos.metadata import set_metadata
 from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Type, from_proto
@@ -32,6 +31,7 @@ from modelkit.transform.functions import inline_functions
 from modelkit.transform.opset import with_opset
 from modelkit.transform.order import sort_nodes
 from modelkit.transform.rename import rename
+from modelkit.transform.weights import Initializers, with_weights
 
 Path = str | os.PathLike[str]
 
@@ -310,19 +310,21 @@ class Model:
     def with_weights(self, arrays: Mapping[str, Any]) -> Model:
         """Replace initializers of the main graph. The others are shared with this model.
 
+        Where one decides a shape, as the target of a Reshape does, what follows is declared anew.
+
         Args:
             arrays: The new values by name, with the element types and shapes of the old ones.
                 Anything that offers `__array__` or DLPack will do, and so will lists of numbers.
 
         Raises:
-            BuildError: There is no such initializer, or it has another type.
+            BuildError: There is no such initializer, it has another type, or a node cannot take it.
 
         Example:
             >>> model = mk.parse("g (float x) => (float y) <float w = {2}> { y = Mul(x, w) }")
             >>> model.with_weights({"w": model.weights["w"] + 1}).run({"x": 5})
             {'y': array(15., dtype=float32)}
         """
-        return from_bundle(replace_initializers(self.bundle, arrays))
+        return from_bundle(with_weights(self.bundle, arrays))
 
     def with_metadata(
         self, entries: Mapping[str, str | None] | None = None, /, **more: str | None

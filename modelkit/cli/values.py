@@ -225,7 +225,10 @@ def _load_json(data: bytes) -> Any:
 
     if data.startswith(_NUMPY_STARTS):
         raise ValueError("it is a NumPy file, which needs the suffix .npy or .npz")
-    return json.loads(data, object_pairs_hook=_without_repeats, parse_float=finite)
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats, parse_float=finite)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
 
 
 def _load_arrays(data: bytes) -> Any:

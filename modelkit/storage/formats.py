@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -136,4 +137,5 @@ def _encode_exactly(model: ModelProto, binary: bytes, format: str) -> bytes:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200]
+    """The JSON reader starts with a clause for each field on the way to the cause."""
+    return re.sub(r"Failed to parse \w+ field: ", "", str(error)).partition("\n")[0][:200]

@@ -24,7 +24,7 @@ def with_dims(model: ModelProto, sizes: Mapping[str, int | str]) -> ModelProto:
     """Give named dimensions a size or another name, and add what follows to the declarations."""
     wanted = _checked(sizes, {dim.dim_param for dim in _named_dims(model)})
     result = redeclare(_substituted(model, wanted), {}, exact=True)
-    _refuse_new_faults(model, result.faults, "the model cannot have these dimensions")
+    refuse_new_faults(model, result.faults, "the model cannot have these dimensions")
     for name, (declared, type) in result.false_outputs.items():
         if name not in redeclare(model, {}).false_outputs:
             raise BuildValueError(
@@ -49,7 +49,7 @@ def with_inputs(model: ModelProto, types: Mapping[str, Any]) -> ModelProto:
             value.type.CopyFrom(given)
     result = redeclare(draft, changed if sizes is None else {}, exact=True)
     faults = result.faults + _pinning_faults(result.model, changed)
-    _refuse_new_faults(model, faults, "the model cannot take these inputs")
+    refuse_new_faults(model, faults, "the model cannot take these inputs")
     for value in result.model.graph.output:
         if type := merge(result.inferred[value.name], from_proto(value.type)):
             write_type(value.type, type)
@@ -125,7 +125,7 @@ def _pinning_faults(model: ModelProto, changed: Changes) -> list[Fault]:
     return [fault._replace(message=fault.message + hint) for fault in larger if fault.way in others]
 
 
-def _refuse_new_faults(old: ModelProto, faults: list[Fault], problem: str) -> None:
+def refuse_new_faults(old: ModelProto, faults: list[Fault], problem: str) -> None:
     if faults:
         known = {fault.way or fault.path for fault in model_flow(old).graph(old.graph, {}).faults}
         new: dict[object, Fault] = {}

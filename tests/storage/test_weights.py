@@ -163,3 +163,13 @@ def test_commands_that_only_look_need_no_data(bare, data):
         result = CliRunner().invoke(app, [*line.split(), "m.onnx"], catch_exceptions=False)
         assert result.exit_code == 0 and shown in result.stdout and "m.onnx.data" in result.stderr
     assert CliRunner().invoke(app, ["print", "m.onnx"]).exit_code == 2
+
+
+def test_a_weight_that_decides_a_shape_leaves_no_false_declaration():
+    model = mk.parse("""g (float[6] x) => (float[2,3] y) <int64[2] shape = {2, 3}, float[2,3] t> {
+        t = Reshape(x, shape)  y = Relu(t) }""")
+    assert mk.diff(model, model.with_weights(model.weights)) == []
+    turned = model.with_weights({"shape": [3, 2]})
+    assert turned.outputs == {"y": mk.float32[3, 2]} and "[2,3]" not in str(turned)
+    with pytest.raises(mk.BuildError, match=r"cannot take these weights:\n.*Reshape"):
+        model.with_weights({"shape": [4, 2]})

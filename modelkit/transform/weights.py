@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from onnx import SparseTensorProto, TensorProto
+from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from modelkit.errors import (
     BuildKeyError,
@@ -18,9 +18,15 @@ from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array
 from modelkit.protos.foreign import is_array
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array, to_dense
+from modelkit.protos.traits import traits_of
 from modelkit.protos.types import type_of
-from modelkit.protos.walk import copy_of, initializers
+from modelkit.protos.walk import all_nodes, copy_of, initializers
 from modelkit.protos.weights import Bundle, read, store, to_bundle
+from modelkit.transform.declarations import redeclare
+from modelkit.transform.dims import refuse_new_faults
+
+_Stored = TensorProto | SparseTensorProto
+_COUNTING = (TensorProto.INT64, TensorProto.BOOL)
 
 
 class Initializers(Mapping[str, Array]):
@@ -32,8 +38,10 @@ class Initializers(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         _refuse_unknown(name, self._tensors)
         tensor = self._tensors[name]
-        is_dense = isinstance(tensor, TensorProto)
-        array = (read(tensor, self._weights) if is_dense else to_dense(tensor)).view()  # type: ignore[arg-type]
+        if isinstance(tensor, TensorProto):
+            array = read(tensor, self._weights).view()
+        else:
+            array = to_dense(tensor)
         array.flags.writeable = False
         return array
 
@@ -51,12 +59,12 @@ class Initializers(Mapping[str, Array]):
         return f"{{{', '.join(entries)}}}"
 
 
-def replace_initializers(bundle: Bundle, arrays: Mapping[str, Any]) -> Bundle:
+def with_weights(bundle: Bundle, arrays: Mapping[str, Any]) -> Bundle:
     """A bundle in which these initializers have other values, of the same types."""
     if not isinstance(arrays, Mapping):
         raise BuildTypeError(f"weights are a dict of arrays by name, not {type(arrays).__name__}")
     model, weights = copy_of(bundle.proto), dict(bundle.weights)
-    tensors = initializers(model.graph)
+    old, tensors = initializers(bundle.proto.graph), initializers(model.graph)
     for name, value in arrays.items():
         _refuse_unknown(name, tensors)
         tensor = tensors[name]
@@ -67,7 +75,32 @@ def replace_initializers(bundle: Bundle, arrays: Mapping[str, Any]) -> Bundle:
             _refill(tensor.indices, sparse.indices)
         else:
             _refill(tensor, store(array, "", weights))
+    # Runtimes fold a declared shape into the model, so a false one would give wrong numbers.
+    changed = {
+        name: (tensor_type(old[name]), tensor_type(old[name]))
+        for name in _deciding_shapes(model, {name: tensors[name] for name in arrays})
+        if tensors[name] != old[name]
+    }
+    if changed:
+        result = redeclare(model, changed)
+        refuse_new_faults(bundle.proto, result.faults, "the model cannot take these weights")
+        model = result.model
     return to_bundle(model, weights)
+
+
+def _deciding_shapes(model: ModelProto, tensors: Mapping[str, _Stored]) -> set[str]:
+    """Those that a node takes sizes from, and those of the kind that sizes are computed from."""
+    sizing = {
+        name
+        for node in all_nodes(model.graph)
+        for position, name in enumerate(node.input)
+        if position in traits_of(node.domain, node.op_type).sized_by
+    }
+    return {
+        name
+        for name, tensor in tensors.items()
+        if name in sizing or (len(tensor.dims) <= 1 and tensor_type(tensor).element in _COUNTING)
+    }
 
 
 def _refuse_unknown(name: str, known: Collection[str]) -> None:
@@ -76,7 +109,7 @@ def _refuse_unknown(name: str, known: Collection[str]) -> None:
         raise BuildKeyError(f"the main graph has no initializer {name!r}{hint}")
 
 
-def _fitted(name: str, value: Any, tensor: TensorProto | SparseTensorProto) -> Array:
+def _fitted(name: str, value: Any, tensor: _Stored) -> Array:
     """Python's numbers take the tensor's element type. An array must have it already."""
     wanted = tensor_type(tensor)
     try:
