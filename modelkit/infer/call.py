@@ -11,9 +11,12 @@ from modelkit.errors import BuildError, plural, printable
 from modelkit.infer.facts import MAX_KNOWN, Conflict, Fact
 from modelkit.infer.shapes import broadcast_size, clash, is_complete
 from modelkit.protos.attributes import attribute_value
+from modelkit.protos.elements import element_name
 from modelkit.protos.schemas import Operator
 from modelkit.protos.signature import bind_types, check_inputs, check_outputs
 from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, has_kind
+
+_ALL = slice(None)
 
 
 class Call:
@@ -97,14 +100,55 @@ class Call:
     def need_rank(self, position: int, *ranks: int) -> None:
         shape = self.shape(position)
         if shape is not None and len(shape) not in ranks:
-            name, wanted = self.operator.input_at(position).name, " or ".join(map(str, ranks))
-            self.fail(f"needs {name} to have rank {wanted}, but it is {self.type(position)}")
+            self._refuse(position, f"have rank {' or '.join(map(str, ranks))}")
 
-    def need_scalar(self, position: int) -> None:
+    def need_axes(self, position: int, least: int) -> None:
+        shape = self.shape(position)
+        if shape is not None and len(shape) < least:
+            self._refuse(position, f"have rank {least} or more")
+
+    def sizes(self, position: int, rank: int) -> Shape:
+        """The shape of an input that must have this rank."""
+        self.need_rank(position, rank)
+        return self.shape(position) or (None,) * rank
+
+    def need_shape(self, position: int, wanted: Sequence[Size], meaning: str = "") -> None:
+        """Refuse an input that cannot have a shape. `meaning` says where the shape comes from."""
+        if not may_match(self.shape(position), wanted):
+            self._refuse(position, f"have the shape {spell(wanted)}", meaning)
+
+    def need_alike(self, position: int, other: int) -> None:
+        if (wanted := self.shape(other)) is not None:
+            self.need_shape(position, wanted, f"that of {self.operator.input_at(other).name}")
+
+    def need_values(self, position: int, least: Any, most: Any = None, meaning: str = "") -> None:
+        """Refuse known elements that are out of range. A bound that is no number is ignored."""
+        name = self.operator.input_at(position).name if self.has(position) else ""
+        for value in self.values(position) or ():
+            self._need_between(name, value, least, most, meaning)
+
+    def bounded(self, name: str, least: int, most: int | None = None) -> Any:
+        """An attribute that must lie in a range, if it has a value."""
+        value = self.attribute(name)
+        self._need_between(name, value, least, most)
+        return value
+
+    def need_multiple(self, count: Size, of: Size, noun: str, parts: str) -> None:
+        if isinstance(count, int) and isinstance(of, int) and (of < 1 or count % of):
+            self.fail(f"cannot share {plural(count, noun)} among {of} {parts}")
+
+    def need_float_type(self, name: str) -> None:
+        """Refuse an attribute that names an element type which is no float."""
+        code = self.attribute(name)
+        if code is not None and not has_kind(TensorType(code, None), "f"):
+            self.fail(f"needs {name} to be a float type, not {element_name(code)}")
+
+    def need_scalar(self, *positions: int) -> None:
         """Refuse an input of several elements, or none. Runtimes take [1] for a scalar."""
-        if any(clash(size, 1) for size in self.shape(position) or ()):
-            name = self.operator.input_at(position).name
-            self.fail(f"needs {name} to hold one element, but it is {self.type(position)}")
+        for position in positions:
+            if any(clash(size, 1) for size in self.shape(position) or ()):
+                self._refuse(position, "hold one element")
+            self.need_rank(position, 0, 1)
 
     def need_broadcast(self, position: int, target: Shape | None) -> None:
         """Refuse an input that cannot be stretched to a shape without changing that shape."""
@@ -116,8 +160,11 @@ class Call:
             name = self.operator.input_at(position).name
             self.fail(f"cannot broadcast its {name}, {self.type(position)}, to {spell(target)}")
 
-    def need_indices(self, position: int, axis: int, size: Size) -> None:
-        for index in self.values(position) or ():
+    def need_indices(self, position: int, axis: int, size: Size, part: slice = _ALL) -> None:
+        """Refuse known indices, or a `part` of them, outside an axis of the first input."""
+        if size == 0 and small_count(self.shape(position)) and self.values(position) is None:
+            self.fail(f"cannot use any index with {self.type(0)}: axis {axis} is empty")
+        for index in (self.values(position) or ())[part]:
             if isinstance(index, int) and isinstance(size, int) and not -size <= index < size:
                 reason = f"axis {axis} has {plural(size, 'element')}"
                 self.fail(f"cannot use index {index} with {self.type(0)}: {reason}")
@@ -159,6 +206,18 @@ class Call:
 
     def fail(self, message: str) -> NoReturn:
         raise Conflict(f"{self.operator.name} {message}")
+
+    def _refuse(self, position: int, need: str, meaning: str = "") -> NoReturn:
+        name, why = self.operator.input_at(position).name, meaning and f" ({meaning})"
+        self.fail(f"needs {name} to {need}{why}, but it is {self.type(position)}")
+
+    def _need_between(self, name: str, value: Any, least: Any, most: Any, why: str = "") -> None:
+        has_most = isinstance(most, int | float)
+        if not isinstance(value, int | float) or not isinstance(least, int | float):
+            return
+        if not least <= value <= (most if has_most else value):
+            span = f"from {least} to {most}" if has_most else f"at least {least}"
+            self.fail(f"needs {name} to be {span}{why and f' ({why})'}, not {value}")
 
 
 def bind_facts(
@@ -212,6 +271,10 @@ def small_count(shape: Shape | None) -> int | None:
             return None
         count *= size
     return count if count <= MAX_KNOWN else None
+
+
+def may_match(a: Sequence[Size] | None, b: Sequence[Size] | None) -> bool:
+    return a is None or b is None or (len(a) == len(b) and not any(map(clash, a, b)))
 
 
 def all_numbers(values: Sequence[Any] | None) -> TypeGuard[Sequence[Any]]:

@@ -19,13 +19,14 @@ from onnx import (
 
 from modelkit.errors import CheckError, Problem, did_you_mean, printable
 from modelkit.infer.flow import NOTHING, Fault
-from modelkit.infer.graph import as_problems, model_flow
-from modelkit.infer.shapes import is_complete
+from modelkit.infer.graph import as_problems, infer_facts, model_flow
+from modelkit.infer.shapes import is_complete, sizes_in
 from modelkit.infer.tensor_data import data_faults, rich_nodes
 from modelkit.infer.upstream import plain_words
-from modelkit.infer.wiring import Wiring
+from modelkit.infer.wiring import Wiring, repeated_names
 from modelkit.protos.contrib import MICROSOFT, find_contrib
 from modelkit.protos.functions import function_key, function_table
+from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
 from modelkit.protos.versions import Need, required_ir_version
@@ -41,6 +42,7 @@ def find_problems(bundle: Bundle) -> list[Problem]:
     rich = rich_nodes(model.graph)
     problems = [*_header_problems(model, rich.values()), *_function_problems(model)]
     faults = [*_interface_faults(model), *data_faults(model.graph, rich, bundle.weights)]
+    faults += repeated_names(model.graph, rich)
     flow = model_flow(model)
     faults += flow.graph(model.graph, {}).faults
     for function in model.functions:  # Some faults show without a call, and there may be none.
@@ -155,11 +157,43 @@ def onnx_objection(model: ModelProto) -> str | None:
         model = copy_of(model)
         for tensor in filter(None, map(_unranked, (*model.graph.input, *model.graph.output))):
             tensor.shape.SetInParent()
+    data = model.SerializeToString()
     try:
-        checker.check_model(model)
+        checker.check_model(data)
     except (checker.ValidationError, shape_inference.InferenceError) as error:
         disguised = _with_contrib_set_apart(model)
         return onnx_objection(disguised) if disguised else plain_words(error)
+    return _objection_to_pools(model) if b"ceil_mode" in data else None
+
+
+def _objection_to_pools(model: ModelProto) -> str | None:
+    """Before opset 22, onnx counts a last window that starts in the padding, and runtimes do not.
+
+    Inference leaves such a size open. A model that relies on the runtimes' will not load in them.
+    """
+    pools = [
+        node
+        for node in all_nodes(model.graph)
+        if any(attribute.name == "ceil_mode" and attribute.i for attribute in node.attribute)
+    ]
+    if not pools or opsets_of(model.opset_import).get("", 0) >= 22:
+        return None
+    bare = copy_of(model)  # Models declare either size.
+    for body in bodies(bare):
+        body.ClearField("value_info")
+    bare.graph.ClearField("output")
+    try:
+        shape_inference.infer_shapes(bare, strict_mode=True)
+    except shape_inference.InferenceError as error:
+        facts = infer_facts(bare)
+        for pool in pools:
+            ends = (*pool.input[:1], *pool.output[:1])
+            sizes = zip(*(sizes_in(facts.get(name, NOTHING).type) for name in ends), strict=False)
+            if any(isinstance(pair[0], int) and pair[-1] is None for pair in sizes):
+                return (
+                    f"{describe_node(pool)}: its last window starts in the padding. onnx counts "
+                    f"it before opset 22, so {plain_words(error)}; use opset 22, or ceil_mode=0"
+                )
     return None
 
 

@@ -9,6 +9,7 @@ from onnx import FunctionProto, GraphProto, NodeProto
 
 from modelkit.errors import FieldPath, did_you_mean, printable
 from modelkit.infer.flow import Fault, quoted, subgraph_places
+from modelkit.infer.tensor_data import rich_nodes
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import canonical_domain, find_operator
 from modelkit.protos.walk import Body, find_cycle, node_needs, topological_order
@@ -79,6 +80,22 @@ class Wiring:
     def _hint(self, name: str, scope: _Scope) -> str:
         self._suggestions -= 1
         return did_you_mean(name, scope) if self._suggestions >= 0 else ""
+
+
+def repeated_names(graph: GraphProto, rich: Mapping[int, NodeProto]) -> Iterator[Fault]:
+    """Nodes that have the name of an earlier one, in a graph and below its `rich_nodes`."""
+    first: dict[str, int] = {}
+    for position, node in enumerate(graph.node):
+        if (name := node.name) and first.setdefault(name, position) != position:
+            message = (
+                f"the name {quoted(name)} is taken, by {describe_node(graph.node[first[name]])}"
+            )
+            yield Fault(message, ("node", position), (describe_node(node),))
+    for position, node in rich.items():
+        for name, path, inner in subgraph_places(node):
+            way = f"in {printable(name)} of {describe_node(node)}"
+            for fault in repeated_names(inner, rich_nodes(inner)):
+                yield fault.within(("node", position, *path), way)
 
 
 def _define_given(body: Body, names: dict[str, str]) -> Iterator[Fault]:

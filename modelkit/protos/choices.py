@@ -55,6 +55,9 @@ _CHOICES: dict[str, dict[int, str]] = {
     "Upsample.mode": {1: "nearest bilinear", 7: "nearest linear"},
 }
 
+# Exporters write the first for NOTSET, and the second is the default of GRU-1.
+_TOLERATED = {("auto_pad", ""), ("direction", "foward")}
+
 
 @cache
 def choices(operator: Operator, name: str) -> tuple[str, ...]:
@@ -75,7 +78,7 @@ def check_choice(operator: Operator, attribute: AttributeProto) -> None:
         return
     given = attribute.strings if attribute.type == AttributeProto.STRINGS else [attribute.s]
     for word in map(decode_text, dict.fromkeys(given)):
-        if word in words:
+        if word in words or (name, word) in _TOLERATED:
             continue
         versions = versions_of(operator.domain, operator.name)
         having = [other.since for other in versions if word in choices(other, name)]

@@ -14,7 +14,7 @@ from modelkit.protos.choices import check_choice
 from modelkit.protos.elements import element_code
 from modelkit.protos.schemas import Operator
 from modelkit.protos.signature import check_attribute, explain_unknown
-from modelkit.protos.tensors import sparse_tensor
+from modelkit.protos.tensors import sparse_tensor, to_array
 from modelkit.protos.types import TensorType
 
 _ELEMENT_ATTRIBUTES = frozenset(
@@ -50,9 +50,13 @@ def _convert(operator: Operator, name: str, value: Any) -> Any:
             return TensorProto.DataType.Name(element_code(value))
     if kind == AttributeProto.INT and name in _ELEMENT_ATTRIBUTES and isinstance(value, str):
         return element_code(value)
+    if kind == AttributeProto.TENSOR and operator.name == "ConstantOfShape":  # It takes a vector.
+        is_proto = isinstance(value, TensorProto)
+        if is_proto and value.dims == [1]:
+            return value
+        return (to_array(value) if is_proto else as_array(value)).ravel()
     if kind == AttributeProto.TENSOR and not isinstance(value, TensorProto):
-        array = as_array(value)
-        return np.atleast_1d(array) if operator.name == "ConstantOfShape" else array
+        return as_array(value)
     if kind == AttributeProto.SPARSE_TENSOR and hasattr(value, "shape"):
         return sparse_tensor(value)
     return value

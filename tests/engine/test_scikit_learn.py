@@ -19,6 +19,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 
+import modelkit as mk
+from modelkit.protos.walk import copy_of
 from tests.support.engine import assert_same, run_onnxruntime, run_ours, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -32,6 +34,9 @@ LABELS = {
 
 
 def assert_agree(model, x):
+    undeclared = copy_of(model)  # The converter declares a false shape for RidgeClassifier.
+    undeclared.graph.ClearField("output")
+    mk.Model(undeclared).check()
     feeds = {model.graph.input[0].name: x}
     assert_same(run_ours(model, feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-5)
 

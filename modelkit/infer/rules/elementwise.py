@@ -12,9 +12,9 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.infer import dims
-from modelkit.infer.call import Call, all_numbers, rule, small_count
+from modelkit.infer.call import Call, all_numbers, may_match, rule, small_count
 from modelkit.infer.facts import Fact
-from modelkit.infer.shapes import merge
+from modelkit.infer.shapes import either
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, element_name, is_numpy_own
 from modelkit.protos.signature import allowed_types
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
@@ -29,12 +29,33 @@ def same_shape(call: Call) -> Fact:
     return call.result(call.shape(0))
 
 
-@rule("Softmax LogSoftmax Hardmax LpNormalization")
+@rule("GeGLU SwiGLU")
+def gated(call: Call) -> Fact:
+    call.need_alike(1, 0)
+    a, b = call.shape(0), call.shape(1)
+    return call.result(tuple(map(either, a, b)) if a and b else b if a is None else a)
+
+
+@rule("Softmax LogSoftmax Hardmax LpNormalization LogCumSumExp")
 def along_axis(call: Call) -> Fact:
+    call.bounded("p", 1, 2)
     shape = call.shape(0)
     # Before opset 11 the axis is a place to cut the shape in two, so it may be the rank.
-    if shape is not None and (call.operator.since >= 11 or call.attribute("axis") != len(shape)):
+    is_cut = call.operator.since < 11 and call.operator.name != "LpNormalization"
+    if shape is not None and not (is_cut and call.attribute("axis") == len(shape)):
         call.axis(call.attribute("axis"), len(shape))
+    return call.result(shape)
+
+
+@rule("CumProd CumSum")
+def running(call: Call) -> Fact:
+    call.need_scalar(1)
+    call.need_axes(0, 1)
+    call.bounded("exclusive", 0, 1)
+    call.bounded("reverse", 0, 1)
+    shape, axis = call.shape(0), call.number(1)
+    if shape is not None and isinstance(axis, int):
+        call.axis(axis, len(shape))
     return call.result(shape)
 
 
@@ -45,8 +66,7 @@ def identity(call: Call) -> Fact:
 
 @rule("Clip")
 def clip(call: Call) -> Fact:
-    call.need_scalar(1)
-    call.need_scalar(2)
+    call.need_scalar(1, 2)
     values = call.values(0) if has_kind(call.type(0), "iu") else None
     for position, limit in ((1, dims.maximum), (2, dims.minimum)):
         if values is not None and call.has(position):
@@ -57,8 +77,11 @@ def clip(call: Call) -> Fact:
 
 @rule("PRelu")
 def prelu(call: Call) -> Fact:
-    if call.operator.since >= 7:
-        call.need_broadcast(1, call.shape(0))
+    x, slope = call.shape(0), call.shape(1) or ()
+    # Before opset 7 there may also be one slope of any rank, or a vector by channel.
+    is_legacy = may_match(slope, [1] * len(slope)) or may_match(slope, x and x[1:2])
+    if call.operator.since >= 7 or not is_legacy:
+        call.need_broadcast(1, x)
     return call.result(call.shape(0))
 
 
@@ -70,11 +93,15 @@ def prelu(call: Call) -> Fact:
 def broadcasting(call: Call) -> Fact:
     shape = call.shape(0)
     if "broadcast" in call.operator.attributes:  # Before opset 7, B is stretched to fit A.
-        if not call.attribute("broadcast") and not _may_match(shape, call.shape(1)):
-            call.fail(f"cannot combine {call.type(0)} with {call.type(1)} without broadcast=1")
+        _need_legacy_broadcast(call)
         return call.result(shape)
     for position in range(1, len(call.inputs)):
+        if call.operator.since < 8 and call.operator.inputs[0].variadic and shape is not None:
+            call.need_shape(position, shape, "there is no broadcasting before opset 8")
         shape = call.broadcast(shape, call.shape(position))
+    divisors = call.values(1) if call.operator.name in ("Div", "Mod") else None
+    if divisors and 0 in divisors and has_kind(call.type(1), "iu") and 0 not in (shape or ()):
+        call.fail("cannot divide integers by 0")
     for fact in call.inputs:
         if fact and fact.values is not None and small_count(shape) is not None:
             return call.result(shape, _compute(call, shape))
@@ -82,8 +109,9 @@ def broadcasting(call: Call) -> Fact:
 
 
 @rule("Mod")
-def mod(call: Call) -> Fact | list[Fact]:
-    if call.operator.since < 28 and has_kind(call.type(0), "f") and not call.attribute("fmod"):
+def mod(call: Call) -> Fact:
+    truncates = call.bounded("fmod", 0, 1)
+    if call.operator.since < 28 and has_kind(call.type(0), "f") and not truncates:
         call.fail(f"needs fmod=1 for {call.type(0)} at this opset")
     return broadcasting(call)
 
@@ -136,8 +164,18 @@ def _converted(call: Call, element: int) -> Fact:
     return call.result(call.shape(0), converted, element=element)
 
 
-def _may_match(a: Shape | None, b: Shape | None) -> bool:
-    return merge(TensorType(0, a), TensorType(0, b)) is not None
+def _need_legacy_broadcast(call: Call) -> None:
+    """Before opset 7, B has one element, or matches the axes of A from `axis` on."""
+    a, b = call.shape(0), call.shape(1)
+    if not call.attribute("broadcast"):
+        if not may_match(a, b):
+            call.fail(f"cannot combine {call.type(0)} with {call.type(1)} without broadcast=1")
+    elif a is not None and b is not None:
+        start = call.attribute("axis", len(a) - len(b))
+        if "axis" in call.attributes:
+            call.axis(start, len(a))
+        is_single = len(b) <= len(a) and may_match(b, [1] * len(b))
+        call.need_broadcast(1, a if is_single else a[start:][: len(b)])
 
 
 def _compute(call: Call, shape: Shape | None) -> list[Any] | None:
@@ -229,11 +267,3 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "Neg": operator.neg,
     "Sub": operator.sub,
 }
-
-
-@rule("CumProd CumSum")
-def running(call: Call) -> Fact:
-    shape, axis = call.shape(0), call.number(1)
-    if shape is not None and isinstance(axis, int):
-        call.axis(axis, len(shape))
-    return call.result(shape)

@@ -109,6 +109,8 @@ def _coefficient(size: Size) -> Size:
 @rule("Flatten")
 def flatten(call: Call) -> Fact:
     shape, axis = call.shape(0), call.attribute("axis")
+    if axis < 0 and call.operator.since < 11:
+        call.fail(f"cannot count axes from the back before opset 11, so cannot use axis {axis}")
     if shape is None:
         return call.result((1 if axis == 0 else None, None))
     if axis != len(shape):
@@ -118,6 +120,7 @@ def flatten(call: Call) -> Fact:
 
 @rule("Squeeze")
 def squeeze(call: Call) -> Fact:
+    call.need_rank(1, 1)
     shape, axes = call.shape(0), call.argument("axes", "all")
     if shape is None or axes is None:
         return call.result(None)
@@ -129,7 +132,7 @@ def squeeze(call: Call) -> Fact:
         return call.result(unknown_sizes(shape[len(axes) :]))
     if not axes and not all(dims.differ(size, 1) for size in shape):
         return call.result(None)  # Runtimes disagree on whether no axes means all of them.
-    dropped = {call.axis(axis, len(shape)) for axis in axes}
+    dropped = call.axes(axes, len(shape))
     for axis in dropped:
         if clash(shape[axis], 1):
             call.fail(f"cannot remove axis {axis} of {call.type(0)}: {shape[axis]} is not 1")
@@ -138,6 +141,7 @@ def squeeze(call: Call) -> Fact:
 
 @rule("Unsqueeze")
 def unsqueeze(call: Call) -> Fact:
+    call.need_rank(1, 0, 1)
     shape, axes = call.shape(0), call.argument("axes")
     if shape is None or axes is None:
         return call.result(None)
@@ -197,6 +201,22 @@ def tile(call: Call) -> Fact:
     if grid is None or not small_count(new):
         return call.result(new)
     return call.result(new, list(np.tile(grid, repeats).flat))
+
+
+@rule("DepthToSpace SpaceToDepth")
+def move_blocks(call: Call) -> Fact:
+    call.need_rank(0, 4)
+    block = call.attribute("blocksize")
+    if block < 1:
+        call.fail(f"needs a positive blocksize, not {block}")
+    batch, *sizes = call.shape(0) or (None,) * 4
+    new = [batch]
+    for axis, (size, factor) in enumerate(zip(sizes, (block**2, block, block), strict=True)):
+        shrinks = (axis == 0) == (call.operator.name == "DepthToSpace")
+        if shrinks and isinstance(size, int) and size % factor:
+            call.fail(f"cannot cut {call.type(0)} into blocks: {size} does not divide by {factor}")
+        new.append((dims.floor_divide if shrinks else dims.multiply)(size, factor))
+    return call.result(new)
 
 
 def as_grid(call: Call, position: int) -> Any:

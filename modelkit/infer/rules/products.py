@@ -8,10 +8,11 @@ from functools import reduce
 
 from modelkit.errors import plural
 from modelkit.infer import dims
-from modelkit.infer.call import Call, all_numbers, rule, unknown_sizes
+from modelkit.infer.call import Call, all_numbers, may_match, rule, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.shapes import clash
+from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
 
 _TERM = r"[a-zA-Z]*(\*[a-zA-Z]*)?"
@@ -24,19 +25,39 @@ _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-@rule("MatMul MatMulInteger QLinearMatMul")
+@rule("MatMul")
 def matmul(call: Call) -> Fact:
-    second = 3 if call.operator.name == "QLinearMatMul" else 1
+    return call.result(matrix_product(call, 1))
+
+
+def matrix_product(call: Call, second: int) -> Shape | None:
+    """The shape of the first input times the one at `second`."""
     a, b = call.shape(0), call.shape(second)
     if a == () or b == ():
         call.fail(f"cannot multiply {call.type(0)} by {call.type(second)}: use Mul for a scalar")
     if a is None or b is None:
-        return call.result(None)
+        return None
     inner = b[-2] if len(b) > 1 else b[0]
     if clash(a[-1], inner):
         call.fail(f"cannot multiply {call.type(0)} by {call.type(second)}: {a[-1]} is not {inner}")
     batch = call.broadcast(a[:-2], b[:-2]) or ()
-    return call.result(batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
+    return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+@rule("GroupedMatMul")
+def grouped_matmul(call: Call) -> list[Fact]:
+    groups = call.sizes(1, 3)[0]
+    call.need_values(2, 0, dims.subtract(groups, 1), "one of the groups")
+    return ask_onnx(call)
+
+
+@rule("Det")
+def determinant(call: Call) -> Fact:
+    call.need_axes(0, 2)
+    shape = call.shape(0)
+    if shape and clash(*shape[-2:]):
+        call.fail(f"needs square matrices, not {call.type(0)}")
+    return call.result(shape and shape[:-2])
 
 
 @rule("Gemm")
@@ -56,6 +77,8 @@ def gemm(call: Call) -> Fact:
     if clash(m, n):
         a, b = (f"{call.type(i)}{' transposed' if flips[i] else ''}" for i in (0, 1))
         call.fail(f"cannot multiply {a} by {b}: {m} is not {n}")
+    if call.attribute("broadcast") == 0:
+        call.need_shape(2, (*rows, columns), "before opset 7, without broadcast=1")
     call.need_broadcast(2, (*rows, columns))
     return call.result((*rows, columns))
 
@@ -76,7 +99,10 @@ def einsum(call: Call) -> Fact:
         call.fail(f"cannot use {equation!r}: each output letter is an input's, and comes once")
     sizes: dict[str, Shape | None] = {}
     for position, term in enumerate(terms):
+        own: dict[str, Shape | None] = {}
         for letter, part in _labelled(call, position, term):
+            if not may_match(own.setdefault(letter, part), part):
+                call.fail(f"has no diagonal {letter} in {call.type(position)}: the sizes differ")
             sizes[letter] = call.broadcast(sizes.get(letter, ()), part)
     parts = [sizes.get(letter, ()) for letter in right]
     return call.result(None if None in parts else [n for part in parts for n in part or ()])
@@ -102,6 +128,7 @@ def _labelled(call: Call, position: int, term: str) -> Iterator[tuple[str, Shape
     "ReduceSum ReduceSumSquare"
 )
 def reduction(call: Call) -> Fact:
+    call.need_rank(1, 1)
     shape, axes, keeps = call.shape(0), call.argument("axes", ()), call.attribute("keepdims")
     if axes == () and call.attribute("noop_with_empty_axes"):
         return call.result(shape)
@@ -111,7 +138,7 @@ def reduction(call: Call) -> Fact:
         if keeps:
             return call.result([1 if size == 1 else None for size in shape])
         return call.result(None if axes is None else unknown_sizes(shape[len(axes) :]))
-    gone = {call.axis(axis, len(shape)) for axis in axes} or range(len(shape))
+    gone = call.axes(axes, len(shape)) or range(len(shape))
     new = [1 if i in gone else size for i, size in enumerate(shape) if keeps or i not in gone]
     type, values, fold = call.type(0), call.values(0), _FOLDS.get(call.operator.name)
     if values and fold and isinstance(type, TensorType) and has_kind(type, "iu"):
@@ -126,4 +153,7 @@ def position_of_extreme(call: Call) -> Fact:
     if shape is None:
         return call.result(None)
     axis = call.axis(call.attribute("axis"), len(shape))
-    return call.result(shape[:axis] + (1,) * bool(call.attribute("keepdims")) + shape[axis + 1 :])
+    if shape[axis] == 0:
+        call.fail(f"finds nothing along axis {axis} of {call.type(0)}")
+    kept = (1,) if call.attribute("keepdims") else ()
+    return call.result(shape[:axis] + kept + shape[axis + 1 :])

@@ -6,11 +6,13 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from modelkit.errors import plural
 from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count, spell, unknown_sizes
 from modelkit.infer.facts import Fact
+from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import as_grid, need_sizes
 from modelkit.infer.shapes import clash, either
 from modelkit.protos.types import Shape, Size
@@ -50,6 +52,7 @@ def concat(call: Call) -> Fact:
 @rule("Split")
 def split(call: Call) -> list[Fact]:
     shape, count = call.shape(0), len(call.results)
+    call.need_rank(1, 1)
     stated = call.attribute("num_outputs")
     if stated is not None and call.has(1):
         call.fail("takes either split or num_outputs, not both")
@@ -61,9 +64,11 @@ def split(call: Call) -> list[Fact]:
         return [call.result(None)] * count
     axis = call.axis(call.attribute("axis", 0), len(shape))
     whole, sizes = shape[axis], call.argument("split", ())
-    if sizes is None or (call.operator.since == 1 and call.has(1)):
+    if sizes and call.operator.since == 1:  # They may be floats.
+        sizes = tuple(stored(size, TensorProto.INT64) for size in sizes)
+    if sizes is None:
         sizes = (None,) * count
-    elif not sizes:
+    elif not sizes and not call.has(1):
         each = dims.ceil_divide(whole, count) if stated else dims.floor_divide(whole, count)
         last = dims.subtract(whole, dims.multiply(each, count - 1)) if stated else each
         if isinstance(whole, int) and (dims.at_most(last, -1) or (not stated and whole % count)):
@@ -163,6 +168,9 @@ def gather(call: Call) -> Fact:
 @rule("Pad")
 def pad(call: Call) -> Fact:
     call.need_rank(1, 1)
+    call.need_rank(3, 0, 1)
+    if 0 not in (call.shape(2) or ()):  # Exporters write an empty tensor for no value.
+        call.need_scalar(2)
     shape = call.shape(0)
     if shape is None:
         return call.result(None)
@@ -174,19 +182,25 @@ def pad(call: Call) -> Fact:
         pads = (None,) * (2 * len(axes))
     if len(pads) != 2 * len(axes):
         call.fail(f"needs {2 * len(axes)} pads for {call.type(0)}, two an axis, not {spell(pads)}")
-    new = list(shape)
+    new, emptied = list(shape), []
     for i, axis in enumerate(call.axes(axes, len(shape))):
         new[axis] = dims.total((shape[axis], pads[i], pads[i + len(axes)]))
         if dims.at_most(new[axis], -1):
             call.fail(
                 f"cannot use the pads {spell(pads)}: they remove more than {call.type(0)} has"
             )
+        cuts = [dims.minimum(amount, 0) for amount in (pads[i], pads[i + len(axes)])]
+        if dims.at_most(dims.total((shape[axis], *cuts)), 0) and dims.at_most(1, new[axis]):
+            emptied.append(axis)
+    if emptied and 0 not in new and (mode := call.attribute("mode")) != "constant":
+        call.fail(f"has nothing to repeat by {mode} along axis {emptied[0]} of {call.type(0)}")
     return call.result(new)
 
 
 @rule("CenterCropPad")
 def center_crop_pad(call: Call) -> Fact:
     call.need_rank(1, 1)
+    call.need_values(1, 0)
     shape, wanted = call.shape(0), call.elements(1)
     if shape is None:
         return call.result(None)

@@ -12,6 +12,7 @@ from modelkit.infer.call import Call, all_numbers, rule, small_count
 from modelkit.infer.facts import Fact, fact_of, stored_fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
+from modelkit.infer.upstream import ask_onnx, improve_on_onnx
 from modelkit.protos.attributes import ITEM_KINDS
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType, has_kind
@@ -52,17 +53,31 @@ def constant(call: Call) -> Fact:
 @rule("ConstantOfShape")
 def constant_of_shape(call: Call) -> Fact:
     call.need_rank(0, 1)
-    fill = Fact(TensorType(TensorProto.FLOAT), (0.0,))
+    fill = Fact(TensorType(TensorProto.FLOAT, (1,)), (0.0,))
     if "value" in call.attributes:
         fill = tensor_fact(call.attributes["value"].t)
     assert isinstance(fill.type, TensorType)
-    if small_count(fill.type.shape) != 1:
-        call.fail(f"needs a value of one element, not {fill.type}")
+    if fill.type.shape != (1,):
+        call.fail(f"needs a value of the shape [1], not {fill.type}")
     shape = call.elements(0)
     need_sizes(call, shape or ())
     count = small_count(shape)
     values = None if fill.values is None or count is None else fill.values * count
     return call.result(shape, values, element=fill.type.element)
+
+
+@rule("RandomNormal RandomUniform")
+def random(call: Call) -> list[Fact]:
+    need_sizes(call, call.attribute("shape"))
+    return ask_onnx(call)
+
+
+@rule("Multinomial")
+def multinomial(call: Call) -> list[Fact]:
+    batch, classes = call.sizes(0, 2)
+    if classes == 0:
+        call.fail(f"has no classes to draw from in {call.type(0)}")
+    return improve_on_onnx(call, [(batch, call.bounded("sample_size", 0))])
 
 
 @rule("Shape")
@@ -83,12 +98,18 @@ def size_of(call: Call) -> Fact:
 
 @rule("Range")
 def range_of(call: Call) -> Fact:
-    for position in range(3):
-        call.need_scalar(position)
+    call.need_scalar(0, 1, 2)
     start, limit, delta = ((call.values(position) or (None,))[0] for position in range(3))
+    # Exporters compute a bound of the shape [1], but onnx refuses that among constants.
+    if all_numbers((start, limit, delta)) and all(map(call.shape, range(3))):
+        call.need_rank(0, 0)
+    if "stash_type" in call.attributes:
+        call.need_float_type("stash_type")
     if delta == 0:
         call.fail("cannot count in steps of 0")
     if has_kind(call.type(0), "f"):
+        if not all(x is None or math.isfinite(x) for x in (start, limit, delta)):
+            call.fail(f"cannot count from {start} to {limit} in steps of {delta}")
         return call.result((_float_count(call, start, limit, delta),))
     if not isinstance(delta, int):
         return call.result((None,))

@@ -1,20 +1,15 @@
-"""Convolution, pooling and resizing."""
+"""Windows that slide over an image: convolution and pooling."""
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
-
-from onnx import TensorProto
 
 from modelkit.errors import plural
 from modelkit.infer import dims
-from modelkit.infer.call import Call, all_numbers, rule, spell, unknown_sizes
+from modelkit.infer.call import Call, may_match, rule, spell, unknown_sizes
 from modelkit.infer.facts import Fact
-from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
 from modelkit.infer.shapes import clash, either
-from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.types import Shape, Size
 
 
@@ -29,17 +24,56 @@ class _Window(NamedTuple):
     after: int
 
 
-@rule("Conv ConvInteger QLinearConv")
+@rule("Conv")
 def conv(call: Call) -> Fact:
-    second = 3 if call.operator.name == "QLinearConv" else 1
-    x, w = _image_and_kernel(call, second)
+    return call.result(convolved(call, 1, 2))
+
+
+def convolved(call: Call, weights: int, bias: int | None) -> Shape | None:
+    """The shape of a convolution whose weights and bias are the inputs at these positions."""
+    x, w = _image_and_kernel(call, weights)
     if x is None or w is None:
+        return None
+    _need_channels(call, weights, x[1], dims.multiply(w[1], call.attribute("group")))
+    call.need_multiple(w[0], call.attribute("group"), "filter", "groups")
+    if bias is not None:
+        _need_bias(call, bias, w[0])
+    return (x[0], w[0], *(_places(call, axis) for axis in _windows(call, x, w[2:])))
+
+
+@rule("DeformConv")
+def deform_conv(call: Call) -> Fact:
+    groups, y = call.bounded("offset_group", 1), convolved(call, 1, 3)
+    if y is not None:
+        x, w = (call.sizes(position, len(y)) for position in (0, 1))
+        call.need_multiple(x[1], groups, "channel", "offset groups")
+        taps = dims.product((groups, *w[2:]))
+        offsets = (y[0], dims.multiply(taps, len(y) - 2), *y[2:])
+        call.need_shape(2, offsets, "a shift along each axis, for each tap at each place")
+        call.need_shape(4, (y[0], taps, *y[2:]), "a value for each tap at each place")
+    return call.result(y)
+
+
+@rule("Col2Im")
+def col2im(call: Call) -> Fact:
+    batch, depth, places = call.sizes(0, 3)
+    call.need_rank(1, 1)
+    call.need_rank(2, 1)
+    call.need_alike(2, 1)
+    call.need_values(1, 0)
+    call.need_values(2, 1)
+    image = call.elements(1) or unknown_sizes(call.elements(2))
+    if image is None:
         return call.result(None)
-    _need_channels(call, second, x[1], dims.multiply(w[1], call.attribute("group")))
-    if isinstance(w[0], int) and w[0] % call.attribute("group"):
-        call.fail(f"cannot share the {w[0]} filters among {call.attribute('group')} groups")
-    _need_bias(call, 8 if second == 3 else 2 if call.operator.name == "Conv" else None, w[0])
-    return call.result((x[0], w[0], *(_places(call, axis) for axis in _windows(call, x, w[2:]))))
+    if len(image) < 2:
+        call.fail(f"needs an image of two axes or more, not {spell(image)}")
+    block = call.elements(2) or (None,) * len(image)
+    call.need_multiple(depth, dims.product(block), "row", "places of a block")
+    windows = _windows(call, (None, None, *image), block)
+    count = dims.product(_places(call, window) for window in windows)
+    if clash(count, places):
+        call.fail(f"fits {count} blocks of {spell(block)} in {spell(image)}, not {places}")
+    return call.result((batch, dims.floor_divide(depth, dims.product(block)), *image))
 
 
 @rule("ConvTranspose")
@@ -48,6 +82,7 @@ def conv_transpose(call: Call) -> Fact:
     if x is None or w is None:
         return call.result(None)
     _need_channels(call, 1, x[1], w[0])
+    call.need_multiple(either(x[1], w[0]), call.attribute("group"), "channel", "groups")
     filters = dims.multiply(w[1], call.attribute("group"))
     _need_bias(call, 2, filters)
     windows = _windows(call, x, w[2:])
@@ -62,20 +97,24 @@ def conv_transpose(call: Call) -> Fact:
 
 @rule("AveragePool LpPool MaxPool")
 def pool(call: Call) -> list[Fact]:
+    _need_positive_power(call)
+    call.bounded("storage_order", 0, 1)
     kernel = call.attribute("kernel_shape")
+    if not kernel:
+        call.fail("needs a kernel_shape")
     x = call.shape(0)
-    if x is None and kernel:
+    if x is None:
         x = (None,) * (len(kernel) + 2)
-    shape = None
-    if x is not None:
-        _need_image(call, x)
-        windows = _windows(call, x, (None,) * (len(x) - 2))
-        shape = (*x[:2], *(_places(call, window) for window in windows))
+    _need_image(call, x)
+    windows = _windows(call, x, (None,) * (len(x) - 2))
+    shape = (*x[:2], *(_places(call, window) for window in windows))
     return [call.result(shape, output=i) for i in range(len(call.results))]
 
 
 @rule("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 def global_pool(call: Call) -> Fact:
+    _need_positive_power(call)
+    call.need_axes(0, 2)
     x = call.shape(0)
     return call.result(None if x is None else x[:2] + (1,) * len(x[2:]))
 
@@ -83,70 +122,21 @@ def global_pool(call: Call) -> Fact:
 @rule("MaxUnpool")
 def max_unpool(call: Call) -> Fact:
     x = call.shape(0)
-    if call.has(2) or x is None:
-        return call.result((call.has(2) and call.elements(2)) or unknown_sizes(x))
+    call.need_alike(1, 0)
+    call.need_rank(2, 1)
+    if x is None:
+        return call.result(call.elements(2))
     _need_image(call, x)
     windows = _windows(call, x, (None,) * (len(x) - 2))
-    return call.result((*x[:2], *(_spread(call, window, 0) for window in windows)))
-
-
-@rule("Resize Upsample")
-def resize(call: Call) -> Fact | list[Fact]:
-    x = call.shape(0)
-    scales, sizes = call.argument("scales", ()), call.argument("sizes", ())
-    if "height_scale" in call.attributes:
-        scales = (1.0, 1.0, call.attribute("height_scale"), call.attribute("width_scale"))
-    if scales == sizes == () or (scales and sizes):
-        call.fail("needs either scales or sizes" + ", not both" * bool(scales))
-    if x is None and "axes" not in call.attributes:
-        x = unknown_sizes(sizes or scales or None)
-    if x is None:
-        return call.result(None)
-    axes = call.axes(call.attribute("axes") or range(len(x)), len(x))
-    given = sizes or scales or (None,) * len(axes)
-    if len(given) != len(axes):
-        wanted = plural(len(axes), "size" if sizes else "scale")
-        call.fail(f"needs {wanted} for {call.type(0)}, not {spell(given)}")
-    if sizes and call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        if all_numbers(sizes) and all(isinstance(x[axis], int) and x[axis] for axis in axes):
-            return ask_onnx(call)
-        given = (None,) * len(axes)
-    if not sizes and call.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
-        given = (None,) * len(axes)  # The standard scales the crop, and runtimes the whole.
-    new = list(x)
-    for axis, value in zip(axes, given, strict=True):
-        new[axis] = value if sizes else _scaled(call, x[axis], value)
-    need_sizes(call, tuple(new))
-    return call.result(new)
-
-
-@rule("DepthToSpace SpaceToDepth")
-def move_blocks(call: Call) -> Fact:
-    call.need_rank(0, 4)
-    block = call.attribute("blocksize")
-    if block < 1:
-        call.fail(f"needs a positive blocksize, not {block}")
-    batch, *sizes = call.shape(0) or (None,) * 4
-    new = [batch]
-    for axis, (size, factor) in enumerate(zip(sizes, (block**2, block, block), strict=True)):
-        shrinks = (axis == 0) == (call.operator.name == "DepthToSpace")
-        if shrinks and isinstance(size, int) and size % factor:
-            call.fail(f"cannot cut {call.type(0)} into blocks: {size} does not divide by {factor}")
-        new.append((dims.floor_divide if shrinks else dims.multiply)(size, factor))
-    return call.result(new)
-
-
-def _scaled(call: Call, size: Size, scale: float | None) -> Size:
-    if scale is None or size is None:
-        return None
-    if not 0 < scale < math.inf:
-        call.fail(f"needs positive scales, not {scale}")
-    numerator, denominator = scale.as_integer_ratio()
-    exact = dims.floor_divide(dims.multiply(size, numerator), denominator)
-    if isinstance(size, str):
-        return exact if denominator <= 64 else None
-    # 10 * 0.7 is 7 in float32 and just under it in float64, and runtimes use either.
-    return exact if exact == stored(size * scale, TensorProto.FLOAT) // 1 else None
+    y = (*x[:2], *(_spread(call, window, 0) for window in windows))
+    if call.has(2):
+        call.need_shape(2, [len(x)], f"a size for each axis of {call.type(0)}")
+        y = call.elements(2) or (None,) * len(x)
+        if not may_match(x[:2], y[:2]):
+            call.fail(f"keeps the batch and channels of {call.type(0)}, so cannot give {spell(y)}")
+    need_sizes(call, y)
+    call.need_values(1, 0, dims.subtract(dims.product(y), 1), f"a place in {spell(y)}")
+    return call.result(y)
 
 
 def _image_and_kernel(call: Call, second: int) -> tuple[Shape | None, Shape | None]:
@@ -172,15 +162,19 @@ def _need_channels(call: Call, second: int, have: Size, want: Size) -> None:
         call.fail(f"cannot filter {operands}: its channels are {have}, not {want}")
 
 
-def _need_bias(call: Call, position: int | None, filters: Size) -> None:
-    bias = None if position is None else call.shape(position)
-    if position and bias is not None and (len(bias) != 1 or clash(bias[0], filters)):
+def _need_bias(call: Call, position: int, filters: Size) -> None:
+    if not may_match(call.shape(position), [filters]):
         call.fail(f"needs a bias of shape {spell([filters])}, not {call.type(position)}")
+
+
+def _need_positive_power(call: Call) -> None:
+    if not call.attribute("p", 1) > 0:
+        call.fail(f"needs a positive p, not {call.attribute('p')}")
 
 
 def _numbers(call: Call, name: str, count: int, least: int, default: Any = ...) -> list[Any]:
     numbers: list[int] = call.attribute(name)
-    if not numbers:
+    if name not in call.attributes:
         return [least if default is ... else default] * count
     if len(numbers) != count:
         call.fail(
@@ -193,6 +187,8 @@ def _numbers(call: Call, name: str, count: int, least: int, default: Any = ...) 
 
 def _windows(call: Call, x: Shape, kernel: Shape) -> list[_Window]:
     count = len(kernel)
+    if 0 in kernel:
+        call.fail(f"cannot use the empty kernel {spell(kernel)}")
     stated = _numbers(call, "kernel_shape", count, 1, None)
     if any(map(clash, stated, kernel)):
         call.fail(f"has the kernel_shape {spell(stated)}, but its weights have {spell(kernel)}")
@@ -203,11 +199,11 @@ def _windows(call: Call, x: Shape, kernel: Shape) -> list[_Window]:
         )
     ]
     mode = call.attribute("auto_pad") or "NOTSET"
-    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        call.fail(f"has no auto_pad {mode!r}: use VALID, SAME_UPPER or SAME_LOWER")
     pads = _numbers(call, "pads", 2 * count, 0)
-    if mode != "NOTSET" and any(pads):  # The standard forbids both; runtimes pick one.
-        x = (None,) * len(x)
+    # Exporters write pads of 0 beside a pool's auto_pad, and runtimes let them.
+    is_padded = "pads" in call.attributes if "Conv" in call.operator.name else any(pads)
+    if mode != "NOTSET" and is_padded:
+        call.fail(f"takes either pads or auto_pad={mode}, not both")
     strides = _numbers(call, "strides", count, 1)
     return list(map(_Window, x[2:], reaches, strides, pads[:count], pads[count:]))
 
@@ -215,14 +211,14 @@ def _windows(call: Call, x: Shape, kernel: Shape) -> list[_Window]:
 def _places(call: Call, window: _Window) -> Size:
     """How many places a window takes along its axis."""
     size, reach, stride, before, after = window
-    mode = call.attribute("auto_pad")
+    mode = call.attribute("auto_pad", "")
     if mode.startswith("SAME"):
         return dims.ceil_divide(size, stride)
     room = dims.subtract(dims.add(size, before + after), reach)
     whole = dims.add(dims.floor_divide(room, stride), 1)
     rounds_up = call.attribute("ceil_mode")
     places = dims.add(dims.ceil_divide(room, stride), 1) if rounds_up else whole
-    if dims.at_most(places, 0 if "Conv" in call.operator.name else -1):
+    if dims.at_most(places, -1 if "Pool" in call.operator.name else 0):
         padded = dims.add(size, before + after)
         call.fail(f"cannot fit a window of {reach} in {call.type(0)}: the padded size is {padded}")
     if places == whole and not rounds_up:
