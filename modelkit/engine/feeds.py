@@ -8,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from onnx import GraphProto
 
 from modelkit.engine.values import frozen
 from modelkit.errors import ModelkitError, RunError, printable
@@ -23,16 +24,38 @@ from modelkit.protos.types import (
     SparseType,
     TensorType,
     Type,
+    from_proto,
     type_of,
 )
+from modelkit.protos.walk import initializers
 
 _Sizes = dict[str, tuple[int, str]]
 """For each named dimension, its size and the input that set it."""
 
 
-def checked_feeds(feeds: Mapping[str, Any], types: Mapping[str, Type]) -> dict[str, Any]:
-    """The feeds as read-only values of their inputs' types."""
+def default_sizes(graph: GraphProto) -> dict[str, _Sizes]:
+    """For each input with a default, the sizes that this gives to the names in its type."""
+    stored = initializers(graph)
+    found: dict[str, _Sizes] = {}
+    for value in graph.input:
+        if value.name in stored and isinstance(type := from_proto(value.type), TensorType):
+            for name, size in zip(type.shape or (), stored[value.name].dims, strict=False):
+                if isinstance(name, str):
+                    source = f"the default of '{value.name}'"
+                    found.setdefault(value.name, {})[name] = size, source
+    return found
+
+
+def checked_feeds(
+    feeds: Mapping[str, Any],
+    types: Mapping[str, Type],
+    defaults: Mapping[str, _Sizes] | None = None,
+) -> dict[str, Any]:
+    """The feeds as read-only values of their inputs' types. A name stands for one size in all."""
     sizes: _Sizes = {}
+    for name, given in (defaults or {}).items():
+        if name not in feeds:
+            sizes |= given
     values = {}
     for name, value in feeds.items():
         try:
@@ -107,11 +130,10 @@ def _check_shape(array: Array, type: TensorType, name: str, sizes: _Sizes) -> No
             raise ValueError(
                 f"it is {type_of(array)}, and dimension {axis} is {size}, not {declared}"
             )
-        # Some exporters name every unknown dimension "?".
-        if isinstance(declared, str) and declared != "?":
-            first, source = sizes.setdefault(declared, (size, name))
+        if isinstance(declared, str):
+            first, source = sizes.setdefault(declared, (size, f"input '{name}'"))
             if size != first:
                 raise ValueError(
                     f"it is {type_of(array)}, so {declared} is {size}, "
-                    f"but {declared} is {first} in input '{source}'"
+                    f"but {declared} is {first} in {source}"
                 )

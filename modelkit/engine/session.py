@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from modelkit.engine.feeds import checked_feeds
+from modelkit.engine.feeds import checked_feeds, default_sizes
 from modelkit.engine.lifetimes import needed_steps
 from modelkit.engine.plan import Plan
 from modelkit.engine.resolver import Resolver, UserKernels, refuse_undefined
@@ -50,6 +50,7 @@ class Session:
         self._block = block = resolver.resolve(model.graph, opsets)
         refuse_undefined(block.captured, "the graph")
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
+        self._default_sizes = default_sizes(model.graph) if model.ir_version >= 4 else {}
         self._outputs = [Port(value.name, from_proto(value.type)) for value in model.graph.output]
         self._untyped = [name for name, type in self._types.items() if not _has_element(type)]
         self._names = {*block.inputs, *block.initializers}
@@ -86,7 +87,7 @@ class Session:
         outputs = tuple(() if output_names is None else output_names) or self._block.outputs
         _refuse_unknown(feeds, self._types, "input")
         _refuse_unknown(outputs, self._names, "value")
-        values = checked_feeds(feeds, self._types)
+        values = checked_feeds(feeds, self._types, self._default_sizes)
         fed = tuple(name for name in self._types if name in values)
         try:
             with np.errstate(all="ignore"), fresh_streams():

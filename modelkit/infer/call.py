@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeGuard
 from onnx import AttributeProto
 
 from modelkit.errors import BuildError, plural, printable
-from modelkit.infer.facts import MAX_KNOWN, Conflict, Fact
+from modelkit.infer.facts import MAX_KNOWN, BadIndex, Conflict, Fact
 from modelkit.infer.shapes import broadcast_size, clash, is_complete
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.elements import element_name
@@ -167,7 +167,8 @@ class Call:
         for index in (self.values(position) or ())[part]:
             if isinstance(index, int) and isinstance(size, int) and not -size <= index < size:
                 reason = f"axis {axis} has {plural(size, 'element')}"
-                self.fail(f"cannot use index {index} with {self.type(0)}: {reason}")
+                message = f"cannot use index {index} with {self.type(0)}: {reason}"
+                raise BadIndex(f"{self.operator.name} {message}")
 
     def broadcast(self, a: Shape | None, b: Shape | None) -> Shape | None:
         if a is None or b is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from onnx import GraphProto, TensorProto
@@ -11,7 +12,7 @@ from modelkit.errors import plural, printable
 from modelkit.infer import dims
 from modelkit.infer.call import Call, spell
 from modelkit.infer.facts import Conflict, Fact
-from modelkit.infer.shapes import clash, either, map_sizes, merge, shapeless
+from modelkit.infer.shapes import clash, either, has_items, map_sizes, merge, shapeless, sizes_in
 from modelkit.protos.types import (
     UNKNOWN,
     OptionalType,
@@ -41,12 +42,18 @@ class Subgraphs(Protocol):
         """How many subgraphs the node itself lies in."""
 
     def visit(
-        self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True, state: range = range(0)
+        self,
+        attribute: str,
+        inputs: Sequence[Fact],
+        *,
+        runs: bool | None = None,
+        state: range | None = None,
     ) -> list[Fact]:
-        """The outputs of a subgraph.
+        """The outputs of a subgraph that `runs` surely, never, or (None) perhaps.
 
-        Shapes are not held against one that never `runs`. The shapes declared for the outputs
-        at the positions in `state` are set aside, since they often describe one trip only.
+        Shapes are not held against one that never runs, nor indices against one that need not.
+        `state` are the outputs that a Loop carries. The shapes declared for those and for its
+        inputs are set aside, since they often describe one iteration only.
         """
 
     def is_broken(self, attribute: str) -> bool:
@@ -72,11 +79,15 @@ def _if(call: Call, subgraphs: Subgraphs) -> list[Fact]:
     branches = {}
     for name, when in (("then_branch", True), ("else_branch", False)):
         _need_counts(call, name, 0, len(call.results))
-        branches[when] = subgraphs.visit(name, [], runs=taken in (None, when))
-    facts = [
-        Fact(branch_type(a.type, b.type), a.values if a == b else None)
-        for a, b in zip(branches[True], branches[False], strict=True)
-    ]
+        branches[when] = subgraphs.visit(name, [], runs=None if taken is None else taken == when)
+    facts = []
+    for a, b in zip(branches[True], branches[False], strict=True):
+        facts.append(Fact(branch_type(a.type, b.type), a.values if a == b else None))
+        if call.operator.since < 11 and merge(a.type, b.type) is None:
+            call.fail(
+                f"cannot give {a.type} from one branch and {b.type} from the other: "
+                "different shapes need opset 11"
+            )
     return facts if taken is None else branches[taken]
 
 
@@ -91,14 +102,14 @@ def _loop(call: Call, subgraphs: Subgraphs) -> list[Fact]:
     going = TensorType(TensorProto.BOOL, _single(body, 1, call.shape(1) if call.has(1) else ()))
     # With no condition, the standard ignores the body's, and runtimes heed it.
     condition = Fact(going, (True,) if call.has(1) and going.shape is not None else None)
-    initial = [_type(fact) for fact in call.inputs[2:]]
-    final, outputs = _settle(call, subgraphs, [trip, condition], initial, [], skipped=1)
+    starts = not call.has(1) or call.values(1) == (True,)
+    runs = starts and (not call.has(0) or dims.at_most(1, call.number(0)))
+    initial = [fact or Fact(UNKNOWN) for fact in call.inputs[2:]]
+    final, outputs = _settle(call, subgraphs, [trip, condition], initial, [], runs)
     if merge(shapeless(outputs[0].type), TensorType(TensorProto.BOOL, None)) is None:
         call.fail(f"needs its body's first output to be a bool condition, not {outputs[0].type}")
     never_stops = outputs[0].values == (True,) or _passes_condition(body)
-    trips = None
-    if never_stops and (not call.has(1) or call.values(1) == (True,)):
-        trips = dims.maximum((call.values(0) or (None,))[0], 0)
+    trips = dims.maximum(call.number(0), 0) if starts and never_stops else None
     stacks = [_stacked(call, fact.type, 0, trips) for fact in outputs[1 + carried :]]
     return _outside(subgraphs, final + stacks)
 
@@ -117,7 +128,8 @@ def _scan(call: Call, subgraphs: Subgraphs) -> list[Fact]:
     if is_batched:
         batch, types = _unstacked(call, types, [0] * len(types))
     length, items = _unstacked(call, types[carried:], _axes(call, "scan_input_axes", scanned))
-    final, outputs = _settle(call, subgraphs, [], types[:carried], list(map(Fact, items)))
+    initial, slices = list(map(Fact, types[:carried])), list(map(Fact, items))
+    final, outputs = _settle(call, subgraphs, [], initial, slices, dims.at_most(1, length))
     axes = _axes(call, "scan_output_axes", len(outputs) - carried)
     pairs = zip(outputs[carried:], axes, strict=True)
     results = final + [_stacked(call, fact.type, axis, length) for fact, axis in pairs]
@@ -148,27 +160,35 @@ def _settle(
     call: Call,
     subgraphs: Subgraphs,
     before: list[Fact],
-    initial: list[Type],
+    initial: list[Fact],
     after: list[Fact],
-    skipped: int = 0,
+    is_certain: bool,
 ) -> tuple[list[Type], list[Fact]]:
-    """The types that describe a body's state after any number of trips, and the body's outputs.
+    """The types that describe a body's state after any number of iterations, and its outputs.
 
-    Each round forgets the sizes that a trip changed, so there are few rounds.
+    Each round forgets the sizes that an iteration changed, so there are few rounds.
     """
+    is_loop = call.operator.name == "Loop"
+    carried = range(is_loop, is_loop + len(initial))  # A Loop's body first gives its condition.
     values = call.attribute("body").input[len(before) :]
     declared = [from_proto(value.type) for value in values[: len(initial)]]
-    state = [_entering(call, *pair) for pair in zip(initial, declared, strict=True)]
+
+    def iterate(state: Iterable[Fact]) -> tuple[list[Type], list[Fact]]:
+        inputs, runs = [*before, *state, *after], is_certain or None
+        outputs = subgraphs.visit("body", inputs, runs=runs, state=carried if is_loop else None)
+        return [outputs[position].type for position in carried], outputs
+
+    state = [_entering(call, a.type, b) for a, b in zip(initial, declared, strict=True)]
+    empty = [i for i, (type, values) in enumerate(initial) if values == () and has_items(type)]
     if subgraphs.nesting >= _MAX_NESTING:
         state = list(map(shapeless, state))
+    elif empty:
+        # An empty sequence fits items of any shape, so it starts with those that are put in.
+        given, _ = iterate(Fact(type, () if i in empty else None) for i, type in enumerate(state))
+        for i in empty:
+            state[i] = merge(state[i], _outside(subgraphs, given)[i].type) or state[i]
     while True:
-        named = [_named(subgraphs, *pair) for pair in zip(state, declared, strict=True)]
-        outputs = subgraphs.visit(
-            "body",
-            [*before, *map(Fact, named), *after],
-            state=range(skipped, skipped + len(state)) if skipped else range(0),
-        )
-        given = [fact.type for fact in outputs[skipped : skipped + len(state)]]
+        given, outputs = iterate(map(Fact, _named(subgraphs, state, declared)))
         wider = [_carried(call, *pair) for pair in zip(state, given, strict=True)]
         if wider == state or subgraphs.is_broken("body"):
             return [_wrapped_like(*pair) for pair in zip(wider, given, strict=True)], outputs
@@ -183,15 +203,21 @@ def _entering(call: Call, initial: Type, declared: Type) -> Type:
     return type
 
 
-def _named(subgraphs: Subgraphs, state: Type, declared: Type) -> Type:
-    """A state with the body's own names for the sizes that change from trip to trip."""
+def _named(subgraphs: Subgraphs, state: list[Type], declared: list[Type]) -> list[Type]:
+    """A state with the body's own names for the sizes that change between iterations.
+
+    A name that is given to two sizes says that they stay equal, which is not known.
+    """
+    uses = Counter(size for type in declared for size in sizes_in(type))
 
     def own(size: Size) -> Size:
-        return size if isinstance(size, str) and size not in subgraphs.names else None
+        is_own = dims.names_in(size) - subgraphs.names == {size}
+        return size if is_own and uses[size] == 1 else None
 
-    if not isinstance(state, TensorType) or state.shape is None:
-        return state
-    return merge(state, map_sizes(declared, own)) or state
+    return [
+        (isinstance(a, TensorType) and a.shape is not None and merge(a, map_sizes(b, own))) or a
+        for a, b in zip(state, declared, strict=True)
+    ]
 
 
 def _carried(call: Call, state: Type, given: Type) -> Type:
@@ -199,6 +225,10 @@ def _carried(call: Call, state: Type, given: Type) -> Type:
     common = merge(shapeless(state), shapeless(given))
     if common is None:
         call.fail(f"carries {state}, but its body gives back {given}: a state keeps its type")
+    if call.operator.name == "Scan" and (
+        merge(state, given) is None or any(map(dims.differ, sizes_in(state), sizes_in(given)))
+    ):
+        call.fail(f"carries {state}, but its body gives back {given}: a state keeps its shape")
     return _covering(state, given, common)
 
 

@@ -24,6 +24,8 @@ _MAX_SPLITS = 5  # How many quotients, minima and maxima one proof may take apar
 
 _FORMULA = re.compile(r"[+*(]|//| - |^-|-\d")  # `batch-size` is a name.
 _LAST_OPERATORS = re.compile(r"(.*[\w)])\s*([+-])(.+)"), re.compile(r"(.+)(\*|//)(.+)")
+_LABEL = re.compile(r"past_\w*sequence_length \+ 1")
+"""Optimum's name for the length with the new tokens, however many. Nothing is proved from it."""
 
 
 class _Atom(NamedTuple):
@@ -204,7 +206,7 @@ def _read(text: str) -> Size:
     if match := re.fullmatch(r"(min|max|Min|Max|)\((_+)\)", outline):
         inner = text[match.start(2) : -1]
         if not match[1]:
-            return parse(inner)
+            return inner if _LABEL.fullmatch(inner) else parse(inner)
         parts = re.finditer(r"[^,]+", _outline(inner))
         operands = [_read(inner[part.start() : part.end()]) for part in parts]
         return reduce(_OPERATIONS[match[1].lower()], operands or [None])
@@ -227,7 +229,7 @@ def _terms(size: int | str) -> _Terms:
 
 @lru_cache(maxsize=1024)
 def _text_terms(text: str) -> _Terms:
-    name = parse(text)
+    name = text if _LABEL.fullmatch(text) else parse(text)
     if isinstance(name, Expression | int):
         return _terms(name)
     return {(_Atom(name if name.isidentifier() else f"({name})", "", (name,)),): 1}

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from modelkit.errors import ModelkitError
+from modelkit.infer.shapes import has_items, names_of, without_names
 from modelkit.protos.elements import DTYPES, Array, element_code
 from modelkit.protos.types import Size, TensorType, Type
 
@@ -16,11 +17,18 @@ MAX_KNOWN = 64
 _MAX_FLOATS = 8  # Enough for Resize's scales. More are weights, which would only spoil the caches.
 
 
+ALIKE = (None,)
+"""Marks a sequence in whose items a name stands for one size, the same as everywhere else.
+
+That holds for what inference works out. The items of a declared `seq(float[N])` may all differ.
+"""
+
+
 class Fact(NamedTuple):
     """A value's type and, for a small tensor, its elements in row-major order.
 
     An element of an integer tensor may be a symbolic size, or None where it is not known.
-    A sequence has `values` only when it is known to be empty.
+    A sequence has `values` when it is known to be empty, and `ALIKE` when its names are proved.
     """
 
     type: Type
@@ -29,6 +37,25 @@ class Fact(NamedTuple):
 
 class Conflict(ModelkitError):
     """A node cannot take these inputs and attributes. The message starts with the operator."""
+
+
+class BadIndex(Conflict):
+    """An index is out of range. Runtimes object only if the node runs."""
+
+
+def loose_names(fact: Fact) -> set[str]:
+    """The names that may stand for another size in each item of a sequence."""
+    return names_of(fact.type) if fact.values is None and has_items(fact.type) else set()
+
+
+def proved(fact: Fact) -> Fact:
+    """A fact without its loose names."""
+    return Fact(without_names(fact.type)) if loose_names(fact) else fact
+
+
+def trusted(fact: Fact) -> Fact:
+    """A fact whose names are known not to be loose."""
+    return Fact(fact.type, ALIKE) if loose_names(fact) else fact
 
 
 def fact_of(array: Array) -> Fact:

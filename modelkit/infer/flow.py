@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import zip_longest
 from typing import NamedTuple
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
 from modelkit.errors import FieldPath, did_you_mean, plural, printable
 from modelkit.infer import dims
 from modelkit.infer.call import Call, bind_facts
 from modelkit.infer.control import CONTROL_RULES
-from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.facts import ALIKE, BadIndex, Conflict, Fact, proved, trusted
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.sources import tensor_fact
-from modelkit.infer.shapes import merge, shapeless, sizes_in
+from modelkit.infer.shapes import has_items, merge, shapeless, sizes_in, without_names
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.contrib import known_operator
 from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
@@ -103,6 +104,10 @@ class Flow:
         self.depth: int = caller.depth + caller.nesting + 1 if caller else 0
         self.nesting: int = 0
         """How many subgraphs deep the flow is, within the main graph or one function."""
+        self.is_certain: bool = caller.is_certain if caller else True
+        """Whether the nodes that the flow has come to are sure to run."""
+        self.doubted: frozenset[str] | None = frozenset()
+        """The names that declarations here are not believed for. None is all of them."""
         self.defaults_are_fixed = False
         """Before IR version 4 every initializer had to be an input, and was still a constant."""
         self.tries_dead_branches = False
@@ -111,14 +116,24 @@ class Flow:
         """Whether that found an impossible branch in a function, whose findings are not kept."""
         self._calls: dict[object, Findings] = {}
         self._nested_nodes = 0
+        self._misfits: dict[tuple[FunctionKey, int], Fault | None] = {}
         self._plain: dict[FunctionKey, Operator] = {}
 
     def graph(
-        self, graph: GraphProto, facts: Facts, inputs: Sequence[Fact] = (), state: range = range(0)
+        self,
+        graph: GraphProto,
+        facts: Facts,
+        inputs: Sequence[Fact] = (),
+        state: range | None = None,
     ) -> Findings:
-        """Follow a graph, given the facts that it captures and those of its first inputs."""
-        found = Findings(facts)
-        declared = _declarations(graph, state)
+        """Follow a graph, given the facts that it captures and those of its first inputs.
+
+        `state` is for the body of a Loop: the positions of the outputs that it carries.
+        """
+        found, outer = Findings(facts), self.doubted
+        if outer is not None and inputs:
+            self.doubted = outer.union(*map(_unconfirmed_names, graph.input, inputs))
+        declared = _declarations(graph, state or (), self.doubted)
         stored = {tensor.name: tensor_fact(tensor) for tensor in graph.initializer[:]}
         for sparse in graph.sparse_initializer:
             stored[sparse.values.name] = Fact(tensor_type(sparse))
@@ -135,21 +150,27 @@ class Flow:
                 elif self.root.defaults_are_fixed or type is UNKNOWN:
                     facts[name] = stored[name]
             elif position < len(inputs):
-                _declare(found, name, [(shapeless(type), ("input", position))])
+                if state is not None or merge(inputs[position].type, type):
+                    type = shapeless(type)  # What is passed in decides the shape.
+                _declare(found, name, [(type, ("input", position))])
         for name in [name for name in declared if name in facts]:
             _declare(found, name, declared.pop(name))
         self._nodes(graph, found, declared)
         found.outputs = [facts.get(value.name) or NOTHING for value in graph.output]
+        self.doubted = outer
+        if not self.depth and not self.nesting:
+            found.faults += filter(None, self._misfits.values())
         return found
 
     def function(self, key: FunctionKey, body: FunctionProto, inputs: Facts) -> Findings:
         flow = Flow({**self.root.opsets, **opsets_of(body.opset_import)}, self.functions, self)
-        flow.stack = (*self.stack, key)
+        flow.stack, flow.doubted = (*self.stack, key), None
         found = Findings(inputs)
         # One body serves calls of many types, so its own declarations only fill gaps.
         hints = {value.name: shapeless(from_proto(value.type)) for value in body.value_info}
         flow._nodes(body, found, {name: [(type, ())] for name, type in hints.items()})
         found.outputs = [inputs.get(name) or NOTHING for name in body.output]
+        self.root._note_misfits(key, body, inputs)
         found.faults = [
             fault._replace(function=fault.function or key).within(
                 (), f"in function {printable(body.name)}"
@@ -181,6 +202,18 @@ class Flow:
         found.faults = [fault.within((), describe_node(node)) for fault in found.faults]
         subgraphs.report(found)
         return found
+
+    def _note_misfits(self, key: FunctionKey, body: FunctionProto, facts: Facts) -> None:
+        """A function's declaration is a fault if it is true of none of the calls."""
+        for position, value in enumerate(body.value_info):
+            declared, type = from_proto(value.type), (facts.get(value.name) or NOTHING).type
+            if merge(type, declared):
+                self._misfits[key, position] = None
+            else:
+                message = f"{quoted(value.name)} is declared as {declared}, but it is {type}"
+                way = (f"in function {printable(body.name)}",)
+                fault = Fault(message, ("value_info", position), way, key)
+                self._misfits.setdefault((key, position), fault)
 
     def _nodes(self, body: Body, found: Findings, declared: _Declarations) -> None:
         facts, plain = found.facts, self._plain
@@ -236,15 +269,21 @@ class Flow:
             for name in (name for name, proto in attributes.items() if proto.ref_attr_name):
                 raise Conflict(f"{operator.name} refers to a function's attribute for {name}")
             if not operator.domain and operator.name in CONTROL_RULES:
-                rule = CONTROL_RULES[operator.name]
-                found.outputs = rule(Call(operator, filled, attributes, results), subgraphs)
+                call = Call(operator, tuple([f and proved(f) for f in filled]), attributes, results)
+                found.outputs = list(map(trusted, CONTROL_RULES[operator.name](call, subgraphs)))
             else:
                 others = {n: a for n, a in attributes.items() if a.type not in _GRAPH_KINDS}
                 found.outputs = ask_onnx(Call(operator, filled, others, results))
         else:
             self._plain[node.domain, node.op_type, node.overload] = operator
             data = tuple([attribute.SerializeToString() for attribute in node.attribute])
-            found.outputs = list(infer_call(operator, inputs, data, count))
+            try:
+                found.outputs = list(infer_call(operator, inputs, data, count))
+            except BadIndex:
+                if self.is_certain:
+                    raise
+                unread = tuple([fact and Fact(fact.type) for fact in inputs])
+                found.outputs = list(infer_call(operator, unread, data, count))
 
     def _call(self, node: NodeProto, inputs: tuple[Fact | None, ...], found: Findings) -> None:
         key, root = callee_key(node), self.root
@@ -264,7 +303,7 @@ class Flow:
                 found.faults.append(Fault(message + hint, ("attribute", position)))
         if found.faults or key in self.stack or self.depth + self.nesting >= MAX_DEPTH:
             return
-        signature = (key, inputs, *(attribute.SerializeToString() for attribute in node.attribute))
+        signature = (key, inputs, self.is_certain, *(a.SerializeToString() for a in node.attribute))
         if signature not in root._calls:
             root._nested_nodes += len(function.node) + 10 if self.stack else 0
             if self.stack and root._nested_nodes > MAX_NESTED_NODES:
@@ -297,17 +336,23 @@ class _Subgraphs:
         return set().union(*(dims.names_in(size) for size in sizes if isinstance(size, str)))
 
     def visit(
-        self, attribute: str, inputs: Sequence[Fact], *, runs: bool = True, state: range = range(0)
+        self,
+        attribute: str,
+        inputs: Sequence[Fact],
+        *,
+        runs: bool | None = None,
+        state: range | None = None,
     ) -> list[Fact]:
-        graph = self._graphs[attribute][1]
+        flow, graph = self._flow, self._graphs[attribute][1]
         outer = {name: self._facts.get(name, NOTHING) for name in captured_names(graph)}
-        if not runs and not self._flow.root.tries_dead_branches:
+        if runs is False and not flow.root.tries_dead_branches:
             outer = {name: fact and Fact(shapeless(fact.type)) for name, fact in outer.items()}
-        self._flow.nesting += 1
-        found = self._found[attribute] = self._flow.graph(graph, outer, inputs, state)
-        self._flow.nesting -= 1
-        found.is_dead = not runs
-        return found.outputs
+        around = flow.nesting, flow.is_certain
+        flow.nesting, flow.is_certain = flow.nesting + 1, flow.is_certain and bool(runs)
+        found = self._found[attribute] = flow.graph(graph, outer, [*map(trusted, inputs)], state)
+        flow.nesting, flow.is_certain = around
+        found.is_dead = runs is False
+        return list(map(proved, found.outputs))
 
     def is_broken(self, attribute: str) -> bool:
         return any(fault.path[::2] == ("node",) for fault in self._found[attribute].faults)
@@ -337,13 +382,27 @@ def subgraph_places(node: NodeProto) -> Iterator[tuple[str, FieldPath, GraphProt
 _Declarations = dict[str, list[tuple[Type, FieldPath]]]
 
 
-def _declarations(graph: GraphProto, state: range) -> _Declarations:
+def _unconfirmed_names(value: ValueInfoProto, given: Fact) -> set[str]:
+    """The names that a body declares for sizes of an input, and that are not those passed in.
+
+    They are often those of one iteration, and then so is all that the body declares with them.
+    """
+    declared = from_proto(value.type)
+    pairs = zip_longest(sizes_in(declared), sizes_in(given.type))
+    return {name for size, real in pairs if size != real for name in dims.names_in(size)}
+
+
+def _declarations(
+    graph: GraphProto, state: Container[int], doubted: frozenset[str] | None
+) -> _Declarations:
     declared: _Declarations = {}
     for field in ("output", "value_info"):
         for position, value in enumerate(getattr(graph, field)):
             type = from_proto(value.type)
             if field == "output" and position in state:
                 type = shapeless(type)
+            elif doubted is None or doubted:
+                type = without_names(type, doubted)
             declared.setdefault(value.name, []).append((type, (field, position)))
     return declared
 
@@ -361,7 +420,8 @@ def _declare(
             type = type if merge(fact.type, type) else type.dense
         merged = merge(fact.type, type)
         if merged is not None:
-            found.facts[name] = Fact(merged, fact.values)
+            is_loosened = fact.values == ALIKE and has_items(merged) and merged != fact.type
+            found.facts[name] = Fact(merged, None if is_loosened else fact.values)
         elif path:
             source = f"{describe_node(node)} gives" if node else "it is"
             message = f"{quoted(name)} is declared as {type}, but {source} {fact.type}"

@@ -91,11 +91,13 @@ def _annotate(graph: GraphProto, found: Findings, *, is_inner: bool = False) -> 
 
 def subgraph_findings(graph: GraphProto, found: Findings) -> Iterator[tuple[GraphProto, Findings]]:
     """The subgraphs of a graph's own nodes, each with what was found in it."""
-    for path, inner in found.inner.items():
-        place: Any = graph
-        for step in path:
-            place = place[step] if isinstance(step, int) else getattr(place, step)
-        yield place, inner
+    return ((follow_path(graph, path), inner) for path, inner in found.inner.items())
+
+
+def follow_path(proto: Any, path: FieldPath) -> Any:
+    for step in path:
+        proto = proto[step] if isinstance(step, int) else getattr(proto, step)
+    return proto
 
 
 def write_type(target: TypeProto, type: Type) -> None:

@@ -10,7 +10,8 @@ from onnx import AttributeProto
 from modelkit.errors import printable
 from modelkit.infer import rules  # noqa: F401  (importing them fills RULES)
 from modelkit.infer.call import RULES, Call, bind_facts
-from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.facts import Conflict, Fact, loose_names, trusted
+from modelkit.infer.shapes import has_items, without_names
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.schemas import Operator
 from modelkit.protos.signature import ANY_TENSOR, attribute_faults
@@ -63,4 +64,9 @@ def _infer(
     own = RULES.get((operator.domain, str(operator))) or RULES.get((operator.domain, operator.name))
     found = own(call) if own and operator.since <= REVIEWED_OPSET else ask_onnx(call)
     facts = [found] if isinstance(found, Fact) else found[:outputs]
-    return tuple([Fact(UNKNOWN) if fact.type == ANY_TENSOR else fact for fact in facts])
+    facts = [Fact(UNKNOWN) if fact.type == ANY_TENSOR else fact for fact in facts]
+    if loose := [name for fact in inputs if fact for name in loose_names(fact)]:
+        # A sequence may keep such names, but an item that leaves it has sizes of its own.
+        types = [f.type if has_items(f.type) else without_names(f.type, set(loose)) for f in facts]
+        return tuple(map(Fact, types))
+    return tuple(map(trusted, facts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 
 from modelkit.infer import dims
@@ -89,6 +89,28 @@ def shapeless(type: Type) -> Type:
 def unsized(type: Type) -> Type:
     """A type with its ranks, but none of its sizes."""
     return map_sizes(type, lambda _: None)
+
+
+def names_of(type: Type) -> set[str]:
+    """The plain names that a type's sizes are made of."""
+    return {name for size in sizes_in(type) for name in dims.names_in(size)}
+
+
+def without_names(type: Type, names: Set[str] | None = None) -> Type:
+    """A type without the sizes that are made of any of these names, or else of any name at all."""
+
+    def kept(size: Size) -> Size:
+        used = dims.names_in(size)
+        return None if (used if names is None else used & names) else size
+
+    return map_sizes(type, kept)
+
+
+def has_items(type: Type) -> bool:
+    """Whether a value of this type may hold several tensors."""
+    while isinstance(type, OptionalType):
+        type = type.item
+    return isinstance(type, SequenceType | MapType)
 
 
 def sizes_in(type: Type) -> Iterator[Size]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, TypeProto, helper
+from onnx import TensorProto, TensorShapeProto, TypeProto, helper
 
 from modelkit.errors import BuildTypeError, BuildValueError, printable, require_utf8
 from modelkit.protos.elements import DTYPES, element_code, element_name, kind_of
@@ -16,6 +16,9 @@ Size = int | str | None
 """A fixed, named or unknown dimension."""
 
 Shape = tuple[Size, ...]
+
+NO_NAMES = frozenset({"", " ", "?", "??", "???", "*", "-", "...", "-1", "None"})
+"""What exporters write as the name of any size that they do not know, so that it names none."""
 
 
 class Type:
@@ -261,7 +264,7 @@ def as_size(size: Any) -> Size:
     """The dimension that a user means. A builder's symbol offers its own as `as_size`."""
     if size is None or (isinstance(size, str) and size):
         require_utf8(size)
-        return size
+        return None if size in NO_NAMES else size
     if hasattr(size, "as_size"):
         return as_size(size.as_size())
     if isinstance(size, bool) or not isinstance(size, int | np.integer):
@@ -333,12 +336,13 @@ def _common(types: list[Type]) -> Type:
 def _tensor_from_proto(proto: TypeProto.Tensor | TypeProto.SparseTensor) -> TensorType:
     if not proto.HasField("shape"):
         return TensorType(proto.elem_type, None)
-    # Some exporters write -1 for a size that they do not know.
-    sizes = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in proto.shape.dim
-    ]
-    return TensorType(proto.elem_type, tuple(sizes))
+    return TensorType(proto.elem_type, tuple([_size_from_proto(dim) for dim in proto.shape.dim]))
+
+
+def _size_from_proto(dim: TensorShapeProto.Dimension) -> Size:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None  # Some exporters write -1.
+    return None if dim.dim_param in NO_NAMES else dim.dim_param
 
 
 def _spell(size: Size) -> str:

@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 from modelkit.infer import dims
 from modelkit.infer.control import CONTROL_RULES
 from modelkit.infer.flow import NOTHING, Fault, Findings
-from modelkit.infer.graph import subgraph_findings, write_type
+from modelkit.infer.graph import follow_path, subgraph_findings, write_type
 from modelkit.infer.shapes import (
     is_complete,
     map_sizes,
@@ -69,6 +69,7 @@ def redeclare(
         found = drop_impossible_branches(result)
     else:
         suspects = set()
+    _clear_false_in_functions(result, found.faults)
     _rewrite_inner(result.graph, found, doubted | suspects, exact)
     false_outputs = _rewrite_outputs(result.graph, model.graph, found, doubted, changed, exact)
     faults = [f for f in found.faults if not f.is_declaration or f.path[0] == "input"]
@@ -159,6 +160,16 @@ def _contradicted(
             yield value.name, (declared, merged or type)
     for pair in subgraph_findings(graph, found):
         yield from _contradicted(*pair, is_inner=True)
+
+
+def _clear_false_in_functions(model: ModelProto, faults: list[Fault]) -> None:
+    functions = {function_key(function): function for function in model.functions}
+    false = [(f.function, f.path) for f in faults if f.function and f.is_declaration]
+    for key, path in false:
+        follow_path(functions[key], path).ClearField("type")
+    for key in {key for key, _ in false}:
+        for body in bodies(functions[key]):
+            _drop_empty(body)
 
 
 def _rewrite_inner(

@@ -16,6 +16,7 @@ from modelkit.model import Model
 from modelkit.protos.elements import DTYPES, Array, kind_of
 from modelkit.protos.tensors import to_dense
 from modelkit.protos.types import (
+    NO_NAMES,
     MapType,
     OptionalType,
     SequenceType,
@@ -191,6 +192,7 @@ class _Draw:
 def _checked_dims(dims: Dims, known: Collection[str]) -> dict[str, list[int]]:
     checked = {}
     for name, given in dims.items():
+        name = UNNAMED if name in NO_NAMES else name
         _refuse_unknown(name, known, "no input has the dimension")
         listed = list(given) if isinstance(given, Sequence) else [given]
         if not listed or not all(isinstance(size, Integral) and size >= 0 for size in listed):

@@ -118,7 +118,7 @@ def shape_of(declared: Sequence[Size], sizes: Sizes) -> tuple[int, ...]:
     """A declared shape, with the chosen sizes in it."""
 
     def chosen(axis: int, size: Size) -> int:
-        if size is None or size == UNNAMED:
+        if size is None:
             return sizes[_UNNAMED_INNER if axis else UNNAMED]
         return size if isinstance(size, int) else size_of(size, sizes) or 0
 
@@ -127,7 +127,7 @@ def shape_of(declared: Sequence[Size], sizes: Sizes) -> tuple[int, ...]:
 
 def named_axes(type: Type) -> Iterator[tuple[int, str]]:
     for axis, size in enumerate(sizes_in(type)):
-        if isinstance(size, str) and size != UNNAMED:  # Some exporters name unknown sizes "?".
+        if isinstance(size, str):
             yield axis, size
 
 

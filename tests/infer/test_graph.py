@@ -218,3 +218,52 @@ def test_a_conflict_in_a_subgraph_names_its_place():
     facts = {"c": Fact(SCALAR_TYPES["bool_"]), "x": Fact(FLOAT[2])}
     with pytest.raises(Conflict, match=r"^If fails at Add node for 'p' in then_branch"):
         infer_node_facts(node, facts, {"": 21}, {})
+
+
+def test_branches_have_one_shape_before_opset_11():
+    model = model_of(IF.format("r, s"))
+    model.opset_import[0].version = 10
+    with pytest.raises(CheckError, match="different shapes need opset 11"):
+        types_of(model)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("(s, e) => (t) { t = Concat<axis = 0>(s, e) }", "a state keeps its shape"),
+        ("(s, float[5] e) => (t) { t = Add(s, e) }", r"'e' is declared as float\[5\], but it is"),
+        ("(float[2,1] s, e) => (t) { t = Add(s, e) }", r"'s' is declared as float\[2,1\]"),
+    ],
+)
+def test_a_faulty_scan(body, message):
+    with pytest.raises(CheckError, match=message):
+        types_of(f"""g (float[2] z, float[4,2] x) => (y) {{
+          y = Scan(z, x) <num_scan_inputs = 1, body = b {body}> }}""")
+
+
+@pytest.mark.parametrize(
+    ("node", "unsure", "sure"),
+    [
+        ("If({}) <then_branch = a () => (t) {{ {} }}, else_branch = b () => (e) {{ e = Neg(k) }}>",
+         "c", "yes"),
+        ('Loop({}, "", k) <body = b (j, go, s) => (go, t) {{ {} }}>', "n", "one"),
+    ],
+)  # fmt: skip
+def test_a_bad_index_is_a_fault_only_where_it_is_sure_to_be_used(node, unsure, sure):
+    text = """g (float[0] x, float k, bool c, int64 n) => (y)
+      <int64 i = {{0}}, int64 one = {{1}}, bool yes = {{1}}> {{ y = {} }}"""
+    assert types_of(text.format(node.format(unsure, "t = Gather(x, i)")))["y"] == "float"
+    with pytest.raises(CheckError, match="cannot use index 0"):
+        types_of(text.format(node.format(sure, "t = Gather(x, i)")))
+
+
+@pytest.mark.parametrize("declared", ["int64[7]", "int64[2]", "float[7]", "float[3]"])
+def test_a_functions_declaration_must_be_true_of_some_call(declared):
+    text = f"""g (float[2] x, float[3] z) => (y, w) {{ y = my.F(x)  w = my.F(z) }}
+    <domain: "my", opset_import: ["" : 21]>
+    F (a) => (b) <{declared} middle> {{ middle = Neg(a)  b = Abs(middle) }}"""
+    if declared == "float[3]":
+        assert types_of(text)["y"] == "float[2]"
+    else:
+        with pytest.raises(CheckError, match="in function F: 'middle' is declared as"):
+            types_of(text)

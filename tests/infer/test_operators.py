@@ -56,7 +56,7 @@ def spelt(types):
         ),
         ("Dropout", ["float[N]"], {"outputs": 2}, "float[N] bool[N]"),
         ("GreaterOrEqual", ["float[N]", "float"], {"opset": 13}, "bool[N]"),
-        ("SequenceAt", ["seq(float[N,3])", "int64"], {}, "float[N,3]"),
+        ("SequenceAt", ["seq(float[N,3])", "int64"], {}, "float[?,3]"),
         ("TopK", ["float[N,9]"], {"k": 3}, "float[N,3] int64[N,3]"),
         ("Split", ["float[4]"], {"outputs": 2}, "float[2] float[2]"),
         ("ReduceSum", ["float[N,3]", [1]], {"opset": 11}, "float[N,1]"),

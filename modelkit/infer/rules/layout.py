@@ -37,6 +37,8 @@ def reshape(call: Call) -> Fact:
     new = [_reshaped_size(size, axis, old, copies_zero) for axis, size in enumerate(target)]
     if old is None:
         return call.result(new)
+    if copies_zero and -1 not in target:
+        new = [None if _may_copy(axis, target, old) else size for axis, size in enumerate(new)]
     # Copied axes cancel, even those whose size is unknown.
     copied = {axis for axis, size in enumerate(target) if copies_zero and size == 0}
     free = target.index(-1) if -1 in target else None
@@ -89,8 +91,22 @@ def _reshaped_size(size: Size, axis: int, old: Shape | None, copies_zero: bool) 
         return None
     if not copies_zero or axis >= len(old):
         return size
-    # If the size can be 0 only when the input is empty, it is taken at its word.
+    # A size that is 0 only for an empty input copies another, and then the counts disagree.
     return size if _vanishes_only_with(rest, old) else None
+
+
+def _may_copy(axis: int, target: Shape, old: Shape) -> bool:
+    """Whether a computed size may be 0 and copy another, while a second axis keeps all empty."""
+    size = target[axis]
+    if not isinstance(size, str) or axis >= len(old) or _vanishes_only_with(size, (old[axis],)):
+        return False
+
+    def vanishes_too(other: Size) -> bool:
+        is_related = not dims.names_in(other).isdisjoint(dims.names_in(size))
+        return other == 0 or (is_related and not dims.at_most(1, other))
+
+    others = (pair for i, pair in enumerate(zip(target, old, strict=False)) if i != axis)
+    return any(vanishes_too(wanted) and vanishes_too(own) for wanted, own in others)
 
 
 def _vanishes_only_with(size: Size, shape: Shape) -> bool:
