@@ -23,6 +23,7 @@ from modelkit.protos.weights import Bundle, to_bundle, to_proto, unchanging
 from modelkit.storage.load import load as load_bundle
 from modelkit.storage.load import load_bytes
 from modelkit.storage.save import save, to_bytes
+from modelkit.text.comments import Comments
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
 from modelkit.transform.dims import with_dims, with_inputs
@@ -39,7 +40,8 @@ Path = str | os.PathLike[str]
 class Model:
     """An ONNX model. It never changes: every transform returns a new one.
 
-    `str(model)` is its text with large tensors cut short. Models can be pickled.
+    `str(model)` is its text with large tensors cut short, and without comments. Models can be
+    pickled.
 
     Args:
         proto: An `onnx.ModelProto`, which is copied; another `Model`; or a path to load.
@@ -52,6 +54,7 @@ class Model:
 
     _bundle: Bundle
     _source: Source | None
+    _comments: Comments | None = None
 
     def __init__(self, proto: ModelLike) -> None:
         if isinstance(proto, ModelProto):
@@ -59,6 +62,7 @@ class Model:
         else:
             other = as_model(proto)
             self._bundle, self._source = other._bundle, other._source
+            self._comments = other._comments
 
     @staticmethod
     def from_bytes(data: bytes | bytearray | memoryview) -> Model:
@@ -200,7 +204,7 @@ class Model:
         Example:
             >>> mk.trace(lambda x: x + 1, mk.float32[2]).save("add.onnx")
         """
-        save(self._bundle, path, external_data=external_data)
+        save(self._bundle, path, external_data=external_data, comments=self._comments)
 
     def to_bytes(self) -> bytes:
         """The binary form with all its weights inside, as onnxruntime and `from_bytes` take it.
@@ -210,16 +214,18 @@ class Model:
         """
         return to_bytes(self._bundle)
 
-    def to_text(self, *, portable: bool = False) -> str:
+    def to_text(self, *, portable: bool = False, comments: bool = True) -> str:
         """The whole model as ONNX text, which `mk.parse` reads back exactly.
 
         Args:
             portable: Keep to the syntax that `onnx.parser` reads.
+            comments: Write the comments and examples of the text that the model came from.
 
         Raises:
             BuildError: The model cannot be written so, as when a name is not UTF-8.
         """
-        return "".join(model_chunks(self.bundle, portable=portable))
+        kept = self._comments if comments else None
+        return "".join(model_chunks(self.bundle, kept, portable=portable))
 
     def rename(self, names: Mapping[str, str]) -> Model:
         """Rename values wherever they are used, all at once, so that two names can swap.
@@ -234,7 +240,9 @@ class Model:
             >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").rename({"x": "a"}).inputs
             {'a': float}
         """
-        return self._with(rename(self.bundle.proto, names))
+        bundle = to_bundle(rename(self.bundle.proto, names), self._bundle.weights)
+        comments = self._comments and self._comments.renamed(bundle.proto, names)
+        return from_bundle(bundle, comments=comments)
 
     def extract(self, inputs: str | Sequence[str], outputs: str | Sequence[str]) -> Model:
         """The part of the model that computes `outputs` from `inputs`.
@@ -324,7 +332,7 @@ class Model:
             >>> model.with_weights({"w": model.weights["w"] + 1}).run({"x": 5})
             {'y': array(15., dtype=float32)}
         """
-        return from_bundle(with_weights(self.bundle, arrays))
+        return changed(self, with_weights(self.bundle, arrays))
 
     def with_metadata(
         self, entries: Mapping[str, str | None] | None = None, /, **more: str | None
@@ -386,7 +394,7 @@ class Model:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._bundle.proto, dict(self._bundle.weights))
+        return _unpickle, (self._bundle.proto, dict(self._bundle.weights), self._comments)
 
     @cached_property
     def _session(self) -> Session:
@@ -401,7 +409,7 @@ class Model:
         return find_damage(self._bundle.proto)
 
     def _with(self, proto: ModelProto) -> Model:
-        return from_bundle(to_bundle(proto, self._bundle.weights))
+        return changed(self, to_bundle(proto, self._bundle.weights))
 
 
 ModelLike = Model | ModelProto | Path
@@ -486,10 +494,24 @@ def as_model(model: ModelLike) -> Model:
     )
 
 
-def from_bundle(bundle: Bundle, source: Source | None = None) -> Model:
+def from_bundle(
+    bundle: Bundle, source: Source | None = None, comments: Comments | None = None
+) -> Model:
     model = Model.__new__(Model)
     model._bundle, model._source = bundle, source
+    model._comments = source.comments(bundle.proto) if source else comments
     return model
+
+
+def changed(original: Model, bundle: Bundle, *, keeps_meaning: bool = True) -> Model:
+    """A model made from another, with the comments of the items that remain."""
+    comments = original._comments
+    moved = comments and comments.moved(bundle.proto, keeps_meaning=keeps_meaning)
+    return from_bundle(bundle, comments=moved)
+
+
+def comments_of(model: Model) -> Comments | None:
+    return model._comments
 
 
 def as_stored(model: ModelLike) -> Bundle:
@@ -504,10 +526,13 @@ def legible(model: Model) -> Model:
     return model._with(with_names_spelt_out(model._bundle.proto))
 
 
-def _unpickle(proto: ModelProto, weights: dict[str, Any]) -> Model:
+def _unpickle(
+    proto: ModelProto, weights: dict[str, Any], comments: Comments | None = None
+) -> Model:
     for array in weights.values():
         array.flags.writeable = False
-    return from_bundle(Bundle(proto, {key: unchanging(array) for key, array in weights.items()}))
+    held = {key: unchanging(array) for key, array in weights.items()}
+    return from_bundle(Bundle(proto, held), comments=comments)
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

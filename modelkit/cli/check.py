@@ -14,7 +14,7 @@ from modelkit.cli import options
 from modelkit.cli.models import label, read_model
 from modelkit.cli.terminal import FINDING, MISUSE, UsageError, explain, progress, say, tell
 from modelkit.cli.values import emit_json
-from modelkit.errors import CheckError, ModelkitError
+from modelkit.errors import CheckError, ModelkitError, ParseError, Problem
 from modelkit.model import Model, Session
 from modelkit.verification.inputs import InputMaker, OptionError
 from modelkit.verification.trials import MAX_TRIPS, false_declarations, generated_trial
@@ -39,7 +39,7 @@ def check(
         raise UsageError("--dim and --range are for the inputs of --run")
     status, records = 0, []
     for path in paths:
-        problems: list[str] = []
+        problems: list[Problem] = []
         is_misuse = False
         with progress(f"Checking {label(path)}"):
             try:
@@ -47,25 +47,31 @@ def check(
                 model.check()
                 if run:
                     problems += _try_out(model, InputMaker(model, dims, ranges, seed), max_trips)
-            except CheckError as error:
-                problems += (problem.message for problem in error.problems)
+            except (CheckError, ParseError) as error:
+                problems += error.problems
             except ModelkitError as error:
-                problems.append(explain(error))
+                problems.append(Problem(explain(error)))
                 is_misuse = _is_misuse(error, path)
         status = max(status, MISUSE if is_misuse else FINDING if problems else 0)
-        records.append({"file": label(path), "valid": not problems, "problems": problems})
+        messages = [problem.message for problem in problems]
+        record = {"file": label(path), "valid": not problems, "problems": messages}
+        records.append(record | {"diagnostics": list(map(_diagnostic, problems))})
         if is_misuse:
-            tell(f"error: {problems[0]}", "red")
+            tell(f"error: {messages[0]}", "red")
         elif not json:
-            _show(label(path), problems)
+            _show(label(path), messages)
     if json:
         emit_json(records)
     raise Exit(status)
 
 
-def _try_out(model: Model, maker: InputMaker, max_trips: int) -> Iterator[str]:
+def _try_out(model: Model, maker: InputMaker, max_trips: int) -> Iterator[Problem]:
     trial = generated_trial(model, Session(model, max_trips=max_trips), maker, 0)
-    return (f"output '{name}' is {how}" for name, how in false_declarations(model, trial))
+    return (Problem(f"output '{name}' is {how}") for name, how in false_declarations(model, trial))
+
+
+def _diagnostic(problem: Problem) -> dict[str, object]:
+    return {"message": problem.message, "line": problem.line, "column": problem.column}
 
 
 def _is_misuse(error: ModelkitError, path: str) -> bool:

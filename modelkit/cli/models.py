@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from modelkit.cli.terminal import UsageError, emit, tell
-from modelkit.model import Model, as_stored, from_bundle
+from modelkit.model import Model, as_stored, comments_of, from_bundle
 from modelkit.storage.atomic import own_data, writing
 from modelkit.storage.files import is_stream
 from modelkit.storage.formats import BINARY, encode, named_format
@@ -55,7 +55,7 @@ def write_model(
     elif external_data:
         raise UsageError("external data needs a file to be written beside")
     elif not binary:
-        emit(model_chunks(model.bundle))
+        emit(model_chunks(model.bundle, comments_of(model)))
     elif sys.stdout.isatty():
         raise UsageError("a binary model cannot be written to a terminal")
     else:

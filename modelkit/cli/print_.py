@@ -13,6 +13,7 @@ from modelkit.cli import options
 from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_document
 from modelkit.cli.terminal import UsageError, has_colour, inert
 from modelkit.errors import ParseError
+from modelkit.model import comments_of
 from modelkit.storage.formats import TEXT, named_format
 from modelkit.storage.save import refuse_absent_data
 from modelkit.text.printer import model_chunks
@@ -34,8 +35,9 @@ def print_(
     format = named_format(Path(output))
     if format not in (None, TEXT):
         raise UsageError(f"{output} would not load as ONNX text; name a .onnxtxt, or use convert")
-    bundle = read_model(path, needs_weights=not short).bundle
-    chunks: Iterable[str] = model_chunks(bundle, portable=portable, shorten=short)
+    model = read_model(path, needs_weights=not short)
+    bundle, comments = model.bundle, comments_of(model)
+    chunks: Iterable[str] = model_chunks(bundle, comments, portable=portable, shorten=short)
     if short and format == TEXT:
         chunks = _uncut(list(chunks), output)
     if output != STREAM and (format == TEXT or not short):

@@ -13,7 +13,7 @@ from typing import ParamSpec, TextIO
 import typer
 
 from modelkit.engine.steps import NodeError
-from modelkit.errors import ModelkitError, VerificationError, printable
+from modelkit.errors import ModelkitError, ParseError, VerificationError, printable
 
 FINDING, MISUSE = 1, 2
 INTERRUPTED, CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
@@ -53,6 +53,8 @@ def guarded(command: Callable[_P, None]) -> Callable[_P, None]:
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and not isinstance(error, ModelkitError):
         return f"{error.filename or 'cannot write'}: {error.strerror or error}"
+    if isinstance(error, ParseError):
+        return "\n".join(problem.message for problem in error.problems)
     return in_options(str(error)) or "there is not enough memory"
 
 

@@ -17,6 +17,7 @@ from modelkit.protos.damage import TOO_DEEP, is_too_deep
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, to_proto
 from modelkit.storage.files import refuse_other_file
+from modelkit.text.comments import Comments
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
 
@@ -75,7 +76,7 @@ def decode(
     return model, None
 
 
-def encode(bundle: Bundle, format: str) -> Iterable[bytes]:
+def encode(bundle: Bundle, format: str, comments: Comments | None = None) -> Iterable[bytes]:
     """The bytes of a file that holds the whole bundle."""
     if is_too_deep(bundle.proto):
         raise StorageError(TOO_DEEP)
@@ -84,7 +85,7 @@ def encode(bundle: Bundle, format: str) -> Iterable[bytes]:
     if format == BINARY and _lacks_imports(bundle.proto):
         raise StorageError("the model has no opset imports, so it would not load")
     if format == TEXT:
-        return (chunk.encode() for chunk in model_chunks(bundle))
+        return (chunk.encode() for chunk in model_chunks(bundle, comments))
     model = to_proto(bundle) if bundle.weights else bundle.proto
     try:
         binary = model.SerializeToString()

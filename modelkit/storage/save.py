@@ -15,12 +15,19 @@ from modelkit.storage.external import Layout, with_progress
 from modelkit.storage.files import PathLike, as_path, failing_as, is_stream
 from modelkit.storage.formats import BINARY, TEXT, encode, format_of
 from modelkit.storage.load import external_tensors
+from modelkit.text.comments import Comments
 
 EXTERNAL_ABOVE = 2_000_000_000
 """Larger models get a data file. The margin is for runtimes that serialize a model again."""
 
 
-def save(bundle: Bundle, path: PathLike, *, external_data: bool | None = None) -> None:
+def save(
+    bundle: Bundle,
+    path: PathLike,
+    *,
+    external_data: bool | None = None,
+    comments: Comments | None = None,
+) -> None:
     """Save atomically. `external_data` is decided by the model's size when it is None."""
     file = as_path(path)
     format = format_of(file)
@@ -33,9 +40,9 @@ def save(bundle: Bundle, path: PathLike, *, external_data: bool | None = None) -
             raise StorageError("it is over protobuf's limit of 2 GB, so it needs external data")
         layout = Layout(bundle) if external_data else None
         if layout and layout.size:
-            _save_with_data(layout, file_to_replace(file, has_data=True), format)
+            _save_with_data(layout, file_to_replace(file, has_data=True), format, comments)
             return
-        chunks = with_progress(iter(encode(bundle, format)), size, file.name)
+        chunks = with_progress(iter(encode(bundle, format, comments)), size, file.name)
         if is_stream(file):
             with file.open("ab") as stream:
                 stream.writelines(chunks)
@@ -53,12 +60,12 @@ def to_bytes(bundle: Bundle) -> bytes:
         return b"".join(encode(bundle, BINARY))
 
 
-def _save_with_data(layout: Layout, file: Path, format: str) -> None:
+def _save_with_data(layout: Layout, file: Path, format: str, comments: Comments | None) -> None:
     with replacing(file) as replacement:
 
         def commit(name: str) -> None:
             data = with_progress(layout.chunks(), layout.size, name)
-            replacement.commit(encode(layout.bundle(name), format), name, data)
+            replacement.commit(encode(layout.bundle(name), format, comments), name, data)
 
         best = next(replacement.data_names())
         free = next(name for name in replacement.data_names() if name not in replacement.in_use)

@@ -46,6 +46,8 @@ def column_after(parts: Parts) -> int:
 
 def listed(brackets: str, items: list[Parts], indent: str, column: int | None = None) -> Parts:
     """Items on one line if they can share it and fit after `column`, and else each on its own."""
+    if items and items[0][0] == BLANK:  # It parts the first item from nothing.
+        items = [items[0][1:], *items[1:]]
     is_broken = any(isinstance(part, Break | Comment) for item in items for part in item)
     if column is not None and not is_broken:
         is_broken = any(map(_has_lines, items)) or column + _width(items) > WIDTH
