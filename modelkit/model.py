@@ -24,6 +24,7 @@ from modelkit.storage.load import load as load_bundle
 from modelkit.storage.load import load_bytes
 from modelkit.storage.save import save, to_bytes
 from modelkit.text.comments import Comments
+from modelkit.text.excerpts import Document
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
 from modelkit.transform.dims import with_dims, with_inputs
@@ -477,7 +478,11 @@ def parse(text: str) -> Model:
         >>> mk.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }").opsets
         {'': 21}
     """
-    source = Source(text)
+    return parse_document(Document.of_file(text))
+
+
+def parse_document(document: Document) -> Model:
+    source = Source(document)
     return from_bundle(to_bundle(source.model()), source)
 
 
@@ -508,6 +513,10 @@ def changed(original: Model, bundle: Bundle, *, keeps_meaning: bool = True) -> M
     comments = original._comments
     moved = comments and comments.moved(bundle.proto, keeps_meaning=keeps_meaning)
     return from_bundle(bundle, comments=moved)
+
+
+def source_of(model: Model) -> Source | None:
+    return model._source
 
 
 def comments_of(model: Model) -> Comments | None:

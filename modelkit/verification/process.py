@@ -25,6 +25,10 @@ class PeerError(RunError):
     """A peer cannot load or run a model."""
 
 
+class PeerCrashError(PeerError):
+    """A peer's process died."""
+
+
 class PeerTimeoutError(PeerError):
     """A peer did not answer in time."""
 
@@ -70,7 +74,7 @@ class Process:
                         f"it hung, and was stopped after {timeout:.3g} seconds; "
                         "set a longer timeout if it needs more"
                     ) from None
-                raise PeerError(f"it crashed ({ending})") from None
+                raise PeerCrashError(f"it crashed ({ending})") from None
             except BaseException:  # Its reply would be taken for that to the next request.
                 self.stop()
                 raise
