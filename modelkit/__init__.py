@@ -103,6 +103,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "backend":
             return _importlib.import_module("modelkit.backend")
+        if name == "makeExtension":  # What Python-Markdown asks of the module that a site names.
+            return _importlib.import_module("modelkit.markdown").ModelkitExtension
         if name not in _LAZY:
             raise AttributeError(f"modelkit has no {name!r}{_did_you_mean(name, __all__)}")
         globals()[name] = getattr(_importlib.import_module(_LAZY[name]), name)

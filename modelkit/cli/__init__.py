@@ -8,12 +8,27 @@ from typing import Annotated
 import onnx
 import typer
 
-from modelkit.cli import check, convert, diff, draw, extract, info, print_, run, to_python, verify
+from modelkit.cli import (
+    check,
+    convert,
+    diff,
+    draw,
+    extract,
+    fmt,
+    info,
+    print_,
+    run,
+    test,
+    to_python,
+    verify,
+)
 from modelkit.cli.terminal import guarded, prepare_streams, say
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "check": check.check,
     "print": print_.print_,
+    "fmt": fmt.fmt,
+    "test": test.test,
     "run": run.run,
     "verify": verify.verify,
     "convert": convert.convert,

@@ -231,3 +231,9 @@ def spell_value(value: Any, *, shorten: bool = False) -> str:
 
 def spell_statement(mark: str, name: str, value: Any) -> str:
     return f"{mark} {_Writer().name(name)} = {spell_value(value)}"
+
+
+def spell_error(message: str) -> str:
+    """The expectation of an error with this message's first line, or with none, of any error."""
+    summary = message.partition("\n")[0].strip()
+    return f"{EXPECTED} error: {summary}" if summary else f"{EXPECTED} error"

@@ -1,0 +1,1 @@
+"""Running the examples in text files and in the `onnx` blocks of Markdown."""

@@ -1,0 +1,218 @@
+"""A Python-Markdown extension that checks each `onnx` block, and can show its model in tabs.
+
+The HTML needs no script, no theme and no other extension.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+from markdown import Markdown
+from markdown.extensions import Extension
+from markdown.preprocessors import Preprocessor
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexer import Lexer
+from pygments.lexers.python import PythonLexer
+from pygments.lexers.special import TextLexer
+
+from modelkit.errors import CheckError, ModelkitError, Problem
+from modelkit.examples.blocks import Block, Checked, check_block, find_blocks
+from modelkit.examples.run import Outcome, Settings
+from modelkit.export.draw import draw
+from modelkit.export.python import to_python
+from modelkit.model import Model, source_of
+from modelkit.text.examples import spell_value
+from modelkit.text.highlight import OnnxLexer
+
+_LINES = 200
+"""The most lines shown of a text that the page's author did not write."""
+
+_STYLE = """<style>
+.modelkit-tabs{display:flex;flex-wrap:wrap;position:relative;margin:1em 0}
+.modelkit-tabs>input{position:absolute;opacity:0}
+.modelkit-tabs>label{margin:0;padding:.5em 1.1em;cursor:pointer;font-size:.85em;font-weight:700;
+opacity:.6;border-bottom:2px solid transparent}
+.modelkit-tabs>input:checked+label{opacity:1;border-color:currentColor}
+.modelkit-tabs>input:focus-visible+label{outline:2px solid}
+.modelkit-tabs>div{display:none;order:1;width:100%;overflow:auto;border-top:1px solid #8884}
+.modelkit-tabs>input:checked+label+div{display:block}
+.modelkit-tabs pre{margin-top:0}
+.modelkit-picture{background:#fff;padding:1em;text-align:center}
+.modelkit-picture svg{max-width:100%;height:auto}
+.modelkit-results{margin:1em 0}
+.modelkit-results td,.modelkit-results th{padding:.3em 1em;text-align:left}
+</style>"""
+
+
+class ModelkitExtension(Extension):
+    """The extension that `markdown_extensions: [modelkit]` loads.
+
+    Converting a page raises a `CheckError` that lists every wrong block and example of it.
+
+    Example:
+        >>> import markdown
+        >>> page = "~~~onnx\\ng (float x) => (float y) { y = Rleu(x) }\\n~~~"
+        >>> try:
+        ...     markdown.markdown(page, extensions=["modelkit"])
+        ... except mk.CheckError as error:
+        ...     print(error.problems[0].line)
+        2
+    """
+
+    def extendMarkdown(self, md: Markdown) -> None:
+        blocks = _Blocks(md)
+        # Tabs are expanded at 30, and the other extensions take their fences at 25.
+        md.preprocessors.register(_Reading(blocks), "modelkit_read", 31)
+        md.preprocessors.register(blocks, "modelkit", 28)
+
+
+class _Reading(Preprocessor):
+    """Notes the page before its white space is changed, which would change strings in a model."""
+
+    def __init__(self, blocks: _Blocks) -> None:
+        self._blocks = blocks
+
+    def run(self, lines: list[str]) -> list[str]:
+        self._blocks.page = "\n".join(lines)
+        return lines
+
+
+class _Blocks(Preprocessor):
+    page = ""
+    _count = 0  # Of the sets of tabs, whose ids must differ across a page made in several parts.
+
+    def run(self, lines: list[str]) -> list[str]:
+        blocks = list(find_blocks("\n".join(lines)))
+        file = self._mkdocs_file() if blocks else None
+        written = list(find_blocks(self.page, str(file or "<page>")))
+        if file:  # MkDocs takes off the front matter, so only the file has the true lines.
+            written[:0] = find_blocks(file.read_text("utf-8"), str(file))
+        problems: list[Problem] = []
+        shown: list[tuple[Block, str]] = []
+        for block in blocks:
+            original = next((other for other in written if _words(other) == _words(block)), block)
+            written = [other for other in written if other is not original]
+            checked = check_block(original, file.parent if file else Path(), Settings())
+            found = [*checked.problems, *(p for each in checked.outcomes for p in each.problems)]
+            try:
+                shown += [] if found else [(block, self._html(checked))]
+            except ModelkitError as error:
+                found = [original.fence.problem(0, str(error))]
+            problems += found
+        if problems:
+            raise _failure(problems, in_mkdocs=file is not None)
+        for block, html in reversed(shown):
+            gap = re.sub(r"[^>]", " ", block.margin).rstrip()
+            placeholder = block.margin + self.md.htmlStash.store(html)
+            lines[block.first : block.last + 1] = [gap, placeholder, gap]
+        return lines
+
+    def _mkdocs_file(self) -> Path | None:
+        """The page's file. MkDocs tells only its own processor of links."""
+        if "relpath" not in self.md.treeprocessors:
+            return None
+        file = getattr(self.md.treeprocessors["relpath"], "file", None)
+        path = getattr(file, "abs_src_path", None)
+        return Path(os.path.relpath(path)) if path and os.path.isfile(path) else None
+
+    def _html(self, checked: Checked) -> str:
+        text = _code(_text(checked), OnnxLexer(), checked.options)
+        if checked.expected_errors:
+            messages = (re.sub(r"^.*?:\d+:\d+: ", "", p.message) for p in checked.expected_errors)
+            output = _code("\n".join(messages), TextLexer())
+            return f'<div class="modelkit-error">{text}{output}</div>'
+        if not (checked.model and checked.tabs):
+            return text
+        _Blocks._count += 1
+        group = f"modelkit-{_Blocks._count}"
+        tabs = {"text": text} | {tab: _TABS[tab](checked, checked.model) for tab in checked.tabs}
+        panels = "".join(
+            f'<input type="radio" name="{group}" id="{group}-{tab}"{"" if index else " checked"}>'
+            f'<label for="{group}-{tab}">{tab.title()}</label><div>{html}</div>'
+            for index, (tab, html) in enumerate(tabs.items())
+        )
+        return f'<div class="modelkit-tabs">{_STYLE}{panels}</div>'
+
+
+def _words(block: Block) -> list[str]:
+    return f"{block.fence.text} {block.body.text}".split()
+
+
+def _failure(problems: list[Problem], in_mkdocs: bool) -> Exception:
+    if not in_mkdocs:
+        return CheckError(problems)
+    from mkdocs.exceptions import BuildError  # MkDocs shows any other with a traceback.
+
+    return BuildError(str(CheckError(problems)))
+
+
+def _text(checked: Checked) -> str:
+    """The block as it was written, after the text of any model that it takes from a file."""
+    body = checked.block.body.text
+    if "file" not in checked.options or not checked.model:
+        return body
+    source = source_of(checked.model)
+    text = source.document.text if source and not checked.script else _cut(str(checked.model))
+    return f"{text.rstrip()}\n\n{body}"
+
+
+def _cut(text: str) -> str:
+    lines = text.splitlines()
+    if len(lines) <= _LINES:
+        return text
+    return "\n".join([*lines[:_LINES], f"# and {len(lines) - _LINES:,} more lines"])
+
+
+def _code(text: str, lexer: Lexer, options: dict[str, str] | None = None) -> str:
+    """Highlighted code, in the markup that themes expect of other code blocks."""
+    options = options or {}
+    ranges = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", options.get("hl_lines", ""))
+    first = options.get("linenums", "").split()[:1]
+    formatter = HtmlFormatter(
+        cssclass=f"language-{lexer.aliases[0]} highlight",
+        wrapcode=True,
+        filename=options.get("title", ""),
+        linenos="inline" if first else False,
+        linenostart=int(first[0]) if first and first[0].isdecimal() else 1,
+        hl_lines=[line for a, b in ranges for line in range(int(a), int(b or a) + 1)],
+    )
+    return str(highlight(text, lexer, formatter))
+
+
+def _picture(_: Checked, model: Model) -> str:
+    # Graphviz gives every picture the same ids.
+    svg = re.sub(r'<g id="[^"]*"', "<g", draw(model, "svg"))
+    return f'<div class="modelkit-picture">{svg}</div>'
+
+
+def _python(checked: Checked, model: Model) -> str:
+    return _code(checked.script[0] if checked.script else _cut(to_python(model)), PythonLexer())
+
+
+def _results(checked: Checked, _: Model) -> str:
+    printed = checked.script[1] if checked.script else ""
+    parts = [_code(printed, TextLexer())] if printed else []
+    for outcome in checked.outcomes:
+        rows = "".join(
+            f"<tr><th>{role}</th><td>{escape(name)}</td><td><code>{escape(text)}</code></td></tr>"
+            for role, name, text in _rows(outcome)
+        )
+        parts.append(f'<div class="modelkit-results"><table>{rows}</table></div>')
+    return "".join(parts) or "<p>This model has no examples.</p>"
+
+
+def _rows(outcome: Outcome) -> Iterator[tuple[str, str, str]]:
+    for name, statement in outcome.example.inputs.items():
+        yield "Input", name, spell_value(statement.value, shorten=True)
+    for name, value in (outcome.values or {}).items():
+        yield "Result", name, spell_value(value, shorten=True)
+    if outcome.values is None and outcome.example.error:
+        yield "Error", "", outcome.error or outcome.example.error.value
+
+
+_TABS = {"picture": _picture, "python": _python, "results": _results}

@@ -1,0 +1,72 @@
+"""`modelkit fmt`, and what other commands do with comments and syntax errors."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import SAVED_AS, modelkit
+
+MESSY = "g(float x)=>(float y){\ny=Elu<alpha=.5>(x)# soft\n}\n"
+TIDY = "g (float x) => (float y) {\n  y = Elu(x) <alpha = .5>  # soft\n}\n"
+BROKEN = "g (flaot x) => (y) {\n  y = Relu(x]\n}\n"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_check_shows_what_fmt_then_does(way):
+    file, saved = Path("m.onnxtxt"), SAVED_AS[way](MESSY).encode()
+    file.write_bytes(saved)
+    status, diff = modelkit("fmt", "--check", file)
+    assert (status, file.read_bytes()) == (1, saved)
+    assert "-y=Elu<alpha=.5>(x)# soft\n" in diff and "+  y = Elu(x) <alpha = .5>  # soft\n" in diff
+    assert modelkit("fmt", file) == (0, "m.onnxtxt: formatted\n")
+    ending = {"unended": "\n", "all": "\r\n"}.get(way, "")
+    assert file.read_bytes().decode() == SAVED_AS[way](TIDY) + ending
+    assert modelkit("fmt", "--check", file) == modelkit("fmt", file) == (0, "")
+
+
+def test_a_folder_with_a_file_that_does_not_parse():
+    files = {"a.onnxtxt": BROKEN, "sub/b.onnxtext": MESSY, ".git/c.onnxtxt": MESSY, "d.txt": MESSY}
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    status, said = modelkit("fmt", ".")
+    assert status == 1 and "a.onnxtxt:1:4: " in said and "a.onnxtxt:2:13: " in said
+    assert {name: Path(name).read_text() for name in files} == files | {"sub/b.onnxtext": TIDY}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("m.onnx", "not ONNX text"),
+        ("m.md", "Markdown"),
+        ("u.onnxtxt", "not UTF-8"),
+        ("no", "No such"),
+    ],
+)
+def test_other_files_are_refused(name, message):
+    if name != "no":
+        Path(name).write_text(MESSY, "utf-16")
+    status, said = modelkit("fmt", name)
+    assert status == 2 and message in said
+
+
+def test_convert_and_print_keep_comments():
+    Path("m.onnxtxt").write_text(TIDY)
+    assert modelkit("convert", "m.onnxtxt", "m.onnxtxt", "--opset", "17")[0] == 0
+    assert "<alpha = 0.5>  # soft\n" in Path("m.onnxtxt").read_text()
+    assert modelkit("print", "--short", "m.onnxtxt")[1] == Path("m.onnxtxt").read_text()
+
+
+def test_json_gives_each_problem_its_place():
+    Path("a.onnxtxt").write_text(BROKEN)
+    Path("b.onnxtxt").write_text(TIDY.replace("(x)", "(z)"))
+    records = json.loads(modelkit("check", "--json", "a.onnxtxt", "b.onnxtxt")[1])
+    places = [[(d["line"], d["column"]) for d in record["diagnostics"]] for record in records]
+    assert places == [[(1, 4), (2, 13)], [(2, 11)]]
+    assert records[0]["problems"] == [each["message"] for each in records[0]["diagnostics"]]
