@@ -163,12 +163,11 @@ class Call:
     def need_indices(self, position: int, axis: int, size: Size, part: slice = _ALL) -> None:
         """Refuse known indices, or a `part` of them, outside an axis of the first input."""
         if size == 0 and small_count(self.shape(position)) and self.values(position) is None:
-            self.fail(f"cannot use any index with {self.type(0)}: axis {axis} is empty")
+            self.fail(f"cannot use any index with {self.type(0)}: axis {axis} is empty", BadIndex)
         for index in (self.values(position) or ())[part]:
             if isinstance(index, int) and isinstance(size, int) and not -size <= index < size:
                 reason = f"axis {axis} has {plural(size, 'element')}"
-                message = f"cannot use index {index} with {self.type(0)}: {reason}"
-                raise BadIndex(f"{self.operator.name} {message}")
+                self.fail(f"cannot use index {index} with {self.type(0)}: {reason}", BadIndex)
 
     def broadcast(self, a: Shape | None, b: Shape | None) -> Shape | None:
         if a is None or b is None:
@@ -205,8 +204,8 @@ class Call:
             return Fact(type)
         return Fact(type, tuple(values))
 
-    def fail(self, message: str) -> NoReturn:
-        raise Conflict(f"{self.operator.name} {message}")
+    def fail(self, message: str, kind: Callable[[str], Conflict] = Conflict) -> NoReturn:
+        raise kind(f"{self.operator.name} {message}")
 
     def _refuse(self, position: int, need: str, meaning: str = "") -> NoReturn:
         name, why = self.operator.input_at(position).name, meaning and f" ({meaning})"

@@ -16,7 +16,7 @@ from modelkit.infer.control import CONTROL_RULES
 from modelkit.infer.facts import ALIKE, BadIndex, Conflict, Fact, proved, trusted
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.sources import tensor_fact
-from modelkit.infer.shapes import has_items, merge, shapeless, sizes_in, without_names
+from modelkit.infer.shapes import has_items, merge, shapeless, sizes_in, unsized, without_names
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.contrib import known_operator
 from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
@@ -282,7 +282,7 @@ class Flow:
             except BadIndex:
                 if self.is_certain:
                     raise
-                unread = tuple([fact and Fact(fact.type) for fact in inputs])
+                unread = tuple([fact and Fact(unsized(fact.type)) for fact in inputs])
                 found.outputs = list(infer_call(operator, unread, data, count))
 
     def _call(self, node: NodeProto, inputs: tuple[Fact | None, ...], found: Findings) -> None:

@@ -19,6 +19,7 @@ from onnx import (
     NodeProto,
     SparseTensorProto,
     TensorProto,
+    ValueInfoProto,
 )
 
 from modelkit.errors import CheckError
@@ -107,6 +108,15 @@ def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto
     """A graph's dense and then its sparse initializers, by name."""
     dense: dict[str, TensorProto | SparseTensorProto] = {t.name: t for t in graph.initializer}
     return dense | {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+
+
+def inner_declarations(root: Body) -> Iterator[ValueInfoProto]:
+    """What is declared in and below a body, but for its own inputs, which cannot be inferred."""
+    for body in bodies(root):
+        yield from body.value_info
+        if isinstance(body, GraphProto):
+            yield from body.output
+            yield from body.input if body is not root else ()
 
 
 def given_names(body: Body) -> list[str]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from modelkit.infer import dims
 from modelkit.infer.control import CONTROL_RULES
@@ -24,7 +25,7 @@ from modelkit.infer.shapes import (
 from modelkit.protos.functions import called_functions, function_key
 from modelkit.protos.names import value_names
 from modelkit.protos.types import UNKNOWN, OptionalType, Size, SparseType, Type, from_proto
-from modelkit.protos.walk import Body, all_nodes, bodies, copy_of, subgraphs
+from modelkit.protos.walk import Body, all_nodes, bodies, copy_of, inner_declarations, subgraphs
 from modelkit.transform.branches import drop_impossible_branches
 
 Changes = Mapping[str, tuple[Type, Type]]
@@ -60,15 +61,14 @@ def redeclare(
     result = copy_of(model)
     doubted = _doubt(result, changed)
     found = drop_impossible_branches(result)
+    suspects: set[str] = set()
     if contradicted := dict(_contradicted(result.graph, found)):
         # One stale declaration casts doubt on those that follow it, short of the outputs.
-        doubted_outputs = [copy_of(value) for value in result.graph.output]
+        outputs = [copy_of(value) for value in result.graph.output]
         suspects = _doubt(result, contradicted)
-        for value, earlier in zip(result.graph.output, doubted_outputs, strict=True):
-            value.CopyFrom(earlier)
+        result.graph.ClearField("output")
+        result.graph.output.extend(outputs)
         found = drop_impossible_branches(result)
-    else:
-        suspects = set()
     _clear_false_in_functions(result, found.faults)
     _rewrite_inner(result.graph, found, doubted | suspects, exact)
     false_outputs = _rewrite_outputs(result.graph, model.graph, found, doubted, changed, exact)
@@ -79,14 +79,15 @@ def redeclare(
 
 def _doubt(model: ModelProto, changed: Changes | None) -> set[str]:
     """In place: forget what the changes may have made false. Returns the values concerned."""
+    if changed is None:
+        changed = dict.fromkeys(value_names(model.graph), (UNKNOWN, UNKNOWN))
+    if not changed:
+        return set()
     readers: dict[str, list[NodeProto]] = defaultdict(list)
     for node in all_nodes(model.graph):
         results = (value.name for graph in subgraphs(node) for value in graph.output)
         for name in filter(None, (*node.input, *results)):
             readers[name].append(node)
-    if changed is None:
-        changed = dict.fromkeys(value_names(model.graph), (UNKNOWN, UNKNOWN))
-
     resized, nodes = _downstream(changed, readers)
     reranked = [name for name, (old, new) in changed.items() if _rank(old) != _rank(new)]
     # The ranks that these two give can depend on sizes.
@@ -127,24 +128,16 @@ def _downstream(
 def _forget(
     model: ModelProto, names: set[str], nodes: list[NodeProto], loosen: Callable[[Type], Type]
 ) -> None:
-    values = [value for value in _declarations(model.graph) if value.name in names]
+    if not names:
+        return
     # A function has one set of declarations for all its calls, so those are not inferred again.
-    for function in called_functions({function_key(f): f for f in model.functions}, nodes):
-        for value in _declarations(function):
-            write_type(value.type, loosen(from_proto(value.type)))
+    functions = called_functions({function_key(f): f for f in model.functions}, nodes)
+    values = [value for value in inner_declarations(model.graph) if value.name in names]
+    for value in chain(values, *map(inner_declarations, functions)):
+        write_type(value.type, loosen(from_proto(value.type)))
+    for function in functions:
         for body in bodies(function):
             _drop_empty(body)
-    for value in values:
-        write_type(value.type, loosen(from_proto(value.type)))
-
-
-def _declarations(root: Body) -> Iterator[ValueInfoProto]:
-    """All in and below a body that can be inferred, which its own inputs cannot."""
-    for body in bodies(root):
-        yield from body.value_info
-        if isinstance(body, GraphProto):
-            yield from body.output
-            yield from body.input if body is not root else ()
 
 
 def _contradicted(

@@ -13,9 +13,9 @@ from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
 from modelkit.infer import dims
 from modelkit.infer.flow import Fault, quoted
 from modelkit.infer.graph import model_flow, write_type
-from modelkit.infer.shapes import is_complete, merge, sizes_in, unsized
+from modelkit.infer.shapes import has_items, is_complete, merge, sizes_in, unsized, without_names
 from modelkit.protos.types import Size, TensorType, Type, as_size, as_type, from_proto
-from modelkit.protos.walk import Body, bodies, copy_of, graphs_of, initializers
+from modelkit.protos.walk import Body, bodies, copy_of, initializers, inner_declarations
 from modelkit.text import parse_type
 from modelkit.transform.declarations import Changes, redeclare
 
@@ -148,14 +148,17 @@ def _substituted(model: ModelProto, sizes: Mapping[str, Size]) -> ModelProto:
         return size
 
     result = copy_of(model)
-    for root in (*graphs_of(result), *result.functions):
-        for dim in _named_dims(root):
-            size = new_size(dim.dim_param)
-            dim.ClearField("dim_param")
-            if isinstance(size, str):
-                dim.dim_param = size
-            elif size is not None and isinstance(root, GraphProto):
-                dim.dim_value = size  # In a function, the name may stand for another size.
+    # In a function or in the items of a sequence, a name may stand for other sizes as well.
+    unsure = [value for function in result.functions for value in inner_declarations(function)]
+    unsure += (v for v in inner_declarations(result.graph) if has_items(from_proto(v.type)))
+    fixed = {name for name, size in sizes.items() if not isinstance(size, str)}
+    for value in unsure:
+        write_type(value.type, without_names(from_proto(value.type), fixed))
+    for dim in _named_dims(result):
+        size = new_size(dim.dim_param)
+        dim.ClearField("dim_param")
+        if size is not None:
+            setattr(dim, "dim_value" if isinstance(size, int) else "dim_param", size)
     return result
 
 
@@ -186,8 +189,8 @@ def _evaluate(name: str, sizes: Mapping[str, Size]) -> Size:
     return None if isinstance(size, int) and size >= 2**63 else size
 
 
-def _named_dims(root: ModelProto | Body) -> list[Any]:
-    return [dim for body in bodies(root) for dim in _dims_of(body) if dim.dim_param]
+def _named_dims(model: ModelProto) -> list[Any]:
+    return [dim for body in bodies(model) for dim in _dims_of(body) if dim.dim_param]
 
 
 def _dims_of(body: Body) -> Iterator[Any]:

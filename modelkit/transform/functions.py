@@ -7,7 +7,8 @@ from collections import Counter
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import BuildValueError, CheckError, printable
-from modelkit.infer.shapes import shapeless
+from modelkit.infer.graph import write_type
+from modelkit.infer.shapes import shapeless, without_names
 from modelkit.protos.functions import (
     Functions,
     bind_attributes,
@@ -19,7 +20,7 @@ from modelkit.protos.functions import (
 from modelkit.protos.names import Names, value_names
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
-from modelkit.protos.walk import all_nodes, copy_of, graphs_of, subgraphs
+from modelkit.protos.walk import all_nodes, copy_of, graphs_of, inner_declarations, subgraphs
 from modelkit.transform.opset import with_opset
 from modelkit.transform.order import set_nodes
 
@@ -107,13 +108,15 @@ def _merged_imports(model: ModelProto, functions: Functions) -> dict[str, int]:
 
 
 def _loosen_shared_declarations(model: ModelProto, functions: Functions) -> None:
-    """A function may be called with many shapes, so those it declares may not hold in a copy."""
+    """A function's names for sizes are its own, and its shapes may hold for only one call."""
     calls = Counter(callee_key(node) for root in graphs_of(model) for node in all_nodes(root))
     for key, function in reversed(list(functions.items())):  # Callers come first.
         for node in all_nodes(function):
             calls[callee_key(node)] += calls[key]
         for value in function.value_info if calls[key] > 1 else ():
-            value.type.CopyFrom(shapeless(from_proto(value.type)).proto)
+            write_type(value.type, shapeless(from_proto(value.type)))
+        for value in inner_declarations(function):
+            write_type(value.type, without_names(from_proto(value.type)))
 
 
 def _inline(graph: GraphProto, functions: Functions, values: Names, node_names: Names) -> None:

@@ -130,3 +130,21 @@ def test_nothing_is_proved_from_optimums_name_for_a_mask():
     new = dims.subtract("past_sequence_length + 1", "past_sequence_length")
     assert not isinstance(dims.add(str(new), 0), int)
     assert dims.substitute("past_sequence_length + 1", {"past_sequence_length": 4}) == 5
+
+
+def test_an_inlined_function_brings_no_names_of_its_own():
+    model = at_opset(
+        21,
+        """g (float[N] x, float[?] z) => (y) { y = my.F(z) }
+        <domain: "my", opset_import: ["" : 21]>
+        F (a) => (b) <float[N] t> { t = Neg(a)  b = Abs(t) }""",
+    )
+    assert model.inline_functions().infer_types().outputs["y"] == FLOAT[None]
+
+
+def test_fixing_a_size_does_not_fix_the_items_of_a_sequence_that_share_its_name():
+    model = mk.parse("""g (float[N] x, seq(float[N]) s) => (seq(float[N]) y) {
+      y = SequenceInsert(s, x) }""")
+    fixed = model.with_inputs(x=FLOAT[3])
+    assert_declarations_hold(fixed, {"x": ones(3), "s": [ones(5)]})
+    assert model.with_dims(N=3).outputs["y"] == mk.sequence_of(FLOAT[3])

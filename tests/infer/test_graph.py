@@ -249,12 +249,20 @@ def test_a_faulty_scan(body, message):
         ('Loop({}, "", k) <body = b (j, go, s) => (go, t) {{ {} }}>', "n", "one"),
     ],
 )  # fmt: skip
-def test_a_bad_index_is_a_fault_only_where_it_is_sure_to_be_used(node, unsure, sure):
+@pytest.mark.parametrize(
+    "use",
+    [
+        "t = Gather(x, i)",
+        "t = Gather(x, n)",
+        "none = SequenceEmpty()  item = SequenceAt(none, i)  t = ReduceSum<keepdims = 0>(item)",
+    ],
+)
+def test_a_bad_index_is_a_fault_only_where_it_is_sure_to_be_used(node, unsure, sure, use):
     text = """g (float[0] x, float k, bool c, int64 n) => (y)
       <int64 i = {{0}}, int64 one = {{1}}, bool yes = {{1}}> {{ y = {} }}"""
-    assert types_of(text.format(node.format(unsure, "t = Gather(x, i)")))["y"] == "float"
-    with pytest.raises(CheckError, match="cannot use index 0"):
-        types_of(text.format(node.format(sure, "t = Gather(x, i)")))
+    assert types_of(text.format(node.format(unsure, use)))["y"] == "float"
+    with pytest.raises(CheckError, match=r"cannot use (any )?index|an empty sequence"):
+        types_of(text.format(node.format(sure, use)))
 
 
 @pytest.mark.parametrize("declared", ["int64[7]", "int64[2]", "float[7]", "float[3]"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from modelkit.infer import dims
 from modelkit.infer.call import Call, rule, spell
-from modelkit.infer.facts import Fact
+from modelkit.infer.facts import BadIndex, Fact
 from modelkit.infer.shapes import clash, merge
 from modelkit.infer.upstream import ask_onnx
 from modelkit.protos.types import SequenceType
@@ -27,7 +27,7 @@ def split_to_sequence(call: Call) -> list[Fact]:
 def of_items(call: Call) -> list[Fact]:
     call.need_scalar(1)
     if call.values(0) == ():
-        call.fail("cannot take an empty sequence")
+        call.fail("cannot take an empty sequence", BadIndex)
     return ask_onnx(call)
 
 
