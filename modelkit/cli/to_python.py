@@ -19,7 +19,7 @@ from modelkit.cli.models import (
     write_document,
 )
 from modelkit.cli.terminal import UsageError
-from modelkit.export.literals import quoted
+from modelkit.export.python_syntax import quoted
 from modelkit.storage.atomic import writing
 from modelkit.storage.files import is_stream
 

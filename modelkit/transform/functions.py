@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from modelkit.errors import BuildValueError, CheckError, printable
 from modelkit.infer.graph import write_type
@@ -36,25 +36,20 @@ def inline_functions(model: ModelProto) -> ModelProto:
     used = _used_functions(model)
     result.ClearField("functions")
     result.functions.extend(used)
-    result = _with_common_opsets(result)
+    result = with_common_opsets(result)
     functions = function_table(result.functions)
     roots = graphs_of(result)
     values = Names(name for root in roots for name in value_names(root))
     nodes = Names(node.name for root in roots for node in all_nodes(root))
-    imports = _merged_imports(result, functions)
     _loosen_shared_declarations(result, functions)
     for root in roots:
         _inline(root, functions, values, nodes)
     gone = {function.domain for function in model.functions} - set(NEWEST_OPSETS)
     result.ClearField("functions")
     domains = {canonical_domain(node.domain) for node in all_nodes(result)}
-    own = opsets_of(result.opset_import)
     for position in reversed(range(len(result.opset_import))):
         if result.opset_import[position].domain in gone - domains:
             del result.opset_import[position]
-    for domain, version in imports.items():
-        if domain not in own and (domain in domains or not domain):
-            result.opset_import.add(domain=domain, version=version)
     return result
 
 
@@ -73,8 +68,11 @@ def _used_functions(model: ModelProto) -> list[FunctionProto]:
     return called_functions(functions, nodes)
 
 
-def _with_common_opsets(model: ModelProto) -> ModelProto:
-    """Bring the functions to the model's opsets or, failing that, everything to the highest."""
+def with_common_opsets(model: ModelProto) -> ModelProto:
+    """The same model, importing each domain that its functions use, at the version that they do.
+
+    The functions move to the model's opsets or, failing that, everything moves to the highest.
+    """
     own = opsets_of(model.opset_import)
     imports = [own, *(opsets_of(function.opset_import) for function in model.functions)]
     for domain in NEWEST_OPSETS:
@@ -87,12 +85,16 @@ def _with_common_opsets(model: ModelProto) -> ModelProto:
                 if first == max(versions):
                     raise
                 model = with_opset(model, max(versions), domain)
+    own = opsets_of(model.opset_import)
+    if missing := [entry for entry in _merged_imports(model).items() if entry[0] not in own]:
+        model = copy_of(model)
+        model.opset_import.extend(helper.make_opsetid(*entry) for entry in missing)
     return model
 
 
-def _merged_imports(model: ModelProto, functions: Functions) -> dict[str, int]:
+def _merged_imports(model: ModelProto) -> dict[str, int]:
     """The version of each domain. We cannot convert a custom one, so those must agree."""
-    merged = opsets_of(model.opset_import)
+    merged, functions = opsets_of(model.opset_import), function_table(model.functions)
     for function in functions.values():
         opsets = opsets_of(function.opset_import)
         operators = (node for node in all_nodes(function) if callee_key(node) not in functions)
@@ -100,7 +102,7 @@ def _merged_imports(model: ModelProto, functions: Functions) -> dict[str, int]:
             if domain in opsets and merged.setdefault(domain, opsets[domain]) != opsets[domain]:
                 raise BuildValueError(
                     printable(
-                        f"cannot inline {function.name}: it uses version {opsets[domain]} of "
+                        f"the function {function.name} uses version {opsets[domain]} of "
                         f"{domain}, and the rest of the model uses version {merged[domain]}"
                     )
                 )

@@ -1,5 +1,6 @@
 import ast
 import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.builder.test_editing import FEEDS, NET
 from tests.builder.test_functions import Twice
 from tests.builder.test_node_cases import failures
 from tests.support.engine import OUTDATED_CASES, assert_same, floats, sample
+from tests.support.models import at_opset
 
 
 def rebuilt(source):
@@ -95,6 +97,102 @@ def test_odd_floats_keep_their_bits():
     model = mk.trace(lambda x: (x.graph.constant(values), x.graph.constant(values[2:])), floats(1))
     results = rebuilt(mk.to_python(model)).run({"x": floats(1)}).values()
     assert [result.tobytes() for result in results] == [values.tobytes(), values[2:].tobytes()]
+
+
+@pytest.mark.parametrize("source", ["inline_weights.py", "filed_weights.py"])
+def test_source_that_an_earlier_release_wrote_still_builds_its_model(source):
+    stored = Path(__file__).with_name("stored")
+    feeds = {"x": sample((3, 2)), "flag": np.array(True), "rows": [sample((2,))]}
+    model = runpy.run_path(stored / source)["build"]()
+    assert_same_results(mk.load(stored / "sample.onnxtxt"), model, feeds)
+
+
+def through_python(model):
+    return rebuilt(mk.to_python(model))
+
+
+@pytest.mark.parametrize(
+    ("outer", "call", "slope"),
+    [("b", "", 0.5), ("b", "<b = 0.25>", 0.25), ("b: float = 0.75", "", 0.75)],
+)
+def test_an_attribute_passed_on_unset_leaves_the_default(outer, call, slope):
+    model = at_opset(
+        21,
+        f"""g (float[1] x) => (float[1] y) {{ y = my.Outer{call}(x) }}
+        <domain: "my", opset_import: ["" : 21]>
+        Inner <a: float = 0.5> (p) => (q) {{ q = LeakyRelu <alpha: float = @a> (p) }}
+        <domain: "my", opset_import: ["" : 21, "my" : 1]>
+        Outer <{outer}> (p) => (q) {{ q = my.Inner <a: float = @b> (p) }}""",
+    )
+    assert through_python(model).run({"x": floats(-1)})["y"] == -slope
+
+
+def test_attributes_keep_their_names():
+    model = at_opset(
+        21,
+        """g (float[1] x) => (float[1] y) { leakRate = my.A(x) y = my.B(leakRate) }"""
+        + "".join(
+            f"""<domain: "my", opset_import: ["" : 21]> {name} <leakRate: float = 0.5> (p) => (q)
+            {{ q = Elu <alpha: float = @leakRate> (p) }}"""
+            for name in "AB"
+        ),
+    )
+    functions = through_python(model).proto.functions
+    assert [function.attribute_proto[0].name for function in functions] == ["leakRate"] * 2
+
+
+def test_a_function_of_another_opset_keeps_its_meaning():
+    model = at_opset(
+        13,
+        """g (float[1,2,2] x) => (float[1,2,2] y) { y = my.Normalise(x) }
+        <domain: "my", opset_import: ["" : 11]>
+        Normalise (p) => (q) { q = Softmax <axis = 1> (p) }""",
+    )
+    assert_same_results(model, through_python(model), {"x": sample((1, 2, 2))})
+
+
+def test_a_domain_that_only_a_function_imports_keeps_its_version():
+    model = at_opset(
+        21,
+        """g (float[1] x) => (float[1] y) { y = my.F(x) }
+        <domain: "my", opset_import: ["other" : 3]> F (p) => (q) { q = other.Op(p) }""",
+    )
+    assert through_python(model).opsets["other"] == 3
+
+
+def test_an_output_listed_twice_is_refused():
+    with pytest.raises(mk.BuildError, match="output 'y' more than once"):
+        mk.to_python(mk.parse("g (float[1] x) => (float[1] y, float[1] y) { y = Neg(x) }"))
+
+
+def test_what_a_loop_passes_in_overrides_the_default_in_its_body():
+    model = mk.parse("""g (float[1] x, int64 n) => (float[1] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[1] s) => (bool d, float[1] t)
+            <float[1] s = {5}> { d = Identity(c) t = Add(s, s) }>
+    }""")
+    assert through_python(model).run({"x": floats(1), "n": 2})["y"] == 4
+
+
+def test_what_onnxruntime_writes_into_the_default_domain_is_written_out():
+    model = at_opset(14, "g (float[N,4] x) => (float[N,4] y) { y = LayerNormalization(x, x) }")
+    feeds = {"x": sample((2, 4))}
+    assert_same(through_python(model).run(feeds)["y"], model.run(feeds)["y"])
+
+
+def test_denotations_stay_and_a_comment_lists_what_cannot():
+    proto = mk.parse("g (float[N] x) => (float[N] y) { [flip] y = Neg(x) }").proto
+    proto.graph.input[0].type.denotation = "TENSOR"
+    proto.graph.output[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    proto.model_version = 2
+    source = mk.to_python(proto)
+    assert source.startswith("# Left out: the names of nodes; the model's domain and version.\n")
+    graph = rebuilt(source).proto.graph
+    assert (graph.input, graph.output) == (proto.graph.input, proto.graph.output)
+
+
+def test_a_long_name_is_cut_to_its_last_words():
+    model = mk.parse("g (float x) => (float y) { y = Neg(x) }").rename({"x": "ab_" * 9999 + "z"})
+    assert f"    {'ab_' * 13}z = g.input(" in mk.to_python(model)
 
 
 @pytest.mark.download

@@ -37,8 +37,8 @@ from modelkit.transform.order import set_nodes
 Binding = Mapping[str, AttributeProto]
 """The attributes that a function is called with, its defaults included."""
 
-# onnxruntime has these in the default domain at every opset. They mean what the standard ones do.
-_FROM_ONNXRUNTIME = {
+# onnxruntime has these in the default domain at any opset. They mean what the standard ones do.
+FROM_ONNXRUNTIME = {
     ("", "LayerNormalization"): ("LayerNormalization", 17),
     ("", "SimplifiedLayerNormalization"): ("RMSNormalization", 23),
     ("", "ThresholdedRelu"): ("ThresholdedRelu", 10),
@@ -172,7 +172,7 @@ class BodyWriter:
     def _adopt(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
         """Convert a node that its opset lacks, if it is one that onnxruntime's optimizer writes."""
         domain = self._conversion.domain
-        name, opset = _FROM_ONNXRUNTIME.get((domain, node.op_type), ("", 0))
+        name, opset = FROM_ONNXRUNTIME.get((domain, node.op_type), ("", 0))
         if not name:
             raise Unconvertible(explain_missing(domain, node.op_type, opsets[domain]))
         standard = copy_of(node)

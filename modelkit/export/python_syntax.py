@@ -1,4 +1,4 @@
-"""Python expressions for a model's types, tensors and attribute values.
+"""How Python spells a model's types, tensors and attribute values, and how it lays out a call.
 
 Every name and string from the model goes through `quoted`, so it is always data and never code.
 """
@@ -6,11 +6,14 @@ Every name and string from the model goes through `quoted`, so it is always data
 from __future__ import annotations
 
 import base64
+import keyword
 import math
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto
+from onnx import SparseTensorProto, TensorProto, TypeProto
 
 from modelkit.protos.elements import Array, is_numpy_own
 from modelkit.protos.tensors import from_array
@@ -22,12 +25,14 @@ from modelkit.protos.types import (
     SparseType,
     TensorType,
     Type,
+    from_proto,
 )
 from modelkit.protos.weights import Weights, read
 
 MAX_LISTED = 64
 """Tensors of more elements than this are not written out number by number."""
 
+_WIDTH = 100
 _ELEMENTS = {type.element: f"mk.{name}" for name, type in SCALAR_TYPES.items()}
 
 
@@ -55,9 +60,19 @@ def type_source(type: Type) -> str:
             return f"mk.sparse_of({type_source(dense)})"
         case MapType(key, item):
             return f"mk.map_of({element_source(key)}, {type_source(item)})"
-    if not type.proto.ByteSize():
-        return "onnx.TypeProto()"
-    return f"onnx.TypeProto.FromString({type.proto.SerializeToString()!r})"
+    return _proto_source(type.proto)
+
+
+def declared_source(proto: TypeProto) -> str:
+    """A declared type. Only its proto can hold denotations."""
+    sizes = proto.tensor_type.shape.dim
+    has_denotations = proto.denotation or any(size.denotation for size in sizes)
+    return _proto_source(proto) if has_denotations else type_source(from_proto(proto))
+
+
+def _proto_source(proto: TypeProto) -> str:
+    data = proto.SerializeToString()
+    return f"onnx.TypeProto.FromString({data!r})" if data else "onnx.TypeProto()"
 
 
 def plain_source(value: Any, is_float32: bool = False) -> str:
@@ -76,6 +91,28 @@ def plain_source(value: Any, is_float32: bool = False) -> str:
         short = float(str(np.float32(value)))
         return repr(short if np.float32(short) == value else value)
     return repr(value)
+
+
+def keyword_arguments(attributes: dict[str, str]) -> list[str]:
+    return [
+        f"{name}={value}"
+        if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and not keyword.iskeyword(name)
+        else f"**{{{quoted(name)}: {value}}}"
+        for name, value in attributes.items()
+    ]
+
+
+def call_lines(callee: str, arguments: Sequence[str], end: str = "") -> list[str]:
+    line = f"{callee}({', '.join(arguments)}){end}"
+    if len(line) <= _WIDTH - 4:
+        return [line]
+    if sum(len(argument) + 2 for argument in arguments) <= _WIDTH - 6:
+        return [f"{callee}(", f"    {', '.join(arguments)}", f"){end}"]
+    return [f"{callee}(", *(f"    {argument}," for argument in arguments), f"){end}"]
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [line and f"    {line}" for line in lines]
 
 
 class TensorWriter:
