@@ -99,7 +99,7 @@ def test_odd_floats_keep_their_bits():
     assert [result.tobytes() for result in results] == [values.tobytes(), values[2:].tobytes()]
 
 
-@pytest.mark.parametrize("source", ["inline_weights.py", "filed_weights.py"])
+@pytest.mark.parametrize("source", ["inline_weights.py.txt", "filed_weights.py.txt"])
 def test_source_that_an_earlier_release_wrote_still_builds_its_model(source):
     stored = Path(__file__).with_name("stored")
     feeds = {"x": sample((3, 2)), "flag": np.array(True), "rows": [sample((2,))]}

@@ -186,6 +186,22 @@ def test_a_body_does_not_catch_the_names_that_a_subgraph_captures():
     assert_computes_the_same(model, model.with_opset(13))
 
 
+@pytest.mark.parametrize("lengths", [[], [2], [0, 3]])
+def test_sequence_map_is_written_out_for_any_number_of_items(lengths):
+    model = at_opset(
+        17,
+        """g (seq(float[?]) s, float k) => (seq(float[?]) a, seq(int64) b) {
+            a, b = SequenceMap(s, k) <body = each (float[?] e, float f) => (float[?] p, int64 q) {
+                p = Mul(e, f)
+                q = Size(e)
+            }>
+        }""",
+    )
+    feeds = {"s": [np.ones(length, np.float32) for length in lengths], "k": 2.0}
+    assert_same(model.with_opset(13).run(feeds)["a"], model.run(feeds)["a"])
+    assert_same(model.with_opset(13).run(feeds)["b"], model.run(feeds)["b"])
+
+
 def test_group_normalization_spreads_its_scale_over_the_channels():
     text = """g (float[3,4,5] x, float[2] s) => (float[3,4,5] y) {
         y = GroupNormalization<num_groups = 2>(x, s, s)
