@@ -23,7 +23,10 @@ nav:
       - Composing and editing: existing-models.md
       - Transforms: transforms.md
       - Files and large models: files.md
-      - Text: text.md
+  - Text:
+      - ONNX text: text.md
+      - Models as source files: source-files.md
+      - Models in your documentation: sites.md
   - Run:
       - The engine: engine.md
       - Verifying: verifying.md
@@ -37,9 +40,12 @@ nav:
       - Architecture: architecture.md
 
 markdown_extensions:
+  - modelkit
   - tables
   - md_in_html
   - pymdownx.highlight
+  - pymdownx.snippets:
+      check_paths: true
   - pymdownx.superfences:
       custom_fences:
         - name: mermaid
@@ -49,9 +55,6 @@ markdown_extensions:
       alternate_style: true
   - toc:
       permalink: true
-
-hooks:
-  - tools/site_examples.py
 
 plugins:
   - search

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import modelkit
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)(`{3,})(\w*)[^\n]*\n(.*?)^\1\2$", re.MULTILINE | re.DOTALL)
@@ -35,3 +37,9 @@ def shown_output(code, following):
         return ""
     is_adjacent = not code.string[code.end() : following.start()].strip()
     return textwrap.dedent(following[4]).strip() if is_adjacent else ""
+
+
+def test_the_models_in_the_pages_are_right(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, said = modelkit("test", *PAGES)
+    assert status == 0, said
