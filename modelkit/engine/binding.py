@@ -14,7 +14,7 @@ from modelkit.engine.precision import widened
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.shapes import check_size
 from modelkit.engine.streams import Stream
-from modelkit.engine.values import as_value, frozen
+from modelkit.engine.values import SEQUENCES, as_value, frozen
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.schemas import Operator
 from modelkit.protos.signature import check_attribute, check_inputs, check_outputs, check_required
@@ -129,7 +129,7 @@ def _from_user(result: Any) -> Any:
     value = as_value(result)
     if isinstance(value, np.ndarray):
         return value.astype(object if value.dtype.kind in "UT" else value.dtype)
-    return [_from_user(item) for item in value] if isinstance(value, list) else value
+    return [_from_user(item) for item in value] if isinstance(value, SEQUENCES) else value
 
 
 def _takes(function: Run, name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.engine.steps import Step, bind, run_checked
-from modelkit.engine.values import frozen
+from modelkit.engine.values import SEQUENCES, frozen
 
 FOLDED_BYTES = 2**28
 """The most that one plan keeps of folded values. What does not fit is computed in every run."""
@@ -31,7 +31,9 @@ def fold(steps: list[Step], constants: dict[str, Any], kept: Collection[str]) ->
             continue
         inputs = [constants.get(name) for name in step.inputs]
         results = run_checked(step, bind(step, constants), inputs)
-        if sum(map(_new_bytes, results)) > room:
+        # Each link of a chain of sequences would hold a copy of the one before.
+        is_link = all(any(isinstance(v, SEQUENCES) for v in side) for side in (inputs, results))
+        if is_link or sum(map(_new_bytes, results)) > room:
             remaining.append(step)
             continue
         for name, value in zip(step.outputs, results, strict=True):

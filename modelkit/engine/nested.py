@@ -11,13 +11,13 @@ from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from modelkit.engine.plan import Plan
 from modelkit.engine.registry import Constants, Run
-from modelkit.engine.steps import Block, NodeError
+from modelkit.engine.steps import Block, NodeError, describe_value
 from modelkit.engine.watch import Frame, Trace
 from modelkit.protos.functions import schema_body
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import from_array, tensor_type
-from modelkit.protos.types import UNKNOWN, Type, from_proto, type_of
+from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import copy_of
 
 HOT_TRIP = 100
@@ -98,7 +98,7 @@ class Subgraph:
             if isinstance(captured, np.ndarray) and captured.size <= _SHAPE_ELEMENTS:
                 graph.initializer.append(from_array(captured, name))
             else:
-                graph.input.add(name=name, type=type_of(captured).proto)
+                graph.input.add(name=name, type=describe_value(captured).proto)
         imports = [helper.make_opsetid(*entry) for entry in block.opsets.items()]
         model = helper.make_model(graph, opset_imports=imports, functions=block.functions)
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
@@ -186,7 +186,7 @@ def bind_schema_body(
         return plan, len(block.inputs), list(block.captured)
 
     def run_body(*values: Any) -> tuple[Any, ...]:
-        types = tuple(UNKNOWN if value is None else type_of(value) for value in values[:own])
+        types = tuple(UNKNOWN if value is None else describe_value(value) for value in values[:own])
         try:
             prepared = plans.get(types)
             if prepared is None:

@@ -20,6 +20,7 @@ from modelkit.engine.instructions import (
     straight_line,
 )
 from modelkit.engine.lifetimes import last_uses, needed_steps, unshared_values
+from modelkit.engine.precision import Widener
 from modelkit.engine.registry import Run
 from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, for_types, run_checked
 from modelkit.engine.values import frozen
@@ -83,6 +84,7 @@ class Plan:
             )
         self._results = _fetcher([slots[name] for name in outputs])
         self._opsets, self._inputs = block.opsets, len(inputs)
+        self._widen = Widener(self._start)
         self._straight_line: Run | None = None
         self._typed_code: list[Instruction] | None = None
 
@@ -126,7 +128,7 @@ class Plan:
         typed_code = []
         for instruction in self._code:
             run, fetch, _, targets, donor, dead, step = instruction
-            typed = for_types(step, run, fetch(values))
+            typed = for_types(step, run, fetch(values), self._widen)
             typed_code.append(instruction if typed is run else instruction._replace(run=typed))
             if trace is not None and step.nested:
                 run = partial(run, trace=trace)

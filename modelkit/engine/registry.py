@@ -10,7 +10,7 @@ It serves every opset from `since` until another kernel for the operator takes o
 stack. An operator with no kernel runs through the function body of its schema. One that onnx does
 not know needs a signature in `protos/contrib.py`, which serves as its schema.
 
-Inputs come by position: arrays, lists (sequences), dicts (maps) or None (an empty optional). An
+Inputs come by position: arrays, `values.SEQUENCES`, dicts (maps) or None (an empty optional). An
 omitted input is None, so an optional one needs the default None. Their number and element types
 have been checked against the schema. Strings are object arrays of `str`.
 

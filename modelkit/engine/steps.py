@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from onnx import FunctionProto, NodeProto
 
-from modelkit.engine.precision import has_halves, in_float32
+from modelkit.engine.precision import has_halves, in_float32, widened
 from modelkit.engine.registry import Constants, Kernel, Run
-from modelkit.engine.values import as_value
+from modelkit.engine.values import SEQUENCES, Prefix, as_value
 from modelkit.errors import ModelkitError, RunError, printable
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator, Parameter
@@ -104,7 +104,7 @@ def failure(step: Step, inputs: Sequence[Any], error: Exception) -> NodeError:
 
 def describe_value(value: Any) -> Type:
     try:
-        return type_of(value)
+        return type_of(value[:] if isinstance(value, Prefix) else value)
     except ModelkitError:
         return UNKNOWN
 
@@ -117,10 +117,10 @@ def as_outputs(step: Step, result: Any) -> list[Any]:
     return [as_value(value) for value in results[: len(step.outputs)]]
 
 
-def for_types(step: Step, run: Run, inputs: Sequence[Any]) -> Run:
+def for_types(step: Step, run: Run, inputs: Sequence[Any], widen: Run = widened) -> Run:
     """`run`, widened if its kernel asks for that and these inputs need it."""
     if step.kernel and step.operator and step.kernel.widen and has_halves(inputs):
-        return in_float32(run, step.operator)
+        return in_float32(run, step.operator, widen)
     return run
 
 
@@ -146,7 +146,7 @@ def _as_declared(formal: Parameter, value: Any) -> Type | None:
         return None
     if isinstance(value, dict):  # Python's numbers have no element type.
         return type_of(dict.fromkeys(value, 0)) if value else UNKNOWN
-    type = describe_value(value[:1] if isinstance(value, list) else value)
+    type = describe_value(value[:1] if isinstance(value, SEQUENCES) else value)
     is_wrapped = _takes_optionals(formal) and not accepts(formal, type)
     return OptionalType(type) if is_wrapped and value is not None else type
 

@@ -88,3 +88,16 @@ def test_half_softmax_is_rounded_once(opset):
 def test_the_sign_of_zero_does_not_depend_on_the_size(name, dtype):
     results = [run_op(name, 21, [-np.zeros(shape, dtype)])[0] for shape in ((), 3, 5000)]
     assert len({sign for y in results for sign in np.signbit(y).flat}) == 1
+
+
+def test_relu_of_every_float16():
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(run_op("Relu", 21, [x])[0], np.where(x < 0, 0, x))
+
+
+@pytest.mark.parametrize("name", ["Erf", "Gelu"])
+def test_a_large_tensor_gives_what_its_rows_do(name):
+    x = sample((20_000, 3)).T
+    rows = [run_op(name, 21, [row])[0] for row in x]
+    assert_same(run_op(name, 21, [x]), [np.stack(rows)], rtol=1e-6, atol=0)

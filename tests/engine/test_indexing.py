@@ -130,3 +130,14 @@ def test_scatter_mean_does_not_overflow(x, updates, expected):
 def test_bad_input(name, inputs, message):
     with pytest.raises(RunError, match=message):
         run_op(name, 24, inputs)
+
+
+@pytest.mark.parametrize(("width", "count"), [(0, 9), (1, 9), (64, 1500), (300, 9)])
+@pytest.mark.parametrize(("reduction", "ufunc"), [("add", np.add), ("max", np.maximum)])
+def test_scatter_nd_combines_repeated_rows_in_order(width, count, reduction, ufunc):
+    data, updates = sample((width, 4, 3)).T, sample((count, width), seed=1)
+    indices = np.random.default_rng(0).integers(-3, 3, (count, 2))
+    expected = data.copy()
+    ufunc.at(expected, tuple(indices.T), updates)
+    results = run_op("ScatterND", 18, [data, indices, updates], reduction=reduction)
+    assert_same(results, [expected], rtol=0, atol=0)

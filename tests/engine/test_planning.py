@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
-from modelkit.engine import folding, registry
+from modelkit.engine import folding, precision, registry
 from modelkit.engine.nested import HOT_TRIP
 from modelkit.errors import RunError
 from modelkit.protos.nodes import node
@@ -243,3 +243,12 @@ def test_the_garbage_collector_is_left_alone(monkeypatch):
     monkeypatch.setattr(gc, "disable", lambda: calls.append("disable"))
     session(text_model(FOLDABLE)).run(None, {"x": floats(1, 1)})
     assert not calls
+
+
+@pytest.mark.parametrize(("room", "is_kept"), [(2**20, True), (2**20 - 1, False)])
+def test_half_weights_are_widened_once_if_they_fit(monkeypatch, room, is_kept):
+    monkeypatch.setattr(precision, "WIDENED_BYTES", room)
+    w, feeds = sample((512, 512), np.float16), {"x": sample((1, 512), np.float16)}
+    ready = session(graph_model([node("MatMul", ["x", "w"], ["y"])], ["x"], ["y"], {"w": w}))
+    assert_same(ready.run(None, feeds), ready.run(None, feeds), rtol=0, atol=0)
+    assert (peak_bytes(lambda: ready.run(None, feeds)) < w.nbytes) == is_kept

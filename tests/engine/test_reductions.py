@@ -79,3 +79,11 @@ BIG = 2**62 + 1
 def test_exact_results(kind, x, expected):
     results = run_op(f"Reduce{kind}", 20, [x], keepdims=0)
     assert_same(results, [np.array(expected, x.dtype)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("exclusive", [0, 1])
+@pytest.mark.parametrize("reverse", [0, 1])
+@pytest.mark.parametrize("length", [1, 4])
+def test_cumulative_sums_of_long_rows(length, exclusive, reverse):
+    inputs = [sample((2, length, 300)), np.array(1)]
+    assert_matches_onnxruntime("CumSum", 14, inputs, exclusive=exclusive, reverse=reverse)

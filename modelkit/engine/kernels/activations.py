@@ -9,7 +9,7 @@ import numpy as np
 
 from modelkit.engine.registry import Run, kernel
 from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axis
-from modelkit.engine.values import typed
+from modelkit.engine.values import in_blocks, typed
 from modelkit.protos.elements import Array
 
 # In float32, erf(x) is tanh(x * P(x^2)) and Gelu(x) is x * sigmoid(x * Q(x^2)). P and Q are minimax
@@ -32,6 +32,10 @@ _GELU = {
 def relu(x: Array, out: Array | None = None) -> Any:
     if x.dtype.char in "fd":  # NumPy vectorises `clip` better than `maximum`.
         return x.clip(typed(0, x.dtype), typed(math.inf, x.dtype), out)
+    if x.dtype == np.float16:  # As integers, negative numbers run from the lowest up to -inf.
+        bits, result = x.view(np.int16), np.empty_like(x) if out is None else out
+        np.multiply(bits, bits > typed(-math.inf, x.dtype).view(np.int16), result.view(np.int16))
+        return result
     return np.maximum(x, typed(0, x.dtype), out=out)
 
 
@@ -124,8 +128,7 @@ def mish(x: Array) -> Any:
 @kernel("Erf", widen=True, fresh=True)
 def erf(x: Array) -> Any:
     if x.dtype == np.float32:  # Four times faster than SciPy's, which is also slow to import.
-        result = _odd_polynomial(x, _ERF)
-        return np.tanh(result, out=result)
+        return in_blocks(lambda part: np.tanh(_odd_polynomial(part, _ERF)), x.dtype, x)
     from scipy import special
 
     return special.erf(x).astype(x.dtype, copy=False)
@@ -139,10 +142,8 @@ def gelu(x: Array, *, approximate: str = "none") -> Any:
         from scipy import special
 
         return x * special.ndtr(x)
-    result = _odd_polynomial(x, tuple(-c for c in _GELU[approximate]))
-    np.exp(result, out=result)
-    result += 1
-    return np.divide(x, result, out=result)
+    negated = tuple(-c for c in _GELU[approximate])
+    return in_blocks(lambda part: part / (np.exp(_odd_polynomial(part, negated)) + 1), x.dtype, x)
 
 
 def _odd_polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:

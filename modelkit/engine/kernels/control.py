@@ -12,6 +12,7 @@ from modelkit.engine.nested import Subgraph
 from modelkit.engine.registry import kernel
 from modelkit.engine.shapes import as_ints, as_scalar, normal_axis
 from modelkit.engine.steps import TripLimitError, describe_value
+from modelkit.engine.values import SEQUENCES
 from modelkit.protos.elements import DTYPES, Array, element_code
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.types import TensorType, Type, type_of
@@ -51,7 +52,7 @@ def loop(
             for position, stack in enumerate(stacks, carried):
                 stack.append(results[position])
     if stacks and not stacks[0]:
-        types = map(type_of, [np.zeros(counter_shape, np.int64), going, *state])
+        types = map(describe_value, [np.zeros(counter_shape, np.int64), going, *state])
         return (*state, *map(_no_items, body.output_types(list(types))[carried:]))
     return (*state, *map(_stacked, stacks))
 
@@ -127,8 +128,10 @@ def scan_batched(
 @kernel("SequenceMap")
 def sequence_map(*inputs: Any, body: Subgraph) -> tuple[list[Any], ...]:
     stacks = _empty_stacks(body, 0)
-    for trip in range(_common_length([x for x in inputs if isinstance(x, list)], "the sequences")):
-        results = body([x[trip] if isinstance(x, list) else x for x in inputs], trip)
+    for trip in range(
+        _common_length([x for x in inputs if isinstance(x, SEQUENCES)], "the sequences")
+    ):
+        results = body([x[trip] if isinstance(x, SEQUENCES) else x for x in inputs], trip)
         for stack, result in zip(stacks, results, strict=True):
             stack.append(result)
     return tuple(stacks)

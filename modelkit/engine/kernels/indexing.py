@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from modelkit.engine.shapes import normal_axis
 from modelkit.protos.elements import Array, kind_of
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+_WIDE_ROW = 256
+_CHUNK = 2**15
 
 _Index = tuple[Array, ...]
 
@@ -112,9 +116,27 @@ def _scattered(data: Array, index: _Index, updates: Array, reduction: str) -> Ar
         return _scattered_mean(data, index, updates)
     if reduction not in _REDUCTIONS:
         raise ValueError(f"there is no reduction {reduction}")
-    result = np.array(widened(data))
-    _REDUCTIONS[reduction].at(result, index, widened(updates))
+    result = np.array(widened(data), order="C")
+    _combine_at(_REDUCTIONS[reduction], result, index, widened(updates))
     return result.astype(data.dtype, copy=False)
+
+
+def _combine_at(ufunc: np.ufunc, result: Array, index: _Index, updates: Array) -> None:
+    """`ufunc.at(result, index, updates)`, which is fast only for single elements of a vector."""
+    outer, width = result.shape[: len(index)], math.prod(result.shape[len(index) :])
+    places = np.arange(math.prod(outer)).reshape(outer)[index].ravel()
+    rows, updates = result.reshape(math.prod(outer), width), updates.reshape(len(places), width)
+    if width >= _WIDE_ROW:
+        for place, update in zip(places.tolist(), updates, strict=True):
+            row = rows[place]
+            ufunc(row, update, out=row)
+        return
+    count = _CHUNK // max(width, 1)
+    columns = np.tile(np.arange(width), min(count, len(places)))
+    for start in range(0, len(places), count):
+        elements = (places[start : start + count] * width).repeat(width)
+        elements += columns[: len(elements)]
+        ufunc.at(rows.ravel(), elements, updates[start : start + count].ravel())
 
 
 def _scattered_mean(data: Array, index: _Index, updates: Array) -> Array:

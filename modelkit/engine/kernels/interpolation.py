@@ -14,6 +14,9 @@ import numpy as np
 from modelkit.engine.shapes import check_size
 from modelkit.protos.elements import Array
 
+_BLOCK = 2**15
+"""Channels are sampled a few at a time, so that about this many results stay in the cache."""
+
 Filter = Callable[[Array], Array]
 """The weight of an element, from its distance to the sampled point."""
 
@@ -48,8 +51,8 @@ def taps_around(points: Array, weigh: Filter, radius: int, stretch: float = 1) -
     check_size((2 * reach, *points.shape), np.float64)
     offsets = np.arange(1 - reach, reach + 1).reshape(-1, *[1] * points.ndim)
     below = np.floor(points)
-    weights = weigh(np.abs(points - below - offsets) / stretch)
-    return Taps(np.nan_to_num(below).astype(np.int64) + offsets, weights)
+    weights = weigh(np.abs(points - below - offsets.astype(below.dtype)) / stretch)
+    return Taps(below.astype(np.int64) + offsets, weights)
 
 
 def blend_axis(x: Array, taps: Taps, axis: int) -> Array:
@@ -70,10 +73,27 @@ def blend_points(x: Array, taps: Sequence[Taps]) -> Array:
     shape = (*x.shape[:2], taps[0].places.shape[-1])
     check_size(shape, x.dtype)
     total = np.zeros(shape, x.dtype)
-    for corner in itertools.product(*[zip(*axis, strict=True) for axis in taps]) if x.size else ():
-        places, weights = zip(*corner, strict=True)
-        weight = reduce(np.multiply, weights).astype(x.dtype)[:, None]
-        np.add(total, pick_points(x, places) * weight, out=total, where=weight != 0)
+    if not x.size or not total.size:
+        return total
+    pitches = [math.prod(x.shape[axis + 1 :]) for axis in range(2, x.ndim)]
+    axes = [
+        zip(t.places * pitch, t.weights, strict=True)
+        for t, pitch in zip(taps, pitches, strict=True)
+    ]
+    corners = [
+        (reduce(np.add, places), reduce(np.multiply, weights).astype(x.dtype, copy=False))
+        for places, weights in (zip(*corner, strict=True) for corner in itertools.product(*axes))
+    ]
+    planes, count = x.reshape(*x.shape[:2], -1), max(_BLOCK // shape[2], 1)
+    for entry, first in itertools.product(range(len(x)), range(0, shape[1], count)):
+        source, target = planes[entry, first : first + count], total[entry, first : first + count]
+        is_finite = np.isfinite(source).all()
+        for places, weights in corners:
+            term = source.take(places[entry], 1, mode="wrap")  # The quickest mode. None wraps.
+            term *= weights[entry]
+            if not is_finite:
+                term[:, weights[entry] == 0] = 0
+            target += term
     return total
 
 

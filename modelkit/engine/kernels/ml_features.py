@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from modelkit.engine.kernels.casts import cast
+from modelkit.engine.kernels.lookup import mapper
 from modelkit.engine.kernels.ml_scores import as_rows, one_of
 from modelkit.engine.registry import Run, kernel, kernel_factory
 from modelkit.engine.shapes import check_size
-from modelkit.protos.elements import Array, element_code, element_name
+from modelkit.protos.elements import Array, element_code
 from modelkit.protos.schemas import ML
 
 _CAST_TYPES = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
@@ -96,7 +97,7 @@ def prepare_one_hot_encoder(
     *, cats_int64s: list[int] | None, cats_strings: list[str] | None, zeros: int
 ) -> Run:
     categories = one_of("cats", cats_int64s, cats_strings)
-    position = _mapper(categories, np.arange(len(categories)), -1)
+    position = mapper(categories, np.arange(len(categories)), -1)
 
     def encode(x: Array) -> Array:
         keys = x if x.dtype == object else x.astype(np.int64)
@@ -118,8 +119,8 @@ def prepare_category_mapper(
     default_string: str,
 ) -> Run:
     numbers, names = np.array(cats_int64s or [], np.int64), np.array(cats_strings or [], object)
-    to_number = _mapper(names, numbers, default_int64)
-    to_name = _mapper(numbers, names, default_string)
+    to_number = mapper(names, numbers, default_int64)
+    to_name = mapper(numbers, names, default_string)
     return lambda x: to_number(x) if x.dtype == object else to_name(x)
 
 
@@ -160,30 +161,8 @@ def prepare_label_encoder(
             raise ValueError("default_tensor must hold one element, of the type of the values")
         default = default_tensor.item()
     if opset < 4:  # Nothing is said of repeated keys, and in onnxruntime the first counts.
-        return _mapper(keys[::-1], values[::-1], default, by_bits=True)
-    return _mapper(keys, values, default)
-
-
-def _mapper(keys: Array, values: Array, default: Any, *, by_bits: bool = False) -> Run:
-    """A function that looks elements up. Of repeated keys the last counts."""
-    if len(keys) != len(values):
-        raise ValueError(f"there are {len(keys)} keys, but {len(values)} values")
-    positions = {key: position for position, key in enumerate(_hashable(keys, by_bits))}
-    table = np.append(values, np.array([default], values.dtype))
-
-    def look_up(x: Array) -> Array:
-        if x.dtype != keys.dtype:
-            raise ValueError(f"the keys are of {element_name(element_code(keys.dtype))}")
-        return table[[positions.get(key, -1) for key in _hashable(x, by_bits)]].reshape(x.shape)
-
-    return look_up
-
-
-def _hashable(x: Array, by_bits: bool) -> Any:
-    """Floats as their bits, so that NaN finds NaN. Unless `by_bits`, any NaN or zero will do."""
-    if x.dtype.kind == "f":
-        x = (x if by_bits else np.where(np.isnan(x), np.nan, x + 0)).view(f"i{x.itemsize}")
-    return x.ravel().tolist()
+        return mapper(keys[::-1], values[::-1], default, by_bits=True)
+    return mapper(keys, values, default)
 
 
 @kernel_factory("DictVectorizer", domain=ML)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modelkit.engine.kernels import activations as functions
+from modelkit.engine.kernels.selection import reverse_sequence
 from modelkit.engine.registry import kernel
 from modelkit.engine.shapes import check_size
 from modelkit.protos.elements import Array
@@ -180,9 +181,15 @@ def _unroll(
     """Fill `y` and give the last state. Steps past an entry's length leave both as they are."""
     if not y.size:
         return state
-    shortest, times = int(lengths.min()), range(lengths.max())
-    for time in reversed(times) if backward else times:
-        following = step(projected[time], *state)
+    if backward:
+        turned = partial(reverse_sequence, lengths=lengths, batch_axis=1, time_axis=0)
+        state = _unroll(step, turned(projected), state, lengths, False, y)
+        y[...] = turned(y)
+        return state
+    shortest = int(lengths.min())
+    for time in range(lengths.max()):
+        # An entry that has ended goes in as zeros. That matters where the batch is quantized.
+        following = step(projected[time], state[0] if time <= shortest else y[time - 1], *state[1:])
         if time < shortest:
             y[time], state = following[0], following
         else:

@@ -148,7 +148,12 @@ def _running(ufunc: np.ufunc) -> Run:
         source, target = (np.moveaxis(a, along, 0)[:: -1 if reverse else 1] for a in (x, result))
         if exclusive:
             source, target = source[:-1], target[1:]
-        ufunc.accumulate(source, 0, x.dtype, target)
+        if math.prod(x.shape[along + 1 :]) < 256:
+            ufunc.accumulate(source, 0, x.dtype, target)
+            return result
+        target[:1] = source[:1]
+        for i in range(1, len(source)):  # `accumulate` would go through memory column by column.
+            ufunc(target[i - 1], source[i], target[i])
         return result
 
     return run

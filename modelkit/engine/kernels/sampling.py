@@ -154,18 +154,20 @@ def roi_align(
     starts, extents = corners[:, 1::-1], corners[:, :1:-1] - corners[:, 1::-1]
     if transform != "half_pixel":
         extents = np.maximum(extents, 1)
+    images = np.ascontiguousarray(np.moveaxis(x, 1, -1))  # A sample is then a run of memory.
     for pooled, entry, start, extent in zip(y, batch_indices, starts, extents, strict=True):
         counts = [sampling_ratio or math.ceil(e / n) for e, n in zip(extent, bins, strict=True)]
         if min(counts) < 1 or not x.size:
             continue
-        samples = (x.shape[1], bins[0], counts[0], bins[1], counts[1])
+        samples = (bins[0], counts[0], bins[1], counts[1], x.shape[1])
         check_size(samples, np.float64)
         rows, columns = map(_bin_taps, start, extent, bins, counts, x.shape[2:])
         if mode == "avg":
-            values = blend_axis(blend_axis(x[entry], rows, 1), columns, 2)
-            pooled[...] = values.reshape(samples).mean((2, 4))
+            values = blend_axis(blend_axis(images[entry], rows, 0), columns, 1)
+            values = values.reshape(samples).mean((1, 3))
         else:
-            pooled[...] = _largest_term(x[entry], rows, columns).reshape(samples).max((2, 4))
+            values = _largest_term(images[entry], rows, columns).reshape(samples).max((1, 3))
+        pooled[...] = values.transpose(2, 0, 1)
     return y
 
 
@@ -179,7 +181,7 @@ def _bin_taps(start: float, extent: float, bins: int, count: int, size: int) -> 
 def _largest_term(image: Array, rows: Taps, columns: Taps) -> Array:
     """The conformance suite and onnxruntime take the largest of the four terms, not their sum."""
     terms = [
-        blend_axis(blend_axis(image, Taps(*row), 1), Taps(*column), 2)
+        blend_axis(blend_axis(image, Taps(*row), 0), Taps(*column), 1)
         for row in zip(rows.places[:, None], rows.weights[:, None], strict=True)
         for column in zip(columns.places[:, None], columns.weights[:, None], strict=True)
     ]

@@ -1,7 +1,8 @@
-"""Sequences, which are lists of arrays, and optionals, which are a value or None."""
+"""Sequences, which are lists of arrays or `Prefix`es, and optionals, which are a value or None."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from modelkit.engine.registry import kernel
 from modelkit.engine.shapes import as_ints, as_scalar, normal_axis
-from modelkit.engine.values import part_of
+from modelkit.engine.values import Prefix, part_of
 from modelkit.protos.elements import Array, element_code, element_name
 from modelkit.protos.types import Type
 
@@ -25,31 +26,35 @@ def sequence_construct(*items: Array) -> list[Array]:
 
 
 @kernel("SequenceLength", since=11)
-def sequence_length(items: list[Array]) -> Array:
+def sequence_length(items: Sequence[Array]) -> Array:
     return np.array(len(items), np.int64)
 
 
 @kernel("SequenceAt", since=11)
-def sequence_at(items: list[Array], position: Array) -> Array:
+def sequence_at(items: Sequence[Array], position: Array) -> Array:
     return items[_index(items, position)]
 
 
 @kernel("SequenceInsert", since=11)
-def sequence_insert(items: list[Array], item: Array, position: Array | None = None) -> list[Array]:
+def sequence_insert(
+    items: Sequence[Array], item: Array, position: Array | None = None
+) -> Sequence[Array]:
     if items and items[0].dtype != item.dtype:
         new, held = (element_name(element_code(array.dtype)) for array in (item, items[0]))
         raise ValueError(f"a tensor of {new} cannot join a sequence of {held}")
     index = len(items) if position is None else _index(items, position, past_end=True)
+    if index == len(items):
+        return Prefix.appended(items, item)
     return [*items[:index], item, *items[index:]]
 
 
 @kernel("SequenceErase", since=11)
-def sequence_erase(items: list[Array], position: Array | None = None) -> list[Array]:
+def sequence_erase(items: Sequence[Array], position: Array | None = None) -> list[Array]:
     index = _index(items, np.array(-1) if position is None else position)
-    return items[:index] + items[index + 1 :]
+    return [*items[:index], *items[index + 1 :]]
 
 
-def _index(items: list[Array], position: Array, *, past_end: bool = False) -> int:
+def _index(items: Sequence[Array], position: Array, *, past_end: bool = False) -> int:
     index: int = as_scalar(position, "position")
     if not -len(items) <= index < len(items) + past_end:
         raise ValueError(f"position {index} is out of range for a sequence of {len(items)}")
@@ -78,12 +83,12 @@ def split_to_sequence(
 
 
 @kernel("ConcatFromSequence", since=11, fresh=True)
-def concat_from_sequence(items: list[Array], *, axis: int, new_axis: int) -> Array:
+def concat_from_sequence(items: Sequence[Array], *, axis: int, new_axis: int) -> Array:
     if not items:
         raise ValueError("the sequence is empty")
     if new_axis:
-        return np.stack(items, normal_axis(axis, items[0].ndim + 1))
-    return np.concatenate(items, normal_axis(axis, items[0].ndim))
+        return np.stack(items[:], normal_axis(axis, items[0].ndim + 1))
+    return np.concatenate(items[:], normal_axis(axis, items[0].ndim))
 
 
 @kernel("Optional", since=15)

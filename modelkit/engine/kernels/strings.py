@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from modelkit.engine.kernels.ml_scores import as_rows, one_of
-from modelkit.engine.kernels.regex import Regex
+from modelkit.engine.kernels.regex import Regex, full_matcher
 from modelkit.engine.registry import Run, kernel, kernel_factory
 from modelkit.engine.shapes import check_size
 from modelkit.protos.contrib import MICROSOFT
@@ -81,8 +79,8 @@ def _by_letter(convert: Callable[[str], str], special: dict[str, str]) -> Callab
 def prepare_regex_full_match(*, pattern: str | None) -> Run:
     if pattern is None:
         raise ValueError("the attribute pattern is needed")
-    regex = Regex(pattern)
-    return lambda x: np.array([regex.matches(text) for text in x.flat], bool).reshape(x.shape)
+    matches = full_matcher(pattern)
+    return lambda x: np.fromiter(map(matches, x.flat), bool, x.size).reshape(x.shape)
 
 
 @kernel_factory("Tokenizer", domain=MICROSOFT)
@@ -119,63 +117,3 @@ def prepare_tokenizer(
         return _padded(lists, x.shape, pad_value) if x.size else x
 
     return tokenize
-
-
-@kernel_factory("TfIdfVectorizer", since=9)
-def prepare_tf_idf_vectorizer(
-    *,
-    max_gram_length: int,
-    max_skip_count: int,
-    min_gram_length: int,
-    mode: str,
-    ngram_counts: list[int],
-    ngram_indexes: list[int],
-    pool_int64s: list[int] | None,
-    pool_strings: list[str] | None,
-    weights: list[float] | None,
-) -> Run:
-    if mode not in ("TF", "IDF", "TFIDF"):
-        raise ValueError(f"mode is TF, IDF or TFIDF, not {mode}")
-    if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
-        raise ValueError("the gram lengths must be positive and in order, and skips not negative")
-    grams = _grams(one_of("pool", pool_int64s, pool_strings).tolist(), ngram_counts)
-    if len(ngram_indexes) != len(grams) or min(ngram_indexes) < 0:
-        raise ValueError(f"ngram_indexes must have a column for each of the {len(grams)} n-grams")
-    if weights and len(weights) != len(grams):
-        raise ValueError(f"weights must have a value for each of the {len(grams)} n-grams")
-    numbers = {gram: number for number, gram in enumerate(grams)}
-    lengths = [n for n in set(map(len, grams)) if min_gram_length <= n <= max_gram_length]
-    factors = np.array(weights if weights and mode != "TF" else [1] * len(grams), np.float32)
-    columns, width = np.array(ngram_indexes), max(ngram_indexes) + 1
-
-    def vectorize(x: Array) -> Array:
-        if (x.dtype == object) != bool(pool_strings):
-            raise ValueError(f"the pool holds {'strings' if pool_strings else 'integers'}")
-        rows = as_rows(np.atleast_1d(x))
-        check_size([len(rows), width], np.float32)
-        result = np.zeros((len(rows), width), np.float32)
-        for scores, row in zip(result, rows.tolist(), strict=True):
-            seen = (gram for n in lengths for gram in _skip_grams(row, n, max_skip_count))
-            known = np.array([numbers[gram] for gram in seen if gram in numbers], np.intp)
-            found, counts = np.unique(known, return_counts=True)
-            np.add.at(scores, columns[found], factors[found] * (1 if mode == "IDF" else counts))
-        return result.reshape(*x.shape[:-1], width)
-
-    return vectorize
-
-
-def _grams(pool: list[Any], starts: list[int]) -> list[tuple[Any, ...]]:
-    """The pool holds all 1-grams, then all 2-grams, and so on."""
-    grams = []
-    for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1):
-        if not 0 <= start <= end <= len(pool) or (end - start) % length:
-            raise ValueError(f"ngram_counts does not mark out whole {length}-grams in the pool")
-        grams += [tuple(pool[first : first + length]) for first in range(start, end, length)]
-    return grams
-
-
-def _skip_grams(row: list[Any], length: int, max_skip: int) -> list[tuple[Any, ...]]:
-    """Skips make no new 1-grams."""
-    strides = range(1, min(max_skip + 1, len(row)) + 1) if length > 1 else [1]
-    shifted = ([row[place * stride :] for place in range(length)] for stride in strides)
-    return [gram for parts in shifted for gram in zip(*parts, strict=False)]

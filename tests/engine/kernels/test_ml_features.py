@@ -133,3 +133,12 @@ def test_dict_vectorizer_has_the_type_of_the_values():
 def test_bad_input(op_type, inputs, attributes, message):
     with pytest.raises(RunError, match=message):
         run(op_type, 4, inputs, **attributes)
+
+
+@pytest.mark.parametrize(
+    "keys", [[5, -3, 5], [2**62, -(2**63), 2**62], [2**63 - 1, 2**63 - 2, 2**63 - 1]]
+)
+def test_integer_keys_near_and_far(keys):
+    x = np.array([*keys[:2], 0, 6, -(2**63) + 1])
+    options = {"keys_int64s": keys, "values_int64s": [1, 2, 3], "domain": "ai.onnx.ml"}
+    assert run_op("LabelEncoder", 4, [x], **options)[0].tolist() == [3, 2, -1, -1, -1]

@@ -132,3 +132,13 @@ def test_non_max_suppression_keeps_a_score_at_the_threshold():
 def test_bad_input(op_type, inputs, message):
     with pytest.raises(RunError, match=message):
         run_op(op_type, 21, inputs)
+
+
+@pytest.mark.parametrize(("limit", "spread"), [(5, 300), (200, 300), (2**40, 300), (2**40, 20)])
+def test_non_max_suppression_of_many_boxes_with_tied_scores(limit, spread):
+    random = np.random.default_rng(0)
+    corners = random.random((1, 1500, 2), np.float32) * spread
+    boxes = np.concatenate([corners, corners + random.integers(0, 40, corners.shape, np.uint8)], 2)
+    scores = random.integers(0, 50, (1, 2, 1500)).astype(np.float32)
+    inputs = [boxes, scores, ints(limit), floats(0.3), floats(0.5)]
+    assert_matches_onnxruntime("NonMaxSuppression", 11, inputs)

@@ -9,6 +9,8 @@ from tests.support.engine import (
     ints,
     run_op,
     sample,
+    session,
+    text_model,
 )
 
 ITEMS = [floats(1), floats(2, 3), floats()]
@@ -64,3 +66,29 @@ def test_an_empty_sequence_is_an_element():
 def test_bad_input(op_type, inputs, message):
     with pytest.raises(RunError, match=message):
         run_op(op_type, 21, inputs)
+
+
+def test_appending_leaves_every_earlier_sequence_as_it_was():
+    ready = session(
+        text_model(
+            """g (a, b, c) => (one, two, other, shorter, longer, mapped, joined, last, own)
+            <int64 back = {-1}> {
+                none = SequenceEmpty()
+                one = SequenceInsert(none, a)
+                two = SequenceInsert(one, b)
+                other = SequenceInsert(one, c)
+                shorter = SequenceErase(two)
+                longer = SequenceInsert(two, c, back)
+                mapped = SequenceMap(one) <body = f (x) => (y) { y = Neg(x) }>
+                joined = ConcatFromSequence<axis = 0>(one)
+                last = SequenceAt(one, back)
+                own = my.Same(one)
+            }"""
+        ),
+        kernels={("my", "Same"): lambda items: items + items},
+    )
+    a, b, c = floats(1), floats(2), floats(3)
+    for watch in (None, None, lambda event: None):
+        results = ready.run(None, {"a": a, "b": b, "c": c}, watch=watch)
+        assert_same(results, [[a], [a, b], [a, c], [a], [a, c, b], [-a], a, a, [a, a]])
+        assert type(results[1]) is list and results[1][0].flags.writeable

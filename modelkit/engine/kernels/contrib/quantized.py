@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,8 +21,11 @@ from modelkit.engine.shapes import (
     check_channels,
     normal_axes,
 )
+from modelkit.engine.values import in_blocks
 from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.elements import Array
+
+_BYTES = np.arange(256, dtype=np.uint8)
 
 _kernel = partial(kernel, domain=MICROSOFT)
 
@@ -50,8 +54,8 @@ def _through(compute: Run, x: Array, scale: Array, zero_point: Array | None, *ou
 
 def _by_table(compute: Run, x: Array, *parameters: Any) -> Any:
     """The same for an elementwise function, which is computed once for each byte."""
-    table = _through(compute, np.arange(256, dtype=np.uint8).view(x.dtype), *parameters)
-    return table.take(x.view(np.uint8))
+    table = _through(compute, _BYTES.view(x.dtype), *parameters)
+    return in_blocks(table.take, x.dtype, x.view(np.uint8))
 
 
 def _in_layout(compute: Callable[[Array], Array], x: Array, channels_last: int) -> Array:
@@ -60,16 +64,25 @@ def _in_layout(compute: Callable[[Array], Array], x: Array, channels_last: int) 
     return np.moveaxis(compute(np.moveaxis(x, -1, 1)), 1, -1) if channels_last else compute(x)
 
 
-@_kernel("QLinearAdd")
-def add(*inputs: Any) -> Array:
-    y = dequantized(*inputs[:3]) + dequantized(*inputs[3:6])
-    return _quantized(y, inputs[0].dtype, *inputs[6:])
+def _combined(ufunc: np.ufunc, *inputs: Any) -> Array:
+    """For large tensors, each pair of bytes is computed once."""
+
+    def compute(a: Array, b: Array) -> Array:
+        y = ufunc(dequantized(a, *inputs[1:3]), dequantized(b, *inputs[4:6]))
+        return _quantized(y, a.dtype, *inputs[6:])
+
+    def look_up(a: Array, b: Array) -> Any:
+        return table.take(a.view(np.uint8) * np.uint16(256) + b.view(np.uint8))
+
+    a, b = inputs[0], inputs[3]
+    if max(a.size, b.size) < 2**17:
+        return compute(a, b)
+    table = compute(_BYTES.view(a.dtype)[:, None], _BYTES.view(a.dtype))
+    return in_blocks(look_up, a.dtype, a, b)
 
 
-@_kernel("QLinearMul")
-def multiply(*inputs: Any) -> Array:
-    y = dequantized(*inputs[:3]) * dequantized(*inputs[3:6])
-    return _quantized(y, inputs[0].dtype, *inputs[6:])
+_kernel("QLinearAdd")(partial(_combined, np.add))
+_kernel("QLinearMul")(partial(_combined, np.multiply))
 
 
 @_kernel("QLinearWhere")
@@ -111,9 +124,12 @@ def reduce_mean(x: Array, *parameters: Any, axes: Ints, keepdims: int) -> Array:
 
 
 @_kernel("QLinearGlobalAveragePool")
-def global_average_pool(*inputs: Any, channels_last: int) -> Array:
-    pool = partial(_in_layout, pooling.global_average_pool, channels_last=channels_last)
-    return _through(pool, *inputs)
+def global_average_pool(x: Array, *parameters: Any, channels_last: int) -> Array:
+    check_channels(x)
+    axes = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    mean = x.sum(tuple(axes), np.int32 if count < 2**23 else np.int64, keepdims=True) / count
+    return _quantized(dequantized(mean, *parameters[:2]), x.dtype, *parameters[2:])
 
 
 @_kernel("QLinearAveragePool")

@@ -116,3 +116,9 @@ U = np.uint8
 )
 def test_bad_input(op_type, inputs, options, message):
     assert_refused(op_type, inputs, message, **options)
+
+
+@BYTES
+def test_arithmetic_of_large_tensors(dtype):
+    inputs = [*operand([8, 2**14], dtype), *operand([2**14], dtype, 0.0171, 0), *grid(dtype)]
+    compare("QLinearAdd", inputs, steps=1)

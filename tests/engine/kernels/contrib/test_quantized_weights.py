@@ -72,11 +72,12 @@ def test_integer_products_that_give_floats(columns, constant):
 
 @pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("bidirectional", 2)])
 @pytest.mark.parametrize("columns", [(), (16,)])
-def test_dynamic_quantize_lstm(direction, count, columns):
+@pytest.mark.parametrize("lengths", [None, int32([2, 5])])
+def test_dynamic_quantize_lstm(direction, count, columns, lengths):
     x, bias, h, c, peepholes = normal([5, 2, 3], [count, 32], *[[count, 2, 4]] * 2, [count, 12])
     w, r = codes([count, 3, 16], np.int8), codes([count, 4, 16], np.int8, 1)
     scale, zero = abs(sample([count, *columns])) / 200, np.zeros([count, *columns], np.int8)
-    inputs = [x, w, r, bias, None, h, c, peepholes, scale, zero, scale / 2, zero]
+    inputs = [x, w, r, bias, lengths, h, c, peepholes, scale, zero, scale / 2, zero]
     compare("DynamicQuantizeLSTM", inputs, direction=direction, hidden_size=4, outputs=3)
 
 
