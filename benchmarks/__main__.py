@@ -2,13 +2,20 @@
 
 import sys
 
-from benchmarks import building, running, scale, text, timing
+from benchmarks import building, engine_growth, operators, running, scale, text, timing
 
-GROUPS = {"building": building, "running": running, "text": text, "scale": scale}
+GROUPS = {
+    "building": building,
+    "running": running,
+    "operators": operators,
+    "engine_growth": engine_growth,
+    "text": text,
+    "scale": scale,
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or GROUPS:
         if name not in GROUPS:
             sys.exit(f"there is no group {name}; choose from {', '.join(GROUPS)}")
-        print(f"\n{name}\n\n{scale.HEADER if name == 'scale' else timing.HEADER}", flush=True)
+        print(f"\n{name}\n\n{getattr(GROUPS[name], 'HEADER', timing.HEADER)}", flush=True)
         GROUPS[name].main()
