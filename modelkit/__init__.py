@@ -43,8 +43,9 @@ _LAZY = {
     "while_loop": "modelkit.builder.control",
     "function": "modelkit.builder.functions",
     "Graph": "modelkit.builder.graph",
-    "infer_node": "modelkit.builder.inference",
+    "infer_node": "modelkit.builder.infer_node",
     "inline": "modelkit.builder.inline",
+    "NodeView": "modelkit.builder.node_view",
     "op": "modelkit.builder.operators",
     "trace": "modelkit.builder.tracing",
     "Value": "modelkit.builder.value",
@@ -59,8 +60,9 @@ if _typing.TYPE_CHECKING:
     from modelkit.builder.control import cond, loop, scan, while_loop
     from modelkit.builder.functions import function
     from modelkit.builder.graph import Graph
-    from modelkit.builder.inference import infer_node
+    from modelkit.builder.infer_node import infer_node
     from modelkit.builder.inline import inline
+    from modelkit.builder.node_view import NodeView
     from modelkit.builder.operators import op
     from modelkit.builder.tracing import trace
     from modelkit.builder.value import Value
@@ -121,6 +123,7 @@ __all__ = [
     "MapType",
     "Model",
     "ModelkitError",
+    "NodeView",
     "OpaqueType",
     "OptionalType",
     "ParseError",

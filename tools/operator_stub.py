@@ -1,4 +1,4 @@
-"""Write modelkit/builder/surface.pyi from the installed onnx: `python tools/operator_stub.py`."""
+"""Write modelkit/builder/methods.pyi from the installed onnx: `python tools/operator_stub.py`."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 import onnx
 from onnx import AttributeProto as A
 
-from modelkit.builder import surface
-from modelkit.protos.schemas import Operator, operator_history, versions_of
+from modelkit.builder import methods
+from modelkit.protos.schemas import Operator, operator_history, specification_url, versions_of
 
-PATH = Path(surface.__file__).with_suffix(".pyi")
+PATH = Path(methods.__file__).with_suffix(".pyi")
 
 HEADER = f"""\
 # Generated from onnx {onnx.__version__} by tools/operator_stub.py. Do not edit.
@@ -18,14 +18,18 @@ HEADER = f"""\
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, overload
 
+from numpy.typing import NDArray
+
 from modelkit.builder.value import Value
 
 _In: TypeAlias = Any
-_Ints: TypeAlias = Sequence[Any] | int | Value
+_Ints: TypeAlias = Sequence[Any] | int | Value | NDArray[Any]
 _Floats: TypeAlias = Sequence[float] | Any
 _Strings: TypeAlias = Sequence[str] | Any
 _Values: TypeAlias = tuple[Value, ...]
 """
+
+OPERATE = "def _operate(self, domain: str, name: str, args: Any, keywords: Any) -> Any: ..."
 
 ANNOTATIONS = {A.INT: "int", A.FLOAT: "float", A.STRING: "str"}
 ANNOTATIONS |= {A.INTS: "_Ints", A.FLOATS: "_Floats", A.STRINGS: "_Strings"}
@@ -55,27 +59,27 @@ def parameters(versions: list[Operator]) -> list[str]:
 def signatures(versions: list[Operator]) -> list[str]:
     newest = versions[-1]
     start = f"def _{newest.name}({', '.join(parameters(versions))}, outputs: "
+    link = f'\n    """{specification_url(newest)}"""'
     if newest.name in COUNTED:
-        return [f"{start}int = ...) -> Any: ..."]
+        return [f"{start}int = ...) -> Any:{link}"]
     if newest.min_outputs > 1 or newest.outputs[-1].variadic:
-        return [f"{start}int = ...) -> _Values: ..."]
-    single = f"{start}Literal[1] = ...) -> Value: ..."
+        return [f"{start}int = ...) -> _Values:{link}"]
+    single = f"{start}Literal[1] = ...) -> Value:{link}"
     if max(version.max_outputs for version in versions) == 1:
         return [single]
     counts = ", ".join(map(str, range(2, newest.max_outputs + 1)))
-    return ["@overload", single, "@overload", f"{start}Literal[{counts}]) -> _Values: ..."]
+    return ["@overload", single, "@overload", f"{start}Literal[{counts}]) -> _Values:{link}"]
 
 
 def stub() -> str:
     operators = {key: versions_of(*key) for key in sorted(operator_history())}
     lines = [HEADER, *(line for versions in operators.values() for line in signatures(versions))]
-    lines += ["", "class Chained:"]
+    lines += ["", "class Chained:", f"    {OPERATE}"]
     lines += [
         f"    {name} = _{name}" for (d, name), v in operators.items() if not d and v[-1].inputs
     ]
-    lines += ["", "class Namespace:", "    _domain: str", "    _draft: Any", "    _call: Any"]
-    lines += ["    def __init__(self, draft: Any) -> None: ..."]
-    for cls in surface.Namespace.__subclasses__():
+    lines += ["", "class Namespace:", "    _domain: str", f"    {OPERATE}"]
+    for cls in (cls for cls in methods.Namespace.__subclasses__() if cls.__name__ in vars(methods)):
         lines += ["", f"class {cls.__name__}(Namespace):"]
         lines += [f"    {n} = staticmethod(_{n})" for d, n in operators if d == cls._domain]
     return "\n".join(lines) + "\n"

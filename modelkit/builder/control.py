@@ -8,22 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.bodies import (
-    StateChanges,
-    add_if,
-    add_loop,
-    add_scan,
-    require_function,
-    scanned_types,
-)
-from modelkit.builder.calls import as_slot
-from modelkit.builder.draft import Draft
+from modelkit.builder.calls.append import as_slot
+from modelkit.builder.calls.bodies import StateChanges, Tracer, require_function, scanned_types
 from modelkit.builder.eager import as_data, as_eager
-from modelkit.builder.journal import Journal
-from modelkit.builder.records import Handle, Slot
-from modelkit.builder.structure import in_order_of, leaves, map_leaves, outline, refill
+from modelkit.builder.handles import Handle
+from modelkit.builder.trees import in_order_of, leaves, map_leaves, outline, refill
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError
+from modelkit.graph.draft import Draft
+from modelkit.graph.journal import Journal
+from modelkit.graph.nodes import Slot
 from modelkit.protos.types import TensorType, type_of
 
 Step = Callable[[Any, Any], Any]
@@ -51,7 +45,7 @@ def cond(flag: Any, then_branch: Callable[[], Any], else_branch: Callable[[], An
         return _matched("the branches return", results[0], else_branch())
 
     draft = flag._draft
-    slots = draft.journal.attempt(add_if, draft, flag, first, second)
+    slots = draft.journal.attempt(Tracer(draft, Value).add_if, flag, first, second)
     return refill(results[0], map(Value, slots))
 
 
@@ -145,7 +139,7 @@ def _build_loop(
     if goes_on is not None:
         start = refill(state, map(Value, initial))
         flag = draft.trace(goes_on, [start], {}) if tests_first else True
-    slots = add_loop(draft, trips, flag, initial, flat_body)
+    slots = Tracer(draft, Value).add_loop(trips, flag, initial, flat_body)
     return _results(slots, state, shape_of_items)
 
 
@@ -162,7 +156,9 @@ def _build_scan(draft: Draft, body: Step, state: Any, elements: Any) -> tuple[An
         return _matched(_STATE, state, after), shape_of_items
 
     attributes = {"num_scan_inputs": len(scanned)}
-    slots = add_scan(draft, [*initial, *scanned], flat_body, attributes, must_prove=True)
+    slots = Tracer(draft, Value).add_scan(
+        [*initial, *scanned], flat_body, attributes, must_prove=True
+    )
     return _results(slots, state, shape_of_items)
 
 

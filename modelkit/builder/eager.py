@@ -1,4 +1,4 @@
-"""Calls on arrays alone, which the engine computes at once."""
+"""Calls that may have no value among their operands. On arrays alone, the engine computes them."""
 
 from __future__ import annotations
 
@@ -8,20 +8,38 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
 
-from modelkit.builder.calls import encode_attributes, list_operands
-from modelkit.builder.literals import choose_dtypes, default_dtype, is_literal, literal_array
-from modelkit.builder.surface import Chained
+from modelkit.builder.calls.append import list_operands
+from modelkit.builder.calls.attributes import encode_attributes
+from modelkit.builder.calls.bind import bind
+from modelkit.builder.calls.dispatch import call_operator, is_body
+from modelkit.builder.calls.literals import choose_dtypes, default_dtype, is_literal, literal_array
+from modelkit.builder.handles import find_draft
+from modelkit.builder.methods import Chained
+from modelkit.builder.value import Value
 from modelkit.engine.session import run_node
 from modelkit.errors import BuildError
+from modelkit.graph.domains import Domains
+from modelkit.graph.draft import TRACING, Draft
+from modelkit.graph.journal import Journal
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
 from modelkit.protos.arrays import as_array
 from modelkit.protos.containers import to_value
-from modelkit.protos.schemas import Operator, Parameter
+from modelkit.protos.schemas import DEFAULT_OPSET, Operator, Parameter
+from modelkit.protos.traits import RANDOM_OPERATORS
 from modelkit.protos.types import UNKNOWN
 
 
-class EagerArray(Chained, np.ndarray[Any, np.dtype[Any]]):
+class _Eager(Chained):
+    __slots__ = ()
+
+    def _operate(
+        self, domain: str, name: str, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        return call(None, domain, name, (self, *args), keywords)
+
+
+class EagerArray(_Eager, np.ndarray[Any, np.dtype[Any]]):
     """A NumPy array that also takes chained calls, so code written for values runs on data."""
 
     def named(self, name: str) -> EagerArray:
@@ -36,7 +54,7 @@ class EagerArray(Chained, np.ndarray[Any, np.dtype[Any]]):
         return repr(self.view(np.ndarray))
 
 
-class EagerSequence(Chained, list[Any]):
+class EagerSequence(_Eager, list[Any]):
     """Likewise, the list that an operator gives for a sequence."""
 
 
@@ -47,7 +65,35 @@ def as_eager(value: Any) -> Any:
     return type(value)(map(as_eager, value)) if type(value) in (list, tuple) else value
 
 
-def compute(
+def call(
+    draft: Draft | None, domain: str, name: str, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Add a standard operator to the operands' graph, or compute it if they have none."""
+    draft = draft or find_draft(args) or find_draft(keywords.values())
+    if draft is None and (name in RANDOM_OPERATORS or any(map(is_body, keywords.values()))):
+        draft = TRACING.get()
+        if draft is None:
+            reason = "draws new numbers on each run" if name in RANDOM_OPERATORS else "has a body"
+            raise BuildError(f"{name} {reason}, so it needs a graph; call g.op.{name}(...)")
+    if draft is None and name == "SequenceEmpty":  # An empty list would forget its element type.
+        draft = TRACING.get()
+    if draft is not None:
+        return call_operator(draft, Value, domain, name, args, keywords)
+    domains = eager_domains()
+    operator = domains.operator(domain, name, keywords)
+    return one_or_tuple(_compute(operator, *bind(operator, args, keywords), domains.current()))
+
+
+def eager_domains() -> Domains:
+    draft = TRACING.get()
+    return Domains(draft.domains.pinned if draft else DEFAULT_OPSET, Journal())
+
+
+def one_or_tuple(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _compute(
     operator: Operator,
     inputs: Sequence[Any],
     attributes: Mapping[str, Any],

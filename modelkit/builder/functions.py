@@ -11,19 +11,19 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from onnx import AttributeProto, FunctionProto
 
-from modelkit.builder.calls import apply, as_slot
-from modelkit.builder.draft import Draft
+from modelkit.builder.calls.append import apply, as_slot
+from modelkit.builder.calls.attributes import is_reference, refer
+from modelkit.builder.calls.literals import dtype_beside
 from modelkit.builder.eager import as_data, as_eager
-from modelkit.builder.emit import Emitter
 from modelkit.builder.graph import Graph
-from modelkit.builder.literals import dtype_beside
-from modelkit.builder.operators import find_draft
-from modelkit.builder.records import Node, Slot
-from modelkit.builder.references import is_reference, refer
-from modelkit.builder.structure import leaves, map_leaves, refill
+from modelkit.builder.handles import find_draft
 from modelkit.builder.symbols import Symbol
+from modelkit.builder.trees import leaves, map_leaves, refill
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
+from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.write import Writer
 from modelkit.protos.attributes import attribute
 from modelkit.protos.functions import function_key
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
@@ -92,7 +92,7 @@ class _Definition:
         for key, operand in operands.items():
             slots = [as_slot(draft, leaf, dtype_beside(leaf, peers)) for leaf in leaves(operand)]
             names = [f"{key}_{i}" for i in range(len(slots))] if len(slots) > 1 else [key]
-            formal = map(inner.add_input, names, (slot.fact for slot in slots))
+            formal = map(inner.named_input, names, (slot.fact for slot in slots))
             pairs = zip(leaves(operand), formal, strict=True)
             values = [Symbol(slot) if _is_count(leaf) else Value(slot) for leaf, slot in pairs]
             bound.arguments[key] = refill(operand, values)
@@ -106,16 +106,24 @@ class _Definition:
 
         result = inner.trace(self._body, bound.args, bound.kwargs)
         definition = self._write(inner, leaves(result))
+        # Declarations would tie the body to this call's shapes, so the call's outputs get them.
+        is_declared = bool(definition.value_info) or any(o.slot.info for o in inner.root.outputs)
+        definition.ClearField("value_info")
+        passed = [key for key in self._declare_attributes(definition) if key in kwargs]
+        encoded = [protos[key].SerializeToString() for key in passed]
         written = [
             given[key].written_as(key)
             if is_reference(given[key], draft, protos[key].type)
-            else protos[key].SerializeToString()
-            for key in self._declare_attributes(definition)
-            if key in kwargs
+            else data
+            for key, data in zip(passed, encoded, strict=True)
         ]
         draft.domains.require(self._domain, self._name, draft.domains.pinned.get(self._domain, 1))
-        node = Node(draft.block, self._domain, register(draft, definition), inputs, written)
-        slots = draft.add_node(node, [slot.fact for slot in inner.root.outputs])
+        node = Node(draft.block, self._domain, register(draft, definition), inputs, encoded)
+        if written != encoded:
+            node.references = written
+        slots = draft.add_node(node, [output.slot.fact for output in inner.root.outputs])
+        for slot in slots if is_declared else ():
+            draft.declare(slot, slot.fact.type)
         return refill(result, map(Value, slots))
 
     def _bind(
@@ -135,7 +143,10 @@ class _Definition:
         for _ in range(_MAX_NESTING):
             outer = outer and outer.parent
         if outer is not None:
-            raise BuildError(f"function {self._name} is recursive, which ONNX forbids; use mk.loop")
+            raise BuildError(
+                f"function {self._name} lies more than {_MAX_NESTING} calls deep; "
+                "if it is recursive, which ONNX forbids, use mk.loop"
+            )
         inner = Draft(self._name, draft.opset, draft)
         Graph.over(inner)
         return inner
@@ -159,24 +170,15 @@ class _Definition:
     def _write(self, inner: Draft, results: Sequence[Any]) -> FunctionProto:
         if not results:
             raise BuildError(f"function {self._name} must return a value")
-        outputs = inner.root.outputs
+        given: set[Slot] = set()
         for result in results:
             slot = as_slot(inner, result)
-            outputs.append(
-                slot if slot.node and slot not in outputs else apply(inner, "Identity", slot)
-            )
-        proto = FunctionProto(
-            name=self._name,
-            domain=self._domain,
-            doc_string=inspect.getdoc(self._body),
-            input=[slot.name for slot in inner.root.inputs],
-            output=[slot.name for slot in outputs],
-        )
-        emitter = Emitter(outputs)
-        emitter.write_constant_nodes(proto)
-        emitter.write_nodes(inner.root.nodes, proto)
-        # They would tie the body to this call's shapes, and need IR version 10.
-        proto.ClearField("value_info")
+            slot = slot if slot.node and slot not in given else apply(inner, "Identity", slot)
+            given.add(slot)
+            inner.add_output(inner.root, slot)
+        doc = inspect.getdoc(self._body)
+        proto = FunctionProto(name=self._name, domain=self._domain, doc_string=doc)
+        Writer.of_needed(inner.root).function(inner.root, proto)
         return proto
 
     def _declare_attributes(self, proto: FunctionProto) -> list[str]:

@@ -2,46 +2,68 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto
+from onnx import NodeProto, SparseTensorProto, TensorProto
 
-from modelkit.builder.adopt import by_name
-from modelkit.builder.calls import apply, as_slot
-from modelkit.builder.draft import Draft
-from modelkit.builder.edit import Editor, NodeView
-from modelkit.builder.emit import Emitter, dependency_order, value_info
-from modelkit.builder.header import write_imports, write_ir_version
-from modelkit.builder.literals import dtype_of
-from modelkit.builder.loaded import Loaded, Output
+from modelkit.builder.calls.append import as_slot
+from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
+from modelkit.builder.calls.literals import dtype_of, is_literal, literal_array
+from modelkit.builder.handles import Handle, find_draft, slot_of
+from modelkit.builder.node_view import FixedDict, NodeView
 from modelkit.builder.operators import Operators
-from modelkit.builder.records import Handle, Slot
-from modelkit.builder.specs import TypeLike, declaration, read_type
 from modelkit.builder.value import Value
-from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean, printable
-from modelkit.infer.check import onnx_objection
+from modelkit.errors import (
+    BuildError,
+    BuildTypeError,
+    BuildValueError,
+    CheckError,
+    Problem,
+    did_you_mean,
+    printable,
+)
+from modelkit.graph import edit
+from modelkit.graph.draft import Draft, describe
+from modelkit.graph.nodes import Node, Output, Slot, in_order
+from modelkit.graph.read import read_model
+from modelkit.graph.to_model import write_ir_version, write_model
+from modelkit.infer.check import find_problems, onnx_objection
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
 from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.arrays import as_array
+from modelkit.protos.contrib import known_operator
 from modelkit.protos.elements import DTYPES, element_code
+from modelkit.protos.functions import callee_key
 from modelkit.protos.metadata import set_metadata
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
 from modelkit.protos.types import UNKNOWN, OptionalType, TensorType
-from modelkit.protos.walk import copy_of
+from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.protos.weights import store, to_bundle
+from modelkit.transform.branches import drop_impossible_branches
 
 
 class Graph:
-    """A model under construction. A call that fails leaves it unchanged.
+    """A model under construction, or one that is being edited. A call that fails changes nothing.
 
-    `opset` is the version of the default domain, or a dict that pins other domains too.
+    Args:
+        name: The graph's name.
+        opset: The version of the default domain, or a dict that pins other domains too.
+        doc: The graph's doc string.
+
+    Raises:
+        BuildError: The name is empty, or the installed onnx does not know the opset.
+
+    Example:
+        >>> g = mk.Graph("double")
+        >>> x = g.input("x", mk.float32["N"])
+        >>> g.output("y", x * 2).build()
+        <Model 'double' ('x': float[N]) => ('y': float[N])>
     """
-
-    _outputs: list[Output]
 
     def __init__(
         self, name: str, *, opset: int | Mapping[str, int] = DEFAULT_OPSET, doc: str = ""
@@ -52,39 +74,65 @@ class Graph:
 
     @classmethod
     def from_model(cls, model: ModelLike) -> Graph:
-        """Go on building on an existing model. Whatever is not edited is kept exactly."""
-        model = as_model(model)
-        graph = cls.over(Draft(model.bundle.proto.graph.name, model.opsets))
-        graph._loaded = Loaded(model.bundle, graph._draft)
-        graph._outputs = list(graph._loaded.outputs)
-        return graph
+        """Open a model to edit it, or to build on it. Whatever is not edited is kept exactly.
+
+        Args:
+            model: A `Model`, an `onnx.ModelProto` or a path.
+
+        Raises:
+            ModelkitError: The model has a cycle, or reads a value that it never defines.
+
+        Example:
+            >>> g = mk.Graph.from_model(mk.parse("g (float x) => (float y) { y = Relu(x) }"))
+            >>> g.nodes()
+            [<Node y = Relu(x)>]
+        """
+        return cls.over(read_model(as_model(model).bundle))
 
     @classmethod
     def over(cls, draft: Draft) -> Graph:
-        """The face of a draft. Private to modelkit."""
+        """The `Graph` of a draft. Private to modelkit."""
         graph = cls.__new__(cls)
         graph._open(draft, "")
         return graph
 
     @property
     def name(self) -> str:
+        """The graph's name."""
         return self._draft.root.name
 
     @property
     def opset(self) -> int:
+        """The version of the default domain."""
         return self._draft.opset
 
     @property
     def inputs(self) -> dict[str, Value]:
-        return {slot.name: Value(slot) for slot in self._draft.root.inputs}
+        """The inputs by name, in order. The dict is read-only."""
+        return FixedDict({slot.name: Value(slot) for slot in in_order(self._draft.root.inputs)})
 
     @property
     def outputs(self) -> dict[str, Value]:
-        return {slot.name: Value(slot) for slot, _ in self._outputs}
+        """The outputs by name, in order. The dict is read-only."""
+        slots = [output.slot for output in in_order(self._draft.root.outputs)]
+        return FixedDict({slot.name: Value(slot) for slot in slots})
 
     def input(self, name: str, type: TypeLike, *, default: Any = None) -> Value:
-        """Add an input. With a `default`, a run may leave it out."""
-        self._require_main_graph("an input")
+        """Add an input, and return its value.
+
+        Args:
+            name: A name that no other value has.
+            type: A type such as `mk.float32["N", 3]`, a `TypeProto`, or text: `"float[N,3]"`.
+            default: An array that a run uses when it leaves the input out.
+
+        Raises:
+            BuildError: The name is taken, or the default has another type.
+
+        Example:
+            >>> mk.Graph("g").input("x", mk.float32["N", 3])
+            <Value x: float[N,3]>
+        """
+        self._draft.require_main_graph("an input")
         fact, stored = Fact(read_type(type)), None
         if default is not None:
             dtype = fact.type.dtype if isinstance(fact.type, TensorType) else None
@@ -93,21 +141,42 @@ class Graph:
                 raise BuildTypeError(
                     f"the default of input {name!r} is {stored.fact.type}, not {fact.type}"
                 )
-        slot = self._draft.add_input(name, fact)
+        slot = self._draft.named_input(name, fact)
         slot.info, slot.tensor = declaration(type), stored.tensor if stored else None
         return Value(slot)
 
     def initializer(self, name: str, value: Any) -> Value:
-        """Add a named constant, from an array, a tensor proto, or a sparse proto or array.
+        """Add a named constant, and return its value. Changing the array later has no effect.
 
-        A writeable array is copied; a read-only array or a memory map is not.
+        Args:
+            name: A name that no other value has.
+            value: An array, a tensor proto, or a sparse proto or array.
+
+        Raises:
+            BuildError: The name is taken, or ONNX has no such element type.
+
+        Example:
+            >>> mk.Graph("g").initializer("w", np.ones((2, 3), np.float32))
+            <Value w: float[2,3]>
         """
         slot = self._stored(value, None)
         self._draft.names.assign(slot, name)
         return Value(slot)
 
     def constant(self, value: Any, dtype: Any = None) -> Value:
-        """A constant. Those that are equal bit for bit are stored once."""
+        """A value for a constant. Those that are equal bit for bit are stored once.
+
+        Args:
+            value: An array, a number, a list or a tensor proto.
+            dtype: The element type. Python's floats become float32 without it.
+
+        Raises:
+            BuildError: The value does not fit the element type.
+
+        Example:
+            >>> mk.Graph("g").constant([1, 2], np.int8).type
+            int8[2]
+        """
         if isinstance(value, TensorProto):
             value = to_array(value)
         if dtype is not None and not isinstance(value, Handle):
@@ -116,14 +185,41 @@ class Graph:
         return Value(self._draft.journal.attempt(as_slot, self._draft, value, target))
 
     def output(self, name: str, value: Any, type: TypeLike | None = None) -> Graph:
-        """Make `value` an output. `type` adds to the inferred type, and must agree with it."""
-        self._require_main_graph("an output")
+        """Make a value an output, and return the graph.
+
+        Given the name and the value of an output that has a declared type, it declares that
+        output anew: as `type` or, without one, as whatever is inferred after later edits.
+
+        Args:
+            name: The output's name, which the value takes.
+            value: A value, or anything that can be a constant.
+            type: What is known beyond the inferred type. It must agree with that.
+
+        Raises:
+            BuildError: The name is taken, or the type is contradicted or not known.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> list(g.output("y", g.input("x", mk.float32).Relu()).outputs)
+            ['y']
+        """
+        self._draft.require_main_graph("an output")
         self._draft.journal.attempt(self._add_output, name, value, type)
         return self
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
-        """Prefix the names generated inside a `with` block by `name/`."""
+        """Prefix the names generated inside a `with` block.
+
+        Args:
+            name: The prefix, which gets a `/`. Scopes nest.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> with g.scope("encoder"):
+            ...     g.input("x", mk.float32).Relu().name
+            'encoder/Relu_0'
+        """
         names, outer = self._draft.names, self._draft.names.prefix
         names.prefix = f"{outer}{name}/"
         try:
@@ -132,47 +228,123 @@ class Graph:
             names.prefix = outer
 
     def value(self, name: str) -> Value:
-        """Any value by name."""
-        return Value(by_name(self._draft, name))
+        """Find a value, in the main graph or else in a body.
 
-    def nodes(self, op_type: str | None = None) -> list[NodeView]:
-        """The nodes of the main graph, or those of one operator. Replaced nodes are left out."""
-        nodes = self._draft.root.nodes
-        if self._editor.has_edited:
-            live = self._emitter().live
-            nodes = [node for node in nodes if node in live or not node.is_attached]
+        Args:
+            name: The value's name.
+
+        Raises:
+            BuildError: No value has the name, or those of several bodies do.
+
+        Example:
+            >>> g = mk.Graph.from_model(mk.parse("g (float x) => (float y) { y = Relu(x) }"))
+            >>> g.value("y").producer
+            <Node y = Relu(x)>
+        """
+        return Value(self._draft.names.look_up(name))
+
+    def nodes(self, op_type: str | None = None, *, nested: bool = False) -> list[NodeView]:
+        """List the nodes, in the order in which they were added. Replaced ones are left out.
+
+        Args:
+            op_type: Only the nodes of this operator.
+            nested: Also those in the bodies of If, Loop, Scan and SequenceMap, at any depth.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> x = g.input("x", mk.float32)
+            >>> y = mk.cond(x > 0, x.Relu, x.Neg)
+            >>> g.nodes("Relu"), g.nodes("Relu", nested=True)
+            ([], [<Node Relu_0 = Relu(x)>])
+        """
+        root = self._draft.root
+        nodes = root.all_nodes() if nested else (node for node in root.nodes if node.is_alive)
         return [NodeView(node) for node in nodes if op_type in (None, node.op_type)]
 
     def replace(self, old: Value | str, new: Any) -> Graph:
         """Make everything that reads `old` read `new`, which may itself be computed from `old`.
 
-        If `old` is an output, `new` takes over its name. The type must stay the same.
+        All that follows is inferred again. An output keeps its name, and so does an initializer
+        that is replaced by an array. Returns the graph.
+
+        Args:
+            old: A value or its name, in the main graph or in a body.
+            new: A value, or anything that can be a constant. It may have another type.
+
+        Raises:
+            BuildError: A reader cannot take the new type, an output's declared type would be
+                false, or the edit would make a cycle. The graph is then as it was.
+
+        Example:
+            >>> g = mk.Graph.from_model(mk.parse("g (float x) => (float y) { y = Relu(x) }"))
+            >>> g.replace("y", g.value("x").Tanh()).nodes()
+            [<Node y = Tanh(x)>]
         """
-        self._require_main_graph("a replacement")
+        self._draft.require_main_graph("a replacement")
         self._draft.journal.attempt(self._replace, self._slot(old), new)
         return self
 
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Make the edits in a `with` block as one, for changes that are valid only together.
+
+        Raises:
+            BuildError: At the end of the block, a node cannot take its inputs or an output's
+                declared type is false. All that the block did is then undone.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> a, b = g.initializer("a", np.ones(2)), g.initializer("b", np.ones(2))
+            >>> total = a + b
+            >>> with g.editing():
+            ...     _ = g.replace(a, np.ones(3)).replace(b, np.ones(3))
+            >>> total.shape
+            (3,)
+        """
+        draft = self._draft
+        draft.require_main_graph("an edit")
+        with draft.journal.attempting(), edit.as_one(draft, "these edits do not fit together"):
+            yield
+
     def drop_input(self, value: Value | str) -> Graph:
-        """Remove an input. One with a default becomes a constant; any other must be unused."""
-        slot, inputs = self._slot(value), self._draft.root.inputs
-        if slot not in inputs:
+        """Remove an input, and return the graph. One with a default becomes a constant.
+
+        Args:
+            value: The input or its name.
+
+        Raises:
+            BuildError: It is no input, or it has no default and an output needs it.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> g.drop_input(g.input("x", mk.float32)).inputs
+            {}
+        """
+        slot = self._slot(value)
+        if slot not in self._draft.root.inputs:
             raise BuildValueError(_explain_absent(slot, "an input", self.inputs))
-        if slot.tensor is None and self._is_needed(slot):
-            raise BuildError(f"input {slot.name!r} is still in use; replace it before dropping it")
-        inputs.remove(slot)
-        sources = self._draft.size_sources
-        self._draft.size_sources = {k: v for k, v in sources.items() if v[0] is not slot}
-        if slot.tensor is None:
-            del self._draft.names.slots[slot.name]
+        self._draft.journal.attempt(edit.drop_input, slot)
         return self
 
     def drop_output(self, value: Value | str) -> Graph:
-        """Remove an output. Its name is then free for another."""
+        """Remove an output, and return the graph. Its name is then free for another.
+
+        Args:
+            value: The output or its name.
+
+        Raises:
+            BuildError: It is no output.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> g.output("y", 1).drop_output("y").outputs
+            {}
+        """
         slot = self._slot(value)
-        if slot.name not in self.outputs:
+        if not (outputs := _as_outputs(slot)):
             raise BuildValueError(_explain_absent(slot, "an output", self.outputs))
-        self._outputs = [output for output in self._outputs if output[0] is not slot]
-        slot.is_generated = slot.node is not None
+        for output in outputs:
+            edit.drop_output(output)
         return self
 
     def build(
@@ -185,29 +357,45 @@ class Graph:
     ) -> Model:
         """The checked model, without dead nodes, at the lowest IR version that serves it.
 
-        `producer` is `modelkit` for a new model. The graph can be built again after more work.
+        The graph can be built again after more work.
+
+        Args:
+            doc: The model's doc string.
+            metadata: Entries to add to the model's metadata.
+            producer: The producer's name, which for a new model is `modelkit` otherwise.
+            ir_version: A higher IR version than the model needs.
+
+        Raises:
+            BuildError: There is no output, or the IR version is too low.
+            CheckError: The model that was opened is invalid, and no edit has mended it.
+
+        Example:
+            >>> mk.Graph("g").output("y", 1).build(metadata={"k": "v"}).metadata
+            {'k': 'v'}
         """
-        self._require_main_graph("build")
-        if not self._outputs and not self._loaded:
+        self._draft.require_main_graph("build")
+        draft = self._draft
+        if not draft.root.outputs and not draft.shell:
             raise BuildError(
                 f"graph {self.name!r} has no outputs; add one with g.output(name, value)"
             )
-        loaded = self._loaded
-        proto = loaded.shell() if loaded else self._new_shell()
-        emitter = self._write_graph(proto.graph)
-        if loaded:
-            loaded.restore_notes(proto)
+        proto = write_model(draft)
+        if self._doc:
+            proto.graph.doc_string = self._doc
+        if draft.is_retyped and any(node.op_type == "If" for node in all_nodes(proto)):
+            drop_impossible_branches(proto)
         if doc:
             proto.doc_string = _text("doc", doc)
         if producer is not None:
             proto.producer_name = _text("producer", producer)
         set_metadata(proto, metadata or {})
-        write_imports(proto, self._draft, emitter)
-        write_ir_version(proto, ir_version, loaded.needed_ir_version if loaded else 0)
-        model = from_bundle(to_bundle(proto, self._draft.constants.weights))
-        # Each call was checked as it was made, so only edits call for inferring it all again.
-        if loaded or self._editor.has_edited or onnx_objection(model.bundle.proto):
-            model.check()
+        write_ir_version(proto, draft, ir_version)
+        model = from_bundle(to_bundle(proto, draft.constants.weights))
+        # Each call and edit was checked as it was made, so onnx's quick check is enough.
+        if draft.inherited or onnx_objection(model.bundle.proto):
+            problems = find_problems(model.bundle)
+            if problems := [p for p in problems if not self._is_about_unknown_node(p, model)]:
+                raise CheckError(problems)
         return model
 
     def __repr__(self) -> str:
@@ -216,22 +404,18 @@ class Graph:
     def _open(self, draft: Draft, doc: str) -> None:
         draft.owner = self
         self._draft, self._doc = draft, doc
-        self._outputs = []
-        self._editor = Editor(draft)
-        self._loaded: Loaded | None = None
         self.op = Operators(draft)
         """`op` for this graph, for calls that have no `Value` operand."""
 
-    def _require_main_graph(self, what: str) -> None:
-        if self._draft.parent or self._draft.block is not self._draft.root:
-            raise BuildError(f"{what} belongs to the main graph, not inside a body or a function")
+    def _view(self, node: Node) -> NodeView:
+        return NodeView(node)
 
     def _slot(self, value: Value | str) -> Slot:
         if isinstance(value, Handle):
-            return self._draft.slot_of(value)
+            return slot_of(self._draft, value)
         if not isinstance(value, str):
             raise BuildTypeError(f"expected a Value or a value's name, not {value!r}")
-        return by_name(self._draft, value)
+        return slot_of(self._draft, self.value(value))
 
     def _stored(self, value: Any, dtype: Any) -> Slot:
         if hasattr(value, "tocoo"):
@@ -256,61 +440,59 @@ class Graph:
             raise BuildTypeError(f"output {name!r} is declared {declared}, but is {slot.fact.type}")
         if merged is UNKNOWN:
             raise BuildTypeError(f"the type of output {name!r} cannot be inferred; pass type=")
-        holder = self._draft.names.find(name) if isinstance(name, str) else None
-        if holder is not None and any(holder is other for other, _ in self._outputs):
-            raise BuildValueError(f"the name {name!r} is already used by an output; choose another")
-        self._draft.names.require_free(name, slot)
-        slot = self._under_name(slot, name)
         info = None if type is None else declaration(type if merged == declared else merged)
-        self._outputs.append((slot, info))
-        self._editor.attach(slot)
-
-    def _under_name(self, slot: Slot, name: str) -> Slot:
-        """The slot itself if it can take the name, and otherwise an Identity of it."""
-        if slot.name != name and not (slot.is_generated and slot.node):
-            slot = apply(self._draft, "Identity", slot)
-        self._draft.names.assign(slot, name)
-        return slot
+        holder = self._draft.names.find(name) if isinstance(name, str) else None
+        if outputs := _as_outputs(holder) if holder else []:
+            if holder is not slot or (info is None and outputs[0].info is None):
+                raise BuildValueError(
+                    f"the name {name!r} is already used by an output; choose another"
+                )
+            for output in outputs:
+                edit.redeclare(output, info)
+        else:
+            self._draft.require_seen(self._draft.root, slot)
+            self._draft.names.require_free(name, slot)
+            self._draft.add_output(self._draft.root, edit.under_name(slot, name), info)
 
     def _replace(self, old: Slot, value: Any) -> None:
-        new = as_slot(self._draft, value, dtype_of(old))
-        if new is old:
+        draft = self._draft
+        if draft.is_constant(old) and not old.is_generated and not find_draft([value]):
+            if (dtype := dtype_of(old)) is not None and is_literal(value):
+                value = literal_array(value, dtype)
+            new = self._stored(value, None)
+            edit.succeed(old, new)
+            action = f"{printable(new.name)} ({old.fact.type}) cannot become {new.fact.type}"
+        elif (new := as_slot(draft, value, dtype_of(old))) is old:
             return
-        positions = [i for i, (slot, _) in enumerate(self._outputs) if slot is old]
-        if positions and old in self._draft.root.inputs:
-            raise BuildError(f"{old.name!r} is an input and an output; drop the output first")
-        self._editor.replace(old, new)
-        if positions:
-            name = old.name
-            self._draft.names.move_aside(old)
-            heir = self._under_name(new, name)
-            self._editor.attach(heir)
-            for position in positions:
-                self._outputs[position] = heir, self._outputs[position][1]
-        self._editor.retire(old, {slot for slot, _ in self._outputs})
+        else:
+            action = f"{describe(old)} cannot be replaced by {describe(new)}"
+        is_part = draft.postpones_faults
+        with edit.as_one(draft, action) as excused:
+            readers = edit.replace(old, new)
+            # Programs change the targets of several Reshapes one after the other, and declare the
+            # outputs anew last. What that breaks further on is therefore raised by `build`.
+            if old.fact.values is not None and old.fact.type == new.fact.type and not is_part:
+                later = {p: f for p, f in draft.faults.items() if p not in excused}
+                if later and later.keys().isdisjoint(readers):
+                    excused.update(later)
+                    fault = next(iter(later.values()))
+                    warnings.warn(f"build() will fail unless this is mended: {fault}", stacklevel=4)
 
-    def _is_needed(self, slot: Slot) -> bool:
-        live = self._emitter().live
-        return slot.name in self.outputs or not live.isdisjoint(self._editor.readers(slot))
+    def _is_about_unknown_node(self, problem: Problem, model: Model) -> bool:
+        """Such a node came with a model, and another runtime may know it."""
+        place: Any = model.bundle.proto
+        for step in problem.path if problem.path[-2:-1] == ("node",) else ():
+            place = place[step] if isinstance(step, int) else getattr(place, step)
+        if not isinstance(place, NodeProto) or callee_key(place) in self._draft.functions:
+            return False
+        domain = callee_key(place)[0]
+        opset = model.opsets.get(domain)
+        return not (opset and known_operator(domain, place.op_type, opset))
 
-    def _emitter(self) -> Emitter:
-        slots = [slot for slot, _ in self._outputs] + self._draft.root.inputs
-        if self._loaded is None:
-            return Emitter(slots)
-        return Emitter(slots + self._loaded.idle_constants, self._loaded.idle_nodes)
 
-    def _new_shell(self) -> ModelProto:
-        graph = GraphProto(name=self.name, doc_string=self._doc or None)
-        return ModelProto(producer_name="modelkit", graph=graph)
-
-    def _write_graph(self, graph: GraphProto) -> Emitter:
-        root, emitter = self._draft.root, self._emitter()
-        graph.input.extend(value_info(slot, slot.info) for slot in root.inputs)
-        graph.output.extend(value_info(*output) for output in self._outputs)
-        emitter.write_initializers(graph)
-        nodes = dependency_order(root, emitter.live) if self._editor.has_edited else root.nodes
-        emitter.write_nodes(nodes, graph)
-        return emitter
+def _as_outputs(slot: Slot) -> list[Output]:
+    """The places of a slot among the outputs of the main graph."""
+    return [use for use in slot.uses if isinstance(use, Output) and use.block.owner is None]
 
 
 def _explain_absent(slot: Slot, role: str, present: Mapping[str, Value]) -> str:

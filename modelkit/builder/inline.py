@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
-from modelkit.builder.adopt import adopt_node
-from modelkit.builder.calls import as_slot
-from modelkit.builder.draft import TRACING, Draft
+from modelkit.builder.calls.append import as_slot
 from modelkit.builder.eager import as_eager
 from modelkit.builder.functions import register
-from modelkit.builder.operators import find_draft
-from modelkit.builder.records import Slot
-from modelkit.builder.specs import declaration
+from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, did_you_mean, printable
+from modelkit.graph.draft import TRACING, Draft
+from modelkit.graph.inference import infer_new, require_sound
+from modelkit.graph.nodes import Slot
+from modelkit.graph.read import read_node
 from modelkit.infer.facts import Fact
-from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in
+from modelkit.infer.flow import NOTHING
+from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in, unsized
 from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import ML, NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.schemas import ML, canonical_domain, opsets_of
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.traits import RANDOM_OPERATORS
 from modelkit.protos.types import Size, TensorType, Type, from_proto
@@ -51,7 +53,7 @@ def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
 
 
 def _by_input_name(model: Model, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    names = list(model.inputs)
+    names = model.inputs
     graph = model.bundle.proto.graph
     takes = printable(f"model '{graph.name}' takes ({', '.join(names)})")
     if len(inputs) > len(names):
@@ -87,12 +89,16 @@ class _Inlining:
         self._slots: dict[str, Slot] = {}
         self._sizes: dict[str, Size] = {}
         """What each named dimension of the model's inputs is here."""
+        self._is_looser = False
+        """Whether an operand may have other sizes than those that the model was declared for."""
 
     def apply(self, given: Mapping[str, Any]) -> list[Slot]:
         graph = self._proto.graph
         self._draft.constants.weights.update(self._model.bundle.weights)
+        self._draft.is_retyped = True
+        types = self._model.inputs
         for name, operand in given.items():
-            self._connect(name, operand)
+            self._connect(name, types[name], operand)
         self._take_functions()
         for name, tensor in initializers(graph).items():
             if name not in self._slots:
@@ -102,8 +108,7 @@ class _Inlining:
             self._take_node(node, declared)
         return [self._find(value.name) for value in graph.output]
 
-    def _connect(self, name: str, operand: Any) -> None:
-        wanted = self._model.inputs[name]
+    def _connect(self, name: str, wanted: Type, operand: Any) -> None:
         dtype = DTYPES.get(wanted.element) if isinstance(wanted, TensorType) else None
         slot = self._slots[name] = as_slot(self._draft, operand, dtype)
         actual = slot.fact.type
@@ -115,6 +120,9 @@ class _Inlining:
                 earlier = self._sizes.setdefault(formal, size)
                 if clash(earlier, size):
                     raise BuildTypeError(f"{takes}, but {formal} is both {earlier} and {size} here")
+        for formal, size in zip_longest(sizes_in(wanted), sizes_in(actual)):
+            expected = self._sizes.get(formal) if isinstance(formal, str) else formal
+            self._is_looser |= expected not in (None, size)
 
     def _take_functions(self) -> None:
         """Add the model's functions, under new names where the graph has others of theirs."""
@@ -164,26 +172,25 @@ class _Inlining:
             self._slots[proto.output[0]] = self._constant(proto.attribute[0].t, proto.output[0])
             return
         inputs = [self._find(name) if name else None for name in proto.input]
+        node = read_node(draft, proto, inputs, self._slots.get)
+        node.outputs = [Slot(node.block, NOTHING, node) if name else None for name in proto.output]
+        for name, slot in zip(proto.output, node.outputs, strict=True):
+            if slot:
+                draft.names.suggest(slot, self._prefix + name.lstrip("/"))
+                self._slots[name] = slot
+        if proto.name:  # onnxruntime refuses two nodes of one name.
+            node.name = draft.names.reserve(
+                draft.names.prefix + self._prefix + proto.name.lstrip("/")
+            )
+            draft.node_names[node.block, node.name] = node
+        draft.append(node)
         try:
-            node, facts = adopt_node(draft, proto, inputs, self._find)
+            require_sound(node, infer_new(node))
         except BuildError as error:
             raise BuildError(f"{describe_node(proto)} of the inlined model: {error}") from None
-        for name, fact in zip(proto.output, facts, strict=True):
-            slot = Slot(node.block, fact, node)
-            node.outputs.append(slot if name else None)
-            if not name:
-                continue
-            draft.names.suggest(slot, self._prefix + name.lstrip("/"))
-            self._slots[name] = slot
-            if name in declared and not is_complete(fact.type):
-                type = merge(fact.type, self._resized(declared[name])) or fact.type
-                slot.fact = Fact(type, fact.values)
-                slot.info = None if node.domain in NEWEST_OPSETS else declaration(type)
-        if proto.name and node.template is not None:
-            # onnxruntime refuses two nodes of one name.
-            wanted = draft.names.prefix + self._prefix + proto.name.lstrip("/")
-            node.template.name = draft.names.reserve(wanted)
-        draft.append(node)
+        for name, slot in zip(proto.output, node.outputs, strict=True):
+            if slot and name in declared and not is_complete(type := slot.fact.type):
+                draft.declare(slot, merge(type, self._resized(declared[name])) or type)
 
     def _constant(self, tensor: TensorProto | SparseTensorProto, name: str) -> Slot:
         draft, name = self._draft, self._prefix + name.lstrip("/")
@@ -197,6 +204,8 @@ class _Inlining:
 
     def _resized(self, type: Type) -> Type:
         """A declared type with the model's names for sizes replaced by this graph's."""
+        if self._is_looser:
+            return unsized(type)
         return map_sizes(
             type, lambda size: self._sizes.get(size) if isinstance(size, str) else size
         )

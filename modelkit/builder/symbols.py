@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 import numpy as np
 from onnx import TensorProto
 
-from modelkit.builder.calls import apply, as_slot
-from modelkit.builder.draft import Draft
-from modelkit.builder.literals import literal_kind
-from modelkit.builder.records import Slot
+from modelkit.builder.calls.append import apply, as_slot
+from modelkit.builder.calls.literals import literal_kind
+from modelkit.builder.handles import slot_of
 from modelkit.builder.value import COMPARISONS, Value, implements
 from modelkit.errors import BuildIndexError, DataDependenceError
+from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Slot
 from modelkit.infer import dims
 from modelkit.infer.facts import Fact
 from modelkit.protos.elements import Array
@@ -45,6 +46,10 @@ class Symbol(Value):
         values = self._fact.values
         return values[0] if values and not isinstance(values[0], float) else None
 
+    @property
+    def const_value(self) -> None:
+        return None
+
     def copy(self) -> Symbol:
         return self
 
@@ -62,10 +67,10 @@ class Symbol(Value):
     def __hash__(self) -> int:
         return hash(self.as_size())
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:  # type: ignore[override]
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         """An array of objects, so that `np.prod(x.shape)` multiplies symbols."""
         if dtype is not None and dtype != np.dtype(object):
-            self._has_no_data()
+            self._data()
         array = np.empty((), object)
         array[()] = self
         return array
@@ -95,13 +100,13 @@ class _Dimension(Symbol):
 
     __slots__ = ("_axis", "_size", "_source")
 
-    def __init__(self, source: Slot, axis: int, size: Size) -> None:
-        self._source, self._axis, self._size = source, axis, size
-        self._home = source.block
+    def __init__(self, source: Value, axis: int, size: Size) -> None:
+        self._source, self._axis, self._size = source.copy(), axis, size
+        self._home = source._home
 
     @property
     def _draft(self) -> Draft:
-        return self._source.block.draft
+        return self._source._draft
 
     @property
     def _fact(self) -> Fact:
@@ -110,13 +115,17 @@ class _Dimension(Symbol):
     @property
     def _slot(self) -> Slot:  # type: ignore[override]
         draft = self._draft
-        source, axis = draft.size_sources.get(str(self._size or ""), (self._source, self._axis))
-        shape = apply(draft, "Shape", draft.slot_of(Value(source)), once=True)
+        inputs = draft.size_sources.get(str(self._size or ""), {})
+        source, axis = next(iter(inputs.items()), None) or (
+            slot_of(draft, self._source),
+            self._axis,
+        )
+        shape = apply(draft, "Shape", source, once=True)
         return apply(draft, "Gather", shape, axis, once=True)
 
     def _is_certainly(self, other: Any) -> bool:
         if self._size is None and isinstance(other, _Dimension):
-            return self._source is other._source and self._axis == other._axis
+            return self._source._slot is other._source._slot and self._axis == other._axis
         return super()._is_certainly(other)
 
 
@@ -137,7 +146,7 @@ class _Comparison(Value):
 def shape(a: Value) -> tuple[Any, ...]:
     sizes = a._tensor_type.shape if a.ndim else ()
     return tuple(
-        size if isinstance(size, int) else _Dimension(a._slot, axis, size)
+        size if isinstance(size, int) else _Dimension(a, axis, size)
         for axis, size in enumerate(sizes or ())
     )
 
@@ -203,5 +212,5 @@ def _is_natural(number: Any) -> bool:
 
 def _sized(slot: Slot, size: Size) -> Symbol:
     if size is not None:
-        slot.fact = Fact(_INT64, (size,))
+        slot.block.draft.journal.set(slot, "fact", Fact(_INT64, (size,)))
     return Symbol(slot)

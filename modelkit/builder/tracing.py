@@ -10,8 +10,8 @@ import numpy as np
 from onnx import TypeProto
 
 from modelkit.builder.graph import Graph
-from modelkit.builder.records import Handle
-from modelkit.builder.structure import leaves, refill
+from modelkit.builder.handles import Handle
+from modelkit.builder.trees import leaves, refill
 from modelkit.errors import BuildError, BuildTypeError
 from modelkit.model import Model
 from modelkit.protos.arrays import as_array
@@ -36,22 +36,26 @@ def trace(
     label = name or getattr(function, "__name__", type(function).__name__).strip("<>")
     graph = Graph(label, opset=opset)
     arguments = []
+    taken: set[str] = set()
     for parameter, spec in zip(_parameter_names(function, inputs), inputs, strict=True):
         parts = leaves(spec)
         names = _numbered(parameter, spec, len(parts))
-        if not graph.inputs.keys().isdisjoint(names):  # Two dicts with the same keys.
+        if not taken.isdisjoint(names):  # Two dicts with the same keys.
             names = [f"{parameter}_{name}" for name in names]
+        taken.update(names)
         arguments.append(refill(spec, map(graph.input, names, map(_as_spec, parts))))
     result = graph._draft.trace(function, arguments, {})
     results = leaves(result)
     if not results:
         raise BuildError(f"{label} returned no value, so the model would have no output")
+    outputs: set[str] = set()
     is_keyed = isinstance(result, dict) or hasattr(result, "_fields")
     for default, value in zip(_numbered("output", result, len(results)), results, strict=True):
         slot = value._slot if isinstance(value, Handle) else None
-        is_named = slot and slot.node and not slot.is_generated and slot.name not in graph.outputs
+        is_named = slot and slot.node and not slot.is_generated and slot.name not in outputs
         chosen = slot.name if slot and is_named and not is_keyed else default
-        graph.output(chosen + "_result" * (chosen in graph.inputs), value)
+        outputs.add(chosen := f"{chosen}_result" if chosen in taken else chosen)
+        graph.output(chosen, value)
     return graph.build()
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from modelkit.builder.records import Block, Handle, Slot
-from modelkit.builder.surface import Chained
+from modelkit.builder.calls.dispatch import call_operator
+from modelkit.builder.handles import Handle, slot_of
+from modelkit.builder.methods import Chained
 from modelkit.errors import (
     BuildAttributeError,
     BuildError,
@@ -18,11 +19,14 @@ from modelkit.errors import (
     DataDependenceError,
     printable,
 )
+from modelkit.graph.evaluate import constant_data
+from modelkit.graph.nodes import Node, Slot, owners
+from modelkit.protos.elements import Array
 from modelkit.protos.types import SequenceType, TensorType, Type
 
 if TYPE_CHECKING:
-    from modelkit.builder.edit import NodeView
     from modelkit.builder.graph import Graph
+    from modelkit.builder.node_view import NodeView
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -86,11 +90,11 @@ class Value(Handle, Chained):
     computed from it, or that it was computed from.
     """
 
-    __slots__ = ("_home",)
+    __slots__ = ()
 
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
-        self._home: Block = slot.block.draft.block
+        self._home = slot.block.draft.block
 
     @property
     def name(self) -> str:
@@ -136,22 +140,41 @@ class Value(Handle, Chained):
     @property
     def graph(self) -> Graph:
         """The graph that the value belongs to."""
-        return self._draft.owner  # type: ignore[no-any-return]
+        return cast("Graph", self._draft.owner)
 
     @property
     def producer(self) -> NodeView | None:
         """The node that computes the value: None for an input or an initializer."""
-        return self.graph._editor.producer(self._slot)
+        return self.graph._view(self._slot.node) if self._slot.node else None
 
     @property
     def consumers(self) -> list[NodeView]:
         """The nodes that read the value, directly or from inside their bodies."""
-        return self.graph._editor.consumers(self._slot)
+        slot = self._slot
+        holders = (node for use in slot.uses for node in (use, *owners(use)))
+        nodes = {n for n in holders if isinstance(n, Node) and n.block is slot.block}
+        return [self.graph._view(node) for node in sorted(nodes, key=lambda node: node.serial)]
+
+    @property
+    def const_value(self) -> Array | None:
+        """A read-only array if the value is a constant or is computed from constants alone.
+
+        It is None for any other value. An input with a default is not a constant, nor is a random
+        result. Where there is an array, `np.asarray`, `item`, `int`, `float` and `bool` work too.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> (g.constant([1, 2]) * 2).const_value.tolist()
+            [2, 4]
+            >>> g.input("x", mk.int64).const_value is None
+            True
+        """
+        return constant_data(self._slot)
 
     def named(self, name: str) -> Value:
         """Set the value's name, and return the value."""
         draft = self._draft
-        slot = draft.slot_of(self)
+        slot = slot_of(draft, self)
         if slot.tensor is not None and draft.pooled.get(id(slot.tensor)) is slot:
             # Equal constants are one slot, and the first to be named keeps its name.
             slot = slot if slot.is_generated else draft.stored(slot.tensor, slot.fact)
@@ -178,7 +201,10 @@ class Value(Handle, Chained):
 
     def copy(self) -> Value:
         """The same value under a new Python name, to be assigned to apart from this one."""
-        return Value(self._slot)
+        copy = Value(self._slot)
+        if not self._slot.block.is_open:
+            copy._home = self._home
+        return copy
 
     astype = _method(np.astype)
     ravel = flatten = _method(np.ravel)
@@ -253,21 +279,49 @@ class Value(Handle, Chained):
             "use np.isin or (x == item).any()"
         )
 
-    def __bool__(self) -> NoReturn:
-        raise DataDependenceError(
-            f"Python cannot branch on {self._described}, which has no data until the model runs; "
-            "use mk.cond, mk.while_loop or np.where, and &, | and ~ for and, or and not"
-        )
+    def __bool__(self) -> bool:
+        if (data := self.const_value) is None:
+            raise DataDependenceError(
+                f"Python cannot branch on {self._described}, which has no data until the model "
+                "runs; use mk.cond, mk.while_loop or np.where, and &, | and ~ for and, or and not"
+            )
+        return bool(data)
 
-    def _has_no_data(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self._data(), dtype, copy=copy)
+
+    def __index__(self) -> int:
+        return operator.index(self._data())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def item(self, *position: Any) -> Any:
+        """As `numpy.ndarray.item`, for a value that has a `const_value`."""
+        return self._data().item(*position)
+
+    def tolist(self) -> Any:
+        """As `numpy.ndarray.tolist`, for a value that has a `const_value`."""
+        return self._data().tolist()
+
+    def _data(self) -> Array:
+        if (data := self.const_value) is not None:
+            return data
+        if not self._is_weak and self._slot.tensor is not None:
+            raise DataDependenceError(
+                f"{self._described} is an input, so a run may replace its default; "
+                "g.drop_input makes it a constant"
+            )
         raise DataDependenceError(
             f"{self._described} has no data until the model runs, so it cannot become a Python "
-            "number or a NumPy array. To index an array by it, use op.Gather or g.constant(array); "
-            "to make a tensor of its size, use np.zeros_like(x, shape=...), or pass like=x to "
-            "np.full, np.ones or np.arange; to repeat by it, use mk.loop"
+            "number or a NumPy array. For np.array([a, b]), use np.stack; for np.float32(x), "
+            "astype; to index an array by it, op.Gather or g.constant(array); to make a tensor of "
+            "its size, np.zeros_like(x, shape=...), or like=x with np.full, np.ones or np.arange; "
+            "to repeat by it, mk.loop"
         )
-
-    __index__ = __int__ = __float__ = __array__ = item = tolist = _has_no_data
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:
@@ -292,15 +346,16 @@ class Value(Handle, Chained):
         return f"<Value {printable(self.name)}: {self.type}>"
 
     @property
-    def _described(self) -> str:
-        return f"{printable(self.name)} ({self.type})"
-
-    @property
     def _tensor_type(self) -> TensorType:
         if not isinstance(type := self._fact.type, TensorType):
-            hint = "; see SequenceLength and SequenceAt" * isinstance(type, SequenceType)
+            hint = "; see SequenceLength and SequenceAt" if isinstance(type, SequenceType) else ""
             raise _NotTensorError(f"{self._described} is not known to be a tensor{hint}")
         return type
+
+    def _operate(
+        self, domain: str, name: str, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        return call_operator(self._draft, Value, domain, name, (self, *args), keywords)
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         implementation = IMPLEMENTATIONS.get(function)

@@ -22,7 +22,6 @@ from onnx import (
     TensorProto,
 )
 
-from modelkit.builder.domains import NAMESPACES
 from modelkit.errors import BuildError, printable
 from modelkit.export.python_syntax import (
     TensorWriter,
@@ -35,6 +34,7 @@ from modelkit.export.python_syntax import (
     quoted,
     type_source,
 )
+from modelkit.graph.domains import NAMESPACES
 from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.contrib import find_contrib

@@ -224,11 +224,17 @@ def _carried(call: Call, state: Type, given: Type) -> Type:
     given = _wrapped_like(given, state)
     common = merge(shapeless(state), shapeless(given))
     if common is None:
-        call.fail(f"carries {state}, but its body gives back {given}: a state keeps its type")
+        call.fail(
+            f"has a body that changes a state from {state} to {given}: a state keeps its type; "
+            "convert it with astype (a Cast), or start it with the type that it should keep"
+        )
     if call.operator.name == "Scan" and (
         merge(state, given) is None or any(map(dims.differ, sizes_in(state), sizes_in(given)))
     ):
-        call.fail(f"carries {state}, but its body gives back {given}: a state keeps its shape")
+        call.fail(
+            f"has a body that changes a state from {state} to {given}: a state keeps its shape; "
+            "use mk.scan or a Loop"
+        )
     return _covering(state, given, common)
 
 
@@ -284,7 +290,7 @@ def _unstacked(call: Call, types: list[Type], axes: list[int]) -> tuple[Size, li
                 call.fail(f"cannot go along axis {axis} of {type}")
             size = shape.pop(axis)
             if clash(length, size):
-                call.fail(f"needs inputs of one length, but {type} has {size}, not {length}")
+                call.fail(f"needs inputs that are equally long, not {length} and {size} ({type})")
             length, type = either(length, size), TensorType(type.element, tuple(shape))
         items.append(type)
     return length, items

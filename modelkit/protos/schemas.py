@@ -151,3 +151,9 @@ def _parameter(formal: defs.OpSchema.FormalParameter) -> Parameter:
         formal.option == _Option.Variadic,
         formal.is_homogeneous,
     )
+
+
+def specification_url(operator: Operator) -> str:
+    """The page of onnx's documentation for a standard operator."""
+    domain = operator.domain.replace(".", "")
+    return f"https://onnx.ai/onnx/operators/onnx_{domain}_{operator.name}.html"

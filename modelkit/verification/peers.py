@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modelkit.builder.eager import as_eager
-from modelkit.builder.structure import leaves
+from modelkit.builder.trees import leaves
 from modelkit.engine.values import owned
 from modelkit.errors import BuildTypeError, BuildValueError, ModelkitError, did_you_mean
 from modelkit.model import Model, Session, as_model

@@ -10,8 +10,8 @@ import numpy as np
 
 from modelkit.builder.eager import as_eager
 from modelkit.builder.graph import Graph
-from modelkit.builder.structure import leaves, outline, refill
 from modelkit.builder.tracing import trace
+from modelkit.builder.trees import leaves, outline, refill
 from modelkit.builder.value import Value
 from modelkit.errors import (
     BuildError,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from tests.support.building import op_types, refused, run_both
+from tests.support.building import look_at_everything, op_types, refused, run_both
 from tests.support.engine import floats, sample
 
 NET = """
@@ -63,7 +63,7 @@ def test_inserting_after_an_input_a_value_and_an_output(g):
     assert run_both(g.build(), **FEEDS).tolist() == [80, 288]
 
 
-def test_a_cycle_or_another_type_is_refused(g):
+def test_a_cycle_or_a_type_that_a_reader_cannot_take_is_refused(g):
     before = g.build().proto
     for new in (g.value("c"), g.value("c").Neg()):
         with refused("cycle"):
@@ -142,7 +142,9 @@ def test_inlining_refuses_wrong_inputs():
 @pytest.mark.parametrize("fixture", ["minilm_path", "piper_path"])
 def test_published_models_are_kept_exactly(fixture, request):
     model = mk.load(request.getfixturevalue(fixture))
-    assert mk.diff(model, mk.Graph.from_model(model).build()) == []
+    g = mk.Graph.from_model(model)
+    look_at_everything(g)
+    assert mk.diff(model, g.build()) == []
 
 
 def test_a_new_shape_constant_reaches_the_types_after_it():

@@ -7,6 +7,7 @@ import onnx
 import modelkit as mk
 from modelkit.infer.shapes import merge
 from modelkit.protos.types import UNKNOWN, from_proto
+from tests.support.building import look_at_everything
 from tests.support.engine import case_data
 from tests.support.node_cases import node_cases
 
@@ -60,7 +61,9 @@ def test_every_case_is_rebuilt_with_the_right_output_types():
 
 def test_every_case_is_kept_exactly_by_from_model():
     def check(model, _):
-        built = mk.Graph.from_model(model).build()
+        g = mk.Graph.from_model(model)
+        look_at_everything(g)
+        built = g.build()
         assert mk.diff(model, built) == []
         assert built.proto.SerializeToString() == model.SerializeToString()
 

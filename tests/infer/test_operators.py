@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from modelkit.builder.inference import infer_node
+from modelkit.builder.infer_node import infer_node
 from modelkit.errors import BuildError
 from modelkit.infer.dims import multiply
 from modelkit.protos.types import SCALAR_TYPES, UNKNOWN

@@ -24,6 +24,14 @@ def op_types(model):
     return [node.op_type for node in all_nodes(model.proto)]
 
 
+def look_at_everything(g):
+    """Read every node, attribute and constant of a graph. Returns what was seen."""
+    nodes = g.nodes(nested=True)
+    values = {id(v._slot): v for n in nodes for v in (*n.inputs, *n.outputs) if v is not None}
+    seen = [(repr(n), n.name, n.attributes, n.bodies) for n in nodes]
+    return seen + [(v.type, v.const_value, v.producer, v.consumers) for v in values.values()]
+
+
 @contextmanager
 def refused(*words):
     """Expect a BuildError with these words, whose traceback ends close to the user's line."""

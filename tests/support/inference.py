@@ -76,7 +76,7 @@ def sizes_given(model, feeds):
     }
 
 
-def assert_declarations_hold(model, feeds):
+def assert_declarations_hold(model, feeds, max_trips=None):
     """Run a model, and hold each value to what its graph declares. Returns the results."""
     sizes, main = sizes_given(model, feeds), model.proto.graph
 
@@ -93,4 +93,4 @@ def assert_declarations_hold(model, feeds):
                 type, value = from_proto(declared.type), values[declared.name]
                 assert describes(type, value, sizes), (declared.name, type, type_of(value), sizes)
 
-    return mk.Session(model).run(None, feeds, watch=watch)
+    return mk.Session(model, max_trips=max_trips).run(None, feeds, watch=watch)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.literals import dtype_of, is_literal, require_kind
+from modelkit.builder.calls.literals import dtype_of, is_literal, require_kind
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,

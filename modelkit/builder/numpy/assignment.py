@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.literals import dtype_of
+from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.numpy.core import node, refine, size_of, sizes, tensor
 from modelkit.builder.numpy.indexing import coordinates, sliced
 from modelkit.builder.numpy.keys import Part, array_place, array_sizes, parse, without_masks

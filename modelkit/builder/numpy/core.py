@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.calls import apply, as_slot
-from modelkit.builder.draft import TRACING, Draft
-from modelkit.builder.literals import DType, default_dtype, dtype_of, is_literal, literal_kind
+from modelkit.builder.calls.append import apply, as_slot
+from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal, literal_kind
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import BuildIndexError, BuildTypeError, BuildValueError
+from modelkit.graph.draft import TRACING, Draft
 from modelkit.infer import dims
 from modelkit.infer.call import spell
-from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import broadcast_size, clash, either
 from modelkit.protos.elements import DTYPES, element_code, kind_of
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
@@ -119,12 +118,13 @@ def is_positive(length: Any) -> bool:
 
 def refine(x: Value, shape: Iterable[Size]) -> Value:
     """Record a shape that NumPy's rules make certain, where ONNX's cannot see it."""
-    type, values = x._fact
+    type = x._fact.type
     assert isinstance(type, TensorType)
     merged = tuple(shape)
     if type.shape is not None:
         merged = tuple(either(*pair) for pair in zip(merged, type.shape, strict=True))
-    x._slot.fact = Fact(TensorType(type.element, merged), values)
+    if merged != type.shape:
+        x._draft.declare(x._slot, TensorType(type.element, merged))
     return x
 
 

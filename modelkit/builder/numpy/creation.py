@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.literals import DType, is_literal, literal_kind
+from modelkit.builder.calls.literals import DType, is_literal, literal_kind
 from modelkit.builder.numpy.core import (
     FLOAT64,
     INT64,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.eager import call
 from modelkit.builder.numpy.core import (
     as_dtype,
     axis_in,
@@ -32,7 +33,6 @@ from modelkit.builder.numpy.shapes import (
     squeeze,
     with_rank,
 )
-from modelkit.builder.operators import call
 from modelkit.builder.value import Value, implements
 from modelkit.errors import BuildValueError, DataDependenceError
 from modelkit.infer import dims

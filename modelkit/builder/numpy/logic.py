@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from modelkit.builder.literals import dtype_of
+from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,

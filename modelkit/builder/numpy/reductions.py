@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.literals import DType
+from modelkit.builder.calls.literals import DType
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,

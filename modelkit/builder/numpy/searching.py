@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.eager import call
 from modelkit.builder.numpy import logic
 from modelkit.builder.numpy.core import (
     INT64,
@@ -31,7 +32,6 @@ from modelkit.builder.numpy.logic import isnan
 from modelkit.builder.numpy.reductions import any_, mean, replace_nan, require_elements
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, ravel, reshape, with_rank
 from modelkit.builder.numpy.widening import compute, in_signed_order, widen, working_dtype
-from modelkit.builder.operators import call
 from modelkit.builder.value import Value, implements
 from modelkit.errors import BuildTypeError, BuildValueError
 

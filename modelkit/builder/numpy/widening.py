@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.literals import DType, dtype_of
+from modelkit.builder.calls.literals import DType, dtype_of
 from modelkit.builder.numpy.core import (
     FLOAT32,
     INT64,

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.records import Handle, Slot
+from modelkit.builder.handles import Handle
 from modelkit.errors import BuildTypeError, ModelkitError
+from modelkit.graph.nodes import Slot
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, element_code, kind_of
 from modelkit.protos.schemas import Operator, Parameter

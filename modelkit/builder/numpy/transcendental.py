@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.literals import dtype_of
+from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.numpy.arithmetic import as_float, copysign, sign
 from modelkit.builder.numpy.core import FLOAT32, FLOAT64, cast, node, operands, tensor
 from modelkit.builder.numpy.logic import isinf, maximum, signbit, where

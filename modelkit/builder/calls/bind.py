@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto
 
-from modelkit.builder.records import Handle
-from modelkit.errors import BuildTypeError, BuildValueError, plural
+from modelkit.builder.handles import Handle
+from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.protos.schemas import Operator, versions_of
-from modelkit.protos.signature import check_required, explain_unknown
+from modelkit.protos.signature import check_inputs, check_outputs, check_required, explain_unknown
+from modelkit.protos.traits import implied_outputs
 
 # Arguments whose name changed when they moved between attribute and input.
 _RENAMED = {"k": "K", "value": "constant_value", "paddings": "pads"}
@@ -91,11 +91,11 @@ def _name_surplus(operator: Operator, inputs: list[Any], given: dict[str, Any]) 
     count = len(operator.inputs)
     later = versions_of(operator.domain, operator.name)[-1].inputs
     if len(inputs) > len(later):
-        names = ", ".join(parameter.name for parameter in operator.inputs)
-        hint = "; attributes go by keyword" if operator.attributes else ""
-        takes = "at most " * (operator.min_inputs < count) + plural(count, "input")
-        listed = f" ({names})" * bool(names)
-        raise BuildTypeError(f"{operator.name} takes {takes}{listed}, not {len(inputs)}{hint}")
+        try:
+            check_inputs(operator, inputs)
+        except BuildTypeError as error:
+            hint = "; attributes go by keyword" if operator.attributes else ""
+            raise BuildTypeError(f"{error}{hint}") from None
     for parameter, value in zip(later[count:], inputs[count:], strict=False):
         if value is not None and given.setdefault(parameter.name, value) is not value:
             raise BuildTypeError(f"{operator.name} got its input {parameter.name} twice")
@@ -132,19 +132,9 @@ def _finish_inputs(operator: Operator, inputs: list[Any]) -> None:
     while len(inputs) > operator.min_inputs and inputs[-1] is None:
         inputs.pop()
     inputs += [None] * (operator.min_inputs - len(inputs))
+    check_inputs(operator, [value is not None for value in inputs])
     for position, value in enumerate(inputs):
-        parameter = operator.input_at(position)
-        if value is None and not parameter.optional:
-            if parameter.variadic:
-                raise BuildTypeError(
-                    f"{operator.name} is missing an operand: its input '{parameter.name}' "
-                    "takes one or more, and none may be None"
-                )
-            raise BuildTypeError(
-                f"{operator.name} is missing the required input {parameter.name}; "
-                f"its inputs are {', '.join(other.name for other in formal)}"
-            )
-        if parameter.name in _VECTORS and _is_lone_integer(value):
+        if operator.input_at(position).name in _VECTORS and _is_lone_integer(value):
             inputs[position] = [value]
 
 
@@ -174,14 +164,9 @@ def _count_outputs(
             "Split needs to know into how many parts: pass outputs=n or split=[...]"
         )
     count = int((implied or least) if asked is None else asked)
-    if not least <= count <= operator.max_outputs:
-        most = "" if operator.outputs[-1].variadic else f" and at most {operator.max_outputs}"
-        has = (
-            plural(least, "output")
-            if least == operator.max_outputs
-            else f"at least {least}{most} outputs"
-        )
-        raise BuildValueError(f"{operator.name} has {has}, not {count}")
+    if count < least and not operator.min_outputs:
+        raise BuildValueError(f"{operator.name} must give at least 1 output, not {count}")
+    check_outputs(operator, count)
     if operator.name == "Split":
         if implied not in (None, count):
             raise BuildValueError(f"Split makes {implied} parts here, not outputs={count}")
@@ -199,11 +184,4 @@ def _implied_outputs(
             sizes = getattr(split._fact.type, "shape", None) or [None]
             return sizes[0] if isinstance(sizes[0], int) else None
         return attributes.get("num_outputs") if split is None else int(np.size(split))
-    if operator.name == "BatchNormalization" and attributes.get("training_mode"):
-        return 3
-    if operator.name in ("Adagrad", "Adam", "Momentum"):
-        groups = 4 if operator.name == "Adam" else 3
-        return (len(inputs) - 2) // groups * (groups - 1)
-    body = attributes.get("body", attributes.get("then_branch"))
-    body = body.g if isinstance(body, AttributeProto) else body
-    return len(body.output) - (operator.name == "Loop") if isinstance(body, GraphProto) else None
+    return implied_outputs(operator, len(inputs), attributes)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 
-from modelkit.builder.journal import Journal
 from modelkit.errors import BuildAttributeError, BuildError, BuildTypeError
+from modelkit.graph.journal import Journal
 from modelkit.protos.schemas import (
     DEFAULT_OPSET,
     NEWEST_OPSETS,
@@ -78,8 +78,10 @@ class Domains:
         """The opsets to import for nodes with these domains and operators."""
         versions: dict[str, int] = {}
         for domain, name in sorted(calls):
-            needed = self.pinned.get(domain) or self._chosen[domain, name].since
-            versions[domain] = max(needed, versions.get(domain, 0))
+            chosen = self._chosen.get((domain, name))
+            # A loaded node may be of a domain that its model does not import.
+            if needed := self.pinned.get(domain) or (chosen and chosen.since):
+                versions[domain] = max(needed, versions.get(domain, 0))
         return versions or {"": self.pinned[""]}
 
     def current(self) -> dict[str, int]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, SparseTensorProto, TensorProto
 
-from modelkit.builder.arguments import bind
-from modelkit.builder.draft import Draft
-from modelkit.builder.literals import (
+from modelkit.builder.calls.attributes import (
+    encode_attributes,
+    is_reference,
+    with_references,
+)
+from modelkit.builder.calls.bind import bind
+from modelkit.builder.calls.literals import (
     DType,
     choose_dtypes,
     default_dtype,
@@ -20,15 +23,14 @@ from modelkit.builder.literals import (
     literal_array,
     require_kind,
 )
-from modelkit.builder.records import Handle, Node, Slot
-from modelkit.builder.references import is_reference
-from modelkit.builder.specs import read_type
+from modelkit.builder.handles import Handle, slot_of
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
+from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import element_code
-from modelkit.protos.schema_attributes import schema_attribute
 from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType
@@ -54,21 +56,24 @@ def add_call(
     slots = input_slots(draft, operator, inputs)
     encoded = written = encode_attributes(operator, attributes) if attributes else ()
     if draft.parent and attributes:
-        written = _with_references(draft, operator, attributes, encoded)
+        written = with_references(draft, operator, attributes, encoded)
     block = draft.block
     if once:
         key = (operator, written, *slots)
         if key in draft.shared:
             return [draft.shared[key]]
         blocks = (slot.block for slot in slots if slot)
-        block = max(blocks, key=lambda block: block.depth, default=draft.root)
+        block = max(blocks, key=_depth, default=draft.root)
     try:
         facts = infer_call(
             operator, tuple([slot.fact if slot else None for slot in slots]), encoded, outputs
         )
     except Conflict as conflict:
         raise BuildError(f"{conflict}{list_operands(operator, inputs, slots)}") from None
-    made = draft.add_node(Node(block, operator.domain, operator.name, slots, written), facts)
+    node = Node(block, operator.domain, operator.name, slots, encoded)
+    if written != encoded:
+        node.references = written
+    made = draft.add_node(node, facts)
     if once:
         draft.journal.put(draft.shared, key, made[0])
     return made
@@ -87,7 +92,7 @@ def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list
         if operand is None or type(operand) is Slot:
             slots.append(operand)
         elif isinstance(operand, Handle) and not operand._is_weak:
-            slots.append(draft.slot_of(operand))
+            slots.append(slot_of(draft, operand))
         else:
             if dtypes is None and type(operand) is not np.ndarray and is_literal(operand):
                 dtypes = choose_dtypes(operator, inputs)
@@ -114,14 +119,14 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         return slot
     if not is_literal(operand):
         if isinstance(operand, Handle):
-            return draft.slot_of(operand)
+            return slot_of(draft, operand)
         if isinstance(operand, list | tuple) and _holds_values(operand):
             return _pack(draft, operand, dtype_of(operand))
         return draft.constant(as_array(operand))
     dtype = default_dtype(operand) if dtype is None else dtype
     require_kind(operand, dtype)
     if isinstance(operand, Handle):
-        return _cast(draft, draft.slot_of(operand), dtype)
+        return _cast(draft, slot_of(draft, operand), dtype)
     if isinstance(operand, list | tuple) and _holds_values(operand):
         return _pack(draft, operand, dtype)
     array = literal_array(operand, dtype)
@@ -131,10 +136,6 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         if field:
             return _cast(draft, apply(draft, "Constant", once=True, **{field: operand}), dtype)
     return draft.constant(array)
-
-
-def encode_attributes(operator: Operator, attributes: Mapping[str, Any]) -> tuple[bytes, ...]:
-    return tuple([_encode(operator, name, value) for name, value in attributes.items()])
 
 
 def list_operands(operator: Operator, inputs: Sequence[Any], slots: Sequence[Slot | None]) -> str:
@@ -164,6 +165,10 @@ def _describe_array(array: Any) -> str:
         return str(fact_of(array).type)
     except BuildTypeError:
         return str(array.dtype)
+
+
+def _depth(block: Block) -> int:
+    return len([*block.outward()])
 
 
 def _holds_values(items: Sequence[Any]) -> bool:
@@ -198,30 +203,3 @@ def _pack(draft: Draft, items: Sequence[Any], dtype: DType | None) -> Slot:
             groups.append([item])
     parts = [as_slot(draft, group, dtype) for group in groups]
     return parts[0] if len(parts) == 1 else apply(draft, "Concat", *parts, axis=0, once=True)
-
-
-def _encode(operator: Operator, name: str, value: Any) -> bytes:
-    if type(value) in (int, float, str):
-        return _encode_simple(operator, name, value, repr(value))
-    if type(value) in (list, tuple) and len(value) <= 16 and set(map(type, value)) == {int}:
-        return _encode_simple(operator, name, tuple(value), "")
-    return schema_attribute(operator, name, value).SerializeToString()
-
-
-@lru_cache(maxsize=4096)
-def _encode_simple(operator: Operator, name: str, value: Any, spelling: str) -> bytes:
-    """`spelling` keeps apart what Python holds equal: 0, 0.0 and -0.0."""
-    if isinstance(value, str) and operator.attributes[name].kind == AttributeProto.TYPE_PROTO:
-        value = read_type(value)
-    return schema_attribute(operator, name, value).SerializeToString()
-
-
-def _with_references(
-    draft: Draft, operator: Operator, attributes: Mapping[str, Any], encoded: tuple[bytes, ...]
-) -> tuple[bytes, ...]:
-    return tuple(
-        value.written_as(name)
-        if is_reference(value, draft, operator.attributes[name].kind)
-        else data
-        for (name, value), data in zip(attributes.items(), encoded, strict=True)
-    )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -10,42 +11,42 @@ from modelkit.errors import ModelkitError
 
 _K = TypeVar("_K")
 _T = TypeVar("_T")
-_ABSENT = object()
 
 
 class Journal:
-    """Makes changes to dicts and lists, and remembers them while an attempt is under way."""
+    """Makes changes, and remembers how to undo them while an attempt is under way."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Any, Any, Any]] = []
+        self._entries: list[tuple[Any, ...]] = []
+        """Each is a function and its arguments."""
         self._depth = 0
 
     def put(self, table: dict[_K, _T], key: _K, value: _T) -> None:
         if self._depth:
-            self._entries.append((table, key, table.get(key, _ABSENT)))
+            undo = (table.__setitem__, key, table[key]) if key in table else (table.pop, key, None)
+            self._entries.append(undo)
         table[key] = value
 
-    def append(self, items: list[_T], item: _T) -> None:
-        if self._depth:
-            self._entries.append((items, -1, _ABSENT))
-        items.append(item)
+    def remove(self, table: dict[_K, Any], key: _K) -> None:
+        """Remove a key if it is there. Undoing that puts it last."""
+        if key in table:
+            self.on_undo(table.__setitem__, key, table.pop(key))
 
-    def on_undo(self, action: Callable[[], None]) -> None:
+    def set(self, record: object, field: str, value: object) -> None:
+        self.on_undo(setattr, record, field, getattr(record, field))
+        setattr(record, field, value)
+
+    def on_undo(self, *action_and_arguments: Any) -> None:
         if self._depth:
-            self._entries.append((None, None, action))
+            self._entries.append(action_and_arguments)
 
     def mark(self) -> int:
         return len(self._entries)
 
     def undo(self, mark: int) -> None:
         while len(self._entries) > mark:
-            container, key, earlier = self._entries.pop()
-            if container is None:
-                earlier()
-            elif earlier is _ABSENT:
-                del container[key]
-            else:
-                container[key] = earlier
+            action, *arguments = self._entries.pop()
+            action(*arguments)
 
     def attempt(self, work: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Do `work`, and undo its changes if it raises."""
@@ -57,6 +58,21 @@ class Journal:
             self.undo(mark)
             if isinstance(error, ModelkitError):
                 error.__traceback__ = users_frames(error.__traceback__)
+            raise
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._entries.clear()
+
+    @contextmanager
+    def attempting(self) -> Iterator[None]:
+        """`attempt` for a `with` block. A generator is too slow to run for every call."""
+        mark = len(self._entries)
+        self._depth += 1
+        try:
+            yield
+        except BaseException:
+            self.undo(mark)
             raise
         finally:
             self._depth -= 1

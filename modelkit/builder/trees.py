@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.records import Handle
+from modelkit.builder.handles import Handle
 from modelkit.protos.types import Type
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, SparseTensorProto, TensorProto, TypeProto
 
-from modelkit.builder.arguments import bind
-from modelkit.builder.draft import Draft
-from modelkit.builder.literals import DType, choose_dtypes, literal_array
-from modelkit.builder.records import Handle, Slot
-from modelkit.builder.specs import read_type
+from modelkit.builder.calls.attributes import read_type
+from modelkit.builder.calls.bind import bind
+from modelkit.builder.calls.literals import DType, choose_dtypes, literal_array
+from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean
+from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Slot
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.graph import infer_node_facts
 from modelkit.infer.rules.sources import tensor_fact

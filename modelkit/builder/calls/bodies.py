@@ -1,0 +1,295 @@
+"""If, Loop, Scan and SequenceMap nodes whose bodies are traced from Python functions.
+
+These have ONNX's semantics and flat lists of values; `control.py` is their Python form. Nothing
+here works out a type: the finished node is inferred as it would be in a model that is opened.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto
+
+from modelkit.builder.calls.append import apply, as_slot
+from modelkit.builder.calls.attributes import encode_attributes
+from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal
+from modelkit.builder.handles import Wrap
+from modelkit.builder.trees import leaves
+from modelkit.errors import BuildError, BuildIndexError, BuildTypeError
+from modelkit.graph.draft import Draft
+from modelkit.graph.inference import infer_new, require_sound
+from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.infer.facts import Fact
+from modelkit.infer.flow import NOTHING, Flow
+from modelkit.infer.shapes import clash
+from modelkit.protos import nodes
+from modelkit.protos.schemas import DEFAULT_OPSET
+from modelkit.protos.types import UNKNOWN, SequenceType, TensorType, Type, common_type, has_kind
+
+Body = Callable[..., Any]
+
+MAX_NESTING = 31
+"""Protobuf cannot read a model whose bodies lie deeper."""
+
+_BOOL, _INT64 = TensorType(TensorProto.BOOL), TensorType(TensorProto.INT64)
+
+
+class StateChanges(BuildError):
+    """The state of a Scan would change its shape, which only a Loop allows."""
+
+
+class Tracer:
+    """Adds nodes with bodies to a graph. Call it inside `Journal.attempt`."""
+
+    def __init__(self, draft: Draft, wrap: Wrap) -> None:
+        self._draft, self._wrap = draft, wrap
+
+    def add_if(self, flag: Any, then_branch: Body, else_branch: Body) -> list[Slot]:
+        condition = as_condition(self._draft, flag, "the condition of If")
+        then_block, first = self._trace("then_branch", then_branch, [])
+        else_block, second = self._trace("else_branch", else_branch, [])
+        if len(first) != len(second) or not first:
+            raise BuildError(
+                "the branches must return the same number of values, at least one, "
+                f"not {len(first)} and {len(second)}"
+            )
+        self._close(then_block, first, list(map(_literal_dtype, first, second)))
+        self._close(else_block, second, [dtype_of(output.slot) for output in then_block.outputs])
+        bodies = {"then_branch": then_block, "else_branch": else_block}
+        node, slots = self._add("If", [condition], bodies, {}, len(first))
+        require_sound(node, infer_new(node))
+        return slots
+
+    def add_if_or_taken(self, flag: Any, then_branch: Body, else_branch: Body) -> list[Slot]:
+        """An If or, when its condition is known and the other branch cannot be built, one branch.
+
+        Exporters write such nodes: a Squeeze for when a size is 1, on a tensor where it is not.
+        """
+        draft = self._draft
+        condition = as_condition(draft, flag, "the condition of If")
+        try:
+            return draft.journal.attempt(self.add_if, condition, then_branch, else_branch)
+        except BuildError:
+            known = condition.fact.values
+            if not known or known[0] is None:
+                raise
+        results = draft.trace(then_branch if known[0] else else_branch, [], {})
+        return [as_slot(draft, result) for result in leaves(results)]
+
+    def add_loop(self, trips: Any, flag: Any, state: Sequence[Any], body: Body) -> list[Slot]:
+        """`body(iteration, condition, *state)` returns the next condition and state, then items."""
+        draft = self._draft
+        count = None if trips is None else _as_count(draft, trips)
+        condition = None if flag is None else as_condition(draft, flag, "the condition of Loop")
+        initial = [as_slot(draft, item) for item in state]
+
+        def close(block: Block, results: list[Any]) -> int:
+            if len(results) <= max(len(initial), 1):
+                raise BuildError(
+                    f"the body must return a condition, then {len(initial)} state values and any "
+                    f"items to stack, at least one of either; it returned {len(results)} values"
+                )
+            with draft.inside(block):
+                results[0] = as_condition(draft, results[0], "the condition that the body returns")
+            self._close(block, results, [None, *map(dtype_of, initial)])
+            return len(results) - 1
+
+        facts = [Fact(_INT64), Fact(_BOOL), *(_entering(slot.fact) for slot in initial)]
+        return self._settle("Loop", [count, condition, *initial], {}, body, facts, close)
+
+    def add_scan(
+        self,
+        operands: Sequence[Any],
+        body: Body,
+        attributes: Mapping[str, Any],
+        *,
+        must_prove: bool = False,
+    ) -> list[Slot]:
+        """`body(*state, *elements)` returns the next state, then items.
+
+        State must keep its shape. That is taken on trust where inference cannot tell, unless
+        `must_prove`.
+        """
+        slots = [as_slot(self._draft, operand) for operand in operands]
+        split = len(slots) - attributes["num_scan_inputs"]
+        if self._draft.opset < 9 or not 0 <= split < len(slots):
+            raise BuildError(
+                "a traced Scan needs opset 9 or above, and from 1 to all of its inputs scanned"
+            )
+        types = [slot.fact.type for slot in slots]
+        axes = attributes.get("scan_input_axes") or [0] * len(slots[split:])
+
+        def close(block: Block, results: list[Any]) -> int:
+            if len(results) < max(split, 1):
+                raise BuildError(
+                    f"the body must return {split} state values, then any items to stack"
+                )
+            self._close(block, results, list(map(dtype_of, slots[:split])))
+            after = [output.slot.fact.type for output in block.outputs]
+            if must_prove and after[:split] != types[:split]:
+                raise StateChanges
+            return len(results)
+
+        facts = list(map(Fact, types[:split] + scanned_types(types[split:], axes)))
+        return self._settle("Scan", [*slots], attributes, body, facts, close)
+
+    def add_sequence_map(self, operands: Sequence[Any], body: Body) -> list[Slot]:
+        slots = [as_slot(self._draft, operand) for operand in operands]
+        types = [slot.fact.type for slot in slots]
+        if not isinstance(types[0], SequenceType):
+            raise BuildTypeError(f"SequenceMap needs a sequence as its first input, not {types[0]}")
+
+        def close(block: Block, results: list[Any]) -> int:
+            self._close(block, results, [])
+            return len(results)
+
+        facts = [Fact(type.item if isinstance(type, SequenceType) else type) for type in types]
+        return self._settle("SequenceMap", [*slots], {}, body, facts, close)
+
+    def _settle(
+        self,
+        op_type: str,
+        inputs: list[Slot | None],
+        attributes: Mapping[str, Any],
+        body: Body,
+        facts: list[Fact],
+        close: Callable[[Block, list[Any]], int],
+    ) -> list[Slot]:
+        """Add a node whose body repeats. The body must hold for every iteration, so it is traced
+        again until inference gives its inputs the types that it was traced with."""
+        journal = self._draft.journal
+        name = {"Loop": "loop_body", "Scan": "scan_body"}.get(op_type, "map_body")
+        while True:
+            mark = journal.mark()
+            block, results = self._trace(name, body, facts)
+            node, slots = self._add(
+                op_type, inputs, {"body": block}, attributes, close(block, results)
+            )
+            faults = infer_new(node)
+            wider = [
+                _covering(fact, slot.fact) for fact, slot in zip(facts, block.inputs, strict=True)
+            ]
+            if wider == facts:
+                require_sound(node, faults)
+                return slots
+            facts = wider
+            journal.undo(mark)
+
+    def _trace(self, name: str, body: Body, facts: Sequence[Fact]) -> tuple[Block, list[Any]]:
+        require_function(name, body, *(f"value_{i}" for i in range(len(facts))))
+        draft = self._draft
+        if len([*draft.block.outward()]) > MAX_NESTING:
+            raise BuildError(
+                f"bodies can lie at most {MAX_NESTING} deep, since protobuf reads no deeper; "
+                "choose among many cases with np.where or Gather"
+            )
+        block = Block(draft, name, draft.block)
+        for position, fact in enumerate(facts):
+            is_control = name == "loop_body" and position < 2
+            slot = Slot(block, fact)
+            draft.names.generate(slot, ("trip", "going")[position] if is_control else "item")
+            draft.add_input(slot)
+        with draft.inside(block):
+            return block, leaves(draft.trace(body, list(map(self._wrap, block.inputs)), {}))
+
+    def _close(self, block: Block, results: Sequence[Any], dtypes: Sequence[DType | None]) -> None:
+        """Set a body's outputs. ONNX wants each to be a value of its own, made inside the body."""
+        draft = self._draft
+        given: set[Slot] = set()
+        with draft.inside(block):
+            for position, result in enumerate(results):
+                slot = as_slot(draft, result, dtypes[position] if position < len(dtypes) else None)
+                is_own = slot.block is block and slot not in given
+                if not is_own or (slot.node is None and isinstance(slot.fact.type, TensorType)):
+                    slot = apply(draft, "Identity", slot)
+                given.add(slot)
+                draft.add_output(block, slot)
+
+    def _add(
+        self,
+        op_type: str,
+        inputs: list[Slot | None],
+        bodies: Mapping[str, Block],
+        attributes: Mapping[str, Any],
+        outputs: int,
+    ) -> tuple[Node, list[Slot]]:
+        draft = self._draft
+        encoded = encode_attributes(draft.domains.operator("", op_type), attributes)
+        for name, block in bodies.items():
+            block.attribute = name
+            encoded += (AttributeProto(name=name, type=AttributeProto.GRAPH).SerializeToString(),)
+        node = Node(draft.block, "", op_type, inputs, encoded)
+        node.bodies = list(bodies.values())
+        return node, draft.add_node(node, [NOTHING] * outputs)
+
+
+def require_function(role: str, function: Any, *parameters: str) -> None:
+    form = f"lambda {', '.join(parameters)}".rstrip()
+    wanted = f"{role} must be a function such as {form}: ..."
+    if not callable(function):
+        raise BuildTypeError(f"{wanted}, not {function!r}")
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # A compiled function, such as a ufunc.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        hint = "; a state of several values arrives as one tuple" if "state" in parameters else ""
+        raise BuildTypeError(f"{wanted}, not one of {signature}{hint}") from None
+
+
+def as_condition(draft: Draft, flag: Any, role: str) -> Slot:
+    slot = as_slot(draft, flag)
+    type = slot.fact.type
+    shape = type.shape if isinstance(type, TensorType) else None
+    if type is not UNKNOWN and (not has_kind(type, "b") or any(clash(n, 1) for n in shape or ())):
+        fix = "reduce it with any() or all()" if has_kind(type, "b") else "write a comparison"
+        raise BuildTypeError(f"{role} must be one bool, not {type}; {fix}")
+    return apply(draft, "Reshape", slot, np.zeros(0, np.int64)) if shape else slot
+
+
+def scanned_types(types: Sequence[Type], axes: Sequence[int]) -> list[Type]:
+    """The types of the elements that each iteration of a scan sees."""
+    facts = {f"scanned_{i}": Fact(type) for i, type in enumerate(types)}
+    items = [ValueInfoProto(name=name) for name in facts]
+    body = GraphProto(input=items, output=items)
+    scan = nodes.node(
+        "Scan", facts, facts, num_scan_inputs=len(items), scan_input_axes=list(axes), body=body
+    )
+    found = Flow({"": DEFAULT_OPSET}, {}).node(scan, facts)
+    for fault in found.faults:
+        raise (BuildIndexError if " axis " in fault.message else BuildError)(fault.message)
+    [inner] = found.inner.values()
+    return [fact.type for fact in inner.outputs]
+
+
+def _entering(fact: Fact) -> Fact:
+    """Only of a sequence does the first iteration know more than the type: that it is empty."""
+    return fact if isinstance(fact.type, SequenceType) else Fact(fact.type)
+
+
+def _covering(traced: Fact, inferred: Fact) -> Fact:
+    """A body's input for the next trace. It only ever gets less exact, so the tracing ends."""
+    is_filled = traced.values == () and isinstance(traced.type, SequenceType)
+    return Fact(inferred.type if is_filled else common_type(traced.type, inferred.type))
+
+
+def _literal_dtype(result: Any, other: Any) -> DType | None:
+    """The element type for a branch's result if that is a literal, given the other branch's."""
+    are_literals = is_literal(result) and is_literal(other)
+    return default_dtype([result, other]) if are_literals else dtype_of(other)
+
+
+def _as_count(draft: Draft, trips: Any) -> Slot:
+    slot = as_slot(draft, trips, np.dtype(np.int64))
+    type = slot.fact.type
+    if isinstance(type, TensorType):
+        if not has_kind(type, "iu") or any(clash(size, 1) for size in type.shape or ()):
+            raise BuildTypeError(f"the number of trips must be one integer, not {type}")
+        if type.element != TensorProto.INT64:
+            return apply(draft, "Cast", slot, to=np.int64)
+    return slot

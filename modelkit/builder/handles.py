@@ -1,0 +1,79 @@
+"""What a user holds of a value, and the check that it may be used where it is passed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+from modelkit.errors import BuildError
+from modelkit.graph.draft import Draft, describe, escape_error
+from modelkit.graph.edit import revive
+from modelkit.graph.nodes import Block, Slot, is_in_graph
+from modelkit.infer.facts import Fact
+
+
+class Handle:
+    """A user's reference to a slot. Assignment by index moves a handle to another slot."""
+
+    __slots__ = ("_home", "_slot")
+    _slot: Slot
+    _home: Block
+    """The block that new nodes went to when the handle was made."""
+
+    _is_weak: ClassVar[bool] = False
+    """Whether it takes the element type of the operands beside it, as a Python number does."""
+
+    @property
+    def _draft(self) -> Draft:
+        return self._slot.block.draft
+
+    @property
+    def _fact(self) -> Fact:
+        return self._slot.fact
+
+    @property
+    def _described(self) -> str:
+        return describe(self._slot)
+
+
+Wrap = Callable[[Slot], Any]
+"""Makes the handle that a user sees. It is `Value`, which lies above the code that needs it."""
+
+
+def slot_of(draft: Draft, value: Handle) -> Slot:
+    """The slot of a value that a user passed in, if it can be used here."""
+    slot = value._slot
+    block, node = slot.block, slot.node
+    if block.draft is not draft:
+        inside = draft.parent or block.draft.parent
+        fix = "pass it to the function as an argument" if inside else "join them with mk.inline"
+        raise BuildError(
+            f"values of two graphs cannot be mixed: {describe(slot)} belongs to a different graph, "
+            f"'{block.draft.root.name}', not '{draft.root.name}'; {fix}"
+        )
+    if block.is_open and (node.is_alive if node else draft.names.holds(slot)):
+        return slot
+    # A handle that an edit got from a finished body may be used; one kept from its trace may not.
+    if not block.is_open and not value._home.is_open:
+        raise escape_error(slot)
+    if draft.names.holds(slot):
+        if node and not is_in_graph(node):
+            draft.journal.attempt(revive, slot)
+    elif slot.tensor is None:
+        cause = "was made by a call that failed" if node else "was dropped, or its call failed"
+        raise BuildError(f"{describe(slot)} {cause}, and no longer exists")
+    elif slot.is_generated:  # A constant that was first made in an attempt that was undone.
+        draft.names.generate(slot, "const")
+    else:
+        draft.names.assign(slot, slot.name)
+    return slot
+
+
+def find_draft(operands: Iterable[Any]) -> Draft | None:
+    """The graph of the first value among operands, or in a list among them."""
+    for operand in operands:
+        if isinstance(operand, Handle):
+            return operand._draft
+        if isinstance(operand, list | tuple) and (draft := find_draft(operand)):
+            return draft
+    return None

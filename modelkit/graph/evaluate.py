@@ -1,0 +1,131 @@
+"""The data of the values that are constants, or are computed from constants alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from modelkit.engine.session import Session
+from modelkit.errors import ModelkitError
+from modelkit.graph.nodes import Node, Output, Slot, owners
+from modelkit.graph.to_model import write_imports
+from modelkit.graph.write import Writer, value_info
+from modelkit.protos.elements import Array
+from modelkit.protos.functions import called_functions, callee_key
+from modelkit.protos.tensors import to_dense
+from modelkit.protos.traits import traits_of
+from modelkit.protos.walk import all_nodes
+from modelkit.protos.weights import Bundle, read
+
+MAX_ITERATIONS = 100_000
+"""A Loop that runs longer is not taken for a constant, since it may never end."""
+
+
+def constant_data(slot: Slot) -> Array | None:
+    """A read-only array, or None for what is not a tensor, not constant, or cannot be computed."""
+    data = _data(slot) if is_constant(slot) else None
+    if not isinstance(data, np.ndarray):
+        return None
+    view: Array = data.view()
+    view.flags.writeable = False
+    return view
+
+
+def is_constant(slot: Slot) -> bool:
+    draft = slot.block.draft
+    if slot.node is None:
+        return draft.is_constant(slot)
+    computed = draft.computed
+    pending = [slot.node]
+    while pending:
+        node = pending[-1]
+        if node not in computed:
+            reads = node.reads()
+            if any(_is_known_to_vary(other) for other in reads) or _varies_itself(node):
+                computed[node] = False
+            elif unsettled := [s.node for s in reads if s.node and s.node not in computed]:
+                pending.append(unsettled[0])
+                continue
+            else:
+                computed[node] = True
+        pending.pop()
+    return computed[slot.node] is not False
+
+
+def forget_data(edited: Node | Output) -> None:
+    """Forget what was computed from a use that an edit has changed."""
+    draft = edited.block.draft
+    computed = draft.computed
+    draft.journal.on_undo(computed.clear)
+    pending = [edited] if computed else []
+    while pending:
+        use = pending.pop()
+        for node in (use, *owners(use)):
+            if isinstance(node, Node) and node in computed:
+                was_varying = computed.pop(node) is False
+                slots = [*filter(None, node.outputs)]
+                if not was_varying or any(map(is_constant, slots)):
+                    pending += (other for slot in slots for other in slot.uses)
+
+
+def _is_known_to_vary(slot: Slot) -> bool:
+    draft = slot.block.draft
+    return draft.computed.get(slot.node) is False if slot.node else not draft.is_constant(slot)
+
+
+def _varies_itself(node: Node) -> bool:
+    """Whether a node may draw random numbers, or depends on an attribute of its function."""
+    functions = node.block.draft.functions
+    nodes = [node, *(inner for body in node.bodies for inner in body.all_nodes())]
+    calls = {(inner.key, len(inner.inputs)) for inner in nodes}
+    called = [functions[key] for key, _ in calls if key in functions]
+    protos = [proto for function in called for proto in all_nodes(function)]
+    protos += (proto for f in called_functions(functions, protos) for proto in all_nodes(f))
+    calls.update((callee_key(proto), len(proto.input)) for proto in protos)
+    for (domain, op_type, _), inputs in calls:
+        traits = traits_of(domain, op_type)
+        # Only the third input of Dropout turns training on, from opset 12.
+        if traits.random or (
+            traits.random_in_training and (inputs > 2 or node.block.draft.opset < 7)
+        ):
+            return True
+    return any(inner.references for inner in nodes)
+
+
+def _data(slot: Slot) -> Any:
+    draft = slot.block.draft
+    if slot.node is None:
+        assert slot.tensor is not None
+        if isinstance(slot.tensor, TensorProto):
+            return read(slot.tensor, draft.constants.weights)
+        return to_dense(slot.tensor)
+    computed = draft.computed
+    pending = [slot.node]
+    while pending:
+        node = pending[-1]
+        if waiting := [s.node for s in node.reads() if s.node and computed[s.node] is True]:
+            pending += waiting
+        elif computed[pending.pop()] is True:
+            computed[node] = _run(node)
+    results = computed[slot.node]
+    assert isinstance(results, list)
+    return results[slot.node.outputs.index(slot)]
+
+
+def _run(node: Node) -> list[Any]:
+    """A node's results. All are None if it is not known, or fails."""
+    draft, writer = node.block.draft, Writer.of_node(node)
+    feeds = {slot: _data(slot) for slot in node.reads()}
+    names = [slot.name for slot in node.outputs if slot]
+    model = ModelProto(ir_version=4)
+    model.graph.node.append(writer.node(node))
+    model.graph.input.extend(value_info(slot, None, True) for slot in feeds)
+    write_imports(model, draft, writer.calls)
+    try:
+        session = Session(Bundle(model, draft.constants.weights), max_trips=MAX_ITERATIONS)
+        results = iter(session.run(names, {slot.name: data for slot, data in feeds.items()}))
+    except ModelkitError:
+        return [None] * len(node.outputs)
+    return [next(results) if slot else None for slot in node.outputs]

@@ -1,0 +1,83 @@
+"""Infer a node of a graph by writing it and asking `infer/`, as for a model that is opened."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from modelkit.errors import BuildError, printable
+from modelkit.graph.declarations import Change, lasting
+from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.graph.write import Writer
+from modelkit.infer.facts import Fact
+from modelkit.infer.flow import Fault, Findings, Flow
+from modelkit.protos.contrib import known_operator
+from modelkit.protos.schemas import Operator
+from modelkit.protos.types import UNKNOWN
+
+
+def infer(node: Node) -> tuple[list[Fact], list[Fault]]:
+    """The facts of a node's outputs, and its faults. The values in its bodies get theirs."""
+    draft = node.block.draft
+    proto = Writer.of_node(node).node(node)
+    facts = {slot.name: slot.fact for slot in node.reads()}
+    found = Flow(draft.domains.current(), draft.functions).node(proto, facts)
+    _take_facts(node.bodies, list(found.inner.values()))
+    return found.outputs, found.faults
+
+
+def infer_new(node: Node) -> list[Fault]:
+    """Give the outputs of a node that was just added their facts."""
+    facts, faults = infer(node)
+    for slot, fact in zip(node.outputs, facts, strict=True):
+        if slot:
+            slot.fact = fact
+    return faults
+
+
+def require_sound(node: Node, faults: Sequence[Fault]) -> None:
+    """Raise the first fault of a new node, in the words of the call that made it."""
+    for fault in faults:
+        is_own = len(fault.way) == 1 and len(fault.path) <= 2
+        raise BuildError(fault.message if is_own else f"{printable(node.op_type)} fails at {fault}")
+
+
+def operator_of(node: Node) -> Operator | None:
+    opset = node.block.draft.domains.current().get(node.domain)
+    return known_operator(node.domain, node.op_type, opset) if opset else None
+
+
+def doubt(slot: Slot, change: Change) -> None:
+    """Set aside what is declared of a value in a body, until the body is inferred again."""
+    if slot.tensor is None and change > Change.DATA:
+        journal = slot.block.draft.journal
+        can_be_inferred = slot.node and (
+            operator_of(slot.node) or slot.node.key in slot.block.draft.functions
+        )
+        type = UNKNOWN if can_be_inferred else lasting(slot.fact.type, change)
+        journal.set(slot, "fact", Fact(type))
+        journal.set(slot, "is_revised", True)
+
+
+def own_slots(block: Block) -> Iterator[Slot]:
+    """A block's inputs, and the outputs of its nodes."""
+    yield from block.inputs
+    yield from (slot for node in block.nodes if node.is_alive for slot in node.outputs if slot)
+
+
+def findings_by_node(found: Findings) -> dict[int, list[Findings]]:
+    """The findings in the bodies of each node, by the node's position."""
+    inner = defaultdict(list)
+    for path, findings in found.inner.items():
+        inner[int(path[1])].append(findings)
+    return inner
+
+
+def _take_facts(blocks: Sequence[Block], findings: Sequence[Findings]) -> None:
+    for block, found in zip(blocks, findings, strict=True):
+        for slot in own_slots(block):
+            if (fact := found.facts.get(slot.name)) and fact != slot.fact:
+                block.draft.journal.set(slot, "fact", fact)
+        nodes = [node for node in block.nodes if node.is_alive]
+        for position, inner in findings_by_node(found).items():
+            _take_facts(nodes[position].bodies, inner)

@@ -1,0 +1,180 @@
+"""What a graph is made of. Protos are read into these records, and written from them.
+
+Fields that most records leave alone have their defaults on the class, which keeps building fast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, TypeVar
+
+from onnx import GraphProto, SparseTensorProto, TensorProto, ValueInfoProto
+
+from modelkit.infer.facts import Fact
+from modelkit.protos.functions import FunctionKey
+from modelkit.protos.types import Type
+
+if TYPE_CHECKING:
+    from modelkit.graph.draft import Draft
+
+_T = TypeVar("_T")
+
+next_serial = count().__next__
+"""Numbers records in the order in which they are made."""
+
+
+class Block:
+    """A list of nodes: the main graph, or one body of a node such as If or Loop."""
+
+    owner: Node | None = None
+    """The node whose body this is. A body that is still being traced has none yet."""
+    attribute = ""
+    """The attribute of the owner that holds it."""
+    rest: GraphProto | None = None
+    """The other fields of the proto that it was read from, `value_info` among them."""
+
+    def __init__(self, draft: Draft, name: str, parent: Block | None = None) -> None:
+        self.draft = draft
+        self.name = name
+        self.parent = parent
+        self.is_open = parent is None
+        """Whether new nodes go here or into a body inside: the main graph, and bodies in trace."""
+        self.inputs: dict[Slot, int] = {}
+        self.outputs: dict[Output, int] = {}
+        """Each input and output has a number, for `in_order`."""
+        self.nodes: list[Node] = []
+        self.kept: dict[Node | Slot, Slot] = {}
+        """What came with the model unused, and is written back. A node has a stand-in output."""
+        self.loaded: dict[str, Slot] = {}
+        """The values by the names that `rest` has for them."""
+
+    def outward(self) -> Iterator[Block]:
+        """This block, then each that it lies in."""
+        block: Block | None = self
+        while block is not None:
+            yield block
+            block = block.parent
+
+    def sees(self, slot: Slot) -> bool:
+        return slot.block is self or slot.block in self.outward()
+
+    def ends(self) -> list[Slot]:
+        """The values that must be written, with all that they need."""
+        kept = [slot for slot in self.kept.values() if slot.node is None or slot.node.is_alive]
+        return [*(output.slot for output in self.outputs), *self.inputs, *kept]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes that are alive, each followed by those in its bodies."""
+        for node in self.nodes:
+            if node.is_alive:
+                yield node
+                for body in node.bodies:
+                    yield from body.all_nodes()
+
+
+class Slot:
+    """One ONNX value: an input, an initializer, or the output of a node."""
+
+    tensor: TensorProto | SparseTensorProto | None = None
+    """An initializer's data, or an input's default."""
+    serial = 0
+    """An initializer's place among the others."""
+    info: ValueInfoProto | None = None
+    """An input's declaration, or a `value_info` for a type that inference cannot find."""
+    is_revised = False
+    """Whether `fact` has replaced the type in its declarations."""
+
+    def __init__(self, block: Block, fact: Fact, node: Node | None = None) -> None:
+        self.block = block
+        self.fact = fact
+        self.node = node
+        self.name = ""
+        self.is_generated = True
+        self.uses: dict[Node | Output, None] = {}
+        """The nodes that are alive and have it as an input, at any depth, and the outputs."""
+
+
+class Output:
+    """One place in the outputs of a block."""
+
+    is_revised = False
+    """Whether it has the type of its slot, whatever `info` says."""
+    type_before: Type | None = None
+    """For an output of the main graph, the slot's type before the first edit that reached it."""
+
+    def __init__(self, block: Block, slot: Slot, info: ValueInfoProto | None = None) -> None:
+        self.block = block
+        self.slot = slot
+        self.info = info
+
+
+class Node:
+    """A call of an operator or a function, whether traced or read from a proto."""
+
+    name = ""
+    overload = ""
+    rest = b""
+    """The other fields of the proto that it was read from, serialized."""
+    references: Sequence[bytes] = ()
+    """In a function, `attributes` as they are written if any refers to a parameter."""
+    bodies: Sequence[Block] = ()
+    """In the order of their attributes, which in `attributes` hold no graph."""
+    is_alive = True
+    """False once an edit has taken its last use, or the call that made it has failed."""
+    is_settled = False
+    """Whether it came with the model or an edit has rewired it, so that it is not a new node."""
+    floats = False
+    """Whether it is written in the innermost body that holds its uses, and not in `block`."""
+
+    def __init__(
+        self,
+        block: Block,
+        domain: str,
+        op_type: str,
+        inputs: list[Slot | None],
+        attributes: Sequence[bytes] = (),
+    ) -> None:
+        self.block = block
+        self.domain = domain
+        self.op_type = op_type
+        self.inputs = inputs
+        self.attributes = attributes
+        """Serialized, as the cache of inference takes them."""
+        self.outputs: list[Slot | None] = []
+        self.serial = next_serial()
+        self.level: float = self.serial
+        """Never below that of a node which it needs. It bounds searches, and orders inference."""
+
+    @property
+    def key(self) -> FunctionKey:
+        return self.domain, self.op_type, self.overload
+
+    def needs(self) -> list[Slot]:
+        """Its inputs, and the ends of its bodies, from which what they capture follows."""
+        slots = [*filter(None, self.inputs)]
+        for body in self.bodies:
+            slots += body.ends()
+        return slots
+
+    def reads(self) -> list[Slot]:
+        """Its inputs, then the values that its bodies capture."""
+        slots = [*filter(None, self.inputs)]
+        for body in self.bodies:
+            inner = [slot for node in body.nodes if node.is_alive for slot in node.reads()]
+            inner += (output.slot for output in body.outputs)
+            slots += dict.fromkeys(slot for slot in inner if slot.block is not body)
+        return slots
+
+
+def owners(use: Node | Output) -> list[Node]:
+    """The nodes in whose bodies a use lies, from the inside out."""
+    return [block.owner for block in use.block.outward() if block.owner]
+
+
+def is_in_graph(node: Node) -> bool:
+    return node.is_alive and all(owner.is_alive for owner in owners(node))
+
+
+def in_order(numbered: Mapping[_T, int]) -> list[_T]:
+    return sorted(numbered, key=numbered.__getitem__)

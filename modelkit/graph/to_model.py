@@ -1,0 +1,89 @@
+"""Write a whole model: its graph, then the functions, imports and IR version that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx
+from onnx import FunctionProto, ModelProto
+
+from modelkit.errors import BuildError, BuildValueError
+from modelkit.graph.declarations import retyped
+from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Node, in_order
+from modelkit.graph.revision import true_type
+from modelkit.graph.write import Writer, needed
+from modelkit.protos.functions import FunctionKey, callee_key, function_key
+from modelkit.protos.names import rename_captures
+from modelkit.protos.schemas import opsets_of
+from modelkit.protos.versions import required_ir_version
+from modelkit.protos.walk import all_nodes, copy_of
+
+
+def write_model(draft: Draft) -> ModelProto:
+    """The model, but for `write_ir_version`. Its large tensors are in `draft.constants`."""
+    root = draft.root
+    if draft.faults:
+        nodes = needed(root.ends())[0]
+        for place, fault in draft.faults.items():
+            if place in nodes or not isinstance(place, Node):
+                raise BuildError(fault)
+    model = copy_of(draft.shell) if draft.shell else ModelProto(producer_name="modelkit")
+    writer = Writer.of_needed(root)
+    writer.graph(root, model.graph)
+    for output, info in zip(in_order(root.outputs), model.graph.output, strict=True):
+        if output.info is not None and output.type_before is not None:
+            retyped(info, true_type(output) or output.slot.fact.type)
+    if model.training_info:
+        _rename_in_training(model, draft)
+    write_imports(model, draft, writer.calls)
+    return model
+
+
+def write_imports(model: ModelProto, draft: Draft, calls: set[FunctionKey]) -> None:
+    """Add the functions and domains that these calls need, and that the model does not have yet."""
+    functions, calls = draft.functions, set(calls)
+    pending = [key for key in calls if key in functions]
+    while pending:
+        inner = set(map(callee_key, all_nodes(functions[pending.pop()]))) - calls
+        calls |= inner
+        pending += (key for key in inner if key in functions)
+    opsets = draft.domains.imports(key[:2] for key in calls)
+
+    def import_into(target: ModelProto | FunctionProto, keys: Iterable[FunctionKey]) -> None:
+        missing = {key[0] for key in keys} - opsets_of(target.opset_import).keys()
+        for domain in sorted(missing & opsets.keys()):
+            target.opset_import.add(domain=domain, version=opsets[domain])
+
+    present = set(map(function_key, model.functions))
+    for key, function in functions.items():
+        if key in calls and key not in present:
+            model.functions.append(function)
+            import_into(model.functions[-1], map(callee_key, all_nodes(function)))
+    import_into(model, calls)
+    if not model.opset_import:
+        model.opset_import.add(domain="", version=draft.opset)
+
+
+def write_ir_version(model: ModelProto, draft: Draft, asked: int | None) -> None:
+    """Set the lowest IR version. A loaded model keeps its own unless an edit needs more."""
+    needed, feature = required_ir_version(model)
+    if asked is None:
+        if needed > draft.loaded_ir_need:
+            model.ir_version = max(needed, model.ir_version)
+    elif not isinstance(asked, int) or asked > onnx.IR_VERSION:
+        raise BuildValueError(
+            f"onnx {onnx.__version__} knows IR versions up to {onnx.IR_VERSION}, not {asked!r}"
+        )
+    elif asked < needed:
+        raise BuildValueError(f"ir_version={asked} is too low: {feature} needs IR version {needed}")
+    else:
+        model.ir_version = asked
+
+
+def _rename_in_training(model: ModelProto, draft: Draft) -> None:
+    moved = {old: slot.name for old, slot in draft.root.loaded.items() if old != slot.name}
+    for training in model.training_info if moved else ():
+        rename_captures(training.algorithm, moved)
+        for binding in (*training.initialization_binding, *training.update_binding):
+            binding.key = moved.get(binding.key, binding.key)
