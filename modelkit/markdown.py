@@ -39,13 +39,15 @@ _STYLE = """<style>
 opacity:.6;border-bottom:2px solid transparent}
 .modelkit-tabs>input:checked+label{opacity:1;border-color:currentColor}
 .modelkit-tabs>input:focus-visible+label{outline:2px solid}
-.modelkit-tabs>div{display:none;order:1;width:100%;overflow:auto;border-top:1px solid #8884}
+.modelkit-tabs>div{display:none;order:1;width:100%;max-height:50em;overflow:auto;
+border-top:1px solid #8884}
 .modelkit-tabs>input:checked+label+div{display:block}
 .modelkit-tabs pre{margin-top:0}
 .modelkit-picture{background:#fff;padding:1em;text-align:center}
 .modelkit-picture svg{max-width:100%;height:auto}
 .modelkit-results{margin:1em 0}
-.modelkit-results td,.modelkit-results th{padding:.3em 1em;text-align:left}
+.modelkit-results table{width:auto}
+.modelkit-results td{padding:.3em 1em}
 </style>"""
 
 
@@ -131,6 +133,8 @@ class _Blocks(Preprocessor):
         _Blocks._count += 1
         group = f"modelkit-{_Blocks._count}"
         tabs = {"text": text} | {tab: _TABS[tab](checked, checked.model) for tab in checked.tabs}
+        if checked.script and "python" in tabs:  # What the author wrote comes first.
+            tabs = {"python": ""} | tabs
         panels = "".join(
             f'<input type="radio" name="{group}" id="{group}-{tab}"{"" if index else " checked"}>'
             f'<label for="{group}-{tab}">{tab.title()}</label><div>{html}</div>'
@@ -199,7 +203,8 @@ def _results(checked: Checked, _: Model) -> str:
     parts = [_code(printed, TextLexer())] if printed else []
     for outcome in checked.outcomes:
         rows = "".join(
-            f"<tr><th>{role}</th><td>{escape(name)}</td><td><code>{escape(text)}</code></td></tr>"
+            f"<tr><td><b>{role}</b></td><td>{escape(name)}</td>"
+            f"<td><code>{escape(text)}</code></td></tr>"
             for role, name, text in _rows(outcome)
         )
         parts.append(f'<div class="modelkit-results"><table>{rows}</table></div>')
@@ -212,7 +217,7 @@ def _rows(outcome: Outcome) -> Iterator[tuple[str, str, str]]:
     for name, value in (outcome.values or {}).items():
         yield "Result", name, spell_value(value, shorten=True)
     if outcome.values is None and outcome.example.error:
-        yield "Error", "", outcome.error or outcome.example.error.value
+        yield "Error", "", (outcome.error or outcome.example.error.value).partition("\n")[0]
 
 
 _TABS = {"picture": _picture, "python": _python, "results": _results}

@@ -149,7 +149,7 @@ class _Runner:
             results = "".join(f"\n  got: {printable(k)} = {_shown(v)}" for k, v in values.items())
             outcome.fail(example.error.start, f"expected an error, but the model ran{results}")
         for name, statement in example.expected.items():
-            if mismatch := self._comparer.compare(name, statement.value, values[name]):
+            if mismatch := self._comparer.compare(name, values[name], statement.value):
                 outcome.wrong.append(statement)
                 outcome.fail(
                     statement.start,
