@@ -49,7 +49,7 @@ OPERATIONS = {
     "to_bytes": lambda m, case: m.to_bytes(),
     "save": lambda m, case: saved(m, "saved.onnx", external_data=True),
     "save text": lambda m, case: saved(m, "saved.onnxtxt"),
-    "rename": lambda m, case: m.rename({case.proto.graph.input[0].name: "renamed"}),
+    "rename": lambda m, case: m.rename({v.name: "renamed" for v in case.proto.graph.input[:1]}),
     "extract": lambda m, case: m.extract(list(m.inputs), list(m.outputs)[:1]),
     "older opset": lambda m, case: m.with_opset(max(9, case.opset - 6)),
     "newer opset": lambda m, case: m.with_opset(23),

@@ -316,6 +316,8 @@ class _Writer:
             return self._parameters.get(attribute.ref_attr_name, "None")
         if is_standard and attribute.name in ("to", "dtype") and attribute.HasField("i"):
             return element_source(attribute.i)
+        if attribute.type not in FIELDS:
+            raise BuildError(f"the attribute {attribute.name!r} does not say what kind it is")
         kind = ITEM_KINDS.get(attribute.type, attribute.type)
         content = getattr(attribute, FIELDS[attribute.type])
         if attribute.type in ITEM_KINDS and not content and not is_standard:

@@ -29,8 +29,8 @@ _NOTES = (
     "ModelProto.domain",
     "NodeProto.name",
     "GraphProto.name",
-    "StringStringEntryProto.key",
-    "StringStringEntryProto.value",
+    "metadata_props",
+    "external_data",
 )
 
 TOO_DEEP = (
@@ -71,19 +71,19 @@ def with_names_spelt_out(model: ModelProto) -> ModelProto:
 
 def _places(model: ModelProto) -> Iterator[tuple[Any, str | int, FieldPath, int, bytes]]:
     """Each message and each damaged name: its holder, its key there, its path, depth and bytes."""
-    pending: list[tuple[Message, FieldPath, int]] = [(model, (), 0)]
+    pending: list[tuple[Message, FieldPath, int, bool]] = [(model, (), 0, False)]
     while pending:
-        message, path, depth = pending.pop()
+        message, path, depth, is_in_note = pending.pop()
         yield message, "", path, depth, b""
         for field, value in message.ListFields():
-            is_name = field.type == _Field.TYPE_STRING and not field.full_name.endswith(_NOTES)
-            if not (is_name or field.message_type):
+            is_note = is_in_note or field.full_name.endswith(_NOTES)
+            if not (field.message_type or (field.type == _Field.TYPE_STRING and not is_note)):
                 continue
             is_single = isinstance(value, str | bytes | Message)
             for key, item in [(field.name, value)] if is_single else enumerate(value):
                 place = (*path, key) if is_single else (*path, field.name, key)
                 if isinstance(item, Message):
-                    pending.append((item, place, depth + 1))
+                    pending.append((item, place, depth + 1, is_note))
                 elif isinstance(item, bytes):
                     yield message if is_single else value, key, place, depth, item
 
@@ -98,7 +98,11 @@ def _strict_model() -> type[Message]:
         messages += message.nested_type
         for field in message.field:
             if f"{message.name}.{field.name}".endswith(_NOTES):
-                field.type = _Field.TYPE_BYTES
+                if field.type_name:
+                    field.type_name = ".onnx.Unread"
+                else:
+                    field.type = _Field.TYPE_BYTES
+    file.message_type.add(name="Unread")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("onnx.ModelProto"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
@@ -20,12 +21,14 @@ from modelkit.protos.functions import (
 from modelkit.protos.names import Names, value_names
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
-from modelkit.protos.walk import all_nodes, copy_of, graphs_of, inner_declarations, subgraphs
+from modelkit.protos.walk import Body, all_nodes, copy_of, graphs_of, inner_declarations, subgraphs
 from modelkit.transform.opset import with_opset
 from modelkit.transform.order import set_nodes
 
 MAX_NODES = 5_000_000
 """A few functions that each call the next twice can stand for more nodes than memory holds."""
+
+MAX_DEPTH = 31  # Protobuf cannot read a model whose subgraphs nest deeper.
 
 
 def inline_functions(model: ModelProto) -> ModelProto:
@@ -65,7 +68,22 @@ def _used_functions(model: ModelProto) -> list[FunctionProto]:
     nodes = [node for root in graphs_of(model) for node in all_nodes(root)]
     if (size := sum(sizes.get(callee_key(node), 0) for node in nodes)) > MAX_NODES:
         raise BuildValueError(f"inlining would make {size:,} nodes; the limit is {MAX_NODES:,}")
+    depths: dict[object, int] = {}
+    for key, function in functions.items():
+        depths[key] = _depth(function, depths)
+    if (depth := max(_depth(root, depths) for root in graphs_of(model))) > MAX_DEPTH:
+        raise BuildValueError(f"inlining would nest subgraphs {depth} deep, over {MAX_DEPTH}")
     return called_functions(functions, nodes)
+
+
+def _depth(body: Body, depths: Mapping[object, int]) -> int:
+    """The most levels of subgraphs in a body, once its calls are inlined."""
+    levels = (
+        depths.get(callee_key(node), 0)
+        + max((1 + _depth(graph, depths) for graph in subgraphs(node)), default=0)
+        for node in body.node
+    )
+    return max(levels, default=0)
 
 
 def with_common_opsets(model: ModelProto) -> ModelProto:

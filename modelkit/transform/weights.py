@@ -129,6 +129,6 @@ def _refill(tensor: TensorProto, source: TensorProto) -> None:
     """Give a tensor another's values, and leave it its name and notes."""
     for field, _ in tensor.ListFields():
         if field.name not in ("name", "doc_string", "metadata_props"):
-            tensor.ClearField(field.name)  # type: ignore[arg-type]
+            tensor.ClearField(field.name)
     source.ClearField("name")
     tensor.MergeFrom(source)

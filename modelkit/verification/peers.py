@@ -104,7 +104,7 @@ class OtherModel:
                 raise OtherOutputs(f"the outputs are {ours} against {theirs}")
             with refusing(f"{self.name} cannot be run"):
                 results = session.run(list(self.outputs.values()), self.feeds(feeds))
-            return dict(zip(self.outputs, results, strict=True))
+            return dict(zip(self.outputs, results, strict=False))  # Asked for none, it gives all.
 
         return run
 

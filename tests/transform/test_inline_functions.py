@@ -121,3 +121,15 @@ def test_declared_shapes_do_not_bind_calls_of_other_shapes():
     assert len(once.proto.graph.value_info[0].type.tensor_type.shape.dim) == 3
     twice = main("m = ReduceMax(x)\n u = my.F(m)\n v = my.F(x)\n y = Add(u, v)", 21, body)
     assert_computes_the_same(twice, twice.inline_functions())
+
+
+def test_inlining_deeper_than_protobuf_reads_is_refused():
+    def level(i):
+        call = f"my.F{i + 1}(c)" if i < 40 else "Not(c)"
+        return f"""<domain: "my", opset_import: ["" : 21, "my" : 1]> F{i} (c) => (y) {{
+            y = If(c) <then_branch = t () => (p) {{ p = {call} }},
+                       else_branch = e () => (q) {{ q = Not(c) }}> }}"""
+
+    model = at_opset(21, "g (bool c) => (bool y) { y = my.F0(c) }" + "".join(map(level, range(41))))
+    with pytest.raises(BuildValueError, match="nest subgraphs 41 deep"):
+        model.inline_functions()
