@@ -32,7 +32,7 @@ def rehearse(call: Call, features: Size = None) -> None:
         )
         if isinstance(features, int):
             run(np.zeros((0, features), np.float32))
-    except (ValueError, IndexError, ArithmeticError, MemoryError, ModelkitError) as error:
+    except (ValueError, LookupError, ArithmeticError, MemoryError, ModelkitError) as error:
         call.fail(f"cannot take {call.type(0)} with these attributes: {printable(str(error))}")
 
 

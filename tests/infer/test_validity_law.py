@@ -36,7 +36,7 @@ def is_refused_by_onnx_alone(call):
         call.name == "MeanVarianceNormalization"
         or (call.name == "Pad" and len(call.inputs) == 4 and last.dtype == np.int32)
         or (call.name == "Range" and any(array.ndim for array in call.inputs))
-        or (call.name == "TopK" and not np.any(call.attributes.get("k", last)))
+        or (call.name == "TopK" and not call.inputs[0].size)
     )
 
 
@@ -46,6 +46,8 @@ def depends_on_unseen_data(call, error):
         array is not None and (array.size > MAX_KNOWN or array.dtype.kind not in "biu")
         for array in call.inputs
     )
+    if "not one of the categories" in str(error):  # A model's data is never a constant.
+        return True
     causes = "out of range for|is not a group|is not below|by zero|finite|cannot (read|decode)"
     return has_unseen and re.search(causes, str(error)) and "axis" not in str(error)
 
@@ -95,7 +97,10 @@ def perturb(graph, chance):
     tensors = [*graph.initializer, *(a.t for node in graph.node for a in node.attribute)]
     tensors = [t for t in tensors if t.data_type == onnx.TensorProto.INT64 and np.prod(t.dims)]
     attributes = [a for node in graph.node for a in node.attribute if a.type == a.INT or a.ints]
-    part, step = chance.choice([*sizes, *tensors, *attributes]), chance.choice([-2, -1, 1, 3])
+    part, step = (
+        chance.choice([*sizes, *tensors, *attributes] or [None]),
+        chance.choice([-2, -1, 1, 3]),
+    )
     if isinstance(part, AttributeProto):
         if part.ints:
             part.ints[chance.randrange(len(part.ints))] += step
@@ -105,7 +110,7 @@ def perturb(graph, chance):
         array = numpy_helper.to_array(part).copy()
         array.flat[chance.randrange(array.size)] += step
         part.CopyFrom(numpy_helper.from_array(array, part.name))
-    else:
+    elif part is not None:
         part.dim_value = max(1, part.dim_value + step)
     graph.ClearField("value_info")
     for value in graph.output:
@@ -116,13 +121,18 @@ def perturb(graph, chance):
 def test_perturbed_generated_models():
     verdicts = Counter()
     for seed in seeds(60):
-        without = ("symbolic", "empty", "defaults", "sequences", "bodies")
+        without = ("symbolic", "empty", "defaults")
         case = generate(seed, feeds=1, without=without)
         perturb(case.proto.graph, random.Random(seed))
         verdicts[accepted := is_accepted(case.proto)] += 1
         if accepted:
             model = mk.Model(case.proto)
-            feeds = {k: np.resize(v, model.inputs[k].shape) for k, v in case.feeds[0].items()}
+            feeds = {
+                name: value
+                if isinstance(value, list)
+                else np.resize(value, model.inputs[name].shape)
+                for name, value in case.feeds[0].items()
+            }
             try:
                 onnx.checker.check_model(case.proto, full_check=True)
                 model.run(feeds)

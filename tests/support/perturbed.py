@@ -7,7 +7,7 @@ import random
 from functools import cache
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper, parser
 
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.protos.choices import choices
@@ -17,6 +17,50 @@ from tests.support.inference import as_value
 from tests.support.node_cases import node_cases
 
 _MAX_ELEMENTS = 3000
+
+_TREE = """nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [1, 0, 0],
+    nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values = [0.5, 0.0, 0.0],
+    nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 0, 0]"""
+
+# Operators that have no node case, each with its opset.
+_UNCOVERED = [
+    (
+        3,
+        f"""<float[2,2] x = {{1, 2, 3, 4}}, int64[2] i = {{0, 1}}> {{
+        y = ai.onnx.ml.Scaler<offset = [1.0, 2.0], scale = [2.0]>(x)
+        y = ai.onnx.ml.Imputer<imputed_value_floats = [1.0, 2.0]>(x)
+        y = ai.onnx.ml.Normalizer(x)
+        y = ai.onnx.ml.FeatureVectorizer<inputdimensions = [2, 2]>(x, x)
+        y = ai.onnx.ml.OneHotEncoder<cats_int64s = [0, 1]>(i)
+        y = ai.onnx.ml.CategoryMapper<cats_int64s = [0, 1], cats_strings = ["a", "b"]>(i)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(x)
+        y = ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0], intercepts = [1.0]>(x)
+        y, z = ai.onnx.ml.LinearClassifier<
+            coefficients = [1.0, 2.0, 3.0, 4.0], classlabels_ints = [0, 1]>(x)
+        y = ai.onnx.ml.SVMRegressor<
+            n_supports = 1, support_vectors = [1.0, 2.0], coefficients = [1.0], rho = [0.5]>(x)
+        y, z = ai.onnx.ml.SVMClassifier<
+            classlabels_ints = [0, 1], vectors_per_class = [1, 1], coefficients = [1.0, -1.0],
+            support_vectors = [1.0, 2.0, 3.0, 4.0], rho = [0.5]>(x)
+        y = ai.onnx.ml.TreeEnsembleRegressor<{_TREE}, n_targets = 1, target_treeids = [0, 0],
+            target_nodeids = [1, 2], target_ids = [0, 0], target_weights = [1.0, 2.0]>(x)
+        y, z = ai.onnx.ml.TreeEnsembleClassifier<{_TREE}, classlabels_int64s = [0, 1],
+            class_treeids = [0, 0], class_nodeids = [1, 2], class_ids = [0, 1],
+            class_weights = [1.0, 1.0]>(x) }}""",
+    ),
+    (
+        22,
+        """<float[2,2] x = {1, 2, 3, 4}, float[1,1,2,2] image = {1, 2, 3, 4},
+        float[1,5] regions = {0, 0, 0, 1, 1}> {
+        y = RandomNormal<shape = [2, 3]>()
+        y = RandomUniform<shape = [2, 3]>()
+        y = RandomNormalLike(x)
+        y = RandomUniformLike(x)
+        y = Multinomial(x)
+        y = SequenceConstruct(x, x)
+        y = MaxRoiPool<pooled_shape = [1, 2]>(image, regions) }""",
+    ),
+]
 
 
 @cache
@@ -34,6 +78,11 @@ def small_cases():
             names = [value.name for value in case.model.graph.input]
             inputs = dict(zip(names, map(np.asarray, arrays), strict=True))
             opset = opsets_of(case.model.opset_import)[node.domain]
+            found.setdefault(node.op_type, []).append((node, inputs, opset))
+    for opset, text in _UNCOVERED:
+        graph = parser.parse_graph(f"g () => () {text}")
+        inputs = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        for node in graph.node:
             found.setdefault(node.op_type, []).append((node, inputs, opset))
     return list(found.values())
 

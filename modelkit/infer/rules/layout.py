@@ -18,7 +18,7 @@ from modelkit.protos.types import Shape, Size
 @rule("Reshape")
 def reshape(call: Call) -> Fact:
     call.need_rank(1, 1)
-    old, target = call.shape(0), call.argument("shape")
+    old, target = call.shape(0), call.argument("shape", ())
     if target is None:
         return call.result(None)
 

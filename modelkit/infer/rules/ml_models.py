@@ -14,14 +14,14 @@ from modelkit.protos.schemas import ML
 
 @rule("LinearRegressor SVMRegressor TreeEnsembleRegressor", ML)
 def regressor(call: Call) -> Fact:
-    rehearse(call, features(call))
+    _need_sound_model(call)
     targets = call.attribute("n_targets", call.attribute("targets"))
     return call.result((samples(call), 1 if call.operator.name == "SVMRegressor" else targets))
 
 
 @rule("LinearClassifier SVMClassifier TreeEnsembleClassifier", ML)
 def classifier(call: Call) -> list[Fact]:
-    rehearse(call, features(call))
+    _need_sound_model(call)
     strings = call.attribute("classlabels_strings")
     labels = strings or call.attribute("classlabels_ints") or call.attribute("classlabels_int64s")
     # An SVM's scores may be by class or by pair of classes.
@@ -34,10 +34,14 @@ def classifier(call: Call) -> list[Fact]:
 
 @rule("TreeEnsemble", ML)
 def tree_ensemble(call: Call) -> list[Fact]:
-    call.need_rank(0, 2)
-    # Sets are matched with their nodes by data, so zeros cannot stand in for it.
-    if "membership_values" not in call.attributes or not any(
-        map(is_held, call.attributes.values())
-    ):
-        rehearse(call, features(call))
+    _need_sound_model(call)
     return ask_onnx(call)
+
+
+def _need_sound_model(call: Call) -> None:
+    if call.operator.since >= 3:  # Until then, a vector is one sample.
+        call.need_rank(0, 2)
+    # Sets are matched with their nodes by data, so zeros cannot stand in for it.
+    has_sets = "membership_values" in call.attributes
+    if not (has_sets and any(map(is_held, call.attributes.values()))):
+        rehearse(call, features(call))

@@ -221,6 +221,8 @@ def top_k(call: Call) -> list[Fact]:
         k = call.attribute("k", (call.values(1) or (None,))[0])
         if dims.at_most(k, -1) or dims.at_most(dims.add(shape[axis], 1), k):
             call.fail(f"cannot take {k} elements from axis {axis} of {call.type(0)}")
+        if k == 0 and shape[axis] != 0:
+            call.fail("needs a positive K, not 0")
         shape = _with(shape, axis, k)
     return [call.result(shape), call.result(shape, output=1)]
 
