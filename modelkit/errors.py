@@ -127,6 +127,10 @@ class DamageError(CheckError, BuildValueError):
     """A model is so damaged that it can be neither checked nor changed."""
 
 
+class BuildCheckError(CheckError, BuildError):
+    """The graph that was built is not valid as a whole."""
+
+
 class RunError(ModelkitError):
     """A model cannot be run, or not on these inputs. The message names the feed or the node."""
 

@@ -17,10 +17,10 @@ from modelkit.builder.node_view import FixedDict, NodeView
 from modelkit.builder.operators import Operators
 from modelkit.builder.value import Value
 from modelkit.errors import (
+    BuildCheckError,
     BuildError,
     BuildTypeError,
     BuildValueError,
-    CheckError,
     Problem,
     did_you_mean,
     printable,
@@ -395,7 +395,7 @@ class Graph:
         if draft.inherited or onnx_objection(model.bundle.proto):
             problems = find_problems(model.bundle)
             if problems := [p for p in problems if not self._is_about_unknown_node(p, model)]:
-                raise CheckError(problems)
+                raise BuildCheckError(problems)
         return model
 
     def __repr__(self) -> str:

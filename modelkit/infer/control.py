@@ -124,6 +124,8 @@ def _scan(call: Call, subgraphs: Subgraphs) -> list[Fact]:
     if len(call.results) < carried:
         call.fail(f"carries {plural(carried, 'value')}, so it needs as many outputs")
     _need_counts(call, "body", len(types), len(call.results))
+    _need_directions(call, "directions" if is_batched else "scan_input_directions", scanned)
+    _need_directions(call, "scan_output_directions", len(call.results) - carried)
     batch: Size = None
     if is_batched:
         batch, types = _unstacked(call, types, [0] * len(types))
@@ -301,6 +303,11 @@ def _axes(call: Call, name: str, count: int) -> list[int]:
     if len(axes) != count:
         call.fail(f"needs {plural(count, 'number')} in {name}, not {spell(axes)}")
     return axes
+
+
+def _need_directions(call: Call, name: str, count: int) -> None:
+    if not set(flags := _axes(call, name, count)) <= {0, 1}:
+        call.fail(f"needs {name} of 0 or 1, not {spell(flags)}")
 
 
 def _need_counts(call: Call, name: str, inputs: int, outputs: int) -> GraphProto:

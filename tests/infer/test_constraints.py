@@ -61,6 +61,8 @@ CASES = [
     ("LSTM", RECURRENT, {}, {"activations": ["Sigmoid", "Tanh", "Than"]}, "did you mean Tanh?"),
     ("GridSample", [IMAGE, "float[N,2,2,2]"], {}, {1: "float[N,2,2,3]"}, "a point in"),
     ("ScatterND", ["float[4,3]", "int64[2,1]", "float[2,3]"], {}, {2: "float[2]"}, "[2,3]"),
+    ("Einsum", ["float[2,3]"] * 2, {"equation": "...i,...i"}, {1: "float[3]"}, "equally many"),
+    ("TopK", ["float[N]", [1]], {}, {1: [0]}, "a positive K"),
     ("Div", ["int64[N]", np.int64(2)], {}, {1: np.int64(0)}, "integers by 0"),
     ("Sum", ["float[3]", "float[1]"], {}, {"opset": 7}, "no broadcasting before opset 8"),
     ("Flatten", [IMAGE], {"axis": -1}, {"opset": 10}, "before opset 11"),
@@ -114,6 +116,11 @@ def test_a_scalar_value_of_constant_of_shape_is_made_a_vector():
     ("nodes", "message"),
     [
         ("y = ConstantOfShape<value = float {1.5}>(s)", r"value of the shape \[1\]"),
+        (
+            "y = Scan<num_scan_inputs = 1, scan_input_directions = [2],"
+            " body = b (p) => (q) { q = Neg(p) }>(x)",
+            "scan_input_directions of 0 or 1",
+        ),
         ('y = Gelu<approximate = "">(x)', "approximate cannot be ''"),
         ("[step] t = Neg(x) [step] y = Abs(t)", "the name 'step' is taken"),
         (
@@ -134,6 +141,15 @@ def test_nodes_of_different_graphs_may_share_a_name():
                      else_branch = b () => (q) { [n] q = Abs(x) }> }""").check()
 
 
+@pytest.mark.parametrize("equation", ["...i,...i->...", "i...,i...", "...i,i...->i..."])
+def test_numpy_einsum_broadcasts_ellipses_of_any_lengths(equation):
+    a, b = np.arange(27.0).reshape(3, 3, 3), np.arange(9.0).reshape(3, 3)
+    model = mk.trace(lambda a, b: np.einsum(equation, a, b), mk.float64[3, 3, 3], mk.float64[3, 3])
+    onnx.checker.check_model(model.proto, full_check=True)
+    [result] = model.run({"a": a, "b": b}).values()
+    np.testing.assert_array_equal(result, np.einsum(equation, a, b))
+
+
 def test_compress_is_no_longer_than_its_input():
     keep = np.ones(3, bool)
     assert mk.infer_node("Compress", ["float[2]", keep], axis=0) == [mk.float32[2]]
@@ -148,5 +164,5 @@ def test_a_pool_whose_size_onnx_and_runtimes_disagree_on():
 
     build(21, lambda y: y + 1)
     build(22, lambda y: y + np.float32([1, 2]))
-    with pytest.raises(mk.ModelkitError, match="last window starts in the padding"):
+    with pytest.raises(mk.BuildError, match="last window starts in the padding"):
         build(21, lambda y: y + np.float32([1, 2]))

@@ -47,7 +47,7 @@ def spelt(types):
         ("ConstantOfShape", [[10**6, 10**6]], {}, "float[1000000,1000000]"),
         ("Conv", ["float[N,3,H]", "float[8,3,3]"], {"pads": [1, 1]}, "float[N,8,H]"),
         ("Resize", ["float[N,H]", None, np.float32([1, 2])], {}, "float[N,2*H]"),
-        ("Einsum", ["float[B,1,3]", "float[4,3]"], {"equation": "...j,...j"}, "float[B,4]"),
+        ("Einsum", ["float[B,1,3]", "float[1,4,3]"], {"equation": "...j,...j"}, "float[B,4]"),
         (
             "Attention",
             ["float[B,S,D]"] * 3,

@@ -14,6 +14,7 @@ from modelkit.engine.session import run_node
 from modelkit.infer.facts import MAX_KNOWN
 from modelkit.infer.node import infer_call
 from modelkit.protos.schemas import opsets_of
+from modelkit.protos.walk import bodies
 from tests.support.generated import generate, seeds
 from tests.support.inference import holds
 from tests.support.perturbed import Perturbed
@@ -91,8 +92,9 @@ def test_generated_models_are_accepted_and_built_valid():
         onnx.checker.check_model(built.proto, full_check=True)
 
 
-def perturb(graph, chance):
+def perturb(model, chance):
     """Change a size of an input, an element of an integer constant, or an attribute."""
+    graph = model.graph
     sizes = [size for value in graph.input for size in value.type.tensor_type.shape.dim]
     tensors = [*graph.initializer, *(a.t for node in graph.node for a in node.attribute)]
     tensors = [t for t in tensors if t.data_type == onnx.TensorProto.INT64 and np.prod(t.dims)]
@@ -112,10 +114,12 @@ def perturb(graph, chance):
         part.CopyFrom(numpy_helper.from_array(array, part.name))
     elif part is not None:
         part.dim_value = max(1, part.dim_value + step)
-    graph.ClearField("value_info")
-    for value in graph.output:
-        for size in value.type.tensor_type.shape.dim:
-            size.Clear()
+    for body in bodies(model):
+        body.ClearField("value_info")
+        if isinstance(body, onnx.GraphProto):
+            for value in [*body.output, *(body.input if body.name != graph.name else ())]:
+                for size in value.type.tensor_type.shape.dim:
+                    size.Clear()
 
 
 def test_perturbed_generated_models():
@@ -123,7 +127,7 @@ def test_perturbed_generated_models():
     for seed in seeds(60):
         without = ("symbolic", "empty", "defaults")
         case = generate(seed, feeds=1, without=without)
-        perturb(case.proto.graph, random.Random(seed))
+        perturb(case.proto, random.Random(seed))
         verdicts[accepted := is_accepted(case.proto)] += 1
         if accepted:
             model = mk.Model(case.proto)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from string import ascii_letters
 from typing import Any
 
@@ -96,7 +97,8 @@ def kron(a: Any, b: Any) -> Value:
 @implements(np.einsum)
 def einsum(*arguments: Any, optimize: Any = False) -> Value:
     equation, *items = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
-    return compute("Einsum", *operands(*items), equation=_explicit(equation.replace(" ", "")))
+    equation = _explicit(equation.replace(" ", ""))
+    return compute("Einsum", *_with_equal_ellipses(equation, operands(*items)), equation=equation)
 
 
 @implements(np.linalg.det)
@@ -182,6 +184,22 @@ def _from_sublists(arguments: tuple[Any, ...]) -> list[Any]:
 
     result = f"->{term(arguments[-1])}" if len(arguments) % 2 else ""
     return [",".join(map(term, arguments[1::2])) + result, *arguments[:-1:2]]
+
+
+def _with_equal_ellipses(equation: str, items: Sequence[Value]) -> list[Value]:
+    """NumPy broadcasts ellipses of any lengths. In ONNX they stand for equally many axes."""
+    terms = equation.partition("->")[0].split(",")
+    hidden = {
+        position: item.ndim - len(term.replace("...", ""))
+        for position, (term, item) in enumerate(zip(terms, items, strict=False))
+        if "..." in term and getattr(item.type, "shape", None) is not None
+    }
+    padded = list(items)
+    for position, count in hidden.items():
+        start, missing = terms[position].index("..."), max(hidden.values()) - count
+        if count >= 0:
+            padded[position] = expand_dims(items[position], range(start, start + missing))
+    return padded
 
 
 def _explicit(equation: str) -> str:

@@ -98,12 +98,17 @@ def einsum(call: Call) -> Fact:
     if len(set(right)) < len(right) or not set(right) <= {*left, "*"}:
         call.fail(f"cannot use {equation!r}: each output letter is an input's, and comes once")
     sizes: dict[str, Shape | None] = {}
+    widths = set()
     for position, term in enumerate(terms):
         own: dict[str, Shape | None] = {}
         for letter, part in _labelled(call, position, term):
             if not may_match(own.setdefault(letter, part), part):
                 call.fail(f"has no diagonal {letter} in {call.type(position)}: the sizes differ")
+            if letter == "*" and part is not None:
+                widths.add(len(part))
             sizes[letter] = call.broadcast(sizes.get(letter, ()), part)
+    if len(widths) > 1:
+        call.fail(f"needs each ... of {equation!r} to stand for equally many axes")
     parts = [sizes.get(letter, ()) for letter in right]
     return call.result(None if None in parts else [n for part in parts for n in part or ()])
 
