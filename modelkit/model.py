@@ -508,10 +508,10 @@ def from_bundle(
     return model
 
 
-def changed(original: Model, bundle: Bundle, *, keeps_meaning: bool = True) -> Model:
-    """A model made from another, with the comments of the items that remain."""
+def changed(original: Model, bundle: Bundle) -> Model:
+    """What a transform made of a model, with the comments of the items that remain."""
     comments = original._comments
-    moved = comments and comments.moved(bundle.proto, keeps_meaning=keeps_meaning)
+    moved = comments and comments.moved(bundle.proto, keeps_meaning=True)
     return from_bundle(bundle, comments=moved)
 
 

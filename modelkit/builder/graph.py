@@ -33,7 +33,7 @@ from modelkit.graph.to_model import write_ir_version, write_model
 from modelkit.infer.check import find_problems, onnx_objection
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
-from modelkit.model import Model, ModelLike, as_model, from_bundle
+from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle
 from modelkit.protos.arrays import as_array
 from modelkit.protos.contrib import known_operator
 from modelkit.protos.elements import DTYPES, element_code
@@ -44,6 +44,7 @@ from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
 from modelkit.protos.types import UNKNOWN, OptionalType, TensorType
 from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.protos.weights import store, to_bundle
+from modelkit.text.comments import Comments
 from modelkit.transform.branches import drop_impossible_branches
 
 
@@ -87,7 +88,10 @@ class Graph:
             >>> g.nodes()
             [<Node y = Relu(x)>]
         """
-        return cls.over(read_model(as_model(model).bundle))
+        original = as_model(model)
+        graph = cls.over(read_model(original.bundle))
+        graph._comments = comments_of(original)
+        return graph
 
     @classmethod
     def over(cls, draft: Draft) -> Graph:
@@ -390,7 +394,9 @@ class Graph:
             proto.producer_name = _text("producer", producer)
         set_metadata(proto, metadata or {})
         write_ir_version(proto, draft, ir_version)
-        model = from_bundle(to_bundle(proto, draft.constants.weights))
+        bundle = to_bundle(proto, draft.constants.weights)
+        comments = self._comments and self._comments.moved(bundle.proto, keeps_meaning=False)
+        model = from_bundle(bundle, comments=comments)
         # Each call and edit was checked as it was made, so onnx's quick check is enough.
         if draft.inherited or onnx_objection(model.bundle.proto):
             problems = find_problems(model.bundle)
@@ -404,6 +410,7 @@ class Graph:
     def _open(self, draft: Draft, doc: str) -> None:
         draft.owner = self
         self._draft, self._doc = draft, doc
+        self._comments: Comments | None = None
         self.op = Operators(draft)
         """`op` for this graph, for calls that have no `Value` operand."""
 

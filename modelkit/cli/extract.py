@@ -10,7 +10,7 @@ from typer import Option
 from modelkit.cli import options
 from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_model
 from modelkit.cli.terminal import UsageError
-from modelkit.model import from_bundle
+from modelkit.model import changed
 from modelkit.protos.walk import defined_names
 from modelkit.protos.weights import to_bundle
 from modelkit.transform.extract import extract as extract_part
@@ -44,9 +44,10 @@ def extract(
     if not inputs and not outputs:
         raise UsageError("say where to cut, with --from, --to or both")
     refuse_overwriting(destination, path)
-    proto, weights = read_model(path).bundle
+    model = read_model(path)
+    proto, weights = model.bundle
     part = extract_part(proto, *(_names(side, proto.graph) for side in (inputs, outputs)))
-    write_model(from_bundle(to_bundle(part, weights)), destination, binary=binary)
+    write_model(changed(model, to_bundle(part, weights)), destination, binary=binary)
 
 
 def _names(entries: list[str] | None, graph: GraphProto) -> list[str] | None:

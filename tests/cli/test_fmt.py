@@ -60,6 +60,7 @@ def test_convert_and_print_keep_comments():
     Path("m.onnxtxt").write_text(TIDY)
     assert modelkit("convert", "m.onnxtxt", "m.onnxtxt", "--opset", "17")[0] == 0
     assert "<alpha = 0.5>  # soft\n" in Path("m.onnxtxt").read_text()
+    assert "# soft" in modelkit("extract", "m.onnxtxt", "--to", "y")[1]
     assert modelkit("print", "--short", "m.onnxtxt")[1] == Path("m.onnxtxt").read_text()
 
 

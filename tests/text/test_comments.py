@@ -137,3 +137,29 @@ def test_a_comment_inside_an_item_or_an_annotation_goes_above_it():
     assert (
         '{\n  # why\n  # left\n  #@ doc_string: "#"\n  y = Add(x, x)\n' in mk.parse(text).to_text()
     )
+
+
+def test_editing_in_the_builder():
+    assert mk.Graph.from_model(mk.parse(TEXT)).build().to_text() == TEXT
+    g = mk.Graph.from_model(mk.parse(TEXT))
+    g.replace(g.value("t"), g.value("t").Relu())  # The name moves to the new node.
+    g.replace(g.value("u"), g.value("t").Exp())
+    edited = g.build()
+    assert re.search(r"# Scale it.\n  \S+ = Mul\(x, w\)\n", edited.to_text())
+    assert "# doubled" in lost(edited)
+    assert set(lost(edited)) <= {"# doubled", "# Doubles.", "# anything", "# exact"}
+
+
+def test_comments_in_a_subgraph_outlast_an_edit_there():
+    g = mk.Graph.from_model(
+        mk.parse("""g (bool c, float x) => (float y) { y = If(c) <
+          then_branch = a () => (float r) { r = Elu(x) <alpha = 1.0>  # soft
+          },
+          # Otherwise.
+          else_branch = b () => (float r) { r = Neg(x)  # flipped
+          }> }""")
+    )
+    g.nodes("Elu", nested=True)[0].attributes["alpha"] = 2.0
+    text = g.build().to_text()
+    assert "<alpha = 2.0>  # soft" in text and "Neg(x)  # flipped" in text
+    assert "# Otherwise.\n    else_branch" in text
