@@ -27,12 +27,12 @@ from modelkit.text.comments import Comments
 from modelkit.text.excerpts import Document
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
-from modelkit.transform.dims import with_dims, with_inputs
 from modelkit.transform.extract import extract
 from modelkit.transform.functions import inline_functions
 from modelkit.transform.opset import with_opset
 from modelkit.transform.order import sort_nodes
 from modelkit.transform.rename import rename
+from modelkit.transform.retype import with_dims, with_inputs
 from modelkit.transform.weights import Initializers, with_weights
 
 Path = str | os.PathLike[str]

@@ -24,8 +24,8 @@ _MAX_SPLITS = 5  # How many quotients, minima and maxima one proof may take apar
 
 _FORMULA = re.compile(r"[+*(]|//| - |^-|-\d")  # `batch-size` is a name.
 _LAST_OPERATORS = re.compile(r"(.*[\w)])\s*([+-])(.+)"), re.compile(r"(.+)(\*|//)(.+)")
-_LABEL = re.compile(r"past_\w*sequence_length \+ 1")
-"""Optimum's name for the length with the new tokens, however many. Nothing is proved from it."""
+_LABEL = re.compile(r"\w+-\d+|past_\w*sequence_length \+ 1")
+"""Formulas that prove nothing: `axis-1` may be a name, and Optimum's `+ 1` is any number."""
 
 
 class _Atom(NamedTuple):

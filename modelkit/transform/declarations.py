@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from modelkit.infer import dims
 from modelkit.infer.control import CONTROL_RULES
@@ -144,7 +144,7 @@ def _contradicted(
     graph: GraphProto, found: Findings, *, is_inner: bool = False
 ) -> Iterator[tuple[str, tuple[Type, Type]]]:
     """The inner declarations that inference does not bear out, as changes."""
-    for value in (*graph.value_info, *((*graph.input, *graph.output) if is_inner else ())):
+    for value in _inner_values(graph, is_inner) if is_inner or found.faults else ():
         declared, type = from_proto(value.type), _inferred(found, value.name)
         merged = merge(type, declared)
         # Inference has taken in all but what a body declares of a size that varies.
@@ -168,13 +168,14 @@ def _clear_false_in_functions(model: ModelProto, faults: list[Fault]) -> None:
 def _rewrite_inner(
     graph: GraphProto, found: Findings, doubted: set[str], exact: bool, *, is_inner: bool = False
 ) -> None:
-    for value in (*graph.value_info, *((*graph.input, *graph.output) if is_inner else ())):
+    for value in _inner_values(graph, is_inner):
         if value.name in doubted or (exact and value.type.WhichOneof("value")):
             declared, type = from_proto(value.type), _inferred(found, value.name)
             new = merge(declared, type) or type
             if new != declared and not isinstance(declared, SparseType):
                 write_type(value.type, new if is_complete(new) else UNKNOWN)
-    _drop_empty(graph, doubted)
+    if doubted:
+        _drop_empty(graph, doubted)
     for inner in subgraph_findings(graph, found):
         _rewrite_inner(*inner, doubted, exact, is_inner=True)
 
@@ -234,17 +235,15 @@ def _is_false(declared: Size, size: Size, bound: set[str]) -> bool:
 
 def _drop_empty(body: Body, names: set[str] | None = None) -> None:
     """Remove each `value_info` that is left with nothing to say."""
-    kept = [
-        copy_of(value)
-        for value in body.value_info
-        if (names is not None and value.name not in names)
-        or value.type.ByteSize()
-        or value.doc_string
-        or value.metadata_props
-    ]
-    if len(kept) < len(body.value_info):
-        body.ClearField("value_info")
-        body.value_info.extend(kept)
+    for position in reversed(range(len(body.value_info))):
+        value = body.value_info[position]
+        is_empty = not (value.type.ByteSize() or value.doc_string or value.metadata_props)
+        if is_empty and (names is None or value.name in names):
+            del body.value_info[position]
+
+
+def _inner_values(graph: GraphProto, is_inner: bool) -> Iterable[ValueInfoProto]:
+    return chain(graph.value_info, graph.input, graph.output) if is_inner else graph.value_info
 
 
 def _inferred(found: Findings, name: str) -> Type:

@@ -10,7 +10,8 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
 from modelkit.infer.call import small_count
 from modelkit.infer.facts import Fact
-from modelkit.infer.graph import infer_facts
+from modelkit.infer.flow import Findings
+from modelkit.infer.graph import model_flow
 from modelkit.protos.functions import called_functions, function_key
 from modelkit.protos.names import Names, value_names
 from modelkit.protos.schemas import canonical_domain
@@ -55,7 +56,8 @@ def extract(
     declared = {value.name: value for value in (*graph.value_info, *graph.output, *graph.input)}
     own = {*own_inputs, *own_outputs}
     is_whole = own.issuperset(targets) and set(own_inputs).issuperset(signature)
-    facts = {} if is_whole else infer_facts(model)
+    found = Findings({}) if is_whole else model_flow(model).graph(graph, {})
+    facts = {name: fact for name, fact in found.facts.items() if fact}
     inferred = {name: fact for name, fact in facts.items() if name not in own}
     _keep(part.input, [_describe(name, declared, inferred) for name in signature])
     _keep(part.output, [_describe(name, declared, inferred) for name in targets])
@@ -75,7 +77,9 @@ def extract(
     _keep(result.opset_import, imports or model.opset_import)
     cut = {name: facts[name] for name in sources if name in facts and name not in own_inputs}
     changed = {name: (fact.type, fact.type) for name, fact in cut.items() if _is_freed(fact)}
-    return redeclare(result, changed).model
+    # A default that is left out becomes a constant, and may decide an If.
+    is_as_inferred = facts and not (changed or found.faults or others)
+    return result if is_as_inferred else redeclare(result, changed).model
 
 
 def _is_freed(fact: Fact) -> bool:

@@ -23,7 +23,7 @@ from modelkit.protos.types import type_of
 from modelkit.protos.walk import all_nodes, copy_of, initializers
 from modelkit.protos.weights import Bundle, read, store, to_bundle
 from modelkit.transform.declarations import redeclare
-from modelkit.transform.dims import refuse_new_faults
+from modelkit.transform.retype import refuse_new_faults
 
 _Stored = TensorProto | SparseTensorProto
 _COUNTING = (TensorProto.INT64, TensorProto.BOOL)

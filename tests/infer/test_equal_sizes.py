@@ -126,6 +126,11 @@ def test_a_computed_size_of_zero_may_copy_another(shape, target, expected):
     assert inferred(text).shape == expected
 
 
+def test_names_that_end_in_a_hyphen_and_a_number_are_unrelated():
+    model = mk.trace(lambda x, y: x[: y.shape[0]], FLOAT["axis-2"], FLOAT["axis-1"])
+    assert model.run({"x": ones(5), "y": ones(2)})["output"].shape == (2,)
+
+
 def test_nothing_is_proved_from_optimums_name_for_a_mask():
     new = dims.subtract("past_sequence_length + 1", "past_sequence_length")
     assert not isinstance(dims.add(str(new), 0), int)

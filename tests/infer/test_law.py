@@ -30,7 +30,9 @@ def as_exported(proto, seed):
             for dim in (*items.tensor_type.shape.dim, *value.type.tensor_type.shape.dim):
                 if dim.dim_param == "L":  # It differs from item to item, whatever it is called.
                     dim.dim_param = "N"
-            if seed % 2 and body is not proto.graph:
+            # After no iteration, only a declaration tells a runtime the shape of a Loop's items.
+            is_item = body.name == "step" and value.name == body.output[-1].name
+            if seed % 2 and body is not proto.graph and not is_item:
                 value.ClearField("type")
     return proto
 

@@ -13,7 +13,7 @@ from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
 from modelkit.infer import dims
 from modelkit.infer.flow import Fault, quoted
 from modelkit.infer.graph import model_flow, write_type
-from modelkit.infer.shapes import has_items, is_complete, merge, sizes_in, unsized, without_names
+from modelkit.infer.shapes import is_complete, merge, sizes_in, unsized, without_names
 from modelkit.protos.types import Size, TensorType, Type, as_size, as_type, from_proto
 from modelkit.protos.walk import Body, bodies, copy_of, initializers, inner_declarations
 from modelkit.text import parse_type
@@ -150,7 +150,7 @@ def _substituted(model: ModelProto, sizes: Mapping[str, Size]) -> ModelProto:
     result = copy_of(model)
     # In a function or in the items of a sequence, a name may stand for other sizes as well.
     unsure = [value for function in result.functions for value in inner_declarations(function)]
-    unsure += (v for v in inner_declarations(result.graph) if has_items(from_proto(v.type)))
+    unsure += (v for v in inner_declarations(result.graph) if not v.type.HasField("tensor_type"))
     fixed = {name for name, size in sizes.items() if not isinstance(size, str)}
     for value in unsure:
         write_type(value.type, without_names(from_proto(value.type), fixed))
