@@ -26,7 +26,8 @@ CONTRIB = """\
 
 These are what onnxruntime's optimizer and quantizer, and the builders of language models, write.
 They are in the domain `com.microsoft` unless marked. They run on kernels, `check` and `infer_types`
-know their types, and `op.custom` writes them. What is in brackets may be left out.
+know their types, and `op.custom` writes them. The signatures are those of onnxruntime 1.32. What
+is in brackets may be left out.
 
 The engine refuses these, by name: a past that shares its buffer with the present in Attention,
 QAttention and MultiHeadAttention; `do_rotary` in Attention and QAttention; a quantized or sliding

@@ -81,7 +81,7 @@ def call(
         return call_operator(draft, Value, domain, name, args, keywords)
     domains = eager_domains()
     operator = domains.operator(domain, name, keywords)
-    return one_or_tuple(_compute(operator, *bind(operator, args, keywords), domains.current()))
+    return one_or_tuple(compute(operator, *bind(operator, args, keywords), domains.current()))
 
 
 def eager_domains() -> Domains:
@@ -93,14 +93,14 @@ def one_or_tuple(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _compute(
+def compute(
     operator: Operator,
     inputs: Sequence[Any],
     attributes: Mapping[str, Any],
     outputs: int,
     opsets: Mapping[str, int],
 ) -> list[Any]:
-    """The results of a standard operator. It refuses what a graph would, in the same words."""
+    """The results of an operator. It refuses what a graph would, in the same words."""
     dtypes = choose_dtypes(operator, inputs)
     values = [
         operand if _is_container(operator.input_at(i), operand) else as_data(operand, dtypes[i])

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelkit.builder import eager, methods
-from modelkit.builder.calls.dispatch import add_custom
+from modelkit.builder.calls.custom import add_contrib, add_declared, bind_contrib
 from modelkit.builder.calls.literals import dtype_beside
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
-from modelkit.errors import BuildValueError
+from modelkit.errors import BuildAttributeError, BuildValueError, printable
 from modelkit.graph.draft import Draft
 from modelkit.protos import nodes
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
+from modelkit.protos.contrib import contrib_hint, find_contrib
+from modelkit.protos.schemas import NEWEST_OPSETS, Operator, canonical_domain, versions_of
 
 
 class _InGraph(methods.Namespace):
@@ -62,29 +63,76 @@ class Operators(methods.DefaultOperators, _InGraph):
         version: int | None = None,
         **attributes: Any,
     ) -> Any:
-        """Call an operator of any domain. `types` is its output's type, or a list of them.
+        """Call an operator of any domain.
 
-        `version` is the domain's version to import, which is 1 unless given.
+        onnxruntime's own operators, as far as the engine runs them, are checked and inferred like
+        standard ones. Any other needs `types`.
+
+        Args:
+            op_type: The operator's name.
+            *inputs: Its inputs. `None` omits one.
+            domain: Its domain, such as `"com.microsoft"`.
+            types: The type of its output, or a list with one for each, where `None` omits one.
+                With it, a node of another domain is taken as written.
+            version: The version of the domain to import, which is 1 unless given.
+            **attributes: Its attributes. For onnxruntime's operators, also inputs by name, and
+                `outputs`: how many to return, or a list of their names.
+
+        Returns:
+            The output, or a tuple of them. On arrays alone, the engine computes them at once.
+
+        Raises:
+            BuildError: The operator cannot take the arguments, or is unknown and has no `types`.
+
+        Example:
+            >>> x = mk.Graph("g").input("x", mk.float16["N", 8])
+            >>> print(op.custom("QuickGelu", x, domain="com.microsoft", alpha=1).type)
+            float16[N,8]
         """
         domain = canonical_domain(domain)
         specs = list(types) if isinstance(types, list | tuple) else [types] * (types is not None)
-        if domain in NEWEST_OPSETS:
+        draft = self._draft or find_draft(inputs) or find_draft(attributes.values())
+        pinned = (draft.domains if draft else eager.eager_domains()).pinned
+        opsets = {domain: 1} | pinned | ({domain: version} if version and domain else {})
+        contrib = find_contrib(domain, op_type, opsets[domain])
+        if contrib and not specs and not (draft and (domain, op_type, "") in draft.functions):
+            return eager.one_or_tuple(_call(draft, contrib, inputs, attributes, opsets, version))
+        if domain in NEWEST_OPSETS and not contrib:
+            hint = "" if versions_of(domain, op_type) else contrib_hint(domain, op_type)
+            if hint:
+                raise BuildAttributeError(f"there is no operator {printable(op_type)} here; {hint}")
             counted = {"outputs": len(specs)} if specs else {}
             return eager.call(self._draft, domain, op_type, inputs, counted | attributes)
         if attributes.pop("outputs", len(specs)) != len(specs):
             raise BuildValueError(
                 f"{op_type} has one output for each of types=; leave out outputs="
             )
-        draft = self._draft or find_draft(inputs)
         proto = nodes.node(op_type, [], [], domain=domain, **attributes)
         dtypes = [dtype_beside(operand, inputs) for operand in inputs]
         if draft is None:
             values = [eager.as_data(*pair) for pair in zip(inputs, dtypes, strict=True)]
-            opsets = eager.eager_domains().pinned | {domain: version or 1}
             results = eager.run(domain, op_type, values, proto.attribute, len(specs) or 1, opsets)
             return eager.one_or_tuple(results)
         arguments = draft, Value, proto, inputs, dtypes, specs, version
-        return eager.one_or_tuple(list(map(Value, draft.journal.attempt(add_custom, *arguments))))
+        slots = draft.journal.attempt(add_declared, *arguments)
+        return eager.one_or_tuple([slot and Value(slot) for slot in slots])
+
+
+def _call(
+    draft: Draft | None,
+    operator: Operator,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    opsets: Mapping[str, int],
+    version: int | None,
+) -> list[Any]:
+    """Add one of onnxruntime's operators to a graph, or compute it if there is none."""
+    if draft is not None:
+        slots = draft.journal.attempt(add_contrib, draft, operator, args, keywords, version)
+        return list(map(Value, slots))
+    inputs, attributes, positions = bind_contrib(operator, args, keywords)
+    results = eager.compute(operator, inputs, attributes, max(positions) + 1, opsets)
+    return [results[position] for position in positions]
 
 
 op = Operators()

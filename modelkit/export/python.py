@@ -37,10 +37,9 @@ from modelkit.export.python_syntax import (
 from modelkit.graph.domains import NAMESPACES
 from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
-from modelkit.protos.contrib import find_contrib
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.names import Names
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator, opsets_of
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator
 from modelkit.protos.traits import Outputs, traits_of
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import (
@@ -57,7 +56,6 @@ from modelkit.protos.weights import embed, to_bundle
 from modelkit.storage.atomic import writing
 from modelkit.text import to_text
 from modelkit.transform.functions import inline_functions, with_common_opsets
-from modelkit.transform.opset import with_opset
 
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}
 _TRACED = ("If", "Loop", "Scan", "SequenceMap")
@@ -120,9 +118,6 @@ def _buildable(model: Model) -> Model:
         has_inputs = (any(n.input) for n in all_nodes(proto) if callee_key(n) in functions)
         is_plain = all(has_inputs) and all(map(_has_python_form, functions.values()))
         proto = with_common_opsets(proto) if is_plain else inline_functions(proto)
-    opset = opsets_of(proto.opset_import).get("", 0)
-    if any(find_contrib(n.domain, n.op_type, opset) for n in all_nodes(proto) if not n.domain):
-        proto = with_opset(proto, opset)  # The builder knows only the standard operators there.
     if proto is model.bundle.proto:
         return model
     return from_bundle(to_bundle(proto, model.bundle.weights))
@@ -277,7 +272,9 @@ class _Writer:
                 callee, keywords = "g.constant", list(attributes.values())
         else:
             callee, inputs = "g.op.custom", [quoted(node.op_type), *inputs]
-            listed = ", ".join(type_source(types.get(name, UNKNOWN)) for name in outputs)
+            listed = ", ".join(
+                type_source(types.get(name, UNKNOWN)) if name else "None" for name in outputs
+            )
             keywords = [f"domain={quoted(domain)}", f"types=[{listed}]"]
             keywords += keyword_arguments(_clear_of_call_keywords(node.attribute, attributes))
         targets = ", ".join(self._define(scope, name) if name else "_" for name in outputs)

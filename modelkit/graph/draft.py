@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -120,14 +120,21 @@ class Draft:
             self.journal.put(self.pooled, id(tensor), slot)
         return slot
 
-    def add_node(self, node: Node, facts: Iterable[Fact]) -> list[Slot]:
-        """Add a node whose outputs have these facts, and name the outputs after its operator."""
+    def add_node(
+        self, node: Node, facts: Iterable[Fact], omitted: Container[int] = ()
+    ) -> list[Slot]:
+        """Add a node whose outputs have these facts, and name the outputs after its operator.
+
+        The outputs at the positions `omitted` are left out, of the node and of the result.
+        """
         self.place(node)
         slots = []
-        for fact in facts:
-            slots.append(slot := Slot(node.block, fact, node))
-            self.names.generate(slot, node.op_type)
-        node.outputs += slots
+        for position, fact in enumerate(facts):
+            slot = None if position in omitted else Slot(node.block, fact, node)
+            node.outputs.append(slot)
+            if slot:
+                slots.append(slot)
+                self.names.generate(slot, node.op_type)
         self.append(node)
         return slots
 

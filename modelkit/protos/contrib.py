@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from onnx import AttributeProto, helper
 
+from modelkit.errors import did_you_mean
 from modelkit.protos.schemas import (
     AttributeSpec,
     Operator,
@@ -268,6 +269,17 @@ def find_contrib(domain: str, name: str, opset: int) -> Operator | None:
 def contrib_names(domain: str) -> list[str]:
     """The operators of a domain that have signatures here."""
     return sorted(_SIGNATURES.get(domain, ()))
+
+
+def contrib_hint(domain: str, name: str) -> str:
+    """For an operator that was not found: which of these may be meant, if any."""
+    if (signature := _SIGNATURES.get(domain, {}).get(name)) and signature.last_opset:
+        return f"onnxruntime has it up to opset {signature.last_opset}"
+    if domain in _SIGNATURES:
+        for other, signatures in _SIGNATURES.items():
+            if name in signatures:
+                return f'did you mean domain="{other}"?'
+    return did_you_mean(name, contrib_names(domain)).removeprefix("; ")
 
 
 @cache

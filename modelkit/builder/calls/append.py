@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,7 @@ def add_call(
     outputs: int,
     *,
     once: bool = False,
+    omitted: Container[int] = (),
 ) -> list[Slot]:
     """Add a node. With `once`, it goes to the outermost body that can hold it, and is reused."""
     slots = input_slots(draft, operator, inputs)
@@ -73,7 +74,7 @@ def add_call(
     node = Node(block, operator.domain, operator.name, slots, encoded)
     if written != encoded:
         node.references = written
-    made = draft.add_node(node, facts)
+    made = draft.add_node(node, facts, omitted)
     if once:
         draft.journal.put(draft.shared, key, made[0])
     return made

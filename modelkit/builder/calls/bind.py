@@ -89,7 +89,7 @@ _rules = cache(_Rules)
 def _name_surplus(operator: Operator, inputs: list[Any], given: dict[str, Any]) -> None:
     """Positions beyond this version's inputs mean what they do in the newest version."""
     count = len(operator.inputs)
-    later = versions_of(operator.domain, operator.name)[-1].inputs
+    later = [operator, *versions_of(operator.domain, operator.name)][-1].inputs
     if len(inputs) > len(later):
         try:
             check_inputs(operator, inputs)

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from modelkit.builder.calls import bodies
-from modelkit.builder.calls.append import add_call, as_slot, input_slots
-from modelkit.builder.calls.attributes import declaration
+from modelkit.builder.calls.append import add_call, input_slots
 from modelkit.builder.calls.bind import bind
 from modelkit.builder.handles import Handle, Wrap, slot_of
-from modelkit.errors import BuildError, BuildTypeError, BuildValueError
+from modelkit.errors import BuildError, BuildTypeError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
-from modelkit.graph.nodes import Slot
+from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.read import read_node
-from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING
-from modelkit.infer.shapes import is_complete
+from modelkit.protos.contrib import find_contrib
 from modelkit.protos.schema_attributes import schema_attribute
 from modelkit.protos.schemas import NEWEST_OPSETS, Operator, canonical_domain
-from modelkit.protos.types import from_proto
 from modelkit.protos.walk import all_nodes
 
 
@@ -39,33 +36,13 @@ def call_operator(
     return wrap(slots[0]) if len(slots) == 1 else tuple(map(wrap, slots))
 
 
-def add_custom(
-    draft: Draft,
-    wrap: Wrap,
-    proto: NodeProto,
-    inputs: Sequence[Any],
-    dtypes: Sequence[Any],
-    specs: Sequence[Any],
-    version: int | None,
-) -> list[Slot]:
-    """Add a node of another domain. `specs` are the types of its outputs, if they are given."""
-    function = draft.functions.get((proto.domain, proto.op_type, ""))
-    if not specs and function is None:
-        raise BuildValueError(
-            f"the output type of {proto.domain}.{proto.op_type} cannot be inferred; "
-            "pass types=x.type, or a list with one type for each output"
-        )
-    if version is not None:
-        draft.domains.require(proto.domain, proto.op_type, version)
-    count = len(specs) if specs or function is None else len(function.output)
-    pairs = zip(inputs, dtypes, strict=True)
-    operands = [None if x is None else as_slot(draft, x, dtype) for x, dtype in pairs]
-    slots = _add_proto(draft, wrap, proto, operands, count)
-    for slot, info in zip(slots, map(declaration, specs), strict=False):
-        slot.fact = Fact(from_proto(info.type))
-        slot.info = info if is_complete(slot.fact.type) else None
-    draft.doubts.clear()
-    return slots
+def with_operands(
+    error: BuildError, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> BuildError:
+    """The same error, with a line for each value that the call was given."""
+    values = (x for x in (*args, *keywords.values()) if isinstance(x, Handle))
+    operands = dict.fromkeys(f"\n  on {value._described}" for value in values)
+    return type(error)(str(error) + "".join(operands))
 
 
 def is_body(value: Any) -> bool:
@@ -84,9 +61,7 @@ def _add_standard(
         operator = draft.domains.operator(domain, name, keywords)
         inputs, attributes, outputs = bind(operator, args, keywords)
     except BuildError as error:
-        values = (x for x in (*args, *keywords.values()) if isinstance(x, Handle))
-        operands = dict.fromkeys(f"\n  on {value._described}" for value in values)
-        raise type(error)(str(error) + "".join(operands)) from None
+        raise with_operands(error, args, keywords) from None
     if attributes and any(map(is_body, attributes.values())):
         return _add_traced(bodies.Tracer(draft, wrap), operator, inputs, attributes)
     if attributes and any(
@@ -94,7 +69,9 @@ def _add_standard(
     ):
         proto = NodeProto(op_type=operator.name, domain=operator.domain or None)
         proto.attribute.extend(schema_attribute(operator, *item) for item in attributes.items())
-        return _add_proto(draft, wrap, proto, input_slots(draft, operator, inputs), outputs)
+        node = add_proto(draft, wrap, proto, input_slots(draft, operator, inputs), outputs)
+        require_sound(node, infer_new(node))
+        return [slot for slot in node.outputs if slot]
     return add_call(draft, operator, inputs, attributes, outputs)
 
 
@@ -114,13 +91,18 @@ def _add_traced(
     raise BuildTypeError(f"{operator.name} takes no Python function; a subgraph is a GraphProto")
 
 
-def _add_proto(
-    draft: Draft, wrap: Wrap, proto: NodeProto, inputs: list[Slot | None], outputs: int
-) -> list[Slot]:
+def add_proto(
+    draft: Draft,
+    wrap: Wrap,
+    proto: NodeProto,
+    inputs: list[Slot | None],
+    outputs: int,
+    omitted: Container[int] = (),
+) -> Node:
     """Add a node that may have subgraph protos, which capture the graph's values by name."""
     for inner in all_nodes(GraphProto(node=[proto])):
         domain = canonical_domain(inner.domain)
-        if domain in NEWEST_OPSETS:
+        if domain in NEWEST_OPSETS and not find_contrib(domain, inner.op_type, draft.opset):
             draft.domains.operator(domain, inner.op_type, [a.name for a in inner.attribute])
         elif domain not in draft.domains.pinned:
             draft.domains.require(domain, inner.op_type, 1)
@@ -131,6 +113,5 @@ def _add_proto(
         return slot_of(draft, wrap(slot))
 
     node = read_node(draft, proto, inputs, find)
-    slots = draft.add_node(node, [NOTHING] * outputs)
-    require_sound(node, infer_new(node))
-    return slots
+    draft.add_node(node, [NOTHING] * outputs, omitted)
+    return node
