@@ -19,8 +19,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def edited(model):
     g = mk.Graph.from_model(model)
-    for node in g.nodes():
-        dict(node.attributes), list(node.inputs), repr(node)
+    for node in g.nodes(nested=True):
+        repr(node), dict(node.attributes)
+        [value.const_value for value in (*node.inputs, *node.outputs) if value is not None]
+    for node in g.nodes()[:1]:
+        for value in node.outputs[:1]:
+            with suppress(mk.BuildError):
+                g.replace(value, mk.op.Identity(value))
     return g.build()
 
 
@@ -54,6 +59,7 @@ OPERATIONS = {
     "older opset": lambda m, case: m.with_opset(max(9, case.opset - 6)),
     "newer opset": lambda m, case: m.with_opset(23),
     "with_dims": lambda m, case: m.with_dims(N=2),
+    "with_inputs": lambda m, case: m.with_inputs(dict.fromkeys(m.inputs, mk.float32["B", 3])),
     "with_metadata": lambda m, case: m.with_metadata(key="value"),
     "inline_functions": lambda m, case: m.inline_functions(),
     "sort_nodes": lambda m, case: m.sort_nodes(),
@@ -135,6 +141,8 @@ def test_a_name_that_is_not_utf8_is_kept_and_shown_but_stops_a_transform():
 def test_a_note_in_another_encoding_stops_no_transform(word):
     model, data = with_bytes(word, b"\xe9" + word[1:])
     assert model.sort_nodes().rename({"x": "a"}).rename({"a": "x"}).to_bytes() == data
+    assert [node.op_type for node in mk.Graph.from_model(model).nodes()] == ["Neg", "Relu"]
+    assert inlined(model).type == mk.float32[2]
 
 
 def test_a_surrogate_is_refused_where_onnx_needs_utf8():

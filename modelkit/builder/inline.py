@@ -168,7 +168,8 @@ class _Inlining:
 
     def _take_node(self, proto: NodeProto, declared: Mapping[str, Type]) -> None:
         draft = self._draft
-        if callee_key(proto) == ("", "Constant", "") and proto.attribute[0].HasField("t"):
+        is_constant = callee_key(proto) == ("", "Constant", "") and len(proto.output) == 1
+        if is_constant and proto.attribute and proto.attribute[0].HasField("t"):
             self._slots[proto.output[0]] = self._constant(proto.attribute[0].t, proto.output[0])
             return
         inputs = [self._find(name) if name else None for name in proto.input]
@@ -180,7 +181,7 @@ class _Inlining:
                 self._slots[name] = slot
         if proto.name:  # onnxruntime refuses two nodes of one name.
             node.name = draft.names.reserve(
-                draft.names.prefix + self._prefix + proto.name.lstrip("/")
+                draft.names.prefix + self._prefix + str(proto.name).lstrip("/")
             )
             draft.node_names[node.block, node.name] = node
         draft.append(node)

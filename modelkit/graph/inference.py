@@ -74,6 +74,8 @@ def findings_by_node(found: Findings) -> dict[int, list[Findings]]:
 
 
 def _take_facts(blocks: Sequence[Block], findings: Sequence[Findings]) -> None:
+    if len(blocks) != len(findings):  # An attribute is repeated or empty, which is a fault.
+        return
     for block, found in zip(blocks, findings, strict=True):
         for slot in own_slots(block):
             if (fact := found.facts.get(slot.name)) and fact != slot.fact:

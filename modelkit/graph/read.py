@@ -119,7 +119,7 @@ class _Reader:
             node.bodies = bodies
             for body in bodies:
                 body.owner = node
-        if proto.name:
+        if proto.name and isinstance(proto.name, str):  # One that is not UTF-8 stays in the rest.
             node.name = proto.name
             proto.ClearField("name")
         for field in ("op_type", "input", "output", "attribute"):

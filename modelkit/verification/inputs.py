@@ -43,6 +43,7 @@ Ranges = Mapping[str, tuple[float, float]]
 MAX_ELEMENTS = 2**28
 """No larger input is generated."""
 
+_DEEPEST = 6  # Each level of sequences or maps multiplies the values to draw.
 _INTEGERS = ((0, 7), (0, 1), (1, 1), (0, 0))
 _WORDS = ("a", "b", "cat", "Dog", "two words", "1", "42", "café")
 
@@ -129,15 +130,17 @@ class _Draw:
         self._random, self._trial, self._sizes = random, trial, sizes
         self._integers, self._hints, self._limits = integers, hints, limits
 
-    def value(self, type: Type) -> Any:
+    def value(self, type: Type, depth: int = 0) -> Any:
         count = (2, 1, 3)[self._trial % 3]
+        if depth > _DEEPEST:
+            raise ValueError(f"its containers nest over {_DEEPEST} deep, so give it a value")
         if isinstance(type, OptionalType):
-            return None if self._trial % 3 == 1 else self.value(type.item)
+            return None if self._trial % 3 == 1 else self.value(type.item, depth)
         if isinstance(type, SequenceType):
-            return [self.value(type.item) for _ in range(count + 1)]
+            return [self.value(type.item, depth + 1) for _ in range(count + 1)]
         if isinstance(type, MapType):
             keys = _WORDS if DTYPES.get(type.key) == np.dtype(object) else range(8)
-            return {key: self.value(type.item) for key in keys[: count + 2]}
+            return {key: self.value(type.item, depth + 1) for key in keys[: count + 2]}
         tensor = type.dense if isinstance(type, SparseType) else type
         if not isinstance(tensor, TensorType) or tensor.element not in DTYPES:
             raise ValueError(f"its type is {type}, so give it a value")

@@ -144,12 +144,16 @@ def sizes_of(values: Mapping[str, Any], types: Mapping[str, Type]) -> dict[str, 
 
 def names_in(dimension: str) -> list[str]:
     """The names in a formula such as `past + 1`. Any other text is itself a name."""
-    return [] if dimension.isdecimal() else sorted(dims.names_in(dimension), key=dimension.find)
+    return [] if _is_number(dimension) else sorted(dims.names_in(dimension), key=dimension.find)
+
+
+def _is_number(dimension: str) -> bool:
+    return dimension.isdecimal() and len(dimension) < 20
 
 
 def size_of(dimension: str, sizes: Mapping[str, int]) -> int | None:
     """The size that a name or a formula stands for, if it is known."""
-    if dimension.isdecimal():
+    if _is_number(dimension):
         return sizes.get(dimension, int(dimension))
     size = dims.substitute(dimension, sizes)
     return max(0, size) if isinstance(size, int) else None

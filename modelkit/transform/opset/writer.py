@@ -278,7 +278,7 @@ class BodyWriter:
             bound = self._bound(original or node)
             found = self._flow(opsets).node(bound, self._facts).inner
             for name, path, _ in subgraph_places(bound):
-                if name in graphs:
+                if name in graphs and path in found:  # A name that is given twice has one.
                     writer = self.inner(opsets, found[path].facts)
                     writer.convert(graphs[name])
                     self._is_changed |= writer._is_changed
