@@ -22,6 +22,8 @@ nav:
   - Existing models:
       - Composing and editing: existing-models.md
       - Transforms: transforms.md
+      - Changing the opset: opsets.md
+      - Comparing models: diff.md
       - Files and large models: files.md
   - Text:
       - ONNX text: text.md
