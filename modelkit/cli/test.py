@@ -100,8 +100,7 @@ def _run_model(path: str, text: str, settings: Settings) -> tuple[list[Problem],
     document = Document.of_file(text, label(path))
     try:
         # Only a file has a folder, where its external data lies.
-        has_data = path != STREAM and '"location"' in text
-        model = load(path) if has_data else parse_document(document)
+        model = load(path) if path != STREAM and Path(path).is_file() else parse_document(document)
         model.check()
         return [], run_examples(model, document, settings)
     except (ParseError, CheckError) as error:

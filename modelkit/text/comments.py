@@ -53,7 +53,8 @@ class Comments:
         found: ByIdentity = {}
         for path, around in self._by_path.items():
             part: Any = model
-            message, rest = model, path
+            message: Message = model
+            rest = path
             for position, step in enumerate(path):
                 part = part[step] if isinstance(step, int) else getattr(part, step)
                 if isinstance(part, Message):

@@ -35,9 +35,9 @@ class ListReader(Scanner):
             self.errors.append(error)
         if self.errors:
             first, *rest = self._distinct_errors()
-            for error in rest:
-                first.problems += error.problems
-                first.add_note(str(error))
+            for other in rest:
+                first.problems += other.problems
+                first.add_note(str(other))
             raise first from None
 
     def _distinct_errors(self) -> Iterable[ParseError]:
