@@ -16,6 +16,7 @@ from modelkit.engine.shapes import check_size
 from modelkit.engine.streams import Stream
 from modelkit.engine.values import SEQUENCES, as_value, frozen
 from modelkit.protos.attributes import attribute_value
+from modelkit.protos.choices import check_choice
 from modelkit.protos.schemas import Operator
 from modelkit.protos.signature import check_attribute, check_inputs, check_outputs, check_required
 from modelkit.protos.tensors import tensor_type, to_dense
@@ -45,11 +46,13 @@ def check_against_schema(
     """Refuse a node that does not have the form that its schema asks for.
 
     What cannot change a result may be missing: trailing outputs, and `consumed_inputs`.
+    A mode may be that of another version, since exporters mix them up.
     """
     check_inputs(operator, inputs)
     check_outputs(operator, max(outputs, operator.min_outputs))
     for name, attribute in attributes.items():
         check_attribute(operator, name, attribute.type)
+        check_choice(operator, attribute, exact=False)
     check_required(operator, (*attributes, "consumed_inputs"))
 
 

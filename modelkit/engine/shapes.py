@@ -1,10 +1,10 @@
-"""Checks of axes, sizes and choices that kernels of every family share."""
+"""Checks of axes and sizes that kernels of every family share."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,6 @@ def check_size(shape: Sequence[int], dtype: Any) -> None:
         raise ValueError(
             f"a tensor of shape {sizes} is too large for memory: it takes {needed / 2**30:,.0f} GiB"
         )
-
-
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def check_channels(x: Array) -> None:

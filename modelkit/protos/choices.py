@@ -11,6 +11,8 @@ from modelkit.protos.schemas import NEWEST_OPSETS, Operator, versions_of
 from modelkit.protos.tensors import decode_text
 from modelkit.protos.traits import REVIEWED_OPSET
 
+_TEXT_KINDS = (AttributeProto.STRING, AttributeProto.STRINGS)
+
 _COORDINATES = "half_pixel pytorch_half_pixel align_corners asymmetric tf_crop_and_resize"
 
 # By attribute, or by operator and attribute: the choices from each version on.
@@ -55,32 +57,33 @@ _CHOICES: dict[str, dict[int, str]] = {
     "Upsample.mode": {1: "nearest bilinear", 7: "nearest linear"},
 }
 
-# Exporters write the first for NOTSET, and the second is the default of GRU-1.
-_TOLERATED = {("auto_pad", ""), ("direction", "foward")}
+# Exporters write the first for auto_pad, and the second is the default of GRU-1.
+_SPELLINGS = {"": "NOTSET", "foward": "forward"}
 
 
 @cache
 def choices(operator: Operator, name: str) -> tuple[str, ...]:
     """The words that an attribute may be at this version. There are none if it is free text."""
     spec = operator.attributes.get(name)
-    is_text = spec and spec.kind in (AttributeProto.STRING, AttributeProto.STRINGS)
+    is_text = spec and spec.kind in _TEXT_KINDS
     if not is_text or operator.domain not in NEWEST_OPSETS or operator.since > REVIEWED_OPSET:
         return ()
     history = _CHOICES.get(f"{operator.name}.{name}") or _CHOICES.get(name) or {1: ""}
     return tuple(history[max(since for since in history if since <= operator.since)].split())
 
 
-def check_choice(operator: Operator, attribute: AttributeProto) -> None:
-    """Refuse text that is not one of an attribute's choices."""
+def check_choice(operator: Operator, attribute: AttributeProto, *, exact: bool = True) -> None:
+    """Refuse text that is not one of the choices at this version or, unless `exact`, at any."""
     name = attribute.name
-    words = choices(operator, name)
-    if not words or attribute.ref_attr_name:
+    if attribute.ref_attr_name or attribute.type not in _TEXT_KINDS:
         return
+    versions = versions_of(operator.domain, operator.name)
+    lists = [choices(other, name) for other in ([operator] if exact else versions)]
+    words = list(dict.fromkeys(word for words in lists for word in words))
     given = attribute.strings if attribute.type == AttributeProto.STRINGS else [attribute.s]
-    for word in map(decode_text, dict.fromkeys(given)):
-        if word in words or (name, word) in _TOLERATED:
+    for word in map(decode_text, dict.fromkeys(given)) if words else ():
+        if _SPELLINGS.get(word, word) in words:
             continue
-        versions = versions_of(operator.domain, operator.name)
         having = [other.since for other in versions if word in choices(other, name)]
         later = [since for since in having if since > operator.since]
         when = ""

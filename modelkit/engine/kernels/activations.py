@@ -136,8 +136,6 @@ def erf(x: Array) -> Any:
 
 @kernel("Gelu", widen=True, fresh=True)
 def gelu(x: Array, *, approximate: str = "none") -> Any:
-    if approximate not in _GELU:
-        raise ValueError(f"approximate is none or tanh, not {approximate}")
     if approximate == "none" and x.dtype != np.float32:
         from scipy import special
 

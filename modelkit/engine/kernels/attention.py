@@ -14,7 +14,7 @@ from modelkit.engine.kernels.activations import softmax, swish
 from modelkit.engine.kernels.convolution import convolve
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import check_broadcasts_to, check_choice, check_size
+from modelkit.engine.shapes import check_broadcasts_to, check_size
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
 
@@ -229,7 +229,6 @@ def causal_conv_with_state(
     activation: str,
     dilation: int = 1,
 ) -> tuple[Array, Array]:
-    check_choice("activation", activation, ("none", "silu", "swish"))
     if x.ndim != 3 or w.ndim != 3 or w.shape[:2] != (x.shape[1], 1) or not w.shape[2]:
         raise ValueError("the input must have shape [B, C, L], and the weights [C, 1, K]")
     if dilation < 1:

@@ -106,8 +106,6 @@ def _to_powers_of_two(x: Array, saturate: int, round_mode: str) -> Array:
     size = abs(x)
     fraction, exponent = np.frexp(np.clip(size, 2.0**-127, 2.0**127))
     rounds_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}
-    if round_mode not in rounds_up:
-        raise ValueError(f"round_mode is up, down or nearest, not {round_mode}")
     fits = ~np.isnan(size) if saturate else (size >= 2.0**-127) & (size <= 2.0**127)
     bits: Array = np.where(fits, exponent + 126 + rounds_up[round_mode], 255)
     return bits.astype(np.uint8).view(DTYPES[TensorProto.FLOAT8E8M0])

@@ -144,8 +144,6 @@ def _refuse_zero(a: Array, b: Array) -> None:
 @kernel("BitShift", fresh=True)
 def bit_shift(x: Array, y: Array, *, direction: str) -> Any:
     """NumPy too leaves only the sign's fill when the amount is negative or past the width."""
-    if direction not in ("LEFT", "RIGHT"):
-        raise ValueError(f"direction is LEFT or RIGHT, not {direction}")
     return x << y if direction == "LEFT" else x >> y
 
 

@@ -17,8 +17,6 @@ _MODES = {"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}
 
 @kernel_factory("ImageDecoder", since=20)
 def prepare_image_decoder(*, pixel_format: str) -> Run:
-    if pixel_format not in _MODES:
-        raise ValueError(f"pixel_format is RGB, BGR or Grayscale, not {pixel_format}")
     try:
         from PIL import Image
     except ImportError:

@@ -72,8 +72,6 @@ def tensor_scatter(
     axis = normal_axis(axis, cache.ndim)
     if axis == 0:
         raise ValueError("axis cannot be the batch axis")
-    if mode not in ("linear", "circular"):
-        raise ValueError(f"mode is linear or circular, not {mode}")
     result = cache.copy()
     target, source = np.moveaxis(result, axis, 1), np.moveaxis(update, axis, 1)
     (batch, room), length = target.shape[:2], source.shape[1]
@@ -114,8 +112,6 @@ def _scattered(data: Array, index: _Index, updates: Array, reduction: str) -> Ar
         return result
     if reduction == "mean":
         return _scattered_mean(data, index, updates)
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"there is no reduction {reduction}")
     result = np.array(widened(data), order="C")
     _combine_at(_REDUCTIONS[reduction], result, index, widened(updates))
     return result.astype(data.dtype, copy=False)

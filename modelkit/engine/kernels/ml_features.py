@@ -69,10 +69,8 @@ def normalizer(x: Array, *, norm: str) -> Array:
     rows = as_rows(x).astype(np.float64)
     if norm == "MAX":
         divisor = rows.max(1, keepdims=True, initial=-np.inf)
-    elif norm in ("L1", "L2"):
-        divisor = np.linalg.norm(rows, int(norm[1]), 1, keepdims=True)
     else:
-        raise ValueError(f"norm is MAX, L1 or L2, not {norm}")
+        divisor = np.linalg.norm(rows, int(norm[1]), 1, keepdims=True)
     return np.where(divisor == 0, rows, rows / divisor).astype(np.float32).reshape(x.shape)
 
 
@@ -182,10 +180,6 @@ def prepare_dict_vectorizer(
 
 @kernel("CastMap", domain=ML)
 def cast_map(entries: dict[int, Any], *, cast_to: str, map_form: str, max_map: int) -> Array:
-    if cast_to not in _CAST_TYPES:
-        raise ValueError(f"cast_to is TO_FLOAT, TO_INT64 or TO_STRING, not {cast_to}")
-    if map_form not in ("DENSE", "SPARSE"):
-        raise ValueError(f"map_form is DENSE or SPARSE, not {map_form}")
     keys = sorted(entries)
     values = _row(entries, keys)
     # The specification does not say how numbers are spelt. These spellings are onnxruntime's.

@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from modelkit.engine.kernels.activations import sigmoid
-from modelkit.engine.kernels.ml_scores import as_rows, one_of, transformer, two_columns
+from modelkit.engine.kernels.ml_scores import POST_TRANSFORMS, as_rows, one_of, two_columns
 from modelkit.engine.registry import Run, kernel_factory
 from modelkit.protos.elements import Array
 from modelkit.protos.schemas import ML
@@ -25,7 +25,7 @@ _Scorer = Callable[[Array], Array]
 def prepare_linear_regressor(
     *, coefficients: _Floats, intercepts: _Floats, post_transform: str, targets: int
 ) -> Run:
-    score, transform = _linear(coefficients, intercepts, targets), transformer(post_transform)
+    score, transform = _linear(coefficients, intercepts, targets), POST_TRANSFORMS[post_transform]
     return lambda x: transform(score(x)).astype(np.float32)
 
 
@@ -43,7 +43,7 @@ def prepare_linear_classifier(
     labels = one_of("classlabels", classlabels_ints, classlabels_strings)
     has_one_score = len(labels) == 2 and len(intercepts or labels) == 1
     score = _linear(coefficients, intercepts, 1 if has_one_score else len(labels))
-    transform = transformer(post_transform)
+    transform = POST_TRANSFORMS[post_transform]
 
     def classify(x: Array) -> tuple[Array, Array]:
         scores = score(x)
@@ -68,7 +68,7 @@ def prepare_svm_regressor(
     rho: _Floats,
     support_vectors: _Floats,
 ) -> Run:
-    score, transform = _linear(coefficients, rho, 1), transformer(post_transform)
+    score, transform = _linear(coefficients, rho, 1), POST_TRANSFORMS[post_transform]
     compare = _similarity(support_vectors, n_supports, kernel_type, kernel_params)
 
     def regress(x: Array) -> Array:
@@ -114,7 +114,7 @@ def prepare_svm_classifier(
     weights = _table(coefficients, classes - 1, "coefficients", sum(counts))
     spans = [slice(*edges) for edges in pairwise(np.cumsum([0, *counts]))]
     offsets = _table(rho, 1, "rho", len(first))
-    transform = transformer(post_transform)
+    transform = POST_TRANSFORMS[post_transform]
     if prob_a or prob_b:
         slopes = _table(prob_a, 1, "prob_a", len(first))
         shifts = _table(prob_b, 1, "prob_b", len(first))
@@ -170,8 +170,6 @@ def _similarity(support_vectors: _Floats, count: int, kind: str, parameters: _Fl
     """The kernel function of each row and each support vector. With no vectors, the rows."""
     if not count:
         return lambda x: x
-    if kind not in ("LINEAR", "POLY", "RBF", "SIGMOID"):
-        raise ValueError(f"kernel_type is LINEAR, POLY, RBF or SIGMOID, not {kind}")
     vectors = _table(support_vectors, count, "support_vectors")
     gamma, constant, degree = _table(parameters or [0.0] * 3, 1, "kernel_params", 3)[0]
     # Distances come from products, which lose fewer digits near the origin.

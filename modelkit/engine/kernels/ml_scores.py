@@ -36,13 +36,6 @@ def two_columns(scores: Array, *, are_probabilities: bool) -> Array:
     return np.hstack([1 - scores if are_probabilities else -scores, scores])
 
 
-def transformer(post_transform: str) -> Callable[[Array], Array]:
-    if post_transform not in POST_TRANSFORMS:
-        names = ", ".join(POST_TRANSFORMS)
-        raise ValueError(f"post_transform is one of {names}, not {post_transform}")
-    return POST_TRANSFORMS[post_transform]
-
-
 def _softmax_of_nonzero(scores: Array) -> Array:
     is_zero = scores == 0
     return np.where(is_zero, 0, softmax(np.where(is_zero, -np.inf, scores), axis=1))

@@ -16,7 +16,7 @@ from modelkit.engine.kernels.ml_forest import (
     Votes,
     check_range,
 )
-from modelkit.engine.kernels.ml_scores import POST_TRANSFORMS, one_of, transformer, two_columns
+from modelkit.engine.kernels.ml_scores import POST_TRANSFORMS, one_of, two_columns
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import Run, kernel_factory
 from modelkit.protos.elements import Array
@@ -103,9 +103,6 @@ def prepare_tree_regressor(
     target_weights: _Floats,
     target_weights_as_tensor: Array | None,
 ) -> Run:
-    if aggregate_function not in AGGREGATES:
-        names = ", ".join(AGGREGATES)
-        raise ValueError(f"aggregate_function is one of {names}, not {aggregate_function}")
     targets = _target_count(n_targets, target_ids)
     weights = _floats("target_weights", target_weights, target_weights_as_tensor)
     forest = _forest_by_ids(
@@ -119,7 +116,7 @@ def prepare_tree_regressor(
     )
     base, transform = (
         _base(base_values, base_values_as_tensor, targets),
-        transformer(post_transform),
+        POST_TRANSFORMS[post_transform],
     )
     return lambda x: transform(forest.scores(x, aggregate_function) + base).astype(np.float32)
 
@@ -165,7 +162,7 @@ def prepare_tree_classifier(
         len(labels),
     )
     base = _base(base_values, base_values_as_tensor, len(labels))
-    transform, voted = transformer(post_transform), list(set(class_ids or []))
+    transform, voted = POST_TRANSFORMS[post_transform], list(set(class_ids or []))
     is_probability = post_transform in ("NONE", "PROBIT") and not (weights < 0).any()
 
     def classify(x: Array) -> tuple[Array, Array]:
@@ -195,9 +192,7 @@ def _forest_by_ids(
     nans = _ints(nan_is_true or [0] * len(ids))
     _check_parallel("nodes", *columns, mode_names, splits, nans)
     _check_parallel("votes", vote_trees, vote_ids, vote_targets, weights)
-    numbers = {name: number for number, name in enumerate(MODES) if name != "BRANCH_MEMBER"}
-    if unknown := set(mode_names) - set(numbers):
-        raise ValueError(f"there is no mode {min(unknown)}")
+    numbers = {name: number for number, name in enumerate(MODES)}
     modes = _ints([numbers[name] for name in mode_names])
     index, branches = _Index(trees, ids), modes != LEAF
     children = [index.find(trees, np.where(branches, side, ids)) for side in (if_true, if_false)]

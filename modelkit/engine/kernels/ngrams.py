@@ -26,8 +26,6 @@ def prepare_tf_idf_vectorizer(
     pool_strings: list[str] | None,
     weights: list[float] | None,
 ) -> Run:
-    if mode not in ("TF", "IDF", "TFIDF"):
-        raise ValueError(f"mode is TF, IDF or TFIDF, not {mode}")
     if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
         raise ValueError("the gram lengths must be positive and in order, and skips not negative")
     pool = one_of("pool", pool_int64s, pool_strings)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, as_scalar, check_choice, check_size, normal_axes
+from modelkit.engine.shapes import as_ints, as_scalar, check_size, normal_axes
 from modelkit.protos.elements import Array
 
 
@@ -51,7 +51,6 @@ def center_crop_pad(x: Array, shape: Array, *, axes: list[int] | None) -> Array:
 
 def _pad(x: Array, pads: list[int], axes: Sequence[int] | None, mode: str, fill: Any) -> Array:
     """Negative amounts crop first. The other modes then repeat what is left."""
-    check_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
     axes = range(x.ndim) if axes is None else normal_axes(axes, x.ndim)
     if len(pads) != 2 * len(axes):
         raise ValueError(f"pads must have {2 * len(axes)} values, not {len(pads)}")
@@ -90,7 +89,7 @@ def folded(places: Array, size: int, mode: str) -> Any:
 
 @kernel("DepthToSpace")
 def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
-    batch, depth, height, width = _image_shape(x, blocksize, mode)
+    batch, depth, height, width = _image_shape(x, blocksize)
     channels, rest = divmod(depth, blocksize**2)
     if rest:
         raise ValueError(f"{depth} channels do not fill blocks of {blocksize} by {blocksize}")
@@ -104,7 +103,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
 
 @kernel("SpaceToDepth")
 def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
-    batch, channels, height, width = _image_shape(x, blocksize, mode)
+    batch, channels, height, width = _image_shape(x, blocksize)
     if height % blocksize or width % blocksize:
         raise ValueError(f"{height} by {width} cannot be cut into blocks of {blocksize}")
     rows, columns = height // blocksize, width // blocksize
@@ -113,10 +112,9 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     return blocks.reshape(batch, channels * blocksize**2, rows, columns)
 
 
-def _image_shape(x: Array, blocksize: int, mode: str) -> tuple[int, ...]:
+def _image_shape(x: Array, blocksize: int) -> tuple[int, ...]:
     if x.ndim != 4:
         raise ValueError(f"the input must have rank 4, not {x.ndim}")
     if blocksize < 1:
         raise ValueError(f"blocksize must be at least 1, not {blocksize}")
-    check_choice("mode", mode, ("DCR", "CRD"))
     return x.shape

@@ -21,14 +21,10 @@ from modelkit.engine.kernels.interpolation import (
 )
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_choice, check_size, normal_axes
+from modelkit.engine.shapes import as_ints, check_size, normal_axes
 from modelkit.protos.elements import Array
 
 _CROP = "tf_crop_and_resize"
-_TRANSFORMS = (
-    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
-    *("asymmetric", "tf_half_pixel_for_nn", _CROP),
-)
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda points: np.ceil(points - 0.5),
     "round_prefer_ceil": lambda points: np.floor(points + 0.5),
@@ -94,9 +90,6 @@ def resize(
     nearest_mode: str,
 ) -> Array:
     transform = coordinate_transformation_mode
-    check_choice("mode", mode, ("nearest", "linear", "cubic"))
-    check_choice("coordinate_transformation_mode", transform, _TRANSFORMS)
-    check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     chosen = normal_axes(axes or range(x.ndim), x.ndim)
     regions = _regions(roi, len(chosen)) if transform == _CROP else [(0.0, 1.0)] * len(chosen)
     if sizes is not None and sizes.size:
@@ -122,7 +115,8 @@ def resize(
 @kernel("Upsample", since=9)
 def resize_asymmetric(x: Array, scales: Array, *, mode: str) -> Array:
     """These versions name no coordinates or rounding. They are those of Caffe2 and onnxruntime."""
-    check_choice("mode", mode, ("nearest", "linear"))
+    if mode == "cubic":
+        raise ValueError("the mode cubic needs opset 11")
     stretches = _by_scales(x, range(x.ndim), scales, [(0, 1)] * x.ndim)
     if mode == "nearest":
         return _resample(x, stretches, "asymmetric", partial(_nearest, None))
@@ -169,7 +163,6 @@ def _by_scales(x: Array, axes: Sequence[int], scales: Array, regions: _Regions) 
 def _by_sizes(
     x: Array, axes: Sequence[int], sizes: list[int], policy: str, regions: _Regions
 ) -> list[_Stretch]:
-    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     if len(sizes) != len(axes) or min(sizes) < 0:
         raise ValueError(f"sizes must be {len(axes)} values of 0 or more, not {sizes}")
     olds = [x.shape[axis] for axis in axes]

@@ -21,7 +21,7 @@ from modelkit.engine.kernels.interpolation import (
 from modelkit.engine.kernels.padding import folded
 from modelkit.engine.kernels.windows import Ints, slide, spatial_shape
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_choice, check_size
+from modelkit.engine.shapes import as_ints, check_size
 from modelkit.protos.elements import Array
 
 
@@ -48,8 +48,6 @@ def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int, mode: str, padding_mode: str
 ) -> Array:
-    check_choice("mode", mode, ("nearest", "linear", "cubic", "bilinear", "bicubic"))
-    check_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     sizes = spatial_shape(x)
     if grid.ndim != x.ndim or len(grid) != len(x) or grid.shape[-1] != len(sizes):
         raise ValueError(f"the grid must have rank {x.ndim} and shape [{len(x)},...,{len(sizes)}]")
@@ -144,8 +142,6 @@ def roi_align(
     spatial_scale: float,
 ) -> Array:
     transform = coordinate_transformation_mode
-    check_choice("mode", mode, ("avg", "max"))
-    check_choice("coordinate_transformation_mode", transform, ("half_pixel", "output_half_pixel"))
     if sampling_ratio < 0:
         raise ValueError(f"sampling_ratio must be at least 0, not {sampling_ratio}")
     bins = (output_height, output_width)

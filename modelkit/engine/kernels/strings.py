@@ -50,9 +50,7 @@ def prepare_string_normalizer(
     has_dotless_i = (locale or "")[:2] in ("tr", "az")
     lower = _by_letter(str.lower, {"İ": "i", "I": "\u0131" if has_dotless_i else "i"})
     upper = _by_letter(str.upper, {"i": "İ" if has_dotless_i else "I"})
-    change = {"LOWER": lower, "UPPER": upper, "NONE": str}.get(case_change_action)
-    if change is None:
-        raise ValueError(f"case_change_action is LOWER, UPPER or NONE, not {case_change_action}")
+    change = {"LOWER": lower, "UPPER": upper, "NONE": str}[case_change_action]
     key = str if is_case_sensitive else lower
     stopped = set(map(key, stopwords or []))
 

@@ -25,8 +25,6 @@ def negative_log_likelihood(
     reduction: str,
 ) -> Any:
     """The function body would count a negative class from the back, where it is an error."""
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"reduction is none, sum or mean, not {reduction}")
     if x.ndim < 2 or target.shape != x.shape[:1] + x.shape[2:]:
         raise ValueError("the input must be [N, C, ...] and the target [N, ...]")
     classes = x.shape[1]
@@ -115,8 +113,6 @@ def momentum(
     mode: str,
     norm_coefficient: float,
 ) -> tuple[Array, ...]:
-    if mode not in ("standard", "nesterov"):
-        raise ValueError(f"mode is standard or nesterov, not {mode}")
     step, share = as_scalar(rate, "R"), beta if as_scalar(count, "T") > 0 else 1.0
 
     def update(x: Array, gradient: Array, velocity: Array) -> tuple[Array, ...]:

@@ -65,8 +65,8 @@ def col2im(call: Call) -> Fact:
     image = call.elements(1) or unknown_sizes(call.elements(2))
     if image is None:
         return call.result(None)
-    if len(image) < 2:
-        call.fail(f"needs an image of two axes or more, not {spell(image)}")
+    if not image:
+        call.fail("needs an image of at least one axis")
     block = call.elements(2) or (None,) * len(image)
     call.need_multiple(depth, dims.product(block), "row", "places of a block")
     windows = _windows(call, (None, None, *image), block)

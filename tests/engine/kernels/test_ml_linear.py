@@ -105,7 +105,7 @@ def test_rbf_far_from_the_origin():
     [
         ({"coefficients": [1.0] * 3}, "must have 3 columns, not 2"),
         ({"coefficients": [1.0] * 3, "targets": 2}, "do not make 2 rows"),
-        ({"coefficients": [1.0] * 2, "post_transform": "TANH"}, "not TANH"),
+        ({"coefficients": [1.0] * 2, "post_transform": "TANH"}, "cannot be .TANH"),
     ],
 )
 def test_bad_input(attributes, message):

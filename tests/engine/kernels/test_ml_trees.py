@@ -188,7 +188,7 @@ def test_nodes_may_have_any_ids_and_order():
         ({"nodes_nodeids": [0, 1, 1]}, "tree 0 has two nodes 1"),
         ({"nodes_featureids": [4, 0, 0]}, "read 5 features, not 1"),
         ({"nodes_featureids": [-1, 0, 0]}, "no feature -1"),
-        ({"nodes_modes": ["LEQ", "LEAF", "LEAF"]}, "no mode LEQ"),
+        ({"nodes_modes": ["LEQ", "LEAF", "LEAF"]}, "nodes_modes cannot be 'LEQ'"),
         ({"nodes_values": [0.0]}, "differ in length"),
         ({"target_ids": [0, 1], "n_targets": 1}, "no target 1"),
     ],

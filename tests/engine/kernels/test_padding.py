@@ -99,7 +99,7 @@ def test_opset_1_calls_them_paddings():
         (floats(1), [-2, 0], "constant", "negative size"),
         (floats(1), [10**13, 0], "edge", "too large for memory"),
         (floats(), [1, 0], "edge", "no elements"),
-        (floats(1), [1, 0], "mirror", "mode must be"),
+        (floats(1), [1, 0], "mirror", "mode cannot be"),
         (floats(1), [1, 0], "wrap", "needs opset 19"),
     ],
 )

@@ -112,7 +112,7 @@ def test_alpha_and_beta_default_as_in_the_operators(name, expected):
         ([4, 1], {}, "sequence_lens must be from 0 to 3"),
         ([1], {}, r"sequence_lens must have shape \[2\]"),
         ([1, 1], {"hidden_size": 5}, r"W must have shape \[2, 20, 3\]"),
-        ([1, 1], {"direction": "both"}, "direction must be"),
+        ([1, 1], {"direction": "both"}, "direction cannot be"),
         ([1, 1], {"activations": ["Tanh"]}, "must have 6 names"),
         ([1, 1], {"activations": ["Gelu"] * 6}, "no activation 'Gelu'"),
         ([1, 1], {"clip": -1.0}, "clip must be positive"),

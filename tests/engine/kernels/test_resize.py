@@ -154,7 +154,7 @@ def test_empty_tensors_and_scalars():
         ([sample(2), None, floats(1e30)], {}, "too large for memory"),
         ([sample(2), None, None, ints(-1)], {}, "0 or more"),
         ([sample(0), None, None, ints(2)], {}, "empty tensor cannot"),
-        ([sample(2), None, floats(2)], {"mode": "area"}, "mode must be one of"),
+        ([sample(2), None, floats(2)], {"mode": "area"}, "mode cannot be 'area'"),
         ([sample(2, object), None, floats(2)], {"mode": "linear"}, "strings cannot"),
     ],
 )

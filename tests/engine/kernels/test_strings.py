@@ -96,7 +96,7 @@ def test_tf_idf_weights_follow_the_pool_not_the_output():
     ("op_type", "x", "attributes", "message"),
     [
         ("StringNormalizer", strings(["a"], ["b"]), {}, r"shape \[C\] or \[1, C\]"),
-        ("StringNormalizer", strings("a"), {"case_change_action": "lower"}, "not lower"),
+        ("StringNormalizer", strings("a"), {"case_change_action": "lower"}, "did you mean LOWER"),
         ("TfIdfVectorizer", strings("a"), UNIGRAMS, "the pool holds integers"),
         ("TfIdfVectorizer", ints(1), UNIGRAMS | {"ngram_counts": [0, 1]}, "whole 2-grams"),
     ],
