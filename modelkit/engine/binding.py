@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
 
+from modelkit.engine.checks import check_size
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import Constants, Kernel, Run
-from modelkit.engine.shapes import check_size
 from modelkit.engine.streams import Stream
 from modelkit.engine.values import SEQUENCES, as_value, frozen
 from modelkit.protos.attributes import attribute_value

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelkit.engine.checks import broadcasts_to
 from modelkit.engine.registry import Run
-from modelkit.engine.shapes import broadcasts_to
 from modelkit.engine.steps import Step, as_outputs
 
 REUSE_ABOVE = 4096

@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from modelkit.engine.plan import Plan
 from modelkit.engine.registry import Constants, Run
-from modelkit.engine.steps import Block, NodeError, describe_value
+from modelkit.engine.steps import NodeError, Routine, describe_value
 from modelkit.engine.watch import Frame, Trace
 from modelkit.protos.functions import schema_body
 from modelkit.protos.nodes import describe_node
@@ -21,7 +21,7 @@ from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import copy_of
 
 HOT_TRIP = 100
-"""By this trip a body has taken about as long as it takes to turn it into straight-line code."""
+"""By this iteration a body has taken about as long as compiling it to straight-line code does."""
 
 _SHAPE_ELEMENTS = 64
 """The values of a tensor of up to this many elements may decide a shape."""
@@ -30,21 +30,21 @@ _SHAPE_ELEMENTS = 64
 class Body:
     """A subgraph or function at one place in a plan. It is planned when it first runs."""
 
-    def __init__(self, block: Block, constants: Mapping[str, Any]) -> None:
-        self.block = block
+    def __init__(self, routine: Routine, constants: Mapping[str, Any]) -> None:
+        self.routine = routine
         self._constants = {name: value for name, value in constants.items() if value is not None}
         self._plans: dict[bool, Plan] = {}
 
     def plan(self, count: int, literal: bool) -> Plan:
         """The plan that takes `count` inputs, then the captured values."""
         if literal not in self._plans:
-            block = self.block
-            unfilled = [name for name in block.inputs[count:] if name not in block.initializers]
-            if count > len(block.inputs) or unfilled:
-                raise ValueError(f"its body takes {len(block.inputs)} inputs, not {count}")
-            inputs = [*block.inputs[:count], *block.captured]
+            routine = self.routine
+            unfilled = [name for name in routine.inputs[count:] if name not in routine.initializers]
+            if count > len(routine.inputs) or unfilled:
+                raise ValueError(f"its body takes {len(routine.inputs)} inputs, not {count}")
+            inputs = [*routine.inputs[:count], *routine.captured]
             self._plans[literal] = Plan(
-                block, inputs, block.outputs, self._constants, literal=literal
+                routine, inputs, routine.outputs, self._constants, literal=literal
             )
         return self._plans[literal]
 
@@ -91,16 +91,16 @@ class Subgraph:
 
     def output_types(self, input_types: Sequence[Type]) -> list[Type]:
         """The types that a call would give, as far as they are declared or can be inferred."""
-        graph, block = copy_of(self.graph), self._body.block
+        graph, routine = copy_of(self.graph), self._body.routine
         for value, type in zip(graph.input, input_types, strict=False):
             value.type.CopyFrom(type.proto)
-        for name, captured in zip(block.captured, self._captured, strict=True):
+        for name, captured in zip(routine.captured, self._captured, strict=True):
             if isinstance(captured, np.ndarray) and captured.size <= _SHAPE_ELEMENTS:
                 graph.initializer.append(from_array(captured, name))
             else:
                 graph.input.add(name=name, type=describe_value(captured).proto)
-        imports = [helper.make_opsetid(*entry) for entry in block.opsets.items()]
-        model = helper.make_model(graph, opset_imports=imports, functions=block.functions)
+        imports = [helper.make_opsetid(*entry) for entry in routine.opsets.items()]
+        model = helper.make_model(graph, opset_imports=imports, functions=routine.functions)
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         given = {value.name: from_proto(value.type) for value in graph.input}
         given |= {tensor.name: tensor_type(tensor) for tensor in graph.initializer}
@@ -110,7 +110,7 @@ class Subgraph:
 def bind_subgraphs(
     run: Run,
     node: NodeProto,
-    graphs: Mapping[str, tuple[GraphProto, Block]],
+    graphs: Mapping[str, tuple[GraphProto, Routine]],
     captured: Sequence[str],
     constants: Constants,
     max_trips: int | None,
@@ -119,8 +119,8 @@ def bind_subgraphs(
     own = len(node.input)
     known = dict(zip(captured, constants[own:], strict=True))
     bodies = {
-        attribute: Body(block, {name: known[name] for name in block.captured})
-        for attribute, (_, block) in graphs.items()
+        attribute: Body(routine, {name: known[name] for name in routine.captured})
+        for attribute, (_, routine) in graphs.items()
     }
 
     def run_with_subgraphs(*values: Any, trace: Trace | None = None) -> Any:
@@ -131,7 +131,7 @@ def bind_subgraphs(
                 attribute,
                 graphs[attribute][0],
                 body,
-                [outer[name] for name in body.block.captured],
+                [outer[name] for name in body.routine.captured],
                 trace,
                 max_trips,
             )
@@ -142,14 +142,14 @@ def bind_subgraphs(
     return run_with_subgraphs
 
 
-def bind_call(node: NodeProto, block: Block, constants: Constants) -> Run:
+def bind_call(node: NodeProto, routine: Routine, constants: Constants) -> Run:
     """The function that runs a call to a local function. Inputs left off the end are None."""
-    body = Body(block, dict(zip(block.inputs, constants, strict=False)))
+    body = Body(routine, dict(zip(routine.inputs, constants, strict=False)))
     frame = Frame(node, None)
 
     def call(*inputs: Any, trace: Trace | None = None) -> tuple[Any, ...]:
         try:
-            plan = body.plan(len(block.inputs), trace is not None)
+            plan = body.plan(len(routine.inputs), trace is not None)
             return tuple(plan.run(inputs, trace and trace.inside(frame)))
         except NodeError as error:
             error.add_scope(frame)
@@ -163,7 +163,7 @@ def bind_schema_body(
     operator: Operator,
     opset: int,
     captured: Sequence[str],
-    resolve: Callable[[FunctionProto], Block],
+    resolve: Callable[[FunctionProto], Routine],
 ) -> Run:
     """The function that runs a node through its schema's body, which may depend on input types."""
     own = len(node.input)
@@ -181,9 +181,9 @@ def bind_schema_body(
         for position, name in enumerate(node.output):
             if not name:  # The body need not define an output that is not asked for.
                 function.output[position] = ""
-        block = resolve(function)
-        plan = Plan(block, [*block.inputs, *block.captured], block.outputs, {})
-        return plan, len(block.inputs), list(block.captured)
+        routine = resolve(function)
+        plan = Plan(routine, [*routine.inputs, *routine.captured], routine.outputs, {})
+        return plan, len(routine.inputs), list(routine.captured)
 
     def run_body(*values: Any) -> tuple[Any, ...]:
         types = tuple(UNKNOWN if value is None else describe_value(value) for value in values[:own])

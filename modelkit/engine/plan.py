@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.engine.folding import fold
+from modelkit.engine.constant_folding import fold
 from modelkit.engine.fusion import fuse
 from modelkit.engine.instructions import (
     REUSE_ABOVE,
@@ -22,7 +22,7 @@ from modelkit.engine.instructions import (
 from modelkit.engine.lifetimes import last_uses, needed_steps, unshared_values
 from modelkit.engine.precision import Widener
 from modelkit.engine.registry import Run
-from modelkit.engine.steps import Block, Step, as_outputs, bind, failure, for_types, run_checked
+from modelkit.engine.steps import Routine, Step, as_outputs, bind, failure, for_types, run_checked
 from modelkit.engine.values import frozen
 from modelkit.engine.watch import NodeEvent, Trace, WatchStopped
 from modelkit.errors import ModelkitError, RunError, printable
@@ -36,17 +36,17 @@ class Plan:
 
     def __init__(
         self,
-        block: Block,
+        routine: Routine,
         inputs: Sequence[str],
         outputs: Sequence[str],
         constants: Mapping[str, Any],
         *,
         literal: bool = False,
     ) -> None:
-        steps, needed = needed_steps(block.steps, outputs)
+        steps, needed = needed_steps(routine.steps, outputs)
         known = {name: value for name, value in constants.items() if name in needed}
-        for name in needed.intersection(block.initializers).difference(inputs):
-            known[name] = _read(block, name)
+        for name in needed.intersection(routine.initializers).difference(inputs):
+            known[name] = _read(routine, name)
         if not literal:
             steps = fuse(fold(steps, known, outputs), known, outputs)
 
@@ -83,7 +83,7 @@ class Plan:
                 )
             )
         self._results = _fetcher([slots[name] for name in outputs])
-        self._opsets, self._inputs = block.opsets, len(inputs)
+        self._opsets, self._inputs = routine.opsets, len(inputs)
         self._widen = Widener(self._start)
         self._straight_line: Run | None = None
         self._typed_code: list[Instruction] | None = None
@@ -159,9 +159,9 @@ class Plan:
             raise WatchStopped(error) from None
 
 
-def _read(block: Block, name: str) -> Any:
+def _read(routine: Routine, name: str) -> Any:
     try:
-        return block.initializers[name]()
+        return routine.initializers[name]()
     except (ValueError, ModelkitError) as error:
         raise RunError(printable(f"initializer '{name}' cannot be read: {error}")) from None
 

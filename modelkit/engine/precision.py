@@ -8,8 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from modelkit.engine.checks import MEMORY_BYTES
 from modelkit.engine.registry import Run
-from modelkit.engine.shapes import MEMORY_BYTES
 from modelkit.engine.values import frozen
 from modelkit.protos.elements import Array
 from modelkit.protos.schemas import Operator

@@ -30,7 +30,7 @@ NumPy scalars and `str` become 0-d arrays. A result may be an input or a view of
 
 A kernel never writes to its inputs, and keeps no state between calls, since threads share it. On
 bad input it raises a plain `ValueError`; the plan adds the node, its path and its input types.
-NumPy's floating-point warnings are off. Call `shapes.check_size` before making an array whose
+NumPy's floating-point warnings are off. Call `checks.check_size` before making an array whose
 size comes from the values of an input or attribute.
 
 A factory does its work once, at planning, and returns the function that runs. That function gets

@@ -1,4 +1,4 @@
-"""Turn graphs and functions into blocks of steps, finding at load all that cannot be run."""
+"""Turn graphs and functions into routines of steps, finding at load all that cannot be run."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from onnx import (
 from modelkit.engine import binding
 from modelkit.engine.nested import bind_call, bind_schema_body, bind_subgraphs
 from modelkit.engine.registry import Constants, Kernel, Run, find_kernel
-from modelkit.engine.steps import Block, Step
+from modelkit.engine.steps import Routine, Step
 from modelkit.errors import BuildError, CheckError, RunError, printable
 from modelkit.protos.contrib import known_operator
 from modelkit.protos.functions import FunctionKey, bind_attributes, function_table, has_body
@@ -75,17 +75,17 @@ class Resolver:
         self.weights = weights
         self._kernels = _checked_kernels(kernels or {})
         self.max_trips = max_trips
-        self._calls: dict[tuple[FunctionKey, tuple[bytes, ...]], Block] = {}
+        self._calls: dict[tuple[FunctionKey, tuple[bytes, ...]], Routine] = {}
         self._unsupported: dict[str, str] = {}
 
-    def resolve(self, body: Body, opsets: _Opsets) -> Block:
-        """The block for a graph or function. Names that it does not define are its `captured`."""
+    def resolve(self, body: Body, opsets: _Opsets) -> Routine:
+        """The routine for a graph or function. Names that it does not define are its `captured`."""
         try:
-            block = self._block(body, opsets)
+            routine = self._routine(body, opsets)
         except RecursionError:
             raise RunError("the model's functions and subgraphs are nested too deeply") from None
         self._refuse_unsupported()
-        return block
+        return routine
 
     def resolve_node(self, node: NodeProto, opsets: _Opsets) -> Step:
         """The step for a node that stands alone."""
@@ -102,7 +102,7 @@ class Resolver:
             lines.append("Supply your own with kernels={(domain, op_type): function}.")
             raise RunError("\n".join(map(printable, lines)))
 
-    def _block(self, body: Body, opsets: _Opsets) -> Block:
+    def _routine(self, body: Body, opsets: _Opsets) -> Routine:
         stored = {}
         if isinstance(body, GraphProto):
             inputs = tuple(value.name for value in body.input)
@@ -125,7 +125,7 @@ class Resolver:
             if name not in defined:
                 captured.setdefault(name, None)
         steps = _in_order(steps)
-        return Block(inputs, outputs, steps, stored, captured, opsets, self._functions.values())
+        return Routine(inputs, outputs, steps, stored, captured, opsets, self._functions.values())
 
     def _step(self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]) -> Step:
         try:
@@ -148,11 +148,13 @@ class Resolver:
 
         attributes = binding.given_attributes(node)
         graphs = {
-            key: (attribute.g, self._block(attribute.g, opsets))
+            key: (attribute.g, self._routine(attribute.g, opsets))
             for key, attribute in attributes.items()
             if attribute.type == AttributeProto.GRAPH
         }
-        inner = {k: reader for _, block in graphs.values() for k, reader in block.captured.items()}
+        inner = {
+            k: reader for _, routine in graphs.values() for k, reader in routine.captured.items()
+        }
         readers.update(inner)
         captured = tuple(inner)
 
@@ -192,21 +194,29 @@ class Resolver:
         call, aliases = _with_aliased_captures(node)
         signature = key, tuple(attribute.SerializeToString() for attribute in call.attribute)
         if signature not in self._calls:
-            self._calls[signature] = self._block(bind_attributes(function, call.attribute), opsets)
-        block = self._calls[signature]
-        undefined = {k: reader for k, reader in block.captured.items() if k not in aliases.values()}
+            self._calls[signature] = self._routine(
+                bind_attributes(function, call.attribute), opsets
+            )
+        routine = self._calls[signature]
+        undefined = {
+            k: reader for k, reader in routine.captured.items() if k not in aliases.values()
+        }
         refuse_undefined(undefined, f"function {printable(function.name)}")
         # What the call's graph attributes capture follows its own inputs.
-        formals = (*block.inputs[: len(inputs)], *aliases.values(), *block.inputs[len(inputs) :])
-        bind = partial(bind_call, node, block._replace(inputs=formals, captured={}))
+        formals = (
+            *routine.inputs[: len(inputs)],
+            *aliases.values(),
+            *routine.inputs[len(inputs) :],
+        )
+        bind = partial(bind_call, node, routine._replace(inputs=formals, captured={}))
         return Step(node, (*inputs, *aliases), outputs, bind, nested=True)
 
-    def resolve_schema_body(self, opsets: _Opsets, function: FunctionProto) -> Block:
-        """The block for the body that a schema gives, resolved when a run first needs it."""
+    def resolve_schema_body(self, opsets: _Opsets, function: FunctionProto) -> Routine:
+        """The routine for the body that a schema gives, resolved when a run first needs it."""
         resolver = Resolver(self.weights, self._functions.values(), self._kernels, self.max_trips)
-        block = resolver.resolve(function, {**NEWEST_OPSETS, **opsets})
+        routine = resolver.resolve(function, {**NEWEST_OPSETS, **opsets})
         # Some bodies use operators on more types than their schemas list.
-        return block._replace(steps=[step._replace(strict=False) for step in block.steps])
+        return routine._replace(steps=[step._replace(strict=False) for step in routine.steps])
 
 
 @dataclass(slots=True)
@@ -234,7 +244,7 @@ class _Binder:
     operator: Operator | None
     opset: int
     opsets: _Opsets
-    graphs: Mapping[str, tuple[GraphProto, Block]]
+    graphs: Mapping[str, tuple[GraphProto, Routine]]
     captured: tuple[str, ...]
 
     def __call__(self, constants: Constants) -> Run:

@@ -27,7 +27,12 @@ _PLANS_KEPT = 8
 
 
 class Port(NamedTuple):
-    """An input or output of a model."""
+    """An input or output of a model.
+
+    Attributes:
+        name: Its name.
+        type: Its declared type.
+    """
 
     name: str
     type: Type
@@ -47,24 +52,42 @@ class Session:
         # Before IR version 3 there were no imports, and only opset 1.
         opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
         resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
-        self._block = block = resolver.resolve(model.graph, opsets)
-        refuse_undefined(block.captured, "the graph")
+        self._block = routine = resolver.resolve(model.graph, opsets)
+        refuse_undefined(routine.captured, "the graph")
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
         self._default_sizes = default_sizes(model.graph) if model.ir_version >= 4 else {}
         self._outputs = [Port(value.name, from_proto(value.type)) for value in model.graph.output]
         self._untyped = [name for name, type in self._types.items() if not _has_element(type)]
-        self._names = {*block.inputs, *block.initializers}
-        self._names.update(name for step in block.steps for name in step.outputs if name)
+        self._names = {*routine.inputs, *routine.initializers}
+        self._names.update(name for step in routine.steps for name in step.outputs if name)
         self._plans: dict[object, Plan] = {}
         self._planning = threading.Lock()
 
     def get_inputs(self) -> list[Port]:
-        """The inputs that have no default."""
+        """The inputs that have no default.
+
+        Returns:
+            The `name` and `type` of each, in the model's order.
+
+        Example:
+            >>> model = mk.parse("g (float x, float k = {2}) => (y) { t = Neg(x) y = Mul(t, k) }")
+            >>> [port.name for port in mk.Session(model).get_inputs()]
+            ['x']
+        """
         inputs = self._types.items()
         return [Port(name, type) for name, type in inputs if name not in self._block.initializers]
 
     def get_outputs(self) -> list[Port]:
-        """The outputs, in the order in which `run` returns them."""
+        """The outputs, in the order in which `run` returns them.
+
+        Returns:
+            The `name` and `type` of each.
+
+        Example:
+            >>> model = mk.parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
+            >>> print(*mk.Session(model).get_outputs()[0])
+            y float[N]
+        """
         return list(self._outputs)
 
     def run(
@@ -74,9 +97,25 @@ class Session:
         *,
         watch: Watch | None = None,
     ) -> list[Any]:
-        """The values of `output_names`, which may be any in the main graph, or of all outputs.
+        """Compute the outputs, or any values of the main graph.
 
-        `watch` is called with a `NodeEvent` after each node, in subgraphs and functions too.
+        Args:
+            output_names: The names of the values, or None for all outputs. Only what they need
+                is computed.
+            feeds: The inputs by name: arrays of the declared types, or Python lists and numbers.
+            watch: A function that gets a `NodeEvent` after each node, in subgraphs and functions
+                too.
+
+        Returns:
+            One value for each name. They share no memory with the feeds or with each other.
+
+        Raises:
+            RunError: A feed is missing or does not fit its input, or a node fails.
+
+        Example:
+            >>> model = mk.parse("g (float x, float k = {2}) => (y) { t = Neg(x) y = Mul(t, k) }")
+            >>> [float(value) for value in mk.Session(model).run(["t", "y"], {"x": 3})]
+            [-3.0, -6.0]
         """
         if not isinstance(feeds, Mapping):
             raise RunError(
@@ -120,14 +159,16 @@ class Session:
         return plan
 
     def _refuse_missing(self, outputs: tuple[str, ...], fed: set[str]) -> None:
-        block = self._block
-        needed = self._names if outputs == block.outputs else needed_steps(block.steps, outputs)[1]
+        routine = self._block
+        needed = (
+            self._names if outputs == routine.outputs else needed_steps(routine.steps, outputs)[1]
+        )
         missing = [
             f"'{name}' ({type})"
             for name, type in self._types.items()
             if name in needed
             and name not in fed
-            and name not in block.initializers
+            and name not in routine.initializers
             and not isinstance(type, OptionalType)
         ]
         if missing:

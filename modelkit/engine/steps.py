@@ -1,4 +1,4 @@
-"""A step is a node resolved to the code that runs it. A block is a graph or function of steps."""
+"""A step is a node resolved to the code that runs it. A routine is a graph or function of steps."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Step(NamedTuple):
         return self.kernel is not None and self.kernel.fresh
 
 
-class Block(NamedTuple):
+class Routine(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     steps: list[Step]

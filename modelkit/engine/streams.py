@@ -1,4 +1,4 @@
-"""Seeded random numbers, which start afresh in each run and go on from one trip to the next."""
+"""Seeded random numbers, which start afresh in each run and go on between iterations."""
 
 from __future__ import annotations
 

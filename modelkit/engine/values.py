@@ -42,7 +42,7 @@ class Prefix(Sequence[Array]):
         return self._items[places.start : places.stop : places.step]
 
     def __iter__(self) -> Iterator[Array]:
-        return iter(self[:])
+        return iter(self._items[: self._length])
 
 
 SEQUENCES = (list, Prefix)

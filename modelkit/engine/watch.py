@@ -29,7 +29,13 @@ class Frame(NamedTuple):
 
 
 class NodeEvent(NamedTuple):
-    """A node that has just run. The arrays are read-only, and stay valid after the run."""
+    """A node that has just run. The arrays are read-only, and stay valid after the run.
+
+    Example:
+        >>> session = mk.Session(mk.parse("g (float x) => (float y) { y = Neg(x) }"))
+        >>> _ = session.run(None, {"x": 2}, watch=lambda e: print(e.node.op_type, *e.outputs))
+        Neg -2.0
+    """
 
     node: NodeProto
     """Inside a function, its attribute references are already replaced by values."""

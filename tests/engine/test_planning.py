@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
-from modelkit.engine import folding, precision, registry
+from modelkit.engine import constant_folding, precision, registry
 from modelkit.engine.nested import HOT_TRIP
 from modelkit.errors import RunError
 from modelkit.protos.nodes import node
@@ -59,7 +59,7 @@ FOLDABLE = "g (x) => (y) <float[2] w = {-1, 2}> { r = Relu(w)  y = Add(x, r) }"
 
 @pytest.mark.parametrize(("room", "calls"), [(8, 1), (7, 4)])
 def test_constants_are_folded_once_if_they_fit(monkeypatch, room, calls):
-    monkeypatch.setattr(folding, "FOLDED_BYTES", room)
+    monkeypatch.setattr(constant_folding, "FOLDED_BYTES", room)
     made = count_calls(monkeypatch, "Relu")
     ready = session(text_model(FOLDABLE))
     assert not made

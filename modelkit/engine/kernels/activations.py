@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_matrix, check_broadcasts_to, normal_axis
 from modelkit.engine.registry import Run, kernel
-from modelkit.engine.shapes import as_matrix, check_broadcasts_to, normal_axis
 from modelkit.engine.values import in_blocks, typed
 from modelkit.protos.elements import Array
 

@@ -10,11 +10,11 @@ import math
 
 import numpy as np
 
+from modelkit.engine.checks import check_broadcasts_to, check_size
 from modelkit.engine.kernels.activations import softmax, swish
 from modelkit.engine.kernels.convolution import convolve
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import check_broadcasts_to, check_size
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
 

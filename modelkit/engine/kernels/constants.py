@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, as_scalar, check_size
 from modelkit.engine.precision import HALVES
 from modelkit.engine.registry import Run, kernel, kernel_factory
-from modelkit.engine.shapes import as_ints, as_scalar, check_size
 from modelkit.engine.values import frozen
 from modelkit.protos.elements import DTYPES, Array, element_code
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, as_scalar, normal_axis
 from modelkit.engine.nested import Subgraph
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, as_scalar, normal_axis
 from modelkit.engine.steps import TripLimitError, describe_value
 from modelkit.engine.values import SEQUENCES
 from modelkit.protos.elements import DTYPES, Array, element_code
@@ -144,7 +144,7 @@ def _declared_shape(body: Subgraph, position: int) -> tuple[int, ...]:
 
 
 def _empty_stacks(body: Subgraph, carried: int) -> list[list[Any]]:
-    """A list for each output of a body, after those that it carries to the next trip."""
+    """A list for each output of a body, after those that it carries to the next iteration."""
     if len(body.graph.output) < carried:
         raise ValueError(f"its body needs {carried} outputs, but has {len(body.graph.output)}")
     return [[] for _ in body.graph.output[carried:]]

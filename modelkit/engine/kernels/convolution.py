@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, check_size
 from modelkit.engine.kernels.windows import (
     Axes,
     Axis,
@@ -24,7 +25,6 @@ from modelkit.engine.kernels.windows import (
     split_padding,
 )
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_size
 from modelkit.protos.elements import Array
 
 BLOCK_ELEMENTS = 2**16

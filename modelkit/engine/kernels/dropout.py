@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from modelkit.engine.checks import as_scalar
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar
 from modelkit.engine.streams import Stream
 from modelkit.protos.elements import Array
 

@@ -11,9 +11,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from modelkit.engine.checks import normal_axis
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import Run, kernel, kernel_factory
-from modelkit.engine.shapes import normal_axis
 from modelkit.protos.elements import Array
 
 _SAME_TYPE = {

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import normal_axis
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import normal_axis
 from modelkit.protos.elements import Array, kind_of
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelkit.engine.shapes import check_size
+from modelkit.engine.checks import check_size
 from modelkit.protos.elements import Array
 
 _BLOCK = 2**15

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import check_broadcasts_to
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import check_broadcasts_to
 from modelkit.protos.elements import Array
 
 

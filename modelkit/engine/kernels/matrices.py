@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
+from modelkit.engine.checks import as_scalar
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar
 from modelkit.protos.elements import DTYPES, Array, element_code
 
 _SMALL = 256

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import check_size
 from modelkit.engine.kernels.casts import cast
 from modelkit.engine.kernels.lookup import mapper
 from modelkit.engine.kernels.ml_scores import as_rows, one_of
 from modelkit.engine.registry import Run, kernel, kernel_factory
-from modelkit.engine.shapes import check_size
 from modelkit.protos.elements import Array, element_code
 from modelkit.protos.schemas import ML
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from modelkit.engine.checks import check_size
 from modelkit.engine.kernels.ml_scores import as_rows
-from modelkit.engine.shapes import check_size
 from modelkit.protos.elements import Array
 
 MODES = {

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from modelkit.engine.checks import check_size
 from modelkit.engine.kernels.lookup import mapper
 from modelkit.engine.kernels.ml_scores import as_rows, one_of
 from modelkit.engine.registry import Run, kernel_factory
-from modelkit.engine.shapes import check_size
 from modelkit.protos.elements import Array
 
 

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from modelkit.engine.kernels.pooling import reduce_windows
-from modelkit.engine.kernels.windows import pad, slide
-from modelkit.engine.precision import widened
-from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import (
+from modelkit.engine.checks import (
     as_matrix,
     check_broadcasts_to,
     check_channels,
     normal_axes,
     normal_axis,
 )
+from modelkit.engine.kernels.pooling import reduce_windows
+from modelkit.engine.kernels.windows import pad, slide
+from modelkit.engine.precision import widened
+from modelkit.engine.registry import kernel
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
 

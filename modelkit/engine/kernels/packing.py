@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.engine.checks import as_scalar, normal_axis
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar, normal_axis
 from modelkit.protos.elements import DTYPES, Array, element_name
 
 

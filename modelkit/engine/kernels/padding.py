@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, as_scalar, check_size, normal_axes
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, as_scalar, check_size, normal_axes
 from modelkit.protos.elements import Array
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, check_channels, check_size
 from modelkit.engine.kernels.windows import (
     Axes,
     Axis,
@@ -19,7 +20,6 @@ from modelkit.engine.kernels.windows import (
     spatial_shape,
 )
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_channels, check_size
 from modelkit.protos.elements import Array
 
 

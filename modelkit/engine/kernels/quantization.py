@@ -7,10 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from modelkit.engine.checks import normal_axis
 from modelkit.engine.kernels.casts import cast
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import normal_axis
 from modelkit.protos.elements import DTYPES, Array, element_code, element_name, kind_of
 
 

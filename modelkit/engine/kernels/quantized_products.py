@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import check_broadcasts_to
 from modelkit.engine.kernels.convolution import add_bias, convolve
 from modelkit.engine.kernels.matmul import matmul
 from modelkit.engine.kernels.quantization import rounded
 from modelkit.engine.kernels.windows import Ints
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import Constants, Run, kernel_factory
-from modelkit.engine.shapes import check_broadcasts_to
 from modelkit.protos.elements import Array, kind_of
 
 _EXACT_WEIGHT = 2**24 // 255

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.engine.checks import check_size
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import check_size
 from modelkit.engine.streams import Stream
 from modelkit.protos.elements import DTYPES, Array, element_code, element_name, kind_of
 

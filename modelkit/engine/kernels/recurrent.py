@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelkit.engine.checks import check_size
 from modelkit.engine.kernels import activations as functions
 from modelkit.engine.kernels.selection import reverse_sequence
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import check_size
 from modelkit.protos.elements import Array
 
 _Activation = Callable[[Array], Array]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, as_scalar, normal_axes, normal_axis
 from modelkit.engine.registry import Run, kernel, kernel_factory
-from modelkit.engine.shapes import as_ints, as_scalar, normal_axes, normal_axis
 from modelkit.engine.values import typed
 from modelkit.protos.elements import Array
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import (
+from modelkit.engine.checks import (
     as_ints,
     as_matrix,
     as_scalar,
@@ -18,6 +17,7 @@ from modelkit.engine.shapes import (
     normal_axes,
     normal_axis,
 )
+from modelkit.engine.registry import kernel
 from modelkit.engine.values import part_of
 from modelkit.protos.elements import Array
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, check_size, normal_axes
 from modelkit.engine.kernels.interpolation import (
     Taps,
     blend_axis,
@@ -21,7 +22,6 @@ from modelkit.engine.kernels.interpolation import (
 )
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_size, normal_axes
 from modelkit.protos.elements import Array
 
 _CROP = "tf_crop_and_resize"

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, check_size
 from modelkit.engine.kernels.convolution import add_bias, check_filters
 from modelkit.engine.kernels.interpolation import (
     Taps,
@@ -21,7 +22,6 @@ from modelkit.engine.kernels.interpolation import (
 from modelkit.engine.kernels.padding import folded
 from modelkit.engine.kernels.windows import Ints, slide, spatial_shape
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, check_size
 from modelkit.protos.elements import Array
 
 

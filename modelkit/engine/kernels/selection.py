@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from modelkit.engine.checks import as_scalar, check_size, normal_axis
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar, check_size, normal_axis
 from modelkit.protos.elements import Array
 
 _LONG_AXIS = 256

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_ints, as_scalar, normal_axis
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_ints, as_scalar, normal_axis
 from modelkit.engine.values import Prefix, part_of
 from modelkit.protos.elements import Array, element_code, element_name
 from modelkit.protos.types import Type

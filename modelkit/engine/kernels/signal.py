@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_scalar, check_size, normal_axis
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar, check_size, normal_axis
 from modelkit.protos.arrays import round_floats
 from modelkit.protos.elements import DTYPES, Array, element_code
 

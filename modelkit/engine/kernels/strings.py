@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from modelkit.engine.checks import check_size
 from modelkit.engine.kernels.regex import Regex, full_matcher
 from modelkit.engine.registry import Run, kernel, kernel_factory
-from modelkit.engine.shapes import check_size
 from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from modelkit.engine.checks import as_scalar
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar
 from modelkit.protos.elements import Array
 
 _BLOCK = 128
@@ -69,7 +69,7 @@ def _survivors(table: Array, blocks: Iterator[Array], limit: int, overlap: float
         pairs = _overlapping(columns, columns, overlap)
         np.fill_diagonal(pairs, False)
         dropped = np.zeros(len(block), bool)
-        for i in pairs.any(1).nonzero()[0].tolist():
+        for i in np.flatnonzero(pairs.any(1)).tolist():
             if not dropped[i]:
                 dropped |= pairs[i]
         chosen = ~dropped

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import as_scalar
 from modelkit.engine.kernels.activations import log_softmax
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar
 from modelkit.protos.elements import Array
 
 TRAINING = "ai.onnx.preview.training"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from modelkit.engine.shapes import check_size
+from modelkit.engine.checks import check_size
 from modelkit.protos.elements import Array
 
 Ints = Sequence[int]

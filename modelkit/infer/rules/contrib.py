@@ -23,15 +23,8 @@ contrib_rule = partial(rule, domain=MICROSOFT)
 
 def fitted(call: Call, position: int, *sizes: Size) -> Shape:
     """The shape of an input that must have these sizes, where they are known."""
-    call.need_rank(position, len(sizes))
-    shape = call.shape(position) or sizes
-    if any(map(clash, shape, sizes)):
-        wanted = ",".join("?" if size is None else str(size) for size in sizes)
-        name = call.operator.input_at(position).name
-        call.fail(
-            printable(f"needs {name} to have shape [{wanted}], but it is {call.type(position)}")
-        )
-    return tuple(map(either, sizes, shape))
+    call.need_shape(position, sizes)
+    return tuple(map(either, sizes, call.shape(position) or sizes))
 
 
 def results(call: Call, *shapes: Shape | None) -> list[Fact]:

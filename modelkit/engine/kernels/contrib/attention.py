@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import check_broadcasts_to, check_size
 from modelkit.engine.kernels.attention import after_past, attend, by_heads, packed, rotary_embedding
-from modelkit.engine.kernels.contrib.fused import plus
+from modelkit.engine.kernels.contrib.fused import plus, with_omitted
 from modelkit.engine.kernels.contrib.quantized_weights import prepare_integer_product
 from modelkit.engine.kernels.matmul import matmul
 from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
-from modelkit.engine.shapes import check_broadcasts_to, check_size
 from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
@@ -51,7 +51,7 @@ def multi_head_attention(
         if k.ndim == 3:  # Keys and values that come by heads are from a cache, and have theirs.
             k, v = plus(k, k_bias, "the bias of the key"), plus(v, v_bias, "the bias of the value")
     q, k, v = (by_heads(x, num_heads, "num_heads") for x in (q, k, v))
-    earlier = k.shape[2]
+    new_keys = k.shape[2]
     k, v = after_past(k, v, past_key, past_value)
     shape = (*q.shape[:3], k.shape[2])
     check_size(shape, np.float32)
@@ -59,7 +59,7 @@ def multi_head_attention(
         None if mask is None else np.where(_unmasked(mask, shape), 0, np.float32(mask_filter_value))
     )
     if unidirectional and shape[2] > 1:
-        visible = np.tri(*shape[2:], k.shape[2] - earlier, dtype=bool)
+        visible = np.tri(shape[2], shape[3], shape[3] - new_keys, bool)
         added = np.where(visible, 0 if added is None else added, np.finfo(np.float32).min)
     if attention_bias is not None:
         check_broadcasts_to(attention_bias, shape, "attention_bias")
@@ -123,13 +123,13 @@ def prepare_quantized_attention(
     unidirectional: int,
     outputs: int,
 ) -> Run:
-    known = [*constants, *[None] * 3]
+    known = with_omitted(constants, 8)
     product = prepare_integer_product(constants=[None, known[1], None, None, None, known[7]])
     options = {"mask_filter_value": mask_filter_value, "num_heads": num_heads}
     options |= {"unidirectional": unidirectional}
 
     def run(x: Array, w: Array, bias: Array, x_scale: Array, w_scale: Array, *rest: Any) -> Any:
-        mask, x_zero, w_zero, past = [*rest, *[None] * 4][:4]
+        mask, x_zero, w_zero, past = with_omitted(rest, 4)
         projected = product(x, w, x_scale, w_scale, x_zero, w_zero, bias)
         return _self_attention(projected, None, mask, None, past, outputs, scale=scale, **options)
 

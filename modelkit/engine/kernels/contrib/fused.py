@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from modelkit.engine.checks import check_broadcasts_to
 from modelkit.engine.kernels import activations
 from modelkit.engine.kernels.convolution import convolve
 from modelkit.engine.kernels.matmul import gemm, matmul
 from modelkit.engine.registry import all_kernels, kernel
-from modelkit.engine.shapes import check_broadcasts_to
 from modelkit.protos.contrib import FUSED_ACTIVATIONS, MICROSOFT
 from modelkit.protos.elements import Array
 
@@ -98,7 +99,7 @@ def _activated(y: Array, activation: str, parameters: list[float]) -> Any:
     if count and len(parameters) != count:
         raise ValueError(f"{activation} takes {count} activation_params, not {len(parameters)}")
     if activation == "Clip":
-        return np.clip(y, *parameters)
+        return y.clip(parameters[0], parameters[1])
     names = ["alpha", "gamma" if activation == "Selu" else "beta"][:count]
     return all_kernels()["", activation][0].function(
         y, **dict(zip(names, parameters, strict=False))
@@ -111,3 +112,8 @@ def plus(x: Array, addend: Array | None, name: str) -> Any:
         return x
     check_broadcasts_to(addend, x.shape, name)
     return x + addend
+
+
+def with_omitted(inputs: Sequence[Any], count: int) -> list[Any]:
+    """The inputs, with None for those that are left off the end."""
+    return [*inputs, *[None] * (count - len(inputs))]

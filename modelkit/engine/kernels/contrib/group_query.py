@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.engine.checks import as_scalar, check_broadcasts_to, check_size
 from modelkit.engine.kernels.attention import attend, by_heads, packed
 from modelkit.engine.kernels.contrib.attention import rotate
 from modelkit.engine.kernels.normalization import rms_scaled
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.engine.shapes import as_scalar, check_broadcasts_to, check_size
 from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 

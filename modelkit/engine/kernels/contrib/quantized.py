@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.engine.kernels import activations, pooling
-from modelkit.engine.kernels.quantization import dequantize_linear, quantize_linear, rounded
-from modelkit.engine.kernels.quantized_products import prepare_matmul_integer, prepare_qlinear_conv
-from modelkit.engine.kernels.windows import Ints
-from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
-from modelkit.engine.shapes import (
+from modelkit.engine.checks import (
     as_matrix,
     as_scalar,
     check_broadcasts_to,
     check_channels,
     normal_axes,
 )
+from modelkit.engine.kernels import activations, pooling
+from modelkit.engine.kernels.contrib.fused import with_omitted
+from modelkit.engine.kernels.quantization import dequantize_linear, quantize_linear, rounded
+from modelkit.engine.kernels.quantized_products import prepare_matmul_integer, prepare_qlinear_conv
+from modelkit.engine.kernels.windows import Ints
+from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
 from modelkit.engine.values import in_blocks
 from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.elements import Array
@@ -64,7 +65,7 @@ def _in_layout(compute: Callable[[Array], Array], x: Array, channels_last: int) 
     return np.moveaxis(compute(np.moveaxis(x, -1, 1)), 1, -1) if channels_last else compute(x)
 
 
-def _combined(ufunc: np.ufunc, *inputs: Any) -> Array:
+def _combined(ufunc: np.ufunc, *inputs: Any) -> Any:
     """For large tensors, each pair of bytes is computed once."""
 
     def compute(a: Array, b: Array) -> Array:
@@ -156,7 +157,7 @@ def prepare_gemm(*, constants: Constants, alpha: float, transA: int, transB: int
     integer_product = prepare_matmul_integer(constants=[None, known, None, constants[5]])
 
     def run(*inputs: Any) -> Array:
-        a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = [*inputs, *[None] * 3][:9]
+        a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = with_omitted(inputs, 9)
         if a.ndim != 2 or b.ndim != 2:
             raise ValueError("A and B must be matrices")
         if (y_scale is None) != (y_zero is None):

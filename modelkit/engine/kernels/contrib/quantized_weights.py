@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.engine.kernels.contrib.fused import plus
+from modelkit.engine.checks import check_broadcasts_to, normal_axis
+from modelkit.engine.kernels.contrib.fused import plus, with_omitted
 from modelkit.engine.kernels.contrib.quantized import dequantized
 from modelkit.engine.kernels.matmul import matmul
 from modelkit.engine.kernels.packing import bit_fields
@@ -15,7 +16,6 @@ from modelkit.engine.kernels.quantization import dynamic_quantize_linear
 from modelkit.engine.kernels.quantized_products import prepare_matmul_integer
 from modelkit.engine.kernels.recurrent import LSTM, recurrent
 from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
-from modelkit.engine.shapes import check_broadcasts_to, normal_axis
 from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
@@ -36,12 +36,11 @@ def prepare_matmul_n_bits(
             f"cannot unpack {N} x {K} weights of {bits} bits in blocks of {block_size}"
         )
     unpack = partial(_unpack_weights, (N, K), bits, block_size)
-    known: list[Any] = [*constants[1:], None, None, None][:4]
+    known = with_omitted(constants[1:5], 4)
     prepared = None if known[0] is None or known[1] is None else unpack(*known)
 
     def run(a: Array, *rest: Any) -> Any:
-        given: list[Any]
-        *given, bias = [*rest, None, None, None][:5]
+        *given, bias = with_omitted(rest, 5)
         is_prepared = all((x is None) == (y is None) for x, y in zip(given, known, strict=True))
         weights = prepared if prepared is not None and is_prepared else unpack(*given)
         return plus(matmul(a, weights.T), bias, "the bias")
@@ -112,8 +111,10 @@ def gather_block_quantized(
     inside = (indices >= -shape[along]) & (indices < shape[along])
     picked = np.where(inside, indices, 0).ravel().astype(np.int64) % max(shape[along], 1)
 
+    before: list[Any] = [slice(None)] * along
+
     def codes(x: Array, rows: Array) -> Array:
-        x = x[(*[slice(None)] * along, rows)]
+        x = x[(*before, rows)]
         return (bit_fields(x, bits) if is_packed else x).astype(np.float32)
 
     def spread(x: Array) -> Array:
@@ -125,18 +126,18 @@ def gather_block_quantized(
         values -= spread(codes(zero_points, block_rows))[..., : values.shape[-1]]
     elif data.dtype == np.uint8:
         values -= 2 ** (bits - 1)
-    values *= spread(np.broadcast_to(scales, blocks)[(*[slice(None)] * along, block_rows)])
-    values[(*[slice(None)] * along, ~inside.ravel())] = 0
+    values *= spread(np.broadcast_to(scales, blocks)[(*before, block_rows)])
+    values[(*before, ~inside.ravel())] = 0
     return values.reshape(*shape[:along], *indices.shape, *shape[along + 1 :]).astype(scales.dtype)
 
 
 @kernel_factory("MatMulIntegerToFloat", domain=MICROSOFT, widen=True, fresh=True)
 def prepare_integer_product(*, constants: Constants) -> Run:
-    known = [*constants, None, None]
+    known = with_omitted(constants, 6)
     integer_product = prepare_matmul_integer(constants=[None, known[1], None, known[5]])
 
     def run(a: Array, b: Array, a_scale: Array, b_scale: Array, *rest: Any) -> Any:
-        a_zero, b_zero, bias = [*rest, None, None, None][:3]
+        a_zero, b_zero, bias = with_omitted(rest, 3)
         y = integer_product(a, b, a_zero, b_zero).astype(np.float32)
         scale = a_scale * b_scale
         check_broadcasts_to(scale, y.shape, "the product of the scales")
@@ -148,7 +149,7 @@ def prepare_integer_product(*, constants: Constants) -> Run:
 
 @kernel_factory("DynamicQuantizeMatMul", domain=MICROSOFT, fresh=True)
 def prepare_dynamic_product(*, constants: Constants) -> Run:
-    known = [*constants, None]
+    known = with_omitted(constants, 4)
     product = prepare_integer_product(constants=[None, known[1], None, None, None, known[3]])
 
     def run(x: Array, b: Array, b_scale: Array, *rest: Any) -> Any:

@@ -158,7 +158,12 @@ TOKEN = grouped(*STEPS["token"])
     ("op_type", "inputs", "options", "message"),
     [
         ("Attention", normal([2, 3, 6], [6, 24]), {"num_heads": 3}, "size of 8 into 3 heads"),
-        ("Attention", normal([2, 3, 6], [5, 24]), {"num_heads": 2}, r"weights to have shape \[6,"),
+        (
+            "Attention",
+            normal([2, 3, 6], [5, 24]),
+            {"num_heads": 2},
+            r"weights to have the shape \[6,",
+        ),
         ("Attention", normal([2, 3, 6], [6, 24]), {"num_head": 2}, "did you mean num_heads"),
         ("MultiHeadAttention", normal([1, 3, 8], [1, 4, 8], [1, 5, 8]), {"num_heads": 2}, "value"),
         ("GroupQueryAttention", TOKEN, HEADS | {"kv_num_heads": 3}, "cannot share 3 key heads"),

@@ -82,7 +82,7 @@ def test_bad_input():
     name = "EmbedLayerNormalization"
     assert_refused(name, [-IDS, None, *tables], "index -1 is out of bounds", by_check=False)
     assert_refused(name, [IDS, SEGMENTS, *tables], "segment_ids and segment_embedding together")
-    assert_refused(name, [IDS, None, *tables, MASK[:1]], r"mask to have shape \[2,3\]")
+    assert_refused(name, [IDS, None, *tables, MASK[:1]], r"mask to have the shape \[2,3\]")
     assert_refused("SkipSimplifiedLayerNormalization", normal([2, 8], [2, 8], [7]), "its gamma")
     options = {"domain": "", "opset": 8, "bias": [1.0, 2.0]}
     assert_refused("ImageScaler", normal([1, 3, 2, 2]), "a channel for each value", **options)
