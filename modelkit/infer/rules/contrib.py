@@ -8,11 +8,13 @@ from typing import Any
 
 from onnx import TensorProto, helper
 
-from modelkit.errors import did_you_mean, printable
+from modelkit.errors import BuildError, did_you_mean, printable
 from modelkit.infer import dims
 from modelkit.infer.call import RULES, Call, rule
 from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.rehearsal import rehearse
 from modelkit.infer.shapes import clash, either
+from modelkit.protos.choices import check_choice
 from modelkit.protos.contrib import FUSED_ACTIVATIONS, MICROSOFT
 from modelkit.protos.schemas import DEFAULT_OPSET, find_operator
 from modelkit.protos.signature import ANY_TENSOR
@@ -58,9 +60,11 @@ def _like(
     shared = {key: proto for key, proto in call.attributes.items() if key in operator.attributes}
     shared |= {key: helper.make_attribute(key, value) for key, value in attributes.items()}
     try:
+        for attribute in shared.values():
+            check_choice(operator, attribute)
         found = RULES["", name](Call(operator, tuple(inputs), shared, (ANY_TENSOR,)))
-    except Conflict as conflict:
-        call.fail(str(conflict).removeprefix(name).strip())
+    except (Conflict, BuildError) as error:
+        raise Conflict(call.operator.name + str(error).removeprefix(name)) from None
     type = (found if isinstance(found, Fact) else found[0]).type
     return type.shape if isinstance(type, TensorType) else None
 
@@ -281,8 +285,7 @@ def quantized_windows(call: Call) -> Fact:
 @contrib_rule("Tokenizer")
 def tokenizer(call: Call) -> Fact:
     """An input with no elements comes back as it is."""
-    if bool(call.attribute("separators")) == bool(call.attribute("tokenexp")):
-        call.fail("needs exactly one of separators and tokenexp")
+    rehearse(call)
     call.need_rank(0, 1, 2)
     x = call.shape(0)
     return call.result(x if x is None or 0 in x else (*x, None))

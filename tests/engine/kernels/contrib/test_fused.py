@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from tests.support.engine import assert_same, floats, ints, sample
 from tests.support.engine_contrib import assert_refused, compare, normal, run
 
+TOKENS = {"mark": 0, "mincharnum": 1, "pad_value": ""}
+
 
 @pytest.mark.parametrize(
     ("op_type", "has_bias", "attributes"),
@@ -79,6 +81,8 @@ def test_fused_gemm(options):
         ("BiasGelu", [floats(1), floats(1, 2)], {}, "cannot broadcast"),
         ("FusedConv", [sample([1, 1, 1])] * 2, {"activation": "Clip"}, "2 parameters for Clip"),
         ("FusedConv", [sample([1, 1, 1])] * 2, {"activation": "Cos"}, "no activation Cos"),
+        ("FusedConv", [sample([1, 1, 1])] * 2, {"auto_pad": "SAME"}, "auto_pad cannot be 'SAME'"),
+        ("Tokenizer", [np.array(["a"], object)], {**TOKENS, "tokenexp": "("}, "not valid"),
         ("FusedMatMul", normal([2, 3], [3, 4]), {"transB": 1}, "3 is not 4"),
     ],
 )
