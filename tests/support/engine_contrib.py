@@ -5,6 +5,7 @@ import pytest
 from onnx import helper
 
 import modelkit as mk
+from modelkit.protos.attributes import attribute_value
 from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.types import type_of
 from tests.support.engine import assert_same, node_model, run_onnxruntime, run_ours
@@ -26,7 +27,19 @@ def run(op_type, inputs, **options):
     inferred = mk.Model(model).infer_types()
     inferred.check()
     assert list(inferred.outputs.values()) == list(map(type_of, ours))
+    assert _built_types(model) == list(map(type_of, ours))
     return ours
+
+
+def _built_types(model):
+    """The types that `op.custom` gives for the same call."""
+    g, (node,) = mk.Graph("g", opset=model.opset_import[0].version), model.graph.node
+    values = {info.name: g.input(info.name, info.type) for info in model.graph.input}
+    values |= {tensor.name: tensor for tensor in model.graph.initializer}
+    options = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
+    options |= {"domain": node.domain, "outputs": len(node.output)}
+    made = g.op.custom(node.op_type, *map(values.get, node.input), **options)
+    return [value.type for value in (made if isinstance(made, tuple) else [made])]
 
 
 def compare(op_type, inputs, *, atol=1e-4, steps=0, **options):

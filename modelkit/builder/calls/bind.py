@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from onnx import AttributeProto
 
 from modelkit.builder.handles import Handle
 from modelkit.errors import BuildTypeError, BuildValueError
@@ -117,7 +118,8 @@ def _as_attribute(operator: Operator, name: str, value: Any) -> Any:
             f"{operator.name}: {name} is an attribute, so it must be known now, "
             f"not computed by the graph{hint}"
         )
-    if name in _VECTORS and isinstance(value, int | np.integer):
+    is_list = operator.attributes[name].kind == AttributeProto.INTS
+    if is_list and name in _VECTORS and isinstance(value, int | np.integer):
         return [value]
     if name == "k" and np.ndim(value) == 1 and len(value) == 1:
         return value[0]
