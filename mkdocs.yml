@@ -32,6 +32,8 @@ nav:
   - Run:
       - The engine: engine.md
       - Verifying: verifying.md
+      - Accuracy: accuracy.md
+      - Shrinking: shrinking.md
       - The command line: command-line.md
   - Reference:
       - API: reference.md

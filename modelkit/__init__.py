@@ -52,6 +52,8 @@ _LAZY = {
     "diff": "modelkit.export.diff",
     "draw": "modelkit.export.draw",
     "to_python": "modelkit.export.python",
+    "Onnxruntime": "modelkit.verification.runtime",
+    "shrink": "modelkit.verification.shrink",
     "verify": "modelkit.verification.verify",
     "verify_trace": "modelkit.verification.tracing",
 }
@@ -69,6 +71,8 @@ if _typing.TYPE_CHECKING:
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
+    from modelkit.verification.runtime import Onnxruntime
+    from modelkit.verification.shrink import shrink
     from modelkit.verification.tracing import verify_trace
     from modelkit.verification.verify import verify
 
@@ -124,6 +128,7 @@ __all__ = [
     "Model",
     "ModelkitError",
     "NodeView",
+    "Onnxruntime",
     "OpaqueType",
     "OptionalType",
     "ParseError",
@@ -156,6 +161,7 @@ __all__ = [
     "scan",
     "sequence",
     "sequence_of",
+    "shrink",
     "sparse_of",
     "sparse_tensor",
     "tensor",

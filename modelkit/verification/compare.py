@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,34 @@ TOLERANCES = {
 }
 """The default `rtol` and `atol`. Any other type must match exactly."""
 
-_CHUNK = 2**18
+COARSEST = 0.035
+"""The error that a quantized value may have, and any value as a whole, relative to its size."""
+
+FILL_BELOW = -9e3
+"""Masks stand for minus infinity with anything from -10,000 down."""
+
+_CHUNK = 2**16
 _SAMPLE = 2**12
+
+
+class Precision(NamedTuple):
+    """What makes a float less exact than its own type. It widens only the default tolerances."""
+
+    narrowest: str = ""
+    """The narrowest of `TOLERANCES` on the way to the value."""
+    is_quantized: bool = False
+    noise: float = 0.0
+    """The error that rounding may leave in it, however small the value is."""
+
+
+_OWN_TYPE = Precision()
+
+
+class _Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+    whole: float = math.inf
+    """The most that `relative_error` may be."""
 
 
 class Comparer:
@@ -47,10 +73,16 @@ class Comparer:
         self.largest = 0.0
 
     def compare(
-        self, name: str, ours: Any, theirs: Any, chance: Chance = Chance.NONE
+        self,
+        name: str,
+        ours: Any,
+        theirs: Any,
+        chance: Chance = Chance.NONE,
+        precision: Precision = _OWN_TYPE,
     ) -> Mismatch | None:
+        """How `ours`, a value as the engine gives it, differs from `theirs`; None if it agrees."""
         if isinstance(ours, np.ndarray):
-            return self._tensors(name, ours, theirs, chance)
+            return self._tensors(name, ours, theirs, chance, precision)
         if isinstance(ours, list) and isinstance(theirs, list | tuple):
             if len(ours) != len(theirs) and chance < Chance.SHAPE:
                 return Mismatch(name, f"the length is {len(ours)} against {len(theirs)}")
@@ -64,11 +96,13 @@ class Comparer:
         else:
             return Mismatch(name, f"it is {_describe(ours)} against {_describe(theirs)}")
         for key, (item, other) in pairs:
-            if found := self.compare(name, item, other, chance):
+            if found := self.compare(name, item, other, chance, precision):
                 return replace(found, message=f"in item {key!r}, {found.message}")
         return None
 
-    def _tensors(self, name: str, ours: Array, given: Any, chance: Chance) -> Mismatch | None:
+    def _tensors(
+        self, name: str, ours: Array, given: Any, chance: Chance, precision: Precision
+    ) -> Mismatch | None:
         theirs = _as_tensor(given, ours.dtype)
         if theirs is None:
             return Mismatch(name, f"it is {_describe(ours)} against {_describe(given)}")
@@ -83,11 +117,13 @@ class Comparer:
             self.nans += nans
             return None
         with np.errstate(all="ignore"):
-            return self._values(name, ours, theirs)
+            return self._values(name, ours, theirs, precision)
 
-    def _values(self, name: str, ours: Array, theirs: Array) -> Mismatch | None:
+    def _values(
+        self, name: str, ours: Array, theirs: Array, precision: Precision
+    ) -> Mismatch | None:
         a, b = ours.reshape(-1), theirs.reshape(-1)
-        rtol, atol = self._tolerances(b)
+        rtol, atol, whole = self._tolerance(b, precision)
         count, worst, place = 0, 0.0, 0
         for start in range(0, a.size, _CHUNK):
             excess = self._excess(a[start : start + _CHUNK], b[start : start + _CHUNK], rtol, atol)
@@ -95,6 +131,9 @@ class Comparer:
             if excess.max() > worst:
                 worst, place = float(excess.max()), start + int(excess.argmax())
         if not count:
+            # Many small elements may all be wrong, beside a few that set the scale.
+            if whole < math.inf and (error := relative_error(a, b)) > whole:
+                return Mismatch(name, f"it differs by {error:.1%} as a whole")
             return None
         index = tuple(map(int, np.unravel_index(place, ours.shape)))
         pair = a[place], b[place]
@@ -108,17 +147,23 @@ class Comparer:
             message += f" (rtol {rtol:.2g}, atol {atol:.2g})"
         return Mismatch(name, message, index, ours.item(place), theirs.item(place))
 
-    def _tolerances(self, theirs: Array) -> tuple[float, float]:
+    def _tolerance(self, theirs: Array, precision: Precision) -> _Tolerance:
         kind = kind_of(theirs.dtype)
         if kind not in "fc":  # A relative tolerance would let large indices be off by one.
-            return 0.0, (self.atol or 0.0) if kind in "iu" else 0.0
-        rtol, atol = TOLERANCES.get(theirs.dtype.name, (0.0, 0.0))
-        if self.atol is None:
-            # A sum of large terms that comes out near zero is only as exact as the terms.
-            sizes = np.abs(_widened(theirs[:: 1 + theirs.size // _SAMPLE]))
-            sizes = sizes[np.isfinite(sizes)]
-            atol *= max(1.0, _typical(sizes))
-        return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
+            return _Tolerance(0.0, (self.atol or 0.0) if kind in "iu" else 0.0)
+        rtol, atol = own = TOLERANCES.get(theirs.dtype.name, (0.0, 0.0))
+        if atol:
+            rtol, atol = max(own, TOLERANCES.get(precision.narrowest, own))
+        rtol = rtol if self.rtol is None else self.rtol
+        if self.atol is not None or not atol:
+            return _Tolerance(rtol, self.atol or 0.0)
+        # A sum of large terms that comes out near zero is only as exact as the terms.
+        sizes = np.abs(_widened(theirs[:: 1 + theirs.size // _SAMPLE]))
+        typical, peak = _typical(sizes[np.isfinite(sizes)]), _peak(theirs)
+        noise = min(atol, precision.noise)
+        atol = max(atol * max(typical, min(peak, 1)), noise)
+        atol = max(atol, COARSEST * peak) if precision.is_quantized else atol
+        return _Tolerance(rtol, atol, math.inf if noise > COARSEST * peak else COARSEST + rtol)
 
     def _excess(self, a: Array, b: Array, rtol: float, atol: float) -> Array:
         """By how much each element is out of tolerance."""
@@ -132,6 +177,9 @@ class Comparer:
             self.largest = max(self.largest, float(gap.max()))
             return np.asarray(gap - atol)
         a, b = _widened(a), _widened(b)
+        if (widest := float(np.abs(a - b).max())) <= atol:  # The usual case, and false for a NaN.
+            self.largest = max(self.largest, widest)
+            return np.zeros(1)
         finite, both_nan = np.isfinite(a) & np.isfinite(b), np.isnan(a) & np.isnan(b)
         nans = int(np.count_nonzero(both_nan))
         self.elements -= nans
@@ -142,6 +190,53 @@ class Comparer:
         return np.where(finite, gap - (atol + rtol * np.abs(b)), unequal)
 
 
+def relative_error(ours: Any, theirs: Any) -> float:
+    """The Euclidean length of the difference, over that of `theirs`, whatever the element types.
+
+    It is infinite where shapes or the places of NaNs and infinities differ. Elements that both
+    sides mask out are left out, since they would drown the rest.
+    """
+    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
+        ours, theirs = ([as_array(side[key]) for key in ours] for side in (ours, theirs))
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        return max(map(relative_error, ours, theirs), default=0.0)
+    if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)):
+        return 0.0 if ours is theirs else math.inf
+    if ours.shape != theirs.shape:
+        return math.inf
+    if object in (ours.dtype, theirs.dtype):
+        return math.sqrt(np.count_nonzero(ours != theirs) / max(1, ours.size))
+    a, b = _widened(ours).reshape(-1), _widened(theirs).reshape(-1)
+    with np.errstate(all="ignore"):
+        gap = a - b
+        square, size = float(np.vdot(gap, gap).real), float(np.vdot(b, b).real)
+        is_plain = size < FILL_BELOW**2 or b.real.min(initial=0) > FILL_BELOW
+        if is_plain and square < math.inf and 1e-20 < size < math.inf:
+            return math.sqrt(square / size)
+        masked = (a.real < FILL_BELOW) & (b.real < FILL_BELOW)
+        alike = ~np.isfinite(b) & ((a == b) | (np.isnan(a) & np.isnan(b)))
+        kept = ~(alike if masked.all() else alike | masked)
+        a, b = a[kept], b[kept]
+        unit = max(np.abs(a).max(initial=0), np.abs(b).max(initial=0))
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            return math.inf
+        if not unit:
+            return 0.0
+        a, b = a / unit, b / unit
+        return float(np.linalg.norm(a - b) / (np.linalg.norm(b) or np.linalg.norm(a)))
+
+
+def _peak(array: Array) -> float:
+    """The largest size of an element that is finite and no mask's."""
+    peak = 0.0
+    for start in range(0, array.size, _CHUNK):
+        part = _widened(array[start : start + _CHUNK])
+        if not (largest := np.abs(part).max()) < -FILL_BELOW:
+            largest = np.abs(part[np.isfinite(part) & (part.real > FILL_BELOW)]).max(initial=0)
+        peak = max(peak, float(largest))
+    return peak
+
+
 def _typical(sizes: Array) -> float:
     """The median of the distinct sizes, so that a fill value such as -3e38 counts only once."""
     distinct = np.unique(sizes)
@@ -149,7 +244,10 @@ def _typical(sizes: Array) -> float:
 
 
 def _widened(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    """In a type that NumPy is quick with, and that holds its values."""
+    if array.dtype.kind == "c" or array.dtype == np.float32:
+        return array
+    return array.astype(np.float32 if array.itemsize < 4 else np.float64, copy=False)
 
 
 def _as_tensor(value: Any, dtype: np.dtype[Any]) -> Array | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from modelkit.engine.watch import NodeEvent
 from modelkit.infer.graph import infer_facts
@@ -39,15 +39,22 @@ def names_in_use(model: Model) -> set[str]:
     return names
 
 
+def loose_input(name: str, value: Any) -> ValueInfoProto:
+    """An input that takes a value, and claims no sizes."""
+    described = ValueInfoProto(name=name, type=type_of(value).proto)
+    for dimension in described.type.tensor_type.shape.dim:
+        dimension.Clear()
+    return described
+
+
 def node_alone(model: Model, event: NodeEvent) -> Model:
     """A model of the node, to be fed `values_read(event)`. It claims no sizes or output types."""
     graph = _graph(event)
-    for value in graph.input:
-        for dimension in value.type.tensor_type.shape.dim:
-            dimension.Clear()
+    del graph.input[:]
+    graph.input.extend(loose_input(name, value) for name, value in values_read(event).items())
     for value in graph.output:
         value.ClearField("type")
-    return _model(model, event, graph, {})
+    return model_of(graph, model, event.opsets, {})
 
 
 def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
@@ -56,18 +63,24 @@ def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
     for position in reversed(range(len(graph.output))):
         if graph.output[position].name != output:
             del graph.output[position]
-    for position, (name, value) in reversed(list(enumerate(values_read(event).items()))):
-        parts: Mapping[str, Any] = {name: value}
-        if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-            # ONNX has no default for a sequence, so a second node has to build it.
-            parts = {f"{name}[{index}]": item for index, item in enumerate(value)}
-            del graph.input[position]
-            graph.input.extend(helper.make_value_info(k, type_of(parts[k]).proto) for k in parts)
-            graph.node.insert(0, helper.make_node("SequenceConstruct", list(parts), [name]))
-        for key, part in parts.items():
-            if isinstance(part, np.ndarray):
-                graph.initializer.insert(0, store(np.require(part, None, "C"), key, weights))
-    return _with_optional_output(_model(model, event, graph, weights))
+    del graph.input[:]
+    for name, value in values_read(event).items():
+        add_input(graph, name, value, weights)
+    return _with_optional_output(model_of(graph, model, event.opsets, weights))
+
+
+def add_input(graph: GraphProto, name: str, value: Any, weights: dict[str, Array]) -> None:
+    """Give a graph an input, with the value as its default where ONNX allows one."""
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        # ONNX has no default for a sequence, so another node has to build it.
+        items = {f"{name}[{index}]": item for index, item in enumerate(value)}
+        graph.node.insert(0, helper.make_node("SequenceConstruct", list(items), [name]))
+        for key, item in items.items():
+            add_input(graph, key, item, weights)
+        return
+    graph.input.add(name=name, type=type_of(value).proto)
+    if isinstance(value, np.ndarray):
+        graph.initializer.append(store(np.require(value, None, "C"), name, weights))
 
 
 def _with_optional_output(model: Model) -> Model:
@@ -94,13 +107,16 @@ def _graph(event: NodeEvent) -> GraphProto:
     return graph
 
 
-def _model(model: Model, event: NodeEvent, graph: GraphProto, weights: dict[str, Array]) -> Model:
+def model_of(
+    graph: GraphProto, model: Model, opsets: Mapping[str, int], weights: dict[str, Array]
+) -> Model:
+    """A graph of some of a model's nodes, with the functions and opsets that they need."""
     whole = model.bundle
     functions = {function_key(function): function for function in whole.proto.functions}
     called = function_table(called_functions(functions, all_nodes(graph))).values()
     proto = ModelProto(graph=graph, producer_name="modelkit", functions=called)
     used = {"", *(canonical_domain(node.domain) for node in all_nodes(proto))}
-    for domain, version in {**model.opsets, **event.opsets}.items():
+    for domain, version in {**model.opsets, **opsets}.items():
         if domain in used:
             newest = NEWEST_OPSETS.get(domain, version)
             proto.opset_import.add(domain=domain, version=min(version, newest))

@@ -1,169 +1,163 @@
-"""Where two models part ways. They run side by side, so that only live values are held."""
+"""The profile against another model. The two run side by side, so that only live values are held.
+
+The other model runs twice: once freely, and once with each of its values replaced by ours as soon
+as the two have been compared, so that its nodes get the same inputs as ours.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Generator, Hashable
-from contextlib import closing, suppress
-from dataclasses import replace
-from functools import partial
-from queue import SimpleQueue
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from onnx import GraphProto
+import numpy as np
+from onnx import GraphProto, NodeProto
 
-from modelkit.engine.watch import NodeEvent, Watch
+from modelkit.engine.watch import NodeEvent
 from modelkit.errors import RunError
-from modelkit.model import Model, Session
-from modelkit.protos.walk import Body, bodies, initializers
-from modelkit.verification.compare import Comparer
+from modelkit.model import Session
+from modelkit.protos.elements import kind_of
+from modelkit.protos.walk import bodies, initializers
+from modelkit.verification.compare import relative_error
 from modelkit.verification.isolate import node_alone, values_made, values_read
+from modelkit.verification.pairing import CONVERSIONS, pair_values
 from modelkit.verification.peers import OtherModel, Results
-from modelkit.verification.report import Cause, Culprit, Found, Mismatch
-from modelkit.verification.search import Failure
+from modelkit.verification.profile import Profile
+from modelkit.verification.quantization import Grid, grids_of
+from modelkit.verification.report import Mismatch
+from modelkit.verification.stepping import Stepper
+from modelkit.verification.verdict import Case
 
-_WatchedRun = Callable[[Watch], object]
 
+def profile_on_model(case: Case, other: OtherModel) -> Profile:
+    profile, their_grids = Profile(case), grids_of(other.model)
+    pairs = profile.counterparts = pair_values(case, other)
+    renamed, feeds = other.inputs | pairs, other.feeds(case.feeds)
+    free, forced = (Stepper(other.session, feeds, list(pairs.values())) for _ in range(2))
 
-def find_difference(failure: Failure, other: OtherModel) -> Culprit | None:
-    """The first faulty node, or else the first value that differs. Values match by name."""
-    session, feeds = other.session(), other.feeds(failure.feeds)
-    outputs = [other.outputs[name] for name in failure.outputs]
-    aliases = {theirs: ours for ours, theirs in other.outputs.items()}
-
-    def run_theirs(watch: Watch) -> None:
-        session.run(outputs, feeds, watch=watch)
-
-    shared = _places(failure.watch, {}) & _places(run_theirs, aliases)
-    stored = _stored_names(other.model)
-    computed = {name for body in bodies(other.model.bundle.proto) for name in _made_in(body)}
-    waiting: dict[int, tuple[NodeEvent, str]] = {}
-    culprit, first_inexact = None, ""
-
-    def counterpart(place: int) -> tuple[NodeEvent, str] | None:
-        while place not in waiting and (event := next(events, None)):
-            for name in values_made(event):
-                if (key := _place(event, name, aliases)) in shared:
-                    waiting[key] = event, name
-        return waiting.pop(place, None)
+    def compare(event: NodeEvent, name: str, ours: Any, partner: str) -> None:
+        theirs = free.take(partner)
+        try:
+            alone = forced.take(partner)
+        except RunError:  # Its node cannot take what ours was given.
+            forced.replace(partner, alone := theirs)
+        grids = case.grids.get(name), their_grids.get(partner)
+        profile.add(event, name, *_comparable(ours, [theirs, alone], *grids))
+        if (found := profile.alone.get(name)) and partner in forced.makers:
+            node = forced.makers[partner].node
+            reason = _reason(event, node, forced.stored, renamed)
+            if reason and (found.cause == "fault" or node.op_type == event.node.op_type):
+                found.cause, found.mismatch = "fault", found.mismatch.because(reason)
+        if not case.chance(name):
+            forced.replace(partner, _as_theirs(ours, alone, *grids))
 
     def watch(event: NodeEvent) -> None:
-        nonlocal culprit, first_inexact
-        for name, value in values_made(event).items():
-            place = _place(event, name, {})
-            match = counterpart(place) if place in shared else None
-            if match is None:
-                continue
-            theirs, alias = match
-            differ = partial(failure.differ, {name: value}, is_nested=bool(event.path))
-            found = differ({name: values_made(theirs)[alias]})
-            if found is None:
-                if not first_inexact and not failure.randomness.of(
-                    name, is_nested=bool(event.path)
-                ):
-                    is_inexact = Comparer(0, 0).compare(name, value, values_made(theirs)[alias])
-                    first_inexact = name if is_inexact else ""
-                continue
-            ours, their_inputs = values_read(event), values_read(theirs)
-            # An input that we do not have may hold the earlier drift, and get this node blamed.
-            if culprit and not computed.isdisjoint(their_inputs.keys() - ours.keys()):
-                continue
-            same = {k: v if k in stored else ours.get(k, v) for k, v in their_inputs.items()}
-            alone = _run_alone(other, theirs, same)
-            cause: Cause = "drift" if alone and not differ({name: alone[alias]}) else "fault"
-            if cause == "fault" or culprit is None:
-                found = _explained(found, event, theirs, stored)
-                culprit = Culprit.at(failure.model, event, name, cause, found)
-            if cause == "fault":
-                raise Found
+        for name, value in () if event.path else values_made(event).items():
+            if name in pairs:
+                compare(event, name, value, pairs[name])
 
-    with closing(_events(run_theirs)) as events:
-        failure.watch(watch)
-    if culprit and culprit.cause == "drift" and first_inexact:
-        failure.note(f"the first value to differ at all, within tolerance, is '{first_inexact}'")
-    return culprit
+    case.watch(watch)
+    return profile
 
 
-def _run_alone(other: OtherModel, event: NodeEvent, feeds: Results) -> Results | None:
-    """None if the other's node does not even take our inputs."""
-    alone = node_alone(other.model, event)
-    try:
-        results = Session(alone, max_trips=other.max_trips).run(None, feeds)
-    except RunError:
-        return None
-    return dict(zip(alone.outputs, results, strict=True))
+class InnerNodes:
+    """The other's nodes in the subgraphs or function that make `outer`. These match by name."""
 
+    def __init__(self, case: Case, other: OtherModel, outer: str) -> None:
+        self._other, self._max_trips = other.model, case.max_trips
+        graphs = [body for body in bodies(other.model.bundle.proto) if isinstance(body, GraphProto)]
+        self._stored = {name for graph in graphs for name in initializers(graph)}
+        self._events: dict[object, NodeEvent] = {}
+        self._sessions: dict[object, Session] = {}
+        self._ours: Results = {}
 
-def _explained(found: Mismatch, ours: NodeEvent, theirs: NodeEvent, stored: set[str]) -> Mismatch:
-    """The mismatch, with what sets the two nodes apart."""
-    a, b = ours.node, theirs.node
-    read, their_read = values_read(ours), values_read(theirs)
-    weights = [
-        name
-        for name in read
-        if name in stored
-        and name in their_read
-        and Comparer(0, 0).compare(name, read[name], their_read[name])
-    ]
-    attributes = [x.name for p, q in ((a, b), (b, a)) for x in p.attribute if x not in q.attribute]
-    if a.op_type != b.op_type:
-        reason = f"the other model has {b.op_type} here"
-    elif weights:
-        reason = f"the initializer '{weights[0]}' differs"
-    elif a.input != b.input:
-        reason = f"the other model's node reads {', '.join(b.input)}"
-    elif attributes:
-        reason = f"the attribute {attributes[0]} differs"
-    else:
-        return found
-    return replace(found, message=f"{found.message}; {reason}")
+        def note(event: NodeEvent) -> None:
+            if event.path and outer in event.path[0].node.output:
+                self._events.setdefault(_place(event), event)
 
+        other.session.run([outer], other.feeds(case.feeds), watch=note)
 
-def _stored_names(model: Model) -> set[str]:
-    graphs = [body for body in bodies(model.bundle.proto) if isinstance(body, GraphProto)]
-    return {name for graph in graphs for name in initializers(graph)}
-
-
-def _made_in(body: Body) -> list[str]:
-    return [name for node in body.node for name in node.output]
-
-
-def _place(event: NodeEvent, name: str, aliases: dict[str, str]) -> int:
-    """A number for one value in one trip or call. A frame is known by its node's first output."""
-    names = [*(next(filter(None, frame.node.output), "") for frame in event.path), name]
-    names[0] = aliases.get(names[0], names[0])
-    frames: list[Hashable] = [(frame.attribute, frame.trip) for frame in event.path]
-    return hash((*names, *frames))
-
-
-def _places(run: _WatchedRun, aliases: dict[str, str]) -> set[int]:
-    places: set[int] = set()
-    run(lambda event: places.update(_place(event, name, aliases) for name in values_made(event)))
-    return places
-
-
-def _events(run: _WatchedRun) -> Generator[NodeEvent]:
-    """The events of a run, which waits on a thread until the next is asked for."""
-    events: SimpleQueue[NodeEvent | None] = SimpleQueue()
-    wanted: SimpleQueue[bool] = SimpleQueue()
-
-    def hand_over(event: NodeEvent) -> None:
-        events.put(event)
-        if not wanted.get():
-            raise Found
-
-    def work() -> None:
+    def __call__(self, event: NodeEvent) -> Results:
+        """What the counterpart of our node makes of our values, if it has one that takes them."""
+        self._ours |= values_read(event) | values_made(event)
+        if (theirs := self._events.get(place := _place(event))) is None:
+            return {}
         try:
-            with suppress(Found):
-                run(hand_over)
-        finally:
-            events.put(None)
+            read = values_read(theirs).items()
+            feeds = {k: value if k in self._stored else self._ours[k] for k, value in read}
+            if place not in self._sessions:
+                alone = node_alone(self._other, theirs)
+                self._sessions[place] = Session(alone, max_trips=self._max_trips)
+            results = self._sessions[place].run(None, feeds)
+        except (KeyError, RunError):
+            return {}
+        return dict(zip(values_made(theirs), results, strict=True))
 
-    worker = threading.Thread(target=work, daemon=True)
-    worker.start()
-    try:
-        while event := events.get():
-            yield event
-            wanted.put(True)
-    finally:
-        wanted.put(False)
-        worker.join()
+    def explained(self, event: NodeEvent, found: Mismatch) -> Mismatch:
+        theirs = self._events[_place(event)]
+        stored = {k: value for k, value in values_read(theirs).items() if k in self._stored}
+        same = {name: name for name in self._ours if name not in self._stored}
+        return found.because(_reason(event, theirs.node, stored.get, same))
+
+
+def _reason(
+    ours: NodeEvent, theirs: NodeProto, stored: Callable[[str], Any], renamed: Mapping[str, str]
+) -> str:
+    """What sets two nodes apart, or nothing. `stored` gives their initializer of a name."""
+    node = ours.node
+    if node.op_type != theirs.op_type:
+        return "" if node.op_type in CONVERSIONS else f"the other model has {theirs.op_type} here"
+    operands = list(zip(node.input, ours.inputs, theirs.input, strict=False))
+    for name, value, other in operands:
+        if (weight := stored(other)) is not None and _is_changed(value, weight):
+            return f"the initializer '{other if name in renamed else name}' differs"
+    if any(renamed.get(name, other) != other for name, _, other in operands):
+        return f"the other model's node reads {', '.join(theirs.input)}"
+    both = ((node, theirs), (theirs, node))
+    changed = (x.name for a, b in both for x in a.attribute if x not in b.attribute)
+    return next((f"the attribute {name} differs" for name in changed), "")
+
+
+def _is_changed(value: Any, weight: Any) -> bool:
+    """Rounding it to a narrower type is no change."""
+    if _are_numbers(value, weight):
+        narrower = min(value.dtype, weight.dtype, key=lambda dtype: dtype.itemsize)
+        with np.errstate(all="ignore"):
+            value, weight = value.astype(narrower), weight.astype(narrower)
+    return relative_error(value, weight) > 0
+
+
+def _place(event: NodeEvent) -> tuple[object, ...]:
+    """The same in every iteration. A node is known by its first output."""
+    nodes = [*(frame.node for frame in event.path[1:]), event.node]
+    names = (next(filter(None, node.output), "") for node in nodes)
+    return *names, *(frame.attribute for frame in event.path)
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(isinstance(v, np.ndarray) and kind_of(v.dtype) in "biuf" for v in values)
+
+
+def _comparable(ours: Any, theirs: list[Any], grid: Grid | None, other: Grid | None) -> list[Any]:
+    """Our value and then theirs, as the numbers that they stand for and in one type."""
+    values = [ours, *theirs]
+    if not _are_numbers(*values) or (grid == other and ours.dtype == theirs[0].dtype):
+        return values
+    grids = [grid, *(other for _ in theirs)]
+    values = [g.reals(value) if g else value for g, value in zip(grids, values, strict=True)]
+    is_float = any(kind_of(value.dtype) == "f" for value in values)
+    is_long = any(value.dtype == np.float64 for value in values)
+    common = (np.float64 if is_long else np.float32) if is_float else np.int64
+    return [value.astype(common, copy=False) for value in values]
+
+
+def _as_theirs(ours: Any, theirs: Any, grid: Grid | None, other: Grid | None) -> Any:
+    """Our value in the form that theirs has, or theirs if ours cannot stand in for it."""
+    if not _are_numbers(ours, theirs):
+        return ours if type(ours) is type(theirs) else theirs
+    if ours.shape != theirs.shape:
+        return theirs
+    with np.errstate(all="ignore"):
+        if grid == other and ours.dtype == theirs.dtype:
+            return ours
+        reals = grid.reals(ours) if grid else ours
+        return other.levels(reals, theirs.dtype) if other else reals.astype(theirs.dtype)

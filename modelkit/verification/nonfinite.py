@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+from modelkit.engine.session import run_node
 from modelkit.engine.watch import NodeEvent
-from modelkit.errors import printable
+from modelkit.errors import RunError, printable
 from modelkit.model import Model, Session
 from modelkit.protos.elements import Array, kind_of
 from modelkit.verification.inputs import Feeds
@@ -48,7 +50,10 @@ def first_nonfinite(
             read = {key: _state(item) for key, item in values_read(event).items()}
             is_literal = event.node.op_type in ("Constant", "ConstantOfShape")
             if state > max(read.values(), default=_FINITE) and not is_literal:
-                culprit = Culprit.at(model, event, name, "nonfinite", _describe(event, value))
+                detail = "; ".join(
+                    filter(None, (_describe(event, value), overflow_in(event, name)))
+                )
+                culprit = Culprit.at(model, event, name, "nonfinite", detail)
                 raise Found
             if culprit is None:
                 source = max(read, key=read.__getitem__, default="")
@@ -59,6 +64,30 @@ def first_nonfinite(
     with suppress(Found):
         session.run(outputs, feeds, watch=watch)
     return culprit
+
+
+def overflow_in(event: NodeEvent, name: str) -> str:
+    """Says so if a node's output is infinite only because its type is too narrow."""
+    value = values_made(event)[name]
+    if not isinstance(value, np.ndarray) or value.itemsize > 4 or _state(value) != _INFINITY:
+        return ""
+    wide = [_as_double(item) for item in event.inputs]
+    try:
+        is_cast = event.node.op_type in ("Cast", "CastLike")
+        results = wide if is_cast else run_node(event.node, wide, event.opsets)
+    except RunError:  # It takes no doubles, or needs more of the model.
+        return ""
+    exact = results[list(event.node.output).index(name)]
+    beyond = np.isinf(value) & np.isfinite(exact)
+    if not beyond.any():
+        return ""
+    limit = float(ml_dtypes.finfo(value.dtype).max)
+    return f"{exact[beyond][0]:.6g} overflows {value.dtype}, which ends at {limit:.6g}"
+
+
+def _as_double(value: Any) -> Any:
+    is_float = isinstance(value, np.ndarray) and kind_of(value.dtype) == "f"
+    return value.astype(np.float64) if is_float else value
 
 
 def _state(value: Any) -> int:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from modelkit.builder.eager import as_eager
 from modelkit.builder.trees import leaves
+from modelkit.engine.feeds import checked_feeds
 from modelkit.engine.values import owned
-from modelkit.errors import BuildTypeError, BuildValueError, ModelkitError, did_you_mean
+from modelkit.errors import BuildTypeError, BuildValueError, ModelkitError, RunError, did_you_mean
 from modelkit.model import Model, Session, as_model
-from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type
+from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, has_kind
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, held_key, read, to_proto
 from modelkit.verification import runtime
@@ -36,12 +37,15 @@ class Runtime(NamedTuple):
     """Another implementation of ONNX, which can run any part of a model."""
 
     name: str
-    opener: Callable[[Model], Run]
+    opener: Callable[[Model, float], Run]
     unoptimized: Runtime | None = None
 
-    def load(self, model: Model, note: Callable[[str], None] | None = None) -> Run:
+    def load(
+        self, model: Model, note: Callable[[str], None] | None = None, expected: float = 0
+    ) -> Run:
+        """`expected` is the seconds that a run takes on our engine."""
         with refusing(f"{self.name} cannot load the model"):
-            opened = self.opener(model)
+            opened = self.opener(model, expected)
 
         def run(feeds: Feeds) -> Results:
             with refusing(f"{self.name} cannot run the model"):
@@ -50,6 +54,26 @@ class Runtime(NamedTuple):
         if note and isinstance(opened, runtime.Loaded):
             note(opened.note)
         return run
+
+
+class RuntimeSession:
+    """A model on a runtime, run as one on the engine is."""
+
+    def __init__(self, model: Model, on: Runtime) -> None:
+        self._types, self._run = model.inputs, on.load(model)
+        self._outputs = [value.name for value in model.bundle.proto.graph.output]
+
+    def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        for name in feeds.keys() - self._types.keys():
+            raise RunError(f"the model has no input {name!r}{did_you_mean(name, self._types)}")
+        results = self._run(checked_feeds(feeds, self._types))
+        return [results[name] for name in names or self._outputs]
+
+
+def open_session(
+    model: Model, on: Runtime | None, max_trips: int | None
+) -> Session | RuntimeSession:
+    return RuntimeSession(model, on) if on else Session(model, max_trips=max_trips)
 
 
 class Function(NamedTuple):
@@ -82,21 +106,35 @@ class OtherModel:
 
     name = "the other model"
 
-    def __init__(self, model: Model, other: Model, max_trips: int | None) -> None:
-        self.model = other
-        self.max_trips = max_trips
-        self.outputs = _match(list(model.outputs), list(other.outputs))
-        self._inputs = _match(_required_inputs(model), _required_inputs(other))
+    def __init__(
+        self, model: Model, other: Model, max_trips: int | None, on: Runtime | None = None
+    ) -> None:
+        self.model, self.on = other, on
+        self._max_trips = max_trips
+        self.outputs = match_names(list(model.outputs), list(other.outputs))
+        self.inputs = match_names(_required_inputs(model), _required_inputs(other))
+        ours, theirs = _float_inputs(model), _float_inputs(other)
+        self.conversions = {
+            name: theirs[partner]
+            for name in ours
+            if (partner := self.inputs.get(name, name)) in theirs and ours[name] != theirs[partner]
+        }
+        """Our inputs that it takes in another float type."""
 
     def feeds(self, ours: Feeds) -> Feeds:
-        return {self._inputs.get(name, name): value for name, value in ours.items()}
+        with np.errstate(all="ignore"):
+            cast = {k: ours[k].astype(dtype) for k, dtype in self.conversions.items() if k in ours}
+        return {self.inputs.get(name, name): value for name, value in (ours | cast).items()}
 
+    @cached_property
     def session(self) -> Session:
+        """On the engine, wherever the outputs are compared."""
         with refusing(f"{self.name} cannot be loaded"):
-            return Session(self.model, max_trips=self.max_trips)
+            return Session(self.model, max_trips=self._max_trips)
 
     def load(self, model: Model) -> Run:
-        session = self.session()
+        with refusing(f"{self.name} cannot be loaded") if self.on else nullcontext():
+            session = RuntimeSession(self.model, self.on) if self.on else self.session
 
         def run(feeds: Feeds) -> Results:
             if len(self.outputs) != len(model.outputs):
@@ -112,18 +150,28 @@ class OtherModel:
 Peer = Runtime | Function | OtherModel
 
 
-def find_peer(against: Any, model: Model, max_trips: int | None) -> Peer:
-    if isinstance(against, str) and against == "onnxruntime":
-        against = runtime.Onnxruntime()
-    if isinstance(against, runtime.Onnxruntime):
-        return _onnxruntime(against)
-    if isinstance(against, str) and against == "reference":
-        return Runtime("onnx.reference", _open_reference)
+def find_runtime(choice: Any) -> Runtime | None:
+    if isinstance(choice, str) and choice == "reference":
+        return Runtime("onnx.reference", lambda model, _: _open_reference(model))
+    if isinstance(choice, str) and choice == "onnxruntime":
+        choice = runtime.Onnxruntime()
+    if not isinstance(choice, runtime.Onnxruntime):
+        return None
+    return Runtime(
+        "onnxruntime",
+        lambda model, expected: runtime.Loaded(model, settings=choice, expected=expected),
+        find_runtime(runtime.without_optimizations(choice)),
+    )
+
+
+def find_peer(against: Any, model: Model, max_trips: int | None, on: Runtime | None = None) -> Peer:
+    if found := find_runtime(against):
+        return found
     if callable(against):
         return Function(against)
     choices = 'against is "onnxruntime", "reference", a function or a model'
     try:
-        return OtherModel(model, as_model(against), max_trips)
+        return OtherModel(model, as_model(against), max_trips, on)
     except BuildTypeError as error:
         raise BuildTypeError(f"{choices}: {error}") from None
     except FileNotFoundError:
@@ -131,12 +179,6 @@ def find_peer(against: Any, model: Model, max_trips: int | None) -> Peer:
         if hint or (isinstance(against, str) and against.isidentifier()):
             raise BuildValueError(f"{choices}, not {against!r}{hint}") from None
         raise
-
-
-def _onnxruntime(settings: runtime.Onnxruntime) -> Runtime:
-    plain = runtime.without_optimizations(settings)
-    opener = partial(runtime.Loaded, settings=settings)
-    return Runtime("onnxruntime", opener, plain and _onnxruntime(plain))
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -150,7 +192,8 @@ def refusing(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         kind = "" if isinstance(error, ModelkitError) else f"{type(error).__name__}: "
-        raise PeerError(f"{what}: {kind}{str(error).strip()[:2000]}") from error
+        refusal = type(error) if isinstance(error, PeerError) else PeerError
+        raise refusal(f"{what}: {kind}{str(error).strip()[:2000]}") from error
 
 
 def _open_reference(model: Model) -> Run:
@@ -221,7 +264,12 @@ def _required_inputs(model: Model) -> list[str]:
     return [name for name in model.inputs if name not in defaults]
 
 
-def _match(ours: list[str], theirs: list[str]) -> dict[str, str]:
+def _float_inputs(model: Model) -> dict[str, np.dtype[Any]]:
+    types = model.inputs.items()
+    return {k: t.dtype for k, t in types if isinstance(t, TensorType) and has_kind(t, "f")}
+
+
+def match_names(ours: list[str], theirs: list[str]) -> dict[str, str]:
     """Equal names pair up, and then the rest in order. Lists of different lengths do not match."""
     if len(ours) != len(theirs):
         return {}

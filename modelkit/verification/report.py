@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from onnx import NodeProto
 
 from modelkit.engine.watch import NodeEvent
-from modelkit.errors import RunError, VerificationError, printable
+from modelkit.errors import RunError, VerificationError, plural, printable
 from modelkit.model import Model
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.types import type_of
 from modelkit.verification.isolate import reproducer, values_read
 
-Cause = Literal["fault", "drift", "optimization", "nonfinite"]
+Cause = Literal["fault", "overflow", "saturation", "rounding", "drift", "optimization", "nonfinite"]
 
 _PRE = '<pre style="white-space:pre-wrap">'
 _EXPLANATIONS = {
     "fault": "The node differs when run alone on the same inputs.",
+    "overflow": "This is an overflow: the result is too large for its type.",
+    "saturation": "onnxruntime saturates sums of uint8 * int8 on this processor, which lacks VNNI. "
+    "Weights of uint8, or of 7 bits, avoid that.",
+    "rounding": "This is one quantization step, taken the other way at a rounding boundary.",
     "drift": "The node agrees when run alone on the same inputs: this is drift that has built up.",
     "optimization": "The difference appears when the optimized graph includes this node.",
 }
@@ -42,10 +49,62 @@ class Mismatch:
     ours: Any = None
     theirs: Any = None
 
+    def because(self, reason: str) -> Mismatch:
+        """The same, with a reason if there is one."""
+        return replace(self, message=f"{self.message}; {reason}") if reason else self
+
+
+class ProfileRow(NamedTuple):
+    """The error of one value: the length of its difference, over the length of the peer's value.
+
+    Attributes:
+        name: The value's name in the model.
+        operator: That of the node that makes it.
+        error: The error as it has built up.
+        own_error: The error of the node alone, when both sides give it the same inputs.
+    """
+
+    name: str
+    operator: str
+    error: float
+    own_error: float
+
+
+class Amplifier(NamedTuple):
+    """The node at which the error that reaches the outputs grows most."""
+
+    row: ProfileRow
+    node: str
+    before: float
+    final: float
+
+    @classmethod
+    def at(cls, node: NodeProto, row: ProfileRow, before: float, final: float) -> Amplifier:
+        return cls(row, describe_node(node), before, final)
+
+    def __str__(self) -> str:
+        return (
+            printable(f"The error grows most at '{self.row.name}', made by {self.node}")
+            + f"\n  from {self.before:.2g} to {self.row.error:.2g}, relative to the values; "
+            f"{self.final:.2g} reaches the outputs"
+        )
+
+
+Measurement = tuple[list[ProfileRow], Amplifier | None]
+
 
 @dataclass(frozen=True)
 class Culprit:
-    """The node at which something first goes wrong."""
+    """The node at which something first goes wrong.
+
+    Attributes:
+        value: The name of the value that is wrong.
+        operator: The node's operator.
+        cause: `"fault"`, `"overflow"`, `"saturation"`, `"rounding"`, `"drift"`, `"optimization"`
+            or `"nonfinite"`.
+        detail: How the value is wrong.
+        reproducer: The node alone, with the values that it read as defaults.
+    """
 
     value: str
     operator: str
@@ -99,7 +158,14 @@ class Culprit:
 
 @dataclass(repr=False)
 class Report:
-    """The outcome of `verify` or `verify_trace`. Printing it tells the whole story."""
+    """The outcome of `verify` or `verify_trace`. Printing it tells the whole story.
+
+    Example:
+        >>> model = mk.parse("g (float[N] x) => (float[N] y) { t = Tanh(x)  y = Neg(t) }")
+        >>> report = mk.verify(model, against=model)
+        >>> report.passed, [row.name for row in report.profile]
+        (True, ['t', 'y'])
+    """
 
     against: str
     model: Model | None = None
@@ -118,9 +184,13 @@ class Report:
     random_outputs: list[str] = field(default_factory=list)
     only_when_optimized: bool = False
     notes: list[str] = field(default_factory=list)
+    # Slow work, which waits until it is asked for.
+    _measure: Callable[[], Measurement] | None = field(default=None, init=False, compare=False)
+    _reproduce: Callable[[], Model | None] | None = field(default=None, init=False, compare=False)
 
     @property
     def passed(self) -> bool:
+        """Whether the two sides agree, in at least one element that was compared."""
         return not self.failure
 
     @property
@@ -135,14 +205,49 @@ class Report:
 
     @property
     def culprit(self) -> Culprit | None:
+        """The node of the first divergence, or else that of the first NaN or infinity."""
         return self.divergence or self.nonfinite
 
     @property
+    def profile(self) -> list[ProfileRow]:
+        """A row for each value of the main graph that both sides have, in the order of a run.
+
+        It is of the last trial, and is made when first asked for.
+        """
+        return self._measurement[0]
+
+    @property
+    def amplifier(self) -> str | None:
+        """The name of the value where the error that reaches the outputs grows most, or None."""
+        found = self._measurement[1]
+        return found.row.name if found else None
+
+    @cached_property
     def reproducer(self) -> Model | None:
-        """The node at fault as a model, whose input defaults are the values that it was given."""
+        """A small model that fails in the same way, with its inputs as defaults.
+
+        It is the node at fault or, where that agrees alone, the few nodes that do not.
+        """
+        if self._reproduce:
+            return self._reproduce()
         return self.culprit.reproducer if self.culprit else None
 
+    @cached_property
+    def _measurement(self) -> Measurement:
+        return self._measure() if self._measure else ([], None)
+
+    @property
+    def _leading_amplifier(self) -> Amplifier | None:
+        """It explains a difference for which no node is at fault."""
+        is_blameless = self.divergence and self.divergence.cause in ("drift", "rounding")
+        return self._measurement[1] if is_blameless else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds what has been worked out, and not the means to work out more."""
+        return vars(self) | {"_measure": None, "_reproduce": None}
+
     def note(self, text: str) -> None:
+        """Add a remark, once."""
         if text and text not in self.notes:
             self.notes.append(text)
 
@@ -152,11 +257,13 @@ class Report:
         return kind(str(self), self)
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, without the feeds, the profile and the reproducer."""
         keys = ("passed", "against", "failure", "trials", "compared", "largest_difference")
         more = ("first_divergence", "first_nonfinite", "random_outputs", "only_when_optimized")
         return {key: getattr(self, key) for key in (*keys, *more, "notes")} | {
             "mismatches": list(map(asdict, self.mismatches)),
             "divergence": self.divergence and self.divergence.to_dict(),
+            "amplifier": self.amplifier if self.divergence else None,
             "nonfinite": self.nonfinite and self.nonfinite.to_dict(),
         }
 
@@ -165,7 +272,7 @@ class Report:
         lines += (f"  {mismatch.name}: {mismatch.message}" for mismatch in self.mismatches[:20])
         if len(self.mismatches) > 20:
             lines.append(f"  and {len(self.mismatches) - 20} more")
-        for culprit in filter(None, (self.divergence, self.nonfinite)):
+        for culprit in filter(None, (self._leading_amplifier, self.divergence, self.nonfinite)):
             lines += str(culprit).split("\n")
         return "\n".join(map(printable, [*lines, *(f"Note: {note}." for note in self.notes)]))
 
@@ -180,17 +287,17 @@ class Report:
         parts = [f"<strong>{html.escape(headline)}</strong>"]
         if rest:
             parts.append(f"{_PRE}{html.escape(rest)}</pre>")
-        if self.reproducer:
-            text = html.escape(str(self.reproducer))
-            parts.append(f"<details><summary>Reproducer</summary>{_PRE}{text}</pre></details>")
+        if self.culprit:
+            text = html.escape(str(self.culprit.reproducer))
+            parts.append(f"<details><summary>The node</summary>{_PRE}{text}</pre></details>")
         style = f"border-left:4px solid {colour};padding-left:1em"
         return f'<div style="{style}">{"".join(parts)}</div>'
 
     def _verdict(self) -> str:
-        trials = f"{self.trials} trial{'s' * (self.trials != 1)}"
+        trials = plural(self.trials, "trial")
         if not self.compared:
             return f"The model agrees with {self.against} in {trials}, by type and shape only."
-        elements = f"{self.compared:,} element{'s' * (self.compared != 1)}"
+        elements = "1 element" if self.compared == 1 else f"{self.compared:,} elements"
         return (
             f"The model agrees with {self.against} in {trials}: {elements}, "
             f"largest difference {self.largest_difference:.2g}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +20,7 @@ from modelkit.model import Model, from_bundle
 from modelkit.protos.elements import bit_width, element_code
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.versions import required_ir_version
-from modelkit.protos.walk import copy_of
+from modelkit.protos.walk import all_tensors, copy_of
 from modelkit.protos.weights import Bundle
 from modelkit.verification.process import FOREIGN, PeerError, shared_process
 
@@ -30,21 +30,20 @@ LARGE_ABOVE = 2**28
 PATIENCE = 60
 """The seconds after which a small model's load or run has hung."""
 
-_LEVEL = "graph_optimization_level"
 _DEFAULTS = {
     "log_severity_level": 4,  # Its errors reach us as exceptions.
     "session.intra_op.allow_spinning": "0",
-    "session.x64quantprecision": "1",  # Without VNNI, sums of uint8 * int8 would saturate.
 }
+_UNSATURATED = {"session.x64quantprecision": "1"}  # Without VNNI, sums of uint8 * int8 saturate.
 _KEYS = itertools.count()
 
 
-@dataclass(frozen=True, kw_only=True)
 class Onnxruntime:
     """onnxruntime with settings of your own, to give to `verify` or `shrink`.
 
     Args:
         providers: Execution providers, each a name or a pair of a name and its options.
+            The default is the CPU's.
         options: Attributes of `onnxruntime.SessionOptions`, and configuration entries, whose
             names have a dot. A member of an enumeration may be given by its name.
         timeout: The seconds after which a load or a run counts as hung. By default it is a
@@ -60,33 +59,36 @@ class Onnxruntime:
         True
     """
 
-    providers: Sequence[str | tuple[str, Mapping[str, Any]]] = ("CPUExecutionProvider",)
-    options: Mapping[str, Any] = field(default_factory=dict)
-    timeout: float | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
         ort = import_extra("onnxruntime", "comparing with onnxruntime")
-        providers = [self.providers] if isinstance(self.providers, str) else list(self.providers)
+        providers = providers or ["CPUExecutionProvider"]
+        self.providers = [providers] if isinstance(providers, str) else list(providers)
         available = ort.get_available_providers()
-        for provider in providers:
+        for provider in self.providers:
             # onnxruntime itself would fall back on the CPU, with only a warning.
             if (name := provider if isinstance(provider, str) else provider[0]) not in available:
                 raise BuildValueError(
                     f"onnxruntime has no provider {name!r} here, only {', '.join(available)}"
                 )
-        if not isinstance(self.options, Mapping):
-            raise BuildTypeError(f"options is a dict, not {type(self.options).__name__}")
-        if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
-            raise BuildValueError(f"timeout is a number of seconds above 0, not {self.timeout!r}")
-        options = {k: _option(ort.SessionOptions(), k, v) for k, v in self.options.items()}
-        object.__setattr__(self, "providers", providers)
-        object.__setattr__(self, "options", options)
+        if not isinstance(options, Mapping | None):
+            raise BuildTypeError(f"options is a dict, not {type(options).__name__}")
+        if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+            raise BuildValueError(f"timeout is a number of seconds above 0, not {timeout!r}")
+        self.options = {k: _option(ort.SessionOptions(), k, v) for k, v in (options or {}).items()}
+        self.timeout: float | None = timeout
 
 
 def without_optimizations(settings: Onnxruntime) -> Onnxruntime | None:
     """None if they are off already."""
-    plain = replace(settings, options={**settings.options, _LEVEL: "ORT_DISABLE_ALL"})
-    return None if plain == settings else plain
+    options = settings.options | {"graph_optimization_level": "ORT_DISABLE_ALL"}
+    plain = Onnxruntime(providers=settings.providers, options=options, timeout=settings.timeout)
+    return None if plain.options == settings.options else plain
 
 
 def is_large(model: Model) -> bool:
@@ -147,8 +149,16 @@ class Loaded:
             self._model.save(source, external_data=True)
         else:
             source = self._model.proto.SerializeToString()
-        providers, options = self._settings.providers, _DEFAULTS | dict(self._settings.options)
-        process.ask("load", self._key, source, providers, options, timeout=self._timeout)
+        providers, options = self._settings.providers, _DEFAULTS | self._settings.options
+        load = partial(process.ask, "load", self._key, source, providers, timeout=self._timeout)
+        try:
+            load(_UNSATURATED | options)
+        except PeerError:
+            # That setting makes it refuse int8 weights that two nodes share.
+            tensors = all_tensors(self._model.bundle.proto)
+            if not process.is_alive or all(t.data_type != TensorProto.INT8 for t in tensors):
+                raise
+            load(options)
         weakref.finalize(self, process.drop, self._key)
 
 

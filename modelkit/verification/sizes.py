@@ -16,6 +16,7 @@ from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.shapes import sizes_in
 from modelkit.model import Model
 from modelkit.protos.types import Size, TensorType, Type, from_proto
+from modelkit.protos.walk import copy_of, graphs_of
 
 Sizes = dict[str, int]
 
@@ -33,7 +34,12 @@ class SizeChooser:
     """Chooses a size for each dimension of the inputs `types`, but for those that are `fixed`."""
 
     def __init__(self, model: Model, types: Mapping[str, Type], fixed: Sizes) -> None:
-        self._model, self._types = model, types
+        self._proto, self._types = copy_of(model.bundle.proto), types
+        # An exporter's names for sizes would hide that inference finds none.
+        for graph in graphs_of(self._proto):
+            graph.ClearField("value_info")
+        for output in self._proto.graph.output:
+            output.ClearField("type")
         self._fixed = {**fixed, _UNNAMED_INNER: fixed[UNNAMED]} if UNNAMED in fixed else fixed
         axes = [entry for type in model.inputs.values() for entry in named_axes(type)]
         self._names = list(dict.fromkeys(name for _, size in axes for name in names_in(size)))
@@ -54,8 +60,8 @@ class SizeChooser:
         by_stride = [(strided, f"sizes that {_STRIDE} divides")]
         huge = self._scaled(small, dict.fromkeys(small, _FACTORS[-1]))
         flaws = self._flaws(small) if self._shapes(small) != self._shapes(huge) else set()
-        lasting = flaws and flaws & self._flaws(huge)
-        if flaws == lasting:
+        lasting = flaws and self._flaws(huge)
+        if flaws <= lasting:
             yield small, ""
             yield from by_stride if self._shapes(strided) != self._shapes(small) else ()
             return
@@ -94,7 +100,7 @@ class SizeChooser:
 
     def _flaws(self, sizes: Sizes) -> set[object]:
         """What inference finds at these sizes: the places of faults, and names of empty values."""
-        proto, shapes = self._model.bundle.proto, self._shapes(sizes)
+        proto, shapes = self._proto, self._shapes(sizes)
         known = {tensor.name: tensor_fact(tensor) for tensor in proto.graph.initializer}
         for name, type in self._types.items():
             if isinstance(type, TensorType) and type.shape is not None:

@@ -45,8 +45,24 @@ def verify_trace(
 ) -> Report:
     """Trace a function twice, and compare the traces with each other and with calls on data.
 
-    `args` is a tuple of example arrays, and `test_args` a list of more such tuples. A size that
-    varies among them is traced as a symbol. The report's `model` is the trace.
+    Args:
+        fn: A function of values.
+        args: A tuple of example arrays.
+        test_args: More such tuples. A size that varies among them is traced as a symbol.
+        opset: The opset to trace at, or one for each domain.
+        rtol: The relative tolerance, in place of the default for each type.
+        atol: The absolute tolerance, likewise.
+        max_trips: The most iterations of any Loop; None for no limit.
+
+    Returns:
+        A report, whose `model` is the trace.
+
+    Raises:
+        VerificationError: The model does not do what the function does.
+
+    Example:
+        >>> mk.verify_trace(lambda x: x.Relu(), (np.ones(3, np.float32),)).passed
+        True
     """
     if not callable(fn):
         raise BuildTypeError(f"verify_trace takes a function, not {type(fn).__name__}")
@@ -65,6 +81,7 @@ def verify_trace(
     for model, group in jobs:
         peer = Function(tracer.on_data(group[0]))
         verification = Verification(model, peer, comparer, max_trips, report=total)
+        verification.needs_values = False  # The two traces have been compared.
         feeds = [dict(zip(model.inputs, leaves(example), strict=True)) for example in group]
         try:
             verification.run(verification.given(feeds))
@@ -189,7 +206,8 @@ def _with_symbols(group: list[tuple[Any, ...]]) -> Any:
 
 
 def _first_few(changes: list[str]) -> str:
-    return "; ".join(changes[:3]) + f"; and {len(changes) - 3} more" * (len(changes) > 3)
+    more = [f"and {len(changes) - 3} more"] if len(changes) > 3 else []
+    return "; ".join(changes[:3] + more)
 
 
 def _line_of(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from modelkit.engine.feeds import checked_feeds
 from modelkit.engine.steps import NodeError, TripLimitError, describe_value
+from modelkit.engine.watch import NodeEvent
 from modelkit.errors import printable
 from modelkit.model import Model, Session
 from modelkit.protos.types import (
@@ -21,53 +23,93 @@ from modelkit.protos.types import (
     type_of,
 )
 from modelkit.verification.inputs import Feeds, InputMaker, refuse_undecodable_names
+from modelkit.verification.nonfinite import arrays_in, is_finite
+from modelkit.verification.peers import RuntimeSession
+from modelkit.verification.process import PeerError, PeerTimeoutError
 from modelkit.verification.sizes import size_of, sizes_of
 
 MAX_TRIPS = 100_000
 """The default bound on a Loop, so that an endless one is an error."""
+
+_STARVED = ("Conv", "Pool")
 
 
 class Trial(NamedTuple):
     feeds: Feeds
     results: dict[str, Any]
     note: str = ""
+    seconds: float = 0.0
+
+
+class RefusedError(NodeError):
+    """A model cannot be run on `feeds`."""
+
+    def __init__(self, message: str, feeds: Feeds | None = None) -> None:
+        super().__init__(message)
+        self.feeds = feeds or {}
 
 
 def given_trial(
-    model: Model, session: Session, feeds: Mapping[str, Any], names: Sequence[str] | None = None
+    model: Model,
+    session: Session | RuntimeSession,
+    feeds: Mapping[str, Any],
+    names: Sequence[str] | None = None,
 ) -> Trial:
     refuse_undecodable_names(model)
-    results = session.run(names, feeds)
-    types = model.inputs
-    return Trial(
-        checked_feeds(feeds, types), dict(zip(names or _outputs(model), results, strict=True))
-    )
+    start = time.perf_counter()
+    try:
+        results = dict(zip(names or _outputs(model), session.run(names, feeds), strict=True))
+    except (NodeError, PeerError) as error:
+        raise RefusedError(str(error), checked_feeds(feeds, model.inputs)) from error
+    return Trial(checked_feeds(feeds, model.inputs), results, "", time.perf_counter() - start)
 
 
 def generated_trial(
     model: Model,
-    session: Session,
+    session: Session | RuntimeSession,
     maker: InputMaker,
     number: int,
     names: Sequence[str] | None = None,
 ) -> Trial:
     """A trial on the first inputs that the model takes. Types do not say what it will refuse."""
-    refusals = []
+    refusal, starved = None, None
     for feeds, change in maker.attempts(number):
         try:
             trial = given_trial(model, session, feeds, names)
-        except TripLimitError:
-            raise
-        except NodeError as error:
-            refusals.append((feeds, str(error)))
-        else:
+        except RefusedError as error:
+            if isinstance(error.__cause__, TripLimitError | PeerTimeoutError):
+                raise
+            refusal = refusal or error
+            continue
+        if change:
             note = f"the first inputs that were made did not suit the model, so it ran on {change}"
-            return trial._replace(note=note if change else "")
-    feeds, cause = refusals[0]
-    if feeds:
-        cause += f"\nThe inputs were generated: {describe_feeds(feeds)}."
+            trial = trial._replace(note=note)
+        if not _is_starved(session, trial):
+            return trial
+        starved = starved or trial
+    if starved:
+        return starved
+    assert refusal
+    cause = str(refusal)
+    if refusal.feeds:
+        cause += f"\nThe inputs were generated: {describe_feeds(refusal.feeds)}."
         cause += "\nIf the model needs others, set their dimensions or ranges, or give inputs."
-    raise NodeError(cause)
+    raise RefusedError(cause, refusal.feeds)
+
+
+def _is_starved(session: Session | RuntimeSession, trial: Trial) -> bool:
+    """Whether a window that did not fit, unknown to inference, has spoilt an output."""
+    arrays = arrays_in(trial.results)
+    if not isinstance(session, Session) or all(x.size and is_finite(x) for x in arrays):
+        return False
+    starved = []
+
+    def watch(event: NodeEvent) -> None:
+        if event.node.op_type.endswith(_STARVED) and not event.outputs[0].size:
+            starved.append(event.node)
+
+    session.run(list(trial.results), trial.feeds, watch=watch)
+    return bool(starved)
 
 
 def describe_feeds(feeds: Feeds) -> str:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -63,3 +64,16 @@ def failure(model, *args, **kwargs):
     assert not report.passed
     assert str(report) == str(caught.value)
     return report
+
+
+def layers(change=lambda position, weights: weights):
+    """Five dense layers, each of whose weights may be changed."""
+    random, g = np.random.default_rng(0), mk.Graph("layers")
+    value, names = g.input("x", mk.float32["N", 8]), {}
+    for at in range(5):
+        weights = random.standard_normal((8, 8), np.float32) / 3
+        product = value.MatMul(change(at, weights).astype(np.float32))
+        value = product.Tanh()
+        names |= {product.name: f"product{at}", value.name: f"bent{at}"}
+    g.output("y", value.Neg())
+    return g.build().rename(names)

@@ -7,8 +7,6 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import modelkit as mk
-from modelkit.protos.walk import all_nodes
-from modelkit.verification import runtime
 from tests.support.verifying import CHAIN, FUNCTION, LOOP, SQUEEZENET, failure
 
 AMPLIFIED = """g (float[200] x) => (float[200] y) <float big = {1000000}, float one = {1}> {
@@ -17,20 +15,6 @@ AMPLIFIED = """g (float[200] x) => (float[200] y) <float big = {1000000}, float 
     fraction = Mod<fmod = 1>(large, one)
     y = Neg(fraction)
 }"""
-
-
-@pytest.fixture
-def faulty_runtime(monkeypatch):
-    """Makes onnxruntime compute Tanh for Erf."""
-    load = runtime.Loaded.__init__
-
-    def load_wrongly(self, model, **options):
-        proto = model.proto
-        for node in all_nodes(proto):
-            node.op_type = node.op_type.replace("Erf", "Tanh")
-        load(self, mk.Model(proto), **options)
-
-    monkeypatch.setattr(runtime.Loaded, "__init__", load_wrongly)
 
 
 PLACES = [
@@ -99,7 +83,9 @@ def test_an_unused_output_is_not_blamed(faulty_runtime):
 def test_drift_is_told_from_a_fault_against_a_runtime():
     report = failure(AMPLIFIED)
     assert (report.first_divergence, report.divergence.cause) == ("fraction", "drift")
-    assert mk.verify(report.reproducer).passed
+    assert "by an error that grows most at 'fraction'" in str(report).splitlines()[0]
+    assert mk.verify(report.divergence.reproducer).passed
+    assert failure(report.reproducer).first_divergence == "fraction"
 
 
 def test_drift_is_told_from_a_fault_against_a_model():
@@ -120,6 +106,8 @@ def test_a_difference_that_only_optimizations_make():
     report = failure(text, inputs=[{"x": [1e-39], "z": [1e-39]}])
     assert report.only_when_optimized and "only with its optimizations on" in str(report)
     assert report.first_divergence == "product"
+    assert [node.op_type for node in report.reproducer.proto.graph.node] == ["Div", "Mul"]
+    assert failure(mk.parse(report.reproducer.to_text())).only_when_optimized
 
 
 def test_a_reproducer_carries_sequences_and_captured_values():

@@ -112,6 +112,11 @@ STARVED = {
     ),
     "window": ("float[N,1,T] x", "", "y = MaxPool<kernel_shape = [1000]>(x)"),
     "top": ("float[N,7] x", "int64[1] k = {300}", "y, at = TopK<axis = 0>(x, k)"),
+    "top, then a size from data": (
+        "float[N] x",
+        "int64[1] k = {9}",
+        "top, at = TopK(x, k) where = NonZero(top) y = Cast<to = 1>(where)",
+    ),
     "slice": (
         "float[?] x",
         "int64[1] from = {20}, int64[1] to = {9999}",

@@ -233,3 +233,10 @@ def test_names_stay_text_in_a_report():
     report = failure(changed, model)
     assert "<script>\\x1b[2J\\n" in str(report) and "\x1b" not in str(report)
     assert "&lt;script&gt;" in report._repr_html_() and "<script" not in report._repr_html_()
+
+
+def test_a_refused_trial_is_the_one_in_the_report():
+    text = "g (float[N] x) => (float[2] y) <int64[1] s = {2}> { y = Reshape(x, s) }"
+    report = failure(text, inputs=[{"x": [1, 2]}, {"x": [1, 2, 3]}])
+    assert report.trials == 2 and report.inputs["x"].shape == (3,)
+    assert report.profile == []

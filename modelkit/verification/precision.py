@@ -1,0 +1,118 @@
+"""How exact a model's values can be: the narrow types on the way, and the noise of rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from modelkit.errors import RunError
+from modelkit.infer.graph import infer_facts
+from modelkit.infer.shapes import tensor_in
+from modelkit.model import Model, Session
+from modelkit.protos.elements import DTYPES, bit_width, kind_of
+from modelkit.protos.functions import called_functions, function_table
+from modelkit.protos.traits import traits_of
+from modelkit.protos.walk import all_nodes, sorted_nodes, subgraphs, used_names
+from modelkit.verification.quantization import dequantizes, quantizes
+from modelkit.verification.stepping import Stepper, steps_to
+
+QUANTIZED = "quantized"
+"""Stands among the names of types for any of 8 bits or fewer."""
+
+_FINE = {TensorProto.INT16, TensorProto.UINT16}
+_JITTER = {"float64": 1e-14, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
+_JITTERED_RUNS = 3
+# Runtimes compute these as a difference from 1, so that a tiny result is as inexact as 1 is.
+_EXACT_NEAR_ONE = frozenset(
+    {"BiasGelu", "Celu", "Elu", "FastGelu", "GRU", "Gelu", "HardSigmoid", "HardSwish", "LSTM"}
+    | {"LogSoftmax", "Mish", "QuickGelu", "Selu", "Sigmoid", "Softplus", "Swish"}
+)
+
+
+class Narrowing(NamedTuple):
+    """The names of the float types on the way to a value."""
+
+    computed: frozenset[str] = frozenset()
+    stored: frozenset[str] = frozenset()
+    """Those of inputs and weights, which two runs of one model read alike."""
+
+
+def narrowings(model: Model) -> dict[str, Narrowing]:
+    """For each value of the main graph."""
+    proto = model.bundle.proto
+    functions, facts = function_table(proto.functions), infer_facts(proto)
+    elements = {k: t.element for k, fact in facts.items() if (t := tensor_in(fact.type))}
+    found = {k: Narrowing(stored=frozenset(_float_names(code))) for k, code in elements.items()}
+    varying = set(model.inputs)
+    for node in sorted_nodes(proto.graph.node):
+        reads = [] if node.op_type in ("Shape", "Size") else used_names(node)
+        before = [found.get(name, Narrowing()) for name in reads]
+        computed = frozenset[str]().union(*(narrowing.computed for narrowing in before))
+        stored = frozenset[str]().union(*(narrowing.stored for narrowing in before))
+        inner = [part for graph in subgraphs(node) for part in all_nodes(graph)]
+        inner += (p for f in called_functions(functions, [node, *inner]) for p in all_nodes(f))
+        own = {name for output in node.output for name in _float_names(elements.get(output, 0))}
+        casts = (a.i for part in inner for a in part.attribute if a.name == "to")
+        own.update(name for code in casts for name in _float_names(code))
+        if any(map(quantizes, [node, *inner])):
+            is_fine = elements.get(node.output[0]) in _FINE
+            own.add("float16" if is_fine else QUANTIZED)
+        elif any(map(dequantizes, [node, *inner])) and _FINE.isdisjoint(map(elements.get, reads)):
+            stored |= {QUANTIZED}
+        if varying.isdisjoint(used_names(node)):
+            result = Narrowing(computed, stored | own)
+        else:
+            result = Narrowing(computed | own, stored)
+            varying.update(node.output)
+        found.update(dict.fromkeys(node.output, result))
+    return found
+
+
+def _float_names(element: int) -> Iterator[str]:
+    if element in DTYPES and kind_of(DTYPES[element]) == "f":
+        yield DTYPES[element].name if bit_width(element) > 8 else QUANTIZED
+
+
+def rounding_noise(session: Session, feeds: Mapping[str, Any], name: str) -> float:
+    """How far an output moves when the last bits of every value on the way are disturbed.
+
+    It tells a small result, which is as exact as any, from what is left when large terms cancel.
+    """
+    random, steps = np.random.default_rng(0), steps_to(session, [name])
+    made = [(step.node, output) for step in steps for output in step.outputs if output]
+    noise = 0.0
+    try:
+        [exact] = session.run([name], feeds)
+        for _ in range(_JITTERED_RUNS):
+            given = {key: _jittered(value, NodeProto(), random) for key, value in feeds.items()}
+            stepper = Stepper(session, given, [name, *(output for _, output in made)])
+            for node, output in made:
+                stepper.replace(output, _jittered(stepper.take(output), node, random))
+            moved = stepper.take(name)
+            if not isinstance(exact, np.ndarray) or exact.shape != moved.shape:
+                return math.inf
+            with np.errstate(all="ignore"):
+                gaps = np.abs(moved.astype(np.complex128) - exact.astype(np.complex128))
+            noise = max(noise, float(gaps.max(where=np.isfinite(gaps), initial=0)))
+    except RunError:
+        return math.inf
+    return noise
+
+
+def _jittered(value: Any, node: NodeProto, random: np.random.Generator) -> Any:
+    size = _JITTER.get(value.dtype.name) if isinstance(value, np.ndarray) else None
+    if not size or traits_of(node.domain, node.op_type).rearranges:
+        return value
+    with np.errstate(all="ignore"):
+        wide = value.astype(np.float64)
+        spread = size * np.abs(wide)
+        if node.op_type in _EXACT_NEAR_ONE:
+            spread += min(size, _JITTER["float32"] / 10)
+        elif (wide == np.rint(wide)).all():  # Sizes and counts are exact.
+            return value
+        moved = wide + spread * random.uniform(-1, 1, value.shape)
+        return np.where(np.isfinite(wide), moved, wide).astype(value.dtype)
