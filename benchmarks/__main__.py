@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import building, engine_growth, operators, running, scale, text, timing
+from benchmarks import building, engine_growth, operators, running, scale, text, timing, verifying
 
 GROUPS = {
     "building": building,
@@ -11,6 +11,7 @@ GROUPS = {
     "engine_growth": engine_growth,
     "text": text,
     "scale": scale,
+    "verifying": verifying,
 }
 
 if __name__ == "__main__":

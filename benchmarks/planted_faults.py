@@ -11,6 +11,7 @@ import numpy as np
 from onnx import AttributeProto, TensorProto, numpy_helper
 
 import modelkit as mk
+from modelkit.protos.walk import used_names
 
 FAMILIES = [
     ["Add", "Sub", "Mul", "Div"],
@@ -44,7 +45,7 @@ def change_weight(graph, random):
     wide[part] += random.choice([0.03, 0.1, 0.3, 1]) * (np.abs(wide).max() or 1)
     changed = wide.reshape(weights.shape).astype(weights.dtype)
     tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
-    return [name for node in graph.node if tensor.name in node.input for name in node.output]
+    return [name for node in graph.node if tensor.name in used_names(node) for name in node.output]
 
 
 def change_operator(graph, random):
@@ -90,7 +91,8 @@ def tally(model, count, random):
                 mk.verify(proto, model, inputs=feeds)
                 counts["passed"] += 1
             except mk.VerificationError as error:
-                counts["located"] += error.report.first_divergence in places
+                found = error.report.divergence
+                counts["located"] += bool(found and {found.value, found.outer_value} & set(places))
     return counts
 
 

@@ -41,6 +41,8 @@ def profile_on_model(case: Case, other: OtherModel) -> Profile:
         except RunError:  # Its node cannot take what ours was given.
             forced.replace(partner, alone := theirs)
         grids = case.grids.get(name), their_grids.get(partner)
+        if all(grids) and grids[0] != grids[1] and np.array_equal(ours, alone):
+            grids = None, None  # The levels agree, so a wrong scale is its reader's.
         profile.add(event, name, *_comparable(ours, [theirs, alone], *grids))
         if (found := profile.alone.get(name)) and partner in forced.makers:
             node = forced.makers[partner].node
