@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
+from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
 from modelkit.builder.handles import Handle, slot_of
 from modelkit.builder.methods import Chained
@@ -21,6 +22,7 @@ from modelkit.errors import (
 )
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot, owners
+from modelkit.infer.shapes import merge
 from modelkit.protos.elements import Array
 from modelkit.protos.types import SequenceType, TensorType, Type
 
@@ -180,6 +182,37 @@ class Value(Handle, Chained):
             slot = slot if slot.is_generated else draft.stored(slot.tensor, slot.fact)
         draft.names.assign(slot, name)
         self._slot = slot
+        return self
+
+    def typed(self, type: TypeLike) -> Value:
+        """Declare what inference cannot find of the value's type, and return the value.
+
+        The model records it, and later calls rely on it. Nothing checks it at run time.
+
+        Args:
+            type: It adds to the inferred type, and must agree with it.
+
+        Raises:
+            BuildError: It contradicts the inferred type.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> x, keep = g.input("x", mk.float32["N", 3]), g.input("keep", mk.bool_["N"])
+            >>> rows = x.Compress(keep, axis=0)
+            >>> print(rows.type, rows.typed(mk.float32["kept", None]).type)
+            float[?,3] float[kept,3]
+        """
+        declared, draft = read_type(type), self._draft
+        merged = merge(self.type, declared)
+        if merged is None:
+            raise BuildTypeError(f"{self._described} cannot be declared as {declared}")
+        if merged != self.type:
+            slot = slot_of(draft, self)
+            if slot.node is None and slot.block.parent:  # An input of a body.
+                draft.journal.set(slot, "info", declaration(merged))
+            elif slot.node is None:  # Other inputs keep the type that they were given.
+                self._slot = slot = self.Identity()._slot
+            draft.declare(slot, merged)
         return self
 
     def reshape(self, *shape: Any, **keywords: Any) -> Value:

@@ -6,23 +6,23 @@ import builtins
 import keyword
 import os
 import re
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from onnx import (
     AttributeProto,
     FunctionProto,
     GraphProto,
-    ModelProto,
     NodeProto,
     SparseTensorProto,
     TensorProto,
+    ValueInfoProto,
 )
 
 from modelkit.errors import BuildError, printable
+from modelkit.export.python_limits import TRACED, buildable, left_out_of
 from modelkit.export.python_syntax import (
     TensorWriter,
     call_lines,
@@ -35,30 +35,31 @@ from modelkit.export.python_syntax import (
     type_source,
 )
 from modelkit.graph.domains import NAMESPACES
-from modelkit.model import Model, ModelLike, as_model, from_bundle
+from modelkit.infer.flow import NOTHING, Facts, Findings, subgraph_places
+from modelkit.infer.graph import model_flow
+from modelkit.infer.shapes import shapeless
+from modelkit.model import Model, ModelLike, as_model
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.names import Names
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator
+from modelkit.protos.schemas import canonical_domain, find_operator
 from modelkit.protos.traits import Outputs, traits_of
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import (
     Body,
     all_nodes,
     all_tensors,
-    bodies,
     captured_names,
     copy_of,
     initializers,
-    sorted_nodes,
+    node_order,
+    used_names,
 )
-from modelkit.protos.weights import embed, to_bundle
+from modelkit.protos.weights import embed
 from modelkit.storage.atomic import writing
 from modelkit.text import to_text
-from modelkit.transform.functions import inline_functions, with_common_opsets
 
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}
-_TRACED = ("If", "Loop", "Scan", "SequenceMap")
 _LONGEST_NAME = 40
 _CALL_KEYWORDS = {"domain", "types", "version", "name", "doc", "op_type", "inputs", "outputs"}
 
@@ -70,7 +71,8 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
     """Write a model as Python source that uses the builder.
 
     The source's `build()` returns a model with the same signature, metadata and results.
-    Intermediate values become Python variables, so their names are not kept. Anything else that
+    Intermediate values become Python variables, so their names are not kept, and their types only
+    where inference would not find them. Anything else that
     the builder cannot say, such as notes on single nodes, is listed in a comment at the top.
 
     Args:
@@ -93,62 +95,13 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
         <Model 'g' ('x': float[N]) => ('y': float[N])>
     """
     model = as_model(model)
-    writer = _Writer(_buildable(model), weights is not None)
+    writer = _Writer(buildable(model), weights is not None)
     body = "\n".join(writer.module())
     if weights is not None and writer.tensors.filed:
         with writing(weights) as file:
             np.savez(file, allow_pickle=False, **writer.tensors.filed)
     filename = Path(weights).name if weights and writer.tensors.filed else None
-    return _preamble(body, filename, _left_out(model.bundle.proto)) + body
-
-
-def _buildable(model: Model) -> Model:
-    """The model in a form that the builder can make: one opset, and plain functions."""
-    proto = model.bundle.proto
-    if proto.training_info:
-        raise BuildError("to_python cannot write training information, which the builder lacks")
-    for name, count in Counter(value.name for value in proto.graph.output).items():
-        if count > 1:
-            raise BuildError(
-                f"to_python cannot write the output '{printable(name)}' more than once, since the "
-                "builder names each output; give the others an Identity of their own"
-            )
-    if proto.functions:
-        functions = function_table(proto.functions)
-        has_inputs = (any(n.input) for n in all_nodes(proto) if callee_key(n) in functions)
-        is_plain = all(has_inputs) and all(map(_has_python_form, functions.values()))
-        proto = with_common_opsets(proto) if is_plain else inline_functions(proto)
-    if proto is model.bundle.proto:
-        return model
-    return from_bundle(to_bundle(proto, model.bundle.weights))
-
-
-def _has_python_form(function: FunctionProto) -> bool:
-    """Whether `@mk.function` can say it: it needs an input, and bodies that are Python too."""
-    for node in all_nodes(function):
-        for attribute in node.attribute:
-            is_graph = attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS)
-            if is_graph and (attribute.ref_attr_name or node.op_type not in _TRACED):
-                return False
-    return bool(function.input) and canonical_domain(function.domain) not in NEWEST_OPSETS
-
-
-def _left_out(model: ModelProto) -> list[str]:
-    """What a model holds that the builder has no words for. None of it changes a result."""
-    graphs = [body for body in bodies(model) if isinstance(body, GraphProto)]
-    nodes = list(all_nodes(model))
-    described: list[Any] = [*nodes, *model.functions, *graphs[1:]]
-    for graph in graphs:
-        described += [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
-    is_held = {
-        "the names of nodes": any(node.name for node in nodes),
-        "notes on nodes and values": model.graph.metadata_props
-        or any(part.doc_string or part.metadata_props for part in described),
-        "quantization annotations": any(graph.quantization_annotation for graph in graphs),
-        "device configurations": model.configuration,
-        "the model's domain and version": model.domain or model.model_version,
-    }
-    return [what for what, held in is_held.items() if held]
+    return _preamble(body, filename, left_out_of(model.bundle.proto)) + body
 
 
 def _preamble(body: str, weights: str | None, left_out: list[str]) -> str:
@@ -166,7 +119,8 @@ def _preamble(body: str, weights: str | None, left_out: list[str]) -> str:
 class _Writer:
     def __init__(self, model: Model, has_file: bool) -> None:
         self.tensors = TensorWriter(model.bundle.weights, has_file)
-        self._model = model
+        self._model, self._graph = model, model.bundle.proto.graph
+        self._flow = model_flow(model.bundle.proto)
         self._names = Names({*_RESERVED, *keyword.kwlist, *dir(builtins)})
         self._functions: dict[FunctionKey, tuple[str, FunctionProto, dict[str, str]]] = {}
         """Python's name for each function, its proto, and the default of each attribute."""
@@ -187,7 +141,7 @@ class _Writer:
         proto = self._model.bundle.proto
         for key, function in function_table(proto.functions).items():
             yield from self._function(key, function)
-        graph, scope = proto.graph, _Scope()
+        graph, scope = self._graph, _Scope()
         opsets = self._model.opsets
         opset = plain_source(opsets[""] if list(opsets) == [""] else opsets)
         doc = [f"doc={quoted(graph.doc_string)}"] if graph.doc_string else []
@@ -201,7 +155,7 @@ class _Writer:
         for name, tensor in stored.items():
             arguments = [quoted(name), self.tensors.source(tensor)]
             lines += call_lines(f"{self._define(scope, name)} = g.initializer", arguments)
-        lines += ["", *self._nodes(graph, scope), ""]
+        lines += ["", *self._nodes(graph, scope, self._flow.graph(graph, {})), ""]
         for value in graph.output:
             type = [] if from_proto(value.type) is UNKNOWN else [declared_source(value.type)]
             lines += call_lines("g.output", [quoted(value.name), _use(scope, value.name), *type])
@@ -221,9 +175,10 @@ class _Writer:
         parameters = [*inputs[:omitted], *(f"{value}=None" for value in inputs[omitted:])]
         parameters += ["*", *keywords] if keywords else []
         first = inputs[0] if omitted else f"next(x for x in [{', '.join(inputs)}] if x is not None)"
+        found = self._flow.function(key, function, dict.fromkeys(function.input, NOTHING))
         body = [
             f"g = {first}.graph",
-            *self._nodes(function, scope),
+            *self._nodes(function, scope, found),
             _return(scope, function.output),
         ]
         if not any("g." in line for line in body[1:]):
@@ -232,24 +187,52 @@ class _Writer:
         yield f"@mk.function(domain={quoted(function.domain)}, name={quoted(function.name)})"
         yield from [*call_lines(f"def {name}", parameters, ":"), *indented(body), "", ""]
 
-    def _nodes(self, body: Body, scope: _Scope) -> Iterator[str]:
-        described = [*body.value_info, *(body.output if isinstance(body, GraphProto) else ())]
-        types = {value.name: from_proto(value.type) for value in described}
-        for node in sorted_nodes(body.node):
+    def _nodes(self, body: Body, scope: _Scope, found: Findings) -> Iterator[str]:
+        outputs = body.output if isinstance(body, GraphProto) else ()
+        types = {value.name: from_proto(value.type) for value in (*body.value_info, *outputs)}
+        nodes, declared = list(body.node), set(types)
+        if body is self._graph:  # `g.output` is soon enough for an output that nothing reads.
+            read = {name for node in nodes for name in used_names(node)}
+            declared -= {value.name for value in outputs} - read
+        for position in node_order(nodes):
+            node, place = nodes[position], ("node", position)
             if any(node.output):
-                yield from self._node(node, scope, types)
+                inner = {
+                    name: found.inner.get(place + path) for name, path, _ in subgraph_places(node)
+                }
+                yield from self._node(node, scope, types, found.facts, inner)
+                if not declared.isdisjoint(node.output):
+                    yield from self._declarations(node, scope, found.facts)
 
-    def _node(self, node: NodeProto, scope: _Scope, types: dict[str, Type]) -> Iterator[str]:
+    def _declarations(self, node: NodeProto, scope: _Scope, facts: Facts) -> Iterator[str]:
+        """The declared types of a node's outputs, where they say more than inference finds."""
+        domain = canonical_domain(node.domain)
+        if domain in NAMESPACES or callee_key(node) in self._functions:  # Others take `types=`.
+            for name, own in zip(node.output, self._flow.node(node, facts).outputs, strict=False):
+                if name and _type(facts, name) not in (own.type, UNKNOWN):
+                    yield f"{scope[name]}.typed({type_source(_type(facts, name))})"
+
+    def _node(
+        self,
+        node: NodeProto,
+        scope: _Scope,
+        types: dict[str, Type],
+        facts: Facts,
+        inner: dict[str, Findings | None],
+    ) -> Iterator[str]:
         domain, outputs = canonical_domain(node.domain), list(node.output)
         inputs = [_use(scope, name) if name else "None" for name in node.input]
         operator = find_operator(domain, node.op_type, self._model.opsets.get(domain, 1))
         local = self._functions.get(callee_key(node))
-        is_traced = operator and operator.name in _TRACED and str(operator) != "Scan-8"
+        is_traced = operator and operator.name in TRACED and str(operator) != "Scan-8"
         attributes = {}
         for attribute in node.attribute:
             if attribute.HasField("g") and is_traced:
                 attributes[attribute.name] = self._identifier(attribute.name)
-                yield from self._subgraph(attributes[attribute.name], attribute.g, scope, node)
+                found = inner[attribute.name] or Findings({})
+                yield from self._subgraph(
+                    attributes[attribute.name], attribute.g, scope, node, found
+                )
             else:
                 for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                     for name in captured_names(graph):  # A graph proto finds them by name.
@@ -272,8 +255,9 @@ class _Writer:
                 callee, keywords = "g.constant", list(attributes.values())
         else:
             callee, inputs = "g.op.custom", [quoted(node.op_type), *inputs]
+            given = (types.get(name) or _type(facts, name) for name in outputs)
             listed = ", ".join(
-                type_source(types.get(name, UNKNOWN)) if name else "None" for name in outputs
+                type_source(t) if name else "None" for name, t in zip(outputs, given, strict=True)
             )
             keywords = [f"domain={quoted(domain)}", f"types=[{listed}]"]
             keywords += keyword_arguments(_clear_of_call_keywords(node.attribute, attributes))
@@ -288,7 +272,7 @@ class _Writer:
         return f"{self._parameters[attribute.name]}={value}"
 
     def _subgraph(
-        self, name: str, graph: GraphProto, outer: _Scope, node: NodeProto
+        self, name: str, graph: GraphProto, outer: _Scope, node: NodeProto, found: Findings
     ) -> Iterator[str]:
         scope, stored = outer.new_child(), initializers(graph)
         passed = {"If": 0, "Loop": max(len(node.input), 2)}.get(node.op_type, len(node.input))
@@ -297,13 +281,17 @@ class _Writer:
         inputs = [
             self._define(scope, value.name) for value in graph.input if value.name not in stored
         ]
-        lines = []
+        lines = [
+            f"{scope[value.name]}.typed({type_source(type)})"
+            for value in graph.input
+            if value.name not in stored and (type := _input_type(node, value, found.facts))
+        ]
         for key, tensor in stored.items():
             lines += call_lines(
                 f"{self._define(scope, key)} = g.constant", [self.tensors.source(tensor)]
             )
         lines += [
-            *self._nodes(graph, scope),
+            *self._nodes(graph, scope, found),
             _return(scope, [value.name for value in graph.output]),
         ]
         yield from ["", *call_lines(f"def {name}", inputs, ":"), *indented(lines), ""]
@@ -354,6 +342,18 @@ def _attributes(function: FunctionProto) -> list[str]:
     referred = [a.ref_attr_name for node in all_nodes(function) for a in node.attribute]
     names = [*function.attribute, *(a.name for a in function.attribute_proto), *referred]
     return list(filter(None, names))
+
+
+def _type(facts: Facts, name: str) -> Type:
+    return (facts.get(name) or NOTHING).type
+
+
+def _input_type(node: NodeProto, value: ValueInfoProto, facts: Facts) -> Type | None:
+    """What a body declares of an input, if the node passes in something of no known rank."""
+    inferred, declared = _type(facts, value.name), from_proto(value.type)
+    if inferred != shapeless(declared) or declared is UNKNOWN:
+        return None
+    return inferred if node.op_type == "Loop" else declared  # A Loop's state may change shape.
 
 
 def _use(scope: _Scope, name: str) -> str:

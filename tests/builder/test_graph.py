@@ -273,3 +273,16 @@ def test_hasattr_is_false_for_what_a_type_does_not_say():
 def test_a_mistake_comes_with_its_remedy(mistake, remedy):
     with refused(remedy):
         mistake(start()[1])
+
+
+def test_typed_adds_to_the_inferred_type_and_is_declared():
+    g = mk.Graph("g")
+    x = g.input("x", mk.float32[None])
+    rows = x.Reshape(g.input("s", mk.int64[None])).named("rows").typed("float[R,4]")
+    assert rows.Neg().type == mk.float32["R", 4]
+    with pytest.raises(mk.BuildError, match="cannot be declared as"):
+        rows.typed(mk.float32["R", 5])
+    assert x.typed(mk.float32[8]).type == mk.float32[8]
+    model = g.output("y", rows.Neg()).output("z", x).build()
+    assert model.inputs["x"] == mk.float32[None] and model.outputs["z"] == mk.float32[8]
+    assert mk.Graph.from_model(model).value("rows").type == mk.float32["R", 4]

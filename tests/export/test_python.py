@@ -11,7 +11,7 @@ from tests.builder.test_control import PROGRAMS
 from tests.builder.test_editing import FEEDS, NET
 from tests.builder.test_functions import Twice
 from tests.builder.test_node_cases import failures
-from tests.support.engine import OUTDATED_CASES, assert_same, floats, sample
+from tests.support.engine import OUTDATED_CASES, assert_same, floats, run_onnxruntime, sample
 from tests.support.models import at_opset
 
 
@@ -160,6 +160,35 @@ def test_a_domain_that_only_a_function_imports_keeps_its_version():
     assert through_python(model).opsets["other"] == 3
 
 
+def test_a_rank_that_only_a_body_declares_is_kept():
+    """onnxruntime needs it."""
+    model = mk.parse("""g (float[2,3] x, float s) => (float[2,?,?] y) <int64 last = {-1}> {
+        mixed = SequenceConstruct(s, x)
+        y = Scan(x) <num_scan_inputs = 1, body = step (float[3] row) => (float[?,?] item) {
+            item = SequenceAt(mixed, last)
+        }>
+    }""")
+    feeds = {"x": sample((2, 3)), "s": sample(())}
+    assert run_onnxruntime(through_python(model).proto, feeds)[0].shape == (2, 2, 3)
+
+
+def test_declarations_are_written_where_they_add_to_inference():
+    model = at_opset(
+        21,
+        """g (float[12] x, int64[?] s) => (float[?,?] y) <float[R,4] rows, float[12] minus> {
+            minus = Neg(x)
+            rows = Reshape(minus, s)
+            hidden = my.Custom(rows)
+            y = Scan(hidden) <num_scan_inputs = 1, body = b (float[4] r) => (o) { o = Neg(r) }>
+        }""",
+    )
+    source = mk.to_python(model)
+    typed = [line.strip() for line in source.splitlines() if ".typed(" in line]
+    assert typed == ['rows.typed(mk.float32["R", 4])', "r.typed(mk.float32[4])"]
+    text = rebuilt(source).to_text()
+    assert "float[R,4] " in text and "scan_body (float[4] " in text
+
+
 def test_an_output_listed_twice_is_refused():
     with pytest.raises(mk.BuildError, match="output 'y' more than once"):
         mk.to_python(mk.parse("g (float[1] x) => (float[1] y, float[1] y) { y = Neg(x) }"))
@@ -173,7 +202,7 @@ def test_what_a_loop_passes_in_overrides_the_default_in_its_body():
     assert through_python(model).run({"x": floats(1), "n": 2})["y"] == 4
 
 
-def test_what_onnxruntime_writes_into_the_default_domain_is_written_out():
+def test_what_onnxruntime_writes_into_the_default_domain_is_rebuilt():
     model = at_opset(14, "g (float[N,4] x) => (float[N,4] y) { y = LayerNormalization(x, x) }")
     feeds = {"x": sample((2, 4))}
     assert_same(through_python(model).run(feeds)["y"], model.run(feeds)["y"])

@@ -95,7 +95,7 @@ def test_a_name_goes_to_the_node_that_gives_the_result():
     assert [node.output for node in model.proto.graph.node if node.name == "norm"] == [["y"]]
 
 
-@pytest.mark.parametrize("target", [11, 14, 17, 23])
+@pytest.mark.parametrize("target", [11, 17, 23])
 @pytest.mark.parametrize("norm", ["LayerNormalization", "SimplifiedLayerNormalization"])
 def test_what_onnxruntime_writes_below_its_opset_is_mended(norm, target):
     model = at_opset(

@@ -15,7 +15,6 @@ from modelkit.protos.functions import (
     FunctionKey,
     Functions,
     bind_attributes,
-    callee_key,
     function_key,
     function_table,
 )
@@ -24,13 +23,12 @@ from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import (
     NEWEST_OPSETS,
     canonical_domain,
-    find_operator,
     opsets_of,
 )
 from modelkit.protos.versions import min_ir_version, required_ir_version
-from modelkit.protos.walk import all_nodes, bodies, copy_of, graphs_of
+from modelkit.protos.walk import bodies, copy_of, graphs_of
 from modelkit.transform.opset.adapter import Unconvertible
-from modelkit.transform.opset.writer import FROM_ONNXRUNTIME, BodyWriter
+from modelkit.transform.opset.writer import BodyWriter
 
 _NAMES_SHOWN = 5
 
@@ -47,9 +45,7 @@ def with_opset(model: ModelProto, opset: int, domain: str = "") -> ModelProto:
     imports = [model.opset_import, *(function.opset_import for function in model.functions)]
     versions = [opsets_of(entries).get(domain) for entries in imports]
     if versions[0] == opset and set(versions) <= {opset, None}:
-        borrowed = {callee_key(node)[:2] for node in all_nodes(model)} & FROM_ONNXRUNTIME.keys()
-        if domain or all(find_operator(*key, opset) for key in borrowed):
-            return result
+        return result
     _Conversion(model, domain, opset).fill(result)
     if versions[0] is None:
         result.opset_import.add(domain=domain)

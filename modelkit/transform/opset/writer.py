@@ -38,7 +38,7 @@ Binding = Mapping[str, AttributeProto]
 """The attributes that a function is called with, its defaults included."""
 
 # onnxruntime has these in the default domain at any opset. They mean what the standard ones do.
-FROM_ONNXRUNTIME = {
+_FROM_ONNXRUNTIME = {
     ("", "LayerNormalization"): ("LayerNormalization", 17),
     ("", "SimplifiedLayerNormalization"): ("RMSNormalization", 23),
     ("", "ThresholdedRelu"): ("ThresholdedRelu", 10),
@@ -172,7 +172,7 @@ class BodyWriter:
     def _adopt(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
         """Convert a node that its opset lacks, if it is one that onnxruntime's optimizer writes."""
         domain = self._conversion.domain
-        name, opset = FROM_ONNXRUNTIME.get((domain, node.op_type), ("", 0))
+        name, opset = _FROM_ONNXRUNTIME.get((domain, node.op_type), ("", 0))
         if not name:
             raise Unconvertible(explain_missing(domain, node.op_type, opsets[domain]))
         standard = copy_of(node)
