@@ -105,7 +105,7 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
 
 
 def _preamble(body: str, weights: str | None, left_out: list[str]) -> str:
-    groups = [
+    groups: list[dict[str, object]] = [
         {f"# Left out: {'; '.join(left_out)}.": left_out},
         {"from base64 import b64decode": "b64decode(" in body, "from pathlib import Path": weights},
         {"import numpy as np": "np." in body or weights, "import onnx": "onnx.TypeProto" in body},

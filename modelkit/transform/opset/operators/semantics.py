@@ -119,10 +119,10 @@ def _float(call: Rewrite, value: float) -> str:
 @down(11, "Gather")
 def count_indices_from_the_front(call: Rewrite) -> None:
     """Negative indices came with opset 11. Runtimes take them before, so unknown ones may stay."""
-    indices = call.known(1)
+    indices, shape = call.known(1), [n for n in call.shape(1) or () if isinstance(n, int)]
     if indices and min(indices) < 0:
         size = call.cast(call.emit("Squeeze", call.size(0, call.get("axis")), [0]), call.element(1))
-        is_negative = call.constant(np.reshape(indices, call.shape(1)) < 0, DTYPES[call.element(1)])
+        is_negative = call.constant(np.less(indices, 0).reshape(shape), DTYPES[call.element(1)])
         call.set_input(1, call.emit("Add", call.input(1), call.emit("Mul", is_negative, size)))
 
 
