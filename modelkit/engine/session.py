@@ -52,7 +52,7 @@ class Session:
         # Before IR version 3 there were no imports, and only opset 1.
         opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
         resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
-        self._block = routine = resolver.resolve(model.graph, opsets)
+        self._routine = routine = resolver.resolve(model.graph, opsets)
         refuse_undefined(routine.captured, "the graph")
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
         self._default_sizes = default_sizes(model.graph) if model.ir_version >= 4 else {}
@@ -75,7 +75,7 @@ class Session:
             ['x']
         """
         inputs = self._types.items()
-        return [Port(name, type) for name, type in inputs if name not in self._block.initializers]
+        return [Port(name, type) for name, type in inputs if name not in self._routine.initializers]
 
     def get_outputs(self) -> list[Port]:
         """The outputs, in the order in which `run` returns them.
@@ -123,7 +123,7 @@ class Session:
             )
         if isinstance(output_names, str):
             raise RunError(f"the outputs are a list of names; write [{output_names!r}]")
-        outputs = tuple(() if output_names is None else output_names) or self._block.outputs
+        outputs = tuple(() if output_names is None else output_names) or self._routine.outputs
         _refuse_unknown(feeds, self._types, "input")
         _refuse_unknown(outputs, self._names, "value")
         values = checked_feeds(feeds, self._types, self._default_sizes)
@@ -152,14 +152,14 @@ class Session:
             plan = self._plans.pop(key, None)
             if plan is None:
                 self._refuse_missing(outputs, set(fed))
-                plan = Plan(self._block, fed, outputs, {}, literal=literal)
+                plan = Plan(self._routine, fed, outputs, {}, literal=literal)
             self._plans[key] = plan
             if len(self._plans) > _PLANS_KEPT:
                 del self._plans[next(iter(self._plans))]
         return plan
 
     def _refuse_missing(self, outputs: tuple[str, ...], fed: set[str]) -> None:
-        routine = self._block
+        routine = self._routine
         needed = (
             self._names if outputs == routine.outputs else needed_steps(routine.steps, outputs)[1]
         )

@@ -17,7 +17,7 @@ from modelkit.model import Session
 
 def steps_to(session: Session, names: Iterable[str]) -> list[Step]:
     """The steps of the main graph that lead to these values, in order."""
-    return needed_steps(session._block.steps, names)[0]
+    return needed_steps(session._routine.steps, names)[0]
 
 
 class Stepper:
@@ -28,7 +28,7 @@ class Stepper:
         self.makers = {name: step for step in steps for name in step.outputs if name}
         self._uses = Counter([*wanted, *(name for step in steps for name in step.inputs)])
         self._stored = {
-            k: read for k, read in session._block.initializers.items() if k not in feeds
+            k: read for k, read in session._routine.initializers.items() if k not in feeds
         }
         self._values = dict(feeds)
 

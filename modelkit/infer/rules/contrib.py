@@ -140,6 +140,12 @@ def embed_layer_normalization(call: Call) -> list[Fact]:
     hidden = fitted(call, 2, None, None)[1]
     for position in (1, 7):
         fitted(call, position, batch, length)
+    if call.operator.name == "EmbedLayerNormalization":
+        call.need_broadcast(8, (batch, length))
+    else:
+        _need_scalars(call)
+        if call.has(4) != call.has(10):
+            call.fail("needs segment_embedding and its scale together")
     for position in (3, 4):
         fitted(call, position, None, hidden)
     for position in (5, 6):
@@ -175,7 +181,9 @@ def fused_matmul(call: Call) -> Fact:
 @contrib_rule("DynamicQuantizeMatMul MatMulIntegerToFloat")
 def integer_product(call: Call) -> Fact:
     y = _like(call, "MatMul", [0, 1])
-    call.need_broadcast(len(call.operator.inputs) - 1, y)
+    for position, formal in enumerate(call.operator.inputs):
+        if formal.name == "bias" or formal.name.endswith("_scale"):
+            call.need_broadcast(position, y)
     return call.result(y)
 
 
@@ -206,10 +214,20 @@ def gather_block_quantized(call: Call) -> Fact:
     if bits not in (2, 4, 8):
         call.fail(f"needs 2, 4 or 8 bits, not {bits}")
     if data is not None:
-        call.axis(call.attribute("quantize_axis"), len(data))
-        call.need_rank(2, len(data))
+        axis, block = (
+            call.axis(call.attribute("quantize_axis"), len(data)),
+            call.bounded("block_size", 0),
+        )
         each = {0: None, TensorProto.UINT8: 8 // bits}.get(element_of(call, 0), 1)
         data = (*data[:-1], dims.multiply(data[-1], each))
+        blocks = [
+            *data[:axis],
+            dims.ceil_divide(data[axis], block) if block else 1,
+            *data[axis + 1 :],
+        ]
+        call.need_rank(2, len(data))
+        call.need_broadcast(2, tuple(blocks))
+        call.need_shape(3, [*blocks[:-1], each and dims.ceil_divide(blocks[-1], each)])
     return call.result(_like(call, "Gather", [(0, data), 1], axis=call.attribute("gather_axis")))
 
 
@@ -217,15 +235,16 @@ def gather_block_quantized(call: Call) -> Fact:
 def dynamic_quantize_lstm(call: Call) -> list[Fact]:
     weights = [(position, _moved(call.shape(position), -1, -2)) for position in (1, 2)]
     y = _like(call, "LSTM", [0, *weights, *range(3, 8)])
+    for position in range(8, 12):
+        directions, _, columns = call.shape(1) or (None,) * 3
+        call.need_rank(position, 1, 2)
+        call.need_shape(position, (directions, columns)[: len(call.shape(position) or ())])
     return results(call, y, y and y[1:], y and y[1:])
 
 
 @contrib_rule("QuantizeLinear DequantizeLinear")
 def quantize(call: Call) -> Fact:
-    x, scale = call.shape(0), call.shape(1)
-    call.need_rank(1, 0, 1)
-    if x is not None and scale and clash(scale[0], 1):
-        fitted(call, 1, x[call.axis(call.attribute("axis"), len(x))])
+    x = _like(call, call.operator.name, [0, 1, 2], opset=21)
     is_default = call.operator.name == "QuantizeLinear" and not call.has(2)
     return call.result(x, element=TensorProto.UINT8 if is_default else 0)
 

@@ -28,8 +28,11 @@ def self_attention(call: Call) -> list[Fact]:
     total = fitted(call, past, 2, batch, heads, None, size)[3] if call.has(past) else 0
     if not call.attribute("past_present_share_buffer"):
         total = dims.add(total, length)
+        _need_mask(call, 3 if is_plain else 5, batch, length, total)
         if is_plain:
             call.need_broadcast(5, (batch, heads, length, total))
+    for position in () if is_plain else (3, 4, 6, 7):
+        call.need_broadcast(position, (columns,))
     return results(call, (batch, length, sizes[2]), (2, batch, heads, total, size))
 
 
@@ -60,6 +63,7 @@ def multi_head_attention(call: Call) -> list[Fact]:
         fitted(call, 7, batch, heads, past, value_size)
         keys = past if call.has(8) else dims.add(past, keys)
     if not call.has(8):
+        _need_mask(call, 4, batch, length, keys)
         call.need_broadcast(5, (batch, heads, length, keys))
     y = (batch, length, dims.multiply(heads, value_size))
     scores = (batch, heads, length, None if call.has(8) else keys)
@@ -80,7 +84,11 @@ def group_query_attention(call: Call) -> list[Fact]:
     size = _head_size(call, hidden, heads if call.has(1) else heads + 2 * shared)
     for position in (1, 2):
         fitted(call, position, batch, None, dims.multiply(shared, size))
+    call.need_alike(2, 1)
+    if clash(dims.product(call.shape(5) or (None,)), batch):
+        call.need_shape(5, [batch])
     call.need_scalar(6)
+    call.need_broadcast(10, (batch, heads, length, None))
     fitted(call, 11, heads)
     if call.has(7):
         _need_caches(call, 7, size)
@@ -107,7 +115,12 @@ def rotary_embedding(call: Call) -> Fact:
     if x is not None:
         if len(call.shape(1) or ()) == 2:
             call.need_broadcast(1, (x[0], x[-2]))
+        elif call.shape(1):
+            call.need_scalar(1)
         size = _head_size(call, x[2], heads) if len(x) == 3 and heads else x[-1]
+    width = call.bounded("rotary_embedding_dim", 0, size)
+    if width % 2:
+        call.fail(f"needs an even rotary_embedding_dim, not {width}")
     _need_caches(call, 2, size)
     return call.result(x)
 
@@ -122,6 +135,18 @@ def _need_together(call: Call, first: int, second: int) -> None:
     if call.has(first) != call.has(second):
         names = (call.operator.inputs[position].name for position in (first, second))
         call.fail(f"needs {' and '.join(names)} together")
+
+
+def _need_mask(call: Call, position: int, batch: Size, queries: Size, keys: Size) -> None:
+    """It holds ones and zeros, or each sequence's end and perhaps more."""
+    call.need_rank(position, 1, 2, 3, 4)
+    match call.shape(position):
+        case (int(count),) if isinstance(batch, int) and count not in (2 * batch, 3 * batch + 2):
+            call.need_shape(position, [batch], "or twice as many, with the starts")
+        case (_, _):
+            call.need_broadcast(position, (batch, keys))
+        case (_, _, _):
+            call.need_broadcast(position, (batch, queries, keys))
 
 
 def _need_caches(call: Call, position: int, size: Size) -> None:

@@ -120,17 +120,20 @@ def softmax(x: Array, *parameters: Any, axis: int, opset: int) -> Array:
 
 @_kernel("QLinearReduceMean")
 def reduce_mean(x: Array, *parameters: Any, axes: Ints, keepdims: int) -> Array:
-    mean = partial(np.mean, axis=normal_axes(axes, x.ndim) or None, keepdims=bool(keepdims))
-    return _through(mean, x, *parameters)
+    return _mean(x, normal_axes(axes or range(x.ndim), x.ndim), bool(keepdims), *parameters)
+
+
+def _mean(x: Array, axes: tuple[int, ...], keepdims: bool, *parameters: Any) -> Array:
+    count = math.prod(x.shape[axis] for axis in axes)
+    sums = np.asarray(x.sum(axes, np.int32 if count < 2**23 else np.int64, keepdims=keepdims))
+    return _quantized(dequantized(sums / count, *parameters[:2]), x.dtype, *parameters[2:])
 
 
 @_kernel("QLinearGlobalAveragePool")
 def global_average_pool(x: Array, *parameters: Any, channels_last: int) -> Array:
     check_channels(x)
     axes = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
-    count = math.prod(x.shape[axis] for axis in axes)
-    mean = x.sum(tuple(axes), np.int32 if count < 2**23 else np.int64, keepdims=True) / count
-    return _quantized(dequantized(mean, *parameters[:2]), x.dtype, *parameters[2:])
+    return _mean(x, tuple(axes), True, *parameters)
 
 
 @_kernel("QLinearAveragePool")

@@ -165,6 +165,12 @@ TOKEN = grouped(*STEPS["token"])
             r"weights to have the shape \[6,",
         ),
         ("Attention", normal([2, 3, 6], [6, 24]), {"num_head": 2}, "did you mean num_heads"),
+        (
+            "Attention",
+            [*normal([2, 3, 6], [6, 24], None), int32([3])],
+            {"num_heads": 2},
+            "mask_index",
+        ),
         ("MultiHeadAttention", normal([1, 3, 8], [1, 4, 8], [1, 5, 8]), {"num_heads": 2}, "value"),
         ("GroupQueryAttention", TOKEN, HEADS | {"kv_num_heads": 3}, "cannot share 3 key heads"),
         ("GroupQueryAttention", TOKEN, HEADS | {"do_rotary": 1}, "needs cos_cache and sin_cache"),

@@ -86,3 +86,5 @@ def test_bad_input():
     assert_refused("MatMulNBits", inputs, "missing the required attribute K")
     assert_refused("MatMulNBits", inputs, "B to have 4 x 16 elements", K=32, N=4, block_size=16)
     assert_refused("MatMulNBits", inputs, "with a K of 16", K=16, N=6, block_size=16)
+    inputs = [codes([5, 24]), ints(0), sample([5, 2])]
+    assert_refused("GatherBlockQuantized", inputs, r"its scales.*to \[5,3\]", block_size=16)
