@@ -17,9 +17,12 @@ from modelkit.protos.weights import Bundle
 from modelkit.text.examples import Example, Statement, read_examples, spell_value
 from modelkit.text.excerpts import Document
 from modelkit.verification.compare import Comparer
+from modelkit.verification.peers import Runtime
 from modelkit.verification.process import PeerCrashError, PeerError, PeerTimeoutError
+from modelkit.verification.report import Mismatch
 from modelkit.verification.runtime import Loaded
 from modelkit.verification.trials import MAX_TRIPS
+from modelkit.verification.verdict import Case
 
 _Values = dict[str, Any]
 
@@ -103,7 +106,7 @@ class _Runner:
         except RunError as error:
             self._judge_error(outcome, error, place)
         else:
-            self._judge_values(outcome, outcome.values)
+            self._judge_values(outcome, feeds, outcome.values)
 
     def _prepared(self, names: list[str]) -> Callable[[_Values], _Values]:
         if not self._settings.on_onnxruntime:
@@ -143,19 +146,27 @@ class _Runner:
         else:
             outcome.fail(place, found)
 
-    def _judge_values(self, outcome: Outcome, values: _Values) -> None:
+    def _judge_values(self, outcome: Outcome, feeds: _Values, values: _Values) -> None:
         example = outcome.example
         if example.error:
             results = "".join(f"\n  got: {printable(k)} = {_shown(v)}" for k, v in values.items())
             outcome.fail(example.error.start, f"expected an error, but the model ran{results}")
-        for name, statement in example.expected.items():
-            if mismatch := self._comparer.compare(name, values[name], statement.value):
-                outcome.wrong.append(statement)
-                outcome.fail(
-                    statement.start,
-                    f"{name!r} is not as expected: {mismatch.message}\n"
-                    f"  expected: {_shown(statement.value)}\n  got:      {_shown(values[name])}",
-                )
+        for mismatch in self._mismatches(feeds, values, example):
+            statement = example.expected[name := mismatch.name]
+            outcome.wrong.append(statement)
+            outcome.fail(
+                statement.start,
+                f"{name!r} is not as expected: {mismatch.message}\n"
+                f"  expected: {_shown(statement.value)}\n  got:      {_shown(values[name])}",
+            )
+
+    def _mismatches(self, feeds: _Values, values: _Values, example: Example) -> list[Mismatch]:
+        """As `verify` would judge a runtime that gave the expected values."""
+        expected = {name: statement.value for name, statement in example.expected.items()}
+        peer = Runtime("the example", lambda *_: lambda _: expected)
+        rtol, atol, max_trips = self._settings.rtol, self._settings.atol, self._settings.max_trips
+        case = Case(self._model, peer, feeds, rtol, atol, max_trips, note=lambda _: None)
+        return case.mismatches({name: values[name] for name in expected}, expected, self._comparer)
 
 
 def _has_words(message: str, words: str) -> bool:

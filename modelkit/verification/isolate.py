@@ -18,6 +18,7 @@ from modelkit.protos.types import OptionalType, type_of
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_nodes, bodies, copy_of
 from modelkit.protos.weights import Bundle, store, to_bundle
+from modelkit.verification.example import with_example
 
 
 def values_read(event: NodeEvent) -> dict[str, Any]:
@@ -66,7 +67,8 @@ def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
     del graph.input[:]
     for name, value in values_read(event).items():
         add_input(graph, name, value, weights)
-    return _with_optional_output(model_of(graph, model, event.opsets, weights))
+    alone = _with_optional_output(model_of(graph, model, event.opsets, weights))
+    return with_example(alone, values_read(event))
 
 
 def add_input(graph: GraphProto, name: str, value: Any, weights: dict[str, Array]) -> None:

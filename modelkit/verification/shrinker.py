@@ -14,6 +14,7 @@ from modelkit.infer.check import find_problems
 from modelkit.model import Model
 from modelkit.protos.walk import all_nodes, producers, used_names
 from modelkit.verification import pieces
+from modelkit.verification.example import with_example
 from modelkit.verification.pieces import Recording, outputs_of, size_of_model
 
 _FEW_ELEMENTS = 16
@@ -45,7 +46,7 @@ class Shrinker:
             self._bypass_nodes()
             self._halve_tensors()
         self._take(pieces.without_trimmings(self.best))
-        return self.best
+        return with_example(self.best, {})
 
     def _take(self, candidate: Model) -> bool:
         try:

@@ -1,5 +1,6 @@
 """`modelkit test` on text files and Markdown pages."""
 
+import re
 import textwrap
 from pathlib import Path
 
@@ -167,3 +168,31 @@ y = Relu(x)
     status, said = tried(page, name="page.md")
     assert status == 1 and said.startswith("page.md:20:3: 'y' is not as expected")
     assert said.endswith("page.md: 1 failed\n")
+
+
+def test_a_value_that_comes_through_half_precision_is_compared_so():
+    text = """g (float x) => (float y, float z) {
+      h = Cast(x) <to = 10> y = Cast(h) <to = 1> z = Identity(x)
+    }
+    #> x = float {0.1}
+    """
+    assert tried(text + "#< y = float {0.1}")[0] == 0
+    assert tried(text + "#< y = float {0.11}")[0] == tried(text + "#< z = float {0.09998}")[0] == 1
+
+
+def test_a_reproducer_is_a_whole_bug_report():
+    # onnxruntime has no kernel for this type.
+    text = "g (bfloat16[2] x) => (bfloat16[2] y) { t = Identity(x) y = Erf(t) }"
+    Path("m.onnxtxt").write_text(text)
+    assert modelkit("verify", "m.onnxtxt", "--reproducer", "bug.onnxtxt")[0] == 1
+    assert modelkit("test", "bug.onnxtxt") == (0, "bug.onnxtxt: 1 passed\n")
+    assert modelkit("test", "bug.onnxtxt", *ON_PEER)[0] == 1
+
+
+def test_the_reproducer_of_a_node_gives_its_inputs_and_its_result():
+    Path("m.onnxtxt").write_text("g (float[2] x) => (float[2] y) { t = Neg(x) y = Log(t) }")
+    Path("x.json").write_text("[1, -1]")
+    modelkit("run", "m.onnxtxt", "x.json", "--reproducer", "nan.onnxtxt")
+    example = r"\n\n#> t = float\[2\] \{-1.0, 1.0\}\n#< y = float\[2\] \{-?nan, 0.0\}\n$"
+    assert re.search(example, Path("nan.onnxtxt").read_text())
+    assert modelkit("test", "nan.onnxtxt")[0] == modelkit("test", "nan.onnxtxt", *ON_PEER)[0] == 0

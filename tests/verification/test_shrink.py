@@ -22,7 +22,7 @@ def test_two_distant_nodes_are_kept_and_every_candidate_runs():
         return {"product0", "bent4"} <= made(model)
 
     small = mk.shrink(layers(), fails)
-    assert made(small) == {"product0", "bent4"} and len(small.to_text()) < 700
+    assert made(small) == {"product0", "bent4"} and len(small.to_text(comments=False)) < 700
     for candidate in candidates:
         candidate.check()
         assert candidate.run()
@@ -117,4 +117,6 @@ def test_a_broken_test_is_not_swallowed():
 @pytest.mark.download
 def test_minilm(minilm_path):
     small = mk.shrink(minilm_path, lambda m: {"Erf", "Softmax"} <= set(operators(m)))
-    assert sorted(operators(small)) == ["Erf", "Softmax"] and len(small.to_text()) < 2000
+    assert (
+        sorted(operators(small)) == ["Erf", "Softmax"] and len(small.to_text(comments=False)) < 2000
+    )
