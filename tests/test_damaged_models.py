@@ -68,6 +68,7 @@ OPERATIONS = {
     "to_python": lambda m, case: mk.to_python(m),
     "from_model": lambda m, case: edited(m),
     "inline": lambda m, case: inlined(m),
+    "shrink": lambda m, case: case.seed % 8 or mk.shrink(m, lambda _: True, inputs=case.feeds[0]),
     "verify": lambda m, case: mk.verify(m, case.proto, trials=1, max_trips=20),
 }
 

@@ -48,8 +48,10 @@ def to_python(
         staged = Path(folder, weights.name)
         stream.write(modelkit.to_python(model, weights=staged).encode())
         stream.flush()
-        if staged.exists():
+        if has_weights := staged.exists():
             os.replace(staged, weights)
+    if not has_weights:
+        weights.unlink(missing_ok=True)  # Those of the earlier source, which nothing reads now.
 
 
 def _weights_file(source: Path) -> Path:

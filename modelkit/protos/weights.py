@@ -97,10 +97,12 @@ def unchanging(array: Array) -> Array:
     is_own = isinstance(owner, np.ndarray) and owner.flags.owndata
     if is_frozen and is_own and owner.nbytes > _HANDED_OVER_ABOVE:
         return array
-    # Of an axis that is broadcast, one row is enough. Bytes cannot be made writeable again.
-    distinct = array[(*(slice(None if step else 1) for step in array.strides), ...)]
-    copy = np.frombuffer(distinct.tobytes(), array.dtype).reshape(distinct.shape)
-    return np.broadcast_to(copy, array.shape)
+    # Of an axis that is broadcast, one row is enough.
+    copy = array[(*(slice(None if step else 1) for step in array.strides), ...)].copy()
+    copy.flags.writeable = False
+    # Behind a read-only buffer, no view of the copy can be made writeable again.
+    sealed = np.frombuffer(copy.reshape(-1).view(np.uint8).data, array.dtype)
+    return np.broadcast_to(sealed.reshape(copy.shape), array.shape)
 
 
 def is_mapped(array: Array) -> bool:

@@ -20,6 +20,7 @@ WRITERS = [
     "extract m.onnx {} --to t",
     "draw m.onnx {} -f dot",
     "to-python m.onnx {}",
+    "shrink m.onnx a=b.npy -o {}",
     "run m.onnx x=a=b.npy -o {}",
     "run m.onnx x=a=b.npy --reproducer {}",
     "verify m.onnx a=b.npy --against reference --reproducer {}",
@@ -118,3 +119,6 @@ def test_to_python_replaces_only_its_own_weights():
         assert runpy.run_path("net.py")["build"]().run({"x": 1.0})["y"][1] == 2 * value
     assert sorted(files()) == ["a=b.npy", "m.onnx", "net.1.npz", "net.npz", "net.py"]
     assert Path("net.npz").read_bytes() == mine
+    mk.Model(weighted(size=2)).save("m.onnx")
+    assert invoke("to-python m.onnx net.py").exit_code == 0
+    assert sorted(files()) == ["a=b.npy", "m.onnx", "net.npz", "net.py"]
