@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, NoReturn, TypeGuard, TypeVar
 
 from onnx import AttributeProto
 
@@ -246,15 +246,16 @@ def _filled(fact: Fact | None, implied: Type) -> Fact | None:
 
 
 Rule = Callable[[Call], Fact | list[Fact]]
+_R = TypeVar("_R", bound=Rule)
 
 RULES: dict[tuple[str, str], Rule] = {}
 """Our own rules, by domain and operator. One rule serves every version."""
 
 
-def rule(names: str, domain: str = "") -> Callable[[Rule], Rule]:
+def rule(names: str, domain: str = "") -> Callable[[_R], _R]:
     """Make a function the rule for the operators that `names` lists."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: _R) -> _R:
         RULES.update({(domain, name): function for name in names.split()})
         return function
 

@@ -193,8 +193,8 @@ def _bind(
                 narrowed_by[parameter.variable] = position
 
     def implied(parameter: Parameter) -> Type:
-        allowed = parameter.homogeneous and left.get(parameter.variable)
-        allowed = allowed or allowed_types(parameter)
+        bound = left.get(parameter.variable) if parameter.homogeneous else None
+        allowed = bound or allowed_types(parameter)
         if len(allowed) == 1:
             return allowed[0]
         return ANY_TENSOR if all(isinstance(type, TensorType) for type in allowed) else UNKNOWN

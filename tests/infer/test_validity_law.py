@@ -63,7 +63,9 @@ def judge(call):
     try:
         results = run_node(node, call.inputs, opsets_of(proto.opset_import))
     except mk.RunError as error:
-        if depends_on_unseen_data(call, error):
+        # The standard's own body for FlexAttention cannot reshape an empty tensor.
+        is_empty_flex = call.name == "FlexAttention" and not all(x.size for x in call.inputs)
+        if is_empty_flex or depends_on_unseen_data(call, error):
             return "failed on data"
         raise
     inputs, sizes = call.blurred()

@@ -13,7 +13,7 @@ from modelkit.infer.facts import Fact, fact_of
 from modelkit.protos.choices import choices
 from modelkit.protos.schemas import find_operator, opsets_of, versions_of
 from modelkit.protos.types import TensorType
-from tests.support.inference import as_value
+from tests.support.engine import case_data
 from tests.support.node_cases import node_cases
 
 _MAX_ELEMENTS = 3000
@@ -68,16 +68,15 @@ def small_cases():
     """By operator, the cases of one node without subgraphs, whose inputs are small tensors."""
     found = {}
     for _, case in sorted(node_cases().items()):
-        [node, *others] = case.model.graph.node
-        arrays = [as_value(value) for value in case.data_sets[0][0]]
+        model, feeds, _ = case_data(case)
+        [node, *others] = model.graph.node
         are_small = all(
             isinstance(array, np.ndarray | np.generic) and array.size <= _MAX_ELEMENTS
-            for array in arrays
+            for array in feeds.values()
         )
         if are_small and not others and not any(a.HasField("g") for a in node.attribute):
-            names = [value.name for value in case.model.graph.input]
-            inputs = dict(zip(names, map(np.asarray, arrays), strict=True))
-            opset = opsets_of(case.model.opset_import)[node.domain]
+            inputs = {name: np.asarray(array) for name, array in feeds.items()}
+            opset = opsets_of(model.opset_import)[node.domain]
             found.setdefault(node.op_type, []).append((node, inputs, opset))
     for opset, text in _UNCOVERED:
         graph = parser.parse_graph(f"g () => () {text}")

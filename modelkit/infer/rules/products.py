@@ -94,7 +94,7 @@ def einsum(call: Call) -> Fact:
         call.fail(f"has {plural(len(call.inputs), 'input')}, but {equation!r} names {len(terms)}")
     if not arrow:
         once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        right = "*" * ("*" in left) + "".join(once)
+        right = "".join(["*", *once] if "*" in left else once)
     if len(set(right)) < len(right) or not set(right) <= {*left, "*"}:
         call.fail(f"cannot use {equation!r}: each output letter is an input's, and comes once")
     sizes: dict[str, Shape | None] = {}
