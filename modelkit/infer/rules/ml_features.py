@@ -45,10 +45,13 @@ def imputer(call: Call) -> Fact:
 
 
 @rule("OneHotEncoder", ML)
-def one_hot_encoder(call: Call) -> list[Fact]:
+def one_hot_encoder(call: Call) -> Fact:
     need_keys_of_its_type(call, "cats_strings", "cats_int64s")
     rehearse(call)
-    return ask_onnx(call)
+    if "cats_strings" in call.attributes and "cats_int64s" in call.attributes:
+        call.fail("takes either cats_strings or cats_int64s, not both")
+    shape, categories = call.shape(0), call.attribute("cats_strings", call.attribute("cats_int64s"))
+    return call.result(None if shape is None else (*shape, len(categories)))
 
 
 @rule("CategoryMapper LabelEncoder", ML)
