@@ -28,7 +28,7 @@ def with_example(model: Model, feeds: Mapping[str, Any]) -> Model:
 
 
 def _lines(model: Model, feeds: Mapping[str, Any]) -> list[str]:
-    given = {}
+    given: dict[str, Any] = {}
     for name in model.inputs:
         if name not in model.weights:
             given |= {name: feeds[name]} if name in feeds else {}
