@@ -2,10 +2,21 @@
 
 import sys
 
-from benchmarks import building, engine_growth, operators, running, scale, text, timing, verifying
+from benchmarks import (
+    building,
+    editing,
+    engine_growth,
+    operators,
+    running,
+    scale,
+    text,
+    timing,
+    verifying,
+)
 
 GROUPS = {
     "building": building,
+    "editing": editing,
     "running": running,
     "operators": operators,
     "engine_growth": engine_growth,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from onnx import NodeProto, SparseTensorProto, TensorProto
+from onnx import SparseTensorProto, TensorProto
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
@@ -21,7 +21,6 @@ from modelkit.errors import (
     BuildError,
     BuildTypeError,
     BuildValueError,
-    Problem,
     did_you_mean,
     printable,
 )
@@ -35,9 +34,7 @@ from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
 from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle
 from modelkit.protos.arrays import as_array
-from modelkit.protos.contrib import known_operator
 from modelkit.protos.elements import DTYPES, element_code
-from modelkit.protos.functions import callee_key
 from modelkit.protos.metadata import set_metadata
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
@@ -371,7 +368,8 @@ class Graph:
 
         Raises:
             BuildError: There is no output, or the IR version is too low.
-            CheckError: The model that was opened is invalid, and no edit has mended it.
+            CheckError: The model that was opened is invalid. A fault in a node that came with it
+                is only a warning, since a runtime may know or tolerate that node.
 
         Example:
             >>> mk.Graph("g").output("y", 1).build(metadata={"k": "v"}).metadata
@@ -399,9 +397,7 @@ class Graph:
         model = from_bundle(bundle, comments=comments)
         # Each call and edit was checked as it was made, so onnx's quick check is enough.
         if draft.inherited or onnx_objection(model.bundle.proto):
-            problems = find_problems(model.bundle)
-            if problems := [p for p in problems if not self._is_about_unknown_node(p, model)]:
-                raise BuildCheckError(problems)
+            self._check(model)
         return model
 
     def __repr__(self) -> str:
@@ -485,16 +481,17 @@ class Graph:
                     fault = next(iter(later.values()))
                     warnings.warn(f"build() will fail unless this is mended: {fault}", stacklevel=4)
 
-    def _is_about_unknown_node(self, problem: Problem, model: Model) -> bool:
-        """Such a node came with a model, and another runtime may know it."""
-        place: Any = model.bundle.proto
-        for step in problem.path if problem.path[-2:-1] == ("node",) else ():
-            place = place[step] if isinstance(step, int) else getattr(place, step)
-        if not isinstance(place, NodeProto) or callee_key(place) in self._draft.functions:
-            return False
-        domain = callee_key(place)[0]
-        opset = model.opsets.get(domain)
-        return not (opset and known_operator(domain, place.op_type, opset))
+    def _check(self, model: Model) -> None:
+        """A node that came with the model may be one that its runtime knows, or tolerates."""
+        inherited = tuple(message for _, message in self._draft.inherited)
+        problems = find_problems(model.bundle)
+        for problem in problems:
+            is_in_node = problem.path[-2:-1] in (("node",), ("attribute",))
+            if not is_in_node or not problem.message.endswith(inherited):
+                raise BuildCheckError(problems)
+        if problems:
+            message = f"the model came with this, and still has it: {BuildCheckError(problems[:3])}"
+            warnings.warn(message, stacklevel=3)
 
 
 def _as_outputs(slot: Slot) -> list[Output]:

@@ -127,7 +127,11 @@ class Draft:
 
         The outputs at the positions `omitted` are left out, of the node and of the result.
         """
-        self.place(node)
+        for read in node.inputs:
+            if read and not read.block.is_open:
+                self.place(node)
+        if node.bodies:
+            self.place(node)
         slots = []
         for position, fact in enumerate(facts):
             slot = None if position in omitted else Slot(node.block, fact, node)

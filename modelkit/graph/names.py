@@ -40,8 +40,7 @@ class NameTable:
 
     def generate(self, slot: Slot, stem: str) -> None:
         """Name a slot `prefix/stem_n`, counting for each stem so that edits move few names."""
-        slot.name, slot.is_generated = self._numbered(self.prefix + stem), True
-        self._journal.put(self._slots, slot.name, slot)
+        slot.name, slot.is_generated = self._numbered(self.prefix + stem, slot), True
 
     def suggest(self, slot: Slot, name: str) -> None:
         """Name a slot `prefix/name` if that is free, and number it otherwise."""
@@ -50,9 +49,10 @@ class NameTable:
 
     def reserve(self, name: str) -> str:
         """Take a name that is like `name`."""
-        free = self._numbered(name) if name in self._slots else name
-        self._journal.put(self._slots, free, None)
-        return free
+        if name in self._slots:
+            return self._numbered(name)
+        self._journal.put(self._slots, name, None)
+        return name
 
     def load(self, slot: Slot, name: str) -> None:
         """Give a slot the name that it has in the model being opened."""
@@ -126,12 +126,18 @@ class NameTable:
         _set_name(slot, name, is_generated)
         self._journal.put(self._slots, name, slot)
 
-    def _numbered(self, stem: str) -> str:
-        number = self._counts.get(stem, 0)
+    def _numbered(self, stem: str, slot: Slot | None = None) -> str:
+        """Take the next free name of the form `stem_n`."""
+        number = first = self._counts.get(stem, 0)
         while (name := f"{stem}_{number}") in self._slots:
             number += 1
-        self._journal.put(self._counts, stem, number + 1)
+        self._counts[stem], self._slots[name] = number + 1, slot
+        self._journal.on_undo(NameTable._give_back, self, name, stem, first)
         return name
+
+    def _give_back(self, name: str, stem: str, count: int) -> None:
+        del self._slots[name]
+        self._counts[stem] = count
 
 
 def _set_name(slot: Slot, name: str, is_generated: bool) -> None:

@@ -54,6 +54,8 @@ class Revision:
     def alter(self, use: Node | Output, change: Change, *, is_stale: bool = True) -> None:
         """Note that the results of a node, or of the owner of an output, may differ by `change`."""
         draft = self._draft
+        if is_stale and change <= Change.DATA and isinstance(use, Node) and use.block.owner:
+            is_stale = not _keeps_its_facts(use)  # That may spare inferring the whole body.
         if not is_stale and not draft.faults and change <= draft.doubts.get(use, Change.NONE):
             return
         node = use if use.block.owner is None else owners(use)[-1]
@@ -178,6 +180,16 @@ def true_type(output: Output) -> Type | None:
         still_true(declared, output.type_before, now, input_sizes)
         if output.type_before
         else declared
+    )
+
+
+def _keeps_its_facts(node: Node) -> bool:
+    if node.bodies:
+        return False
+    facts, faults = infer(node)
+    pairs = zip(node.outputs, facts, strict=True)
+    return not faults and all(
+        (merge(slot.fact.type, fact.type), fact.values) == slot.fact for slot, fact in pairs if slot
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
@@ -28,7 +29,7 @@ class Writer:
         for node in order:
             self._nodes[homes.get(node, node.block)].append(node)
         stored = {slot for slot in slots if slot.tensor is not None}
-        for slot in sorted(stored, key=lambda slot: slot.serial):
+        for slot in sorted(stored, key=attrgetter("serial")):
             self._stored[slot.block].append(slot)
 
     @classmethod
@@ -37,7 +38,7 @@ class Writer:
         nodes, slots = needed(root.ends())
         if root.draft.is_rewired:
             return cls(_dependency_order(root, nodes), slots)
-        return cls(filter(nodes.__contains__, root.all_nodes()), slots)
+        return cls(sorted(nodes, key=attrgetter("serial")), slots)
 
     @classmethod
     def of_node(cls, node: Node) -> Writer:

@@ -232,21 +232,25 @@ def test_an_unknown_node_blocks_no_edit_elsewhere():
     g = mk.Graph.from_model(mk.parse(text))
     g.replace("a", g.value("x").Abs())
     g.nodes("Mystery")[0].attributes["level"] = 2
-    model = g.build()
+    with pytest.warns(UserWarning, match="came with this.*Mystery"):
+        model = g.build()
     assert (op_types(model), model.outputs) == (["Abs", "Mystery", "Neg"], {"y": mk.float32["N"]})
 
 
 def test_a_domain_that_is_not_imported_is_kept_so():
     model = mk.parse('<opset_import: ["" : 21]> g (float x) => (float y) { y = my.Op(x) }')
-    assert mk.Graph.from_model(model).build().proto == model.proto
+    with pytest.warns(UserWarning, match="no opset import"):
+        assert mk.Graph.from_model(model).build().proto == model.proto
 
 
-def test_a_model_that_came_invalid_is_refused_until_it_is_mended():
+def test_a_fault_that_came_with_the_model_is_told_until_it_is_mended():
     g = mk.Graph.from_model(mk.parse("g (float[2] x) => (float[2] y) { y = Softmax<axis=3>(x) }"))
-    with pytest.raises(mk.CheckError, match="axis"):
+    with pytest.warns(UserWarning, match="axis"):
         g.build()
     del g.nodes()[0].attributes["axis"]
     g.build().check()
+    with pytest.raises(mk.CheckError, match="declared"):
+        mk.Graph.from_model(mk.parse("g (float[2] x) => (float[3] y) { y = Neg(x) }")).build()
 
 
 @pytest.mark.parametrize("outputs_first", [True, False])

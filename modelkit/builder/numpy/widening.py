@@ -53,7 +53,7 @@ def compute(op_type: str, /, *data: Any, first: Any = None, **keywords: Any) -> 
     """
     leading = () if first is None else (first,)
     dtype = next(filter(None, map(dtype_of, data)), None)
-    if dtype is None or (wide := working_dtype(op_type, dtype)) == dtype:
+    if dtype is None or dtype is FLOAT32 or (wide := working_dtype(op_type, dtype)) == dtype:
         return node(op_type, *leading, *data, **keywords)
     values = operands(*data)
     if op_type in _COMPARE and dtype == np.uint64:

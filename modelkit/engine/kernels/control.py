@@ -32,6 +32,7 @@ def loop(
     stacks = _empty_stacks(body, carried)
     counter_shape, flag_shape = _declared_shape(body, 0), _declared_shape(body, 1)
     going = np.ones(flag_shape, bool) if condition is None else condition
+    is_declared = any(value.type.tensor_type.HasField("shape") for value in body.graph.input[1:2])
     state: Sequence[Any] = initial
     for trip in count() if trips is None else range(as_scalar(trips, "the trip count")):
         if going.size != 1:
@@ -44,6 +45,8 @@ def loop(
                 "raise max_trips if it needs more"
             )
         counter = np.full(counter_shape, trip, np.int64) if counter_shape else np.array(trip)
+        if is_declared and going.shape != flag_shape:
+            going = going.reshape(flag_shape)
         results = body([counter, going, *state], trip)
         state = results[1:carried]
         if condition is not None:
