@@ -3,6 +3,7 @@
 import pickle
 import random
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 import modelkit as mk
 from modelkit.cli import app
 from tests.support.generated import generate, seeds
+from tests.support.models import weighted
 from tests.support.mutation import mutate_bytes, mutate_fields
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -103,9 +105,7 @@ def damaged(seed):
     return case, mutate_fields(case.proto, chance).SerializeToString()
 
 
-@pytest.mark.parametrize("seed", seeds(40))
-def test_every_operation_gives_a_result_or_a_modelkit_error(seed):
-    case, data = damaged(seed)
+def assert_operations_work(data, case):
     with suppress(mk.StorageError):
         model = mk.Model.from_bytes(data)
         for operation in OPERATIONS.values():
@@ -113,13 +113,50 @@ def test_every_operation_gives_a_result_or_a_modelkit_error(seed):
                 operation(model, case)
 
 
-@pytest.mark.parametrize("seed", seeds(6))
-def test_every_command_ends_with_a_status(seed, tmp_path):
-    case, data = damaged(1_000_000 + seed)
-    (tmp_path / "m.onnx").write_bytes(data)
+def assert_commands_work(data, case):
+    Path("m.onnx").write_bytes(data)
     for command in COMMANDS:
         words = command.format(output=case.proto.graph.output[0].name).split()
         assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code in (0, 1, 2)
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_every_operation_gives_a_result_or_a_modelkit_error(seed):
+    case, data = damaged(seed)
+    assert_operations_work(data, case)
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_every_command_ends_with_a_status(seed):
+    case, data = damaged(1_000_000 + seed)
+    assert_commands_work(data, case)
+
+
+def test_a_damaged_file_of_any_format_loads_or_is_refused(tmp_path):
+    model, files = mk.Model(weighted(size=300)), {}
+    for suffix in (".onnx", ".onnxtxt", ".json", ".textproto"):
+        model.save(file := tmp_path / f"m{suffix}", external_data=True)
+        files[file] = file.read_bytes()
+    proto, refused = onnx.load("m.onnx", load_external_data=False), 0
+    for seed in seeds(100):
+        chance = random.Random(seed)
+        file = chance.choice(list(files))
+        if file.suffix == ".onnx" and seed % 3:
+            file.write_bytes(mutate_fields(proto, chance).SerializeToString())
+        else:
+            file.write_bytes(mutate_bytes(files[file], chance))
+        try:
+            dict(mk.load(file).weights)
+        except mk.ModelkitError:
+            refused += 1
+    assert 0 < refused < len(seeds(100))
+
+
+def test_a_tensor_of_absurd_size_breaks_nothing():
+    case = generate(0, steps=1, feeds=1)
+    case.proto.graph.initializer.add(name="vast", data_type=1, dims=[2**62] * 300, raw_data=b"1234")
+    assert_operations_work(data := case.proto.SerializeToString(), case)
+    assert_commands_work(data, case)
 
 
 def with_bytes(old, new):

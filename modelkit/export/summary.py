@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from typing import Any
 
@@ -10,6 +9,7 @@ from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 from modelkit.model import Model, legible
 from modelkit.protos.schemas import canonical_domain
+from modelkit.protos.tensors import element_count
 from modelkit.protos.walk import all_nodes, bodies
 from modelkit.protos.weights import data_size
 
@@ -30,7 +30,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "functions": [f"{function.domain}.{function.name}" for function in proto.functions],
         "nodes": operators.total(),
         "operators": dict(sorted(operators.items(), key=lambda item: (-item[1], item[0]))),
-        "parameters": sum(math.prod(tensor.dims) for tensor in tensors),
+        "parameters": sum(map(element_count, tensors)),
         "parameter_bytes": sum(map(data_size, tensors)),
         "metadata": {str(key): str(value) for key, value in model.metadata.items()},
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from onnx import (
@@ -21,7 +20,7 @@ from modelkit.infer.flow import Fault, subgraph_places
 from modelkit.infer.upstream import plain_words
 from modelkit.protos.elements import DTYPES, bit_width, byte_count, element_name
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.tensors import tensor_type
+from modelkit.protos.tensors import TOO_MANY, element_count, tensor_type
 from modelkit.protos.walk import Body
 from modelkit.protos.weights import Weights, held_key
 
@@ -80,7 +79,8 @@ def _fault(tensor: _Stored, weights: Weights) -> str | None:
             return None
         location = next((e.value for e in tensor.external_data if e.key == "location"), "")
         return f"has its data in the file '{location}', which was not read; use mk.load(path)"
-    count = math.prod(shape)
+    if (count := element_count(tensor)) == TOO_MANY:
+        return "has more elements than any tensor can hold"
     if tensor.HasField("raw_data") and code != TensorProto.STRING:
         unit, needed, found = "bytes", byte_count(code, count), len(tensor.raw_data)
     else:

@@ -23,6 +23,8 @@ from modelkit.protos.elements import (
 )
 from modelkit.protos.types import TensorType
 
+TOO_MANY = 2**63
+
 
 def tensor(
     values: Any,
@@ -107,6 +109,11 @@ def absence_of(proto: TensorProto) -> str:
         f"the data of tensor {proto.name!r} is in the external file {location!r}, which was not "
         "loaded; open the model with mk.load(path)"
     )
+
+
+def element_count(proto: TensorProto) -> int:
+    """How many elements a tensor declares, up to a number that is too many for any."""
+    return max(0, min(math.prod(proto.dims[:]), TOO_MANY))
 
 
 def tensor_type(proto: TensorProto | SparseTensorProto) -> TensorType:

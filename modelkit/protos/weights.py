@@ -7,7 +7,6 @@ mappings merge with `|`, and a key never leaves the process in a file or a publi
 
 from __future__ import annotations
 
-import math
 import mmap
 import os
 from collections.abc import Iterator, Mapping
@@ -17,7 +16,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, element_code
-from modelkit.protos.tensors import from_array, little_endian, to_array
+from modelkit.protos.tensors import element_count, from_array, little_endian, to_array
 from modelkit.protos.walk import bodies, copy_of
 
 Weights = Mapping[str, Array]
@@ -66,7 +65,7 @@ def data_size(tensor: TensorProto) -> int:
     """The bytes that a tensor's values take when packed."""
     if tensor.data_type == TensorProto.STRING or tensor.data_type not in DTYPES:
         return sum(map(len, tensor.string_data))
-    return byte_count(tensor.data_type, math.prod(tensor.dims[:]))
+    return byte_count(tensor.data_type, element_count(tensor))
 
 
 def hold_bytes(tensor: TensorProto, data: Array, weights: dict[str, Array]) -> None:
