@@ -54,6 +54,8 @@ _LAZY = {
     "to_python": "modelkit.export.python",
     "Onnxruntime": "modelkit.verification.runtime",
     "shrink": "modelkit.verification.shrink",
+    "rewrite": "modelkit.rewriting.rules",
+    "Rule": "modelkit.rewriting.rules",
     "verify": "modelkit.verification.verify",
     "verify_trace": "modelkit.verification.tracing",
 }
@@ -71,6 +73,7 @@ if _typing.TYPE_CHECKING:
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
+    from modelkit.rewriting.rules import Rule, rewrite
     from modelkit.verification.runtime import Onnxruntime
     from modelkit.verification.shrink import shrink
     from modelkit.verification.tracing import verify_trace
@@ -132,6 +135,7 @@ __all__ = [
     "OpaqueType",
     "OptionalType",
     "ParseError",
+    "Rule",
     "RunError",
     "SequenceType",
     "Session",
@@ -158,6 +162,7 @@ __all__ = [
     "optional",
     "optional_of",
     "parse",
+    "rewrite",
     "scan",
     "sequence",
     "sequence_of",

@@ -41,6 +41,8 @@ class Draft:
     """Whether nodes that came from a model may have inputs of other types than they had there."""
     postpones_faults = False
     """Whether several edits are being made as one."""
+    intercept: Callable[..., list[Slot] | None] | None = None
+    """For the pattern of a rule: may add a call itself, as one whose attributes are not known."""
 
     def __init__(
         self, name: str, opset: int | Mapping[str, int], parent: Draft | None = None

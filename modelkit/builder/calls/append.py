@@ -54,6 +54,8 @@ def add_call(
     omitted: Container[int] = (),
 ) -> list[Slot]:
     """Add a node. With `once`, it goes to the outermost body that can hold it, and is reused."""
+    if draft.intercept and (added := draft.intercept(operator, inputs, attributes, outputs)):
+        return added
     slots = input_slots(draft, operator, inputs)
     encoded = written = encode_attributes(operator, attributes) if attributes else ()
     if draft.parent and attributes:
