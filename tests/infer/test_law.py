@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from onnx import GraphProto
+from onnx import GraphProto, TensorProto
 
 import modelkit as mk
 from modelkit.infer.graph import infer_facts
@@ -23,6 +23,13 @@ def as_exported(proto, seed):
                 dim.dim_param = name
             elif not dim.WhichOneof("value"):
                 dim.dim_value = -1
+        for i in range(2 if value.type.HasField("sequence_type") else 0):
+            index = proto.graph.initializer.add(
+                name=f"index{i}", data_type=TensorProto.INT64, int64_data=[i]
+            )
+            proto.graph.node.add(
+                op_type="SequenceAt", input=[value.name, index.name], output=[f"item{i}"]
+            )
     for body in bodies(proto):
         ports = [*body.input, *body.output] if isinstance(body, GraphProto) else []
         for value in (*ports, *body.value_info):
@@ -46,6 +53,10 @@ def test_each_inferred_type_is_true_when_the_model_runs(seed):
         assert_declarations_hold(typed, feeds)
         sizes = sizes_given(model, feeds)
         for name, value in model.run(feeds, list(facts)).items():
+            if isinstance(type := facts[name].type, mk.TensorType) and type.shape:
+                # A name that no input has stands for one size too.
+                pairs = zip(type.shape, value.shape, strict=False)
+                sizes = {k: n for k, n in pairs if isinstance(k, str) and k.isidentifier()} | sizes
             assert holds(facts[name], value, sizes), (name, facts[name], value)
 
 
