@@ -14,7 +14,7 @@ import modelkit as mk
 from modelkit.cli import app
 from tests.support.generated import generate, seeds
 from tests.support.models import weighted
-from tests.support.mutation import mutate_bytes, mutate_fields
+from tests.support.mutation import mutate_bytes, mutate_fields, with_latin1_notes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -150,6 +150,12 @@ def test_a_damaged_file_of_any_format_loads_or_is_refused(tmp_path):
         except mk.ModelkitError:
             refused += 1
     assert 0 < refused < len(seeds(100))
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_notes_in_another_encoding_break_nothing(seed):
+    case = generate(seed, feeds=1)
+    assert_operations_work(with_latin1_notes(case.proto), case)
 
 
 def test_a_tensor_of_absurd_size_breaks_nothing():

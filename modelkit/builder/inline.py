@@ -22,6 +22,7 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in, unsized
 from modelkit.model import Model, ModelLike, as_model, from_bundle
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.nodes import describe_node
@@ -181,7 +182,7 @@ class _Inlining:
                 self._slots[name] = slot
         if proto.name:  # onnxruntime refuses two nodes of one name.
             node.name = draft.names.reserve(
-                draft.names.prefix + self._prefix + str(proto.name).lstrip("/")
+                draft.names.prefix + self._prefix + spelt_out(proto.name).lstrip("/")
             )
             draft.node_names[node.block, node.name] = node
         draft.append(node)

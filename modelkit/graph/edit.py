@@ -17,6 +17,7 @@ from modelkit.graph.nodes import Block, Node, Output, Slot
 from modelkit.graph.revision import Revision
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.shapes import sizes_in
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.traits import TRAITS
 from modelkit.protos.walk import copy_of
 
@@ -84,7 +85,7 @@ def succeed(old: Slot, new: Slot) -> None:
     if isinstance(old.tensor, TensorProto) and isinstance(new.tensor, TensorProto):
         new.tensor.metadata_props.extend(old.tensor.metadata_props)
         if old.tensor.doc_string:
-            new.tensor.doc_string = old.tensor.doc_string
+            new.tensor.doc_string = spelt_out(old.tensor.doc_string)
     if block.loaded.get(old.name) is old:
         journal.put(block.loaded, old.name, new)
     block.draft.names.hand_over(old, new)

@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from modelkit.infer.flow import Findings, subgraph_places
 from modelkit.infer.graph import model_flow, subgraph_findings
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.names import Names, rename_all, value_names
 from modelkit.protos.walk import bodies, copy_of, defined_names, producers
 from modelkit.transform.functions import inline_functions
@@ -67,7 +68,7 @@ def _take_branches(model: ModelProto, choices: list[_Choice]) -> None:
             _move_out(branch, node, lambda name: names.fresh(name) if definers[name] > 1 else name)
             for part in branch.node:
                 if part.name:
-                    part.name = node_names.fresh(part.name)
+                    part.name = node_names.fresh(spelt_out(part.name))
             nodes += branch.node
             for field in _CONTENTS:
                 getattr(graph, field).extend(getattr(branch, field))

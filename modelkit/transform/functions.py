@@ -10,6 +10,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 from modelkit.errors import BuildValueError, CheckError, printable
 from modelkit.infer.graph import write_type
 from modelkit.infer.shapes import shapeless, without_names
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.functions import (
     Functions,
     bind_attributes,
@@ -155,7 +156,9 @@ def _inline(graph: GraphProto, functions: Functions, values: Names, node_names: 
         body = bind_attributes(expand_call(node, function, values), node.attribute)
         for part in body.node:
             if part.name:
-                part.name = node_names.fresh(f"{node.name or function.name}/{part.name}")
+                part.name = node_names.fresh(
+                    f"{spelt_out(node.name or function.name)}/{spelt_out(part.name)}"
+                )
         graph.value_info.extend(body.value_info)
         pending.extend(reversed(body.node))
         changed = True

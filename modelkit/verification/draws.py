@@ -10,6 +10,7 @@ from onnx import NodeProto, helper
 from modelkit.engine.session import run_node
 from modelkit.engine.watch import NodeEvent
 from modelkit.model import Model, Session, from_bundle
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
 from modelkit.protos.names import Names, value_names
 from modelkit.protos.traits import traits_of
@@ -120,5 +121,5 @@ def _stand_ins(event: NodeEvent, names: Names, weights: dict[str, Array]) -> lis
     factors, *mask = run_node(node, [np.ones_like(x), *rest], event.opsets)
     name = names.fresh(f"{node.output[0]}_factors")
     masks = [constant(k, value) for k, value in zip(node.output[1:], mask, strict=True) if k]
-    product = helper.make_node("Mul", [node.input[0], name], node.output[:1], node.name)
+    product = helper.make_node("Mul", [node.input[0], name], node.output[:1], spelt_out(node.name))
     return [constant(name, factors), product, *masks]

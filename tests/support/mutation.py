@@ -40,6 +40,19 @@ def mutate_fields(proto, chance):
     return proto
 
 
+def with_latin1_notes(proto):
+    """The bytes of a model in which every doc string, and every node's and graph's name, is so."""
+    proto = type(proto).FromString(proto.SerializeToString())
+    for number, message in enumerate(_messages(proto)):
+        if hasattr(message, "doc_string"):
+            message.doc_string = "caf~~"
+        if isinstance(message, onnx.NodeProto | onnx.GraphProto):
+            message.name = f"caf~~{number}"
+    proto.metadata_props.add(key="caf~~", value="caf~~")
+    proto.producer_name = "caf~~"
+    return proto.SerializeToString().replace(b"caf~~", b"caf\xe9s")
+
+
 def _messages(message):
     yield message
     for field, value in message.ListFields():

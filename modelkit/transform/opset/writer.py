@@ -10,6 +10,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Facts, Flow, subgraph_places
 from modelkit.infer.shapes import is_complete, map_sizes
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.functions import (
     FunctionKey,
     Functions,
@@ -227,7 +228,7 @@ class BodyWriter:
 
     def _body(self, node: NodeProto, operator: Operator) -> FunctionProto | None:
         """The nodes that the schema gives for a call, under names that fit here."""
-        call = helper.make_node(node.op_type, [], node.output, node.name)
+        call = helper.make_node(node.op_type, [], node.output, spelt_out(node.name))
         call.input.extend(name if self.fact(name) else "" for name in node.input)
         for attribute in node.attribute:
             if (value := self.resolve(attribute)) is not None:
@@ -311,7 +312,7 @@ def _declare_outputs(graph: GraphProto, facts: list[Fact]) -> None:
 def _annotations(node: NodeProto) -> NodeProto:
     """What describes a node, for the one that now gives its first output."""
     return NodeProto(
-        name=node.name or None,
-        doc_string=node.doc_string or None,
+        name=spelt_out(node.name) or None,
+        doc_string=spelt_out(node.doc_string) or None,
         metadata_props=node.metadata_props,
     )
