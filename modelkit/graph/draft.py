@@ -35,6 +35,8 @@ class Draft:
     """The model that was opened, without its main graph."""
     loaded_ir_need = 0
     """The IR version that the features of that model need."""
+    is_function = False
+    """Whether the main graph stands for a function of a model, as one call sees it."""
     is_rewired = False
     """Whether an edit may have put a node before one that it reads from."""
     is_retyped = False

@@ -43,7 +43,7 @@ def is_constant(slot: Slot) -> bool:
         node = pending[-1]
         if node not in computed:
             reads = node.reads()
-            if any(_is_known_to_vary(other) for other in reads) or _varies_itself(node):
+            if any(_is_known_to_vary(other) for other in reads) or varies_itself(node):
                 computed[node] = False
             elif unsettled := [s.node for s in reads if s.node and s.node not in computed]:
                 pending.append(unsettled[0])
@@ -75,7 +75,7 @@ def _is_known_to_vary(slot: Slot) -> bool:
     return draft.computed.get(slot.node) is False if slot.node else not draft.is_constant(slot)
 
 
-def _varies_itself(node: Node) -> bool:
+def varies_itself(node: Node) -> bool:
     """Whether a node may draw random numbers, or depends on an attribute of its function."""
     functions = node.block.draft.functions
     nodes = [node, *(inner for body in node.bodies for inner in body.all_nodes())]
