@@ -1,4 +1,4 @@
-"""How the engine's CPU time grows when one size of a model or of its input grows tenfold."""
+"""How CPU time, mostly the engine's, grows when one size of a model or its input grows tenfold."""
 
 import time
 
@@ -59,6 +59,11 @@ def tokenizer(n):
     return run(f"g (string[1] x) => (y) {{ {node} }}", x=["é" * n + "a" * n])
 
 
+def long_name(n):
+    model = mk.parse("g (float x) => (float y) { y = Neg(x) }").rename({"x": "a_" * n})
+    return lambda: mk.to_python(model)
+
+
 APPEND = "t () => (u) { u = SequenceInsert(s, x) }"
 WORK = {
     "iterations of a Loop of SequenceInsert": (collecting("t = SequenceInsert(s, x)"), 5000),
@@ -75,6 +80,7 @@ WORK = {
     "local functions": (functions, 200),
     "If nodes": (branches, 200),
     "characters for Tokenizer": (tokenizer, 3000),
+    "words in a name, for to_python": (long_name, 20_000),
 }
 
 
