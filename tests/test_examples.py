@@ -1,6 +1,7 @@
 """Every file in examples/ runs, prints what its docstring shows, and passes mypy."""
 
 import ast
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+LLAMA = ROOT / "examples" / "llama.py"
 
 
 def marked(path):
@@ -17,12 +19,21 @@ def marked(path):
     return pytest.param(path, marks=marks, id=path.stem)
 
 
-@pytest.mark.parametrize("path", [marked(path) for path in EXAMPLES])
+@pytest.mark.parametrize("path", [marked(path) for path in EXAMPLES if path != LLAMA])
 def test_an_example_prints_what_it_shows(path, tmp_path):
     shown = ast.get_docstring(ast.parse(path.read_text())).split("Output:\n")[1]
     result = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.strip() == textwrap.dedent(shown).strip()
+
+
+@pytest.mark.download
+def test_two_layers_of_the_llama_example():
+    """All thirty would take too long."""
+    result = subprocess.run([sys.executable, LLAMA, "2"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("as in onnxruntime: True") == 2
+    assert re.search(r"layer0 +10% from float\nlogits +2% from float", result.stdout)
 
 
 def test_mypy_passes_the_examples_and_catches_misspellings(tmp_path):

@@ -118,7 +118,7 @@ def rotary_embedding(call: Call) -> Fact:
         elif call.shape(1):
             call.need_scalar(1)
         size = _head_size(call, x[2], heads) if len(x) == 3 and heads else x[-1]
-    width = call.bounded("rotary_embedding_dim", 0, size)
+    width = call.bounded("rotary_embedding_dim", 0, size if isinstance(size, int) else None)
     if width % 2:
         call.fail(f"needs an even rotary_embedding_dim, not {width}")
     _need_caches(call, 2, size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -65,21 +65,24 @@ def _in_layout(compute: Callable[[Array], Array], x: Array, channels_last: int) 
     return np.moveaxis(compute(np.moveaxis(x, -1, 1)), 1, -1) if channels_last else compute(x)
 
 
-def _combined(ufunc: np.ufunc, *inputs: Any) -> Any:
-    """For large tensors, each pair of bytes is computed once."""
-
-    def compute(a: Array, b: Array) -> Array:
-        y = ufunc(dequantized(a, *inputs[1:3]), dequantized(b, *inputs[4:6]))
-        return _quantized(y, a.dtype, *inputs[6:])
-
-    def look_up(a: Array, b: Array) -> Any:
-        return table.take(a.view(np.uint8) * np.uint16(256) + b.view(np.uint8))
-
+def _combined(ufunc: np.ufunc, *inputs: Any) -> Array:
     a, b = inputs[0], inputs[3]
-    if max(a.size, b.size) < 2**17:
-        return compute(a, b)
-    table = compute(_BYTES.view(a.dtype)[:, None], _BYTES.view(a.dtype))
-    return in_blocks(look_up, a.dtype, a, b)
+    given = with_omitted([*inputs[1:3], *inputs[4:]], 6)
+    numbers = [0 if x is None else as_scalar(x, "a scale or a zero point") for x in given]
+    table = _pair_table(ufunc, a.dtype, *numbers)
+
+    def look_up(left: Array, right: Array) -> Any:
+        return table.take(left * np.uint16(256) + right)
+
+    return in_blocks(look_up, a.dtype, a.view(np.uint8), b.view(np.uint8))
+
+
+@lru_cache(256)
+def _pair_table(ufunc: np.ufunc, dtype: np.dtype[Any], *numbers: float) -> Array:
+    """The result for each pair of bytes, from the scales and zero points of A, B and C."""
+    parameters, codes = list(map(np.array, numbers)), _BYTES.view(dtype)
+    y = ufunc(dequantized(codes[:, None], *parameters[:2]), dequantized(codes, *parameters[2:4]))
+    return _quantized(y, dtype, *parameters[4:])
 
 
 _kernel("QLinearAdd")(partial(_combined, np.add))
@@ -87,7 +90,7 @@ _kernel("QLinearMul")(partial(_combined, np.multiply))
 
 
 @_kernel("QLinearWhere")
-def where(condition: Array, *inputs: Array) -> Array:
+def where(condition: Array, *inputs: Array) -> Any:
     x, y = (_by_table(np.asarray, *inputs[at : at + 3], *inputs[6:]) for at in (0, 3))
     return np.where(condition, x, y)
 
