@@ -289,7 +289,7 @@ def _heir(output: Output, new: Slot) -> Slot:
     if block.owner is None:
         if old in block.inputs:
             raise BuildError(f"{old.name!r} is an input and an output; drop the output first")
-        if new.tensor is not None and block.loaded.get(new.name) is new:
+        if old.tensor is not None and new.tensor is not None and new.serial == old.serial:
             return new  # It has succeeded an initializer that was an output.
         name = old.name
         block.draft.names.move_aside(old)

@@ -169,3 +169,8 @@ def test_replaced_nodes_are_consumers_only_while_they_are_used():
 def test_a_random_model_without_inputs_stays_random_in_a_trace():
     noise = mk.parse("n () => (float[2] y) { y = RandomNormal<shape = [2]>() }")
     assert op_types(mk.trace(lambda x: x + mk.inline(noise), mk.float32)) == ["RandomNormal", "Add"]
+
+
+def test_an_output_that_a_loaded_initializer_replaces_keeps_its_name():
+    g = mk.Graph.from_model(mk.parse("g (float x) => (float y) <float w = {2}> { y = Mul(x, w) }"))
+    assert g.replace("y", g.value("w")).build().run({"x": 3}) == {"y": 2}
