@@ -274,6 +274,15 @@ def test_results_are_kept(opset, targets, nodes, inputs, weights, options):
         ),
         case(13, [10], 'y = Resize(x, "", s)', weights=floats("s", 1, 1, 2, 2), why="asymmetric"),
         case(13, [11], "y = QuantizeLinear(x, s)", weights=floats("s", 1, 2, 3, 4), why="a scale"),
+        case(
+            13,
+            [10],
+            "y = If(c) <then_branch = t () => (a) { a = Neg(x) }, "
+            "else_branch = e () => (b) { b = Concat<axis = 0>(x, x) }>",
+            "float[2] x",
+            "bool c = {1}",
+            why="differ in shape",
+        ),
         case(28, [13], "y = Mod(x, x)", why="fmod=0"),
         case(13, [11], 'y = Dropout(x, "", t)', weights="bool t = {1}", why="training"),
         case(13, [6], "y = Add(x, x)", why="below opset 7"),

@@ -37,6 +37,9 @@ class Site(Protocol):
     def fact(self, name: str) -> Fact | None:
         """What is known of a value, or None if it is omitted."""
 
+    def body_outputs(self, node: NodeProto) -> list[list[Fact]]:
+        """What is known of the outputs of each of a node's subgraphs."""
+
     def resolve(self, attribute: AttributeProto) -> AttributeProto | None:
         """An attribute, or what the function's caller gave for the one that it refers to."""
 

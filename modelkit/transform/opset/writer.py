@@ -104,6 +104,10 @@ class BodyWriter:
     def fact(self, name: str) -> Fact | None:
         return self._facts.get(name, NOTHING) if name else None
 
+    def body_outputs(self, node: NodeProto) -> list[list[Fact]]:
+        found = self._flow(self._opsets).node(self._bound(node), self._facts)
+        return [inner.outputs for inner in found.inner.values()]
+
     def resolve(self, attribute: AttributeProto) -> AttributeProto | None:
         if not attribute.ref_attr_name:
             return attribute

@@ -205,10 +205,10 @@ def answer_for_plain_values(call: Rewrite) -> str | None:
 
 @down(11, "If")
 def require_branches_of_one_shape(call: Rewrite) -> None:
-    for name in filter(None, call.node.output):
-        fact = call.site.fact(name)
-        shape = fact.type.shape if fact and isinstance(fact.type, TensorType) else None
-        if shape is None or None in shape:
+    """Also where the condition is known, since onnx checks the branch that never runs."""
+    for first, *others in zip(*call.site.body_outputs(call.node), strict=False):
+        shape = first.type.shape if isinstance(first.type, TensorType) else None
+        if shape is None or None in shape or any(other.type != first.type for other in others):
             raise Unconvertible("branches that may differ in shape need opset 11")
 
 
