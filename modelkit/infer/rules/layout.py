@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -125,8 +126,7 @@ def _coefficient(size: Size) -> Size:
 @rule("Flatten")
 def flatten(call: Call) -> Fact:
     shape, axis = call.shape(0), call.attribute("axis")
-    if axis < 0 and call.operator.since < 11:
-        call.fail(f"cannot count axes from the back before opset 11, so cannot use axis {axis}")
+    _need_axes_from_the_front(call, [axis])
     if shape is None:
         return call.result((1 if axis == 0 else None, None))
     if axis != len(shape):
@@ -138,6 +138,7 @@ def flatten(call: Call) -> Fact:
 def squeeze(call: Call) -> Fact:
     call.need_rank(1, 1)
     shape, axes = call.shape(0), call.argument("axes", "all")
+    _need_axes_from_the_front(call, call.attribute("axes", ()))
     if shape is None or axes is None:
         return call.result(None)
     if isinstance(axes, str):
@@ -159,6 +160,7 @@ def squeeze(call: Call) -> Fact:
 def unsqueeze(call: Call) -> Fact:
     call.need_rank(1, 0, 1)
     shape, axes = call.shape(0), call.argument("axes")
+    _need_axes_from_the_front(call, call.attribute("axes", ()))
     if shape is None or axes is None:
         return call.result(None)
     if not all_numbers(axes):
@@ -233,6 +235,11 @@ def move_blocks(call: Call) -> Fact:
             call.fail(f"cannot cut {call.type(0)} into blocks: {size} does not divide by {factor}")
         new.append((dims.floor_divide if shrinks else dims.multiply)(size, factor))
     return call.result(new)
+
+
+def _need_axes_from_the_front(call: Call, axes: Sequence[int]) -> None:
+    if call.operator.since < 11 and min(axes, default=0) < 0:
+        call.fail(f"cannot use axis {min(axes)}: axes count from the back only from opset 11")
 
 
 def as_grid(call: Call, position: int) -> Any:

@@ -204,7 +204,7 @@ def center_crop_pad(call: Call) -> Fact:
     shape, wanted = call.shape(0), call.elements(1)
     if shape is None:
         return call.result(None)
-    axes = call.axes(call.attribute("axes", range(len(shape))), len(shape))
+    axes = call.axes(call.attribute("axes") or range(len(shape)), len(shape))
     if wanted is not None and len(wanted) != len(axes):
         call.fail(f"needs one size for each of the axes {spell(axes)}, not {spell(wanted)}")
     sizes = dict(zip(axes, wanted or [None] * len(axes), strict=True))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 from modelkit.errors import plural
 from modelkit.infer import dims
 from modelkit.infer.call import Call, rule
@@ -38,11 +40,11 @@ def optimizer(call: Call) -> list[Fact]:
         call.fail(f"needs {each} inputs for each tensor after R and T, but has {count} in all")
     if outputs != count - tensors:
         call.fail(f"has {count - tensors} outputs for {plural(tensors, 'tensor')}, not {outputs}")
-    pairs = [(call.shape(2 + i % tensors), call.shape(2 + i)) for i in range(tensors, count)]
-    for pair in pairs:
-        call.broadcast(*pair)
+    groups = [[call.shape(2 + i) for i in range(first, count, tensors)] for first in range(tensors)]
+    for shapes in groups:
+        reduce(call.broadcast, shapes)
     # onnx overlooks that a tensor, its gradient and its states broadcast.
-    are_alike = all(a == b for a, b in pairs)
+    are_alike = all(len(set(shapes)) == 1 for shapes in groups)
     return [fact if are_alike else Fact(shapeless(fact.type)) for fact in ask_onnx(call)]
 
 

@@ -89,7 +89,7 @@ def conv_transpose(call: Call) -> Fact:
     extras = _numbers(call, "output_padding", len(windows), 0)
     sizes = [_spread(call, *pair) for pair in zip(windows, extras, strict=True)]
     if stated := call.attribute("output_shape"):  # Some exporters include the batch and channels.
-        is_whole = len(stated) == len(x)
+        is_whole = len(stated) == len(x) and may_match(stated[:2], (x[0], filters))
         sizes = stated[2:] if is_whole else _numbers(call, "output_shape", len(windows), 0)
     need_sizes(call, tuple(sizes))
     return call.result((x[0], filters, *sizes))
