@@ -62,6 +62,7 @@ OPERATIONS = {
     "newer opset": lambda m, case: m.with_opset(23),
     "with_dims": lambda m, case: m.with_dims(N=2),
     "with_inputs": lambda m, case: m.with_inputs(dict.fromkeys(m.inputs, mk.float32["B", 3])),
+    "rewrite": lambda m, case: mk.rewrite(m, [mk.Rule(lambda x: x.Neg(), lambda x: x * -1)]),
     "with_metadata": lambda m, case: m.with_metadata(key="value"),
     "inline_functions": lambda m, case: m.inline_functions(),
     "sort_nodes": lambda m, case: m.sort_nodes(),

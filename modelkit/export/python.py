@@ -169,7 +169,7 @@ class _Writer:
         scope, name = _Scope(), self._identifier(function.name, lower=False)
         inputs = [self._define(scope, value) for value in function.input]
         self._defaults = dict.fromkeys(_attributes(function), "None")
-        self._defaults |= {a.name: self._value(a) for a in function.attribute_proto}
+        self._defaults |= {a.name: self._value(a) for a in function.attribute_proto if a.name}
         keywords = [f"{self._parameters[k]}={default}" for k, default in self._defaults.items()]
         omitted = self._omitted.get(key, len(inputs))
         parameters = [*inputs[:omitted], *(f"{value}=None" for value in inputs[omitted:])]
@@ -229,7 +229,7 @@ class _Writer:
         for attribute in node.attribute:
             if attribute.HasField("g") and is_traced:
                 attributes[attribute.name] = self._identifier(attribute.name)
-                found = inner[attribute.name] or Findings({})
+                found = inner.get(attribute.name) or Findings({})
                 yield from self._subgraph(
                     attributes[attribute.name], attribute.g, scope, node, found
                 )

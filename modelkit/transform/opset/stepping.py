@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto
 from modelkit.infer.call import bind_facts
 from modelkit.infer.facts import Conflict
 from modelkit.infer.shapes import is_complete, shapeless
-from modelkit.protos.attributes import attribute_value
+from modelkit.protos.attributes import KIND_NAMES, attribute_value
 from modelkit.protos.choices import choices
 from modelkit.protos.schemas import Operator, explain_missing, versions_of
 from modelkit.protos.signature import allowed_types
@@ -31,6 +31,10 @@ def step_through(node: NodeProto, operator: Operator, site: Site) -> tuple[Seque
     The flag says whether the node itself is among those written.
     """
     while (opset := _next_opset(operator, site.target)) is not None:
+        for attribute in node.attribute:  # Adapters rely on the kinds that the schema gives.
+            spec = operator.attributes.get(attribute.name)
+            if spec and attribute.type and attribute.type != spec.kind:
+                raise Unconvertible(f"{attribute.name} must be {KIND_NAMES[spec.kind]}")
         call = Rewrite(node, operator, opset, site)
         is_up = opset > operator.since
         if not is_up and operator.since <= OLDEST_TARGET and operator.domain == "":
