@@ -147,9 +147,11 @@ def _worst_rows(report: Report) -> str:
     """By the error that a node adds, with the amplifier among them."""
     if not report.profile:
         return "There is no profile, since no value inside the model was compared."
-    rows = sorted(report.profile, key=lambda row: (-row.own_error, -row.error))
+    # What a constant's error comes to is in the row of the node that reads it.
+    rows = [row for row in report.profile if row.operator != "Constant"]
+    rows.sort(key=lambda row: (-row.own_error, -row.error))
     shown = [row for at, row in enumerate(rows) if at < _ROWS or row.name == report.amplifier]
-    width = max(len("Operator"), *(len(row.operator) for row in shown))
+    width = max(map(len, ["Operator", *(row.operator for row in shown)]))
     lines = [f"Own error  Built up  {'Operator':{width}}  Value ({len(shown)} of {len(rows):,})"]
     for name, operator, error, own_error in shown:
         mark = "  <- the error grows most here" if name == report.amplifier else ""

@@ -15,7 +15,7 @@ from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.tensors import decode_text
 from modelkit.protos.types import type_of
-from modelkit.verification.randomness import Chance
+from modelkit.verification.chance import Chance
 from modelkit.verification.report import Mismatch, spell_index
 
 TOLERANCES = {
@@ -207,23 +207,30 @@ def relative_error(ours: Any, theirs: Any) -> float:
     if object in (ours.dtype, theirs.dtype):
         return math.sqrt(np.count_nonzero(ours != theirs) / max(1, ours.size))
     a, b = _widened(ours).reshape(-1), _widened(theirs).reshape(-1)
+    if ours.dtype.kind in "iu" and (a == b).all() and (ours != theirs).any():
+        return float(np.finfo(np.float64).eps)  # Too little for a float to show, but not none.
     with np.errstate(all="ignore"):
         gap = a - b
         square, size = float(np.vdot(gap, gap).real), float(np.vdot(b, b).real)
         is_plain = size < FILL_BELOW**2 or b.real.min(initial=0) > FILL_BELOW
         if is_plain and square < math.inf and 1e-20 < size < math.inf:
             return math.sqrt(square / size)
-        masked = (a.real < FILL_BELOW) & (b.real < FILL_BELOW)
         alike = ~np.isfinite(b) & ((a == b) | (np.isnan(a) & np.isnan(b)))
-        kept = ~(alike if masked.all() else alike | masked)
-        a, b = a[kept], b[kept]
-        unit = max(np.abs(a).max(initial=0), np.abs(b).max(initial=0))
-        if not (np.isfinite(a).all() and np.isfinite(b).all()):
-            return math.inf
-        if not unit:
-            return 0.0
-        a, b = a / unit, b / unit
-        return float(np.linalg.norm(a - b) / (np.linalg.norm(b) or np.linalg.norm(a)))
+        masked = (a.real < FILL_BELOW) & (b.real < FILL_BELOW)
+        refilled = masked & ((a.real < 3 * b.real) | (b.real < 3 * a.real))
+        # If only large negative elements differ, and not as two fill values do, they are data.
+        kept = ~(alike | masked), ~(alike | refilled)
+        return _scaled_error(a[kept[0]], b[kept[0]]) or _scaled_error(a[kept[1]], b[kept[1]])
+
+
+def _scaled_error(a: Array, b: Array) -> float:
+    """For elements whose squares may be out of range."""
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        return math.inf
+    if not (unit := max(np.abs(a).max(initial=0), np.abs(b).max(initial=0))):
+        return 0.0
+    a, b = a / unit, b / unit
+    return float(np.linalg.norm(a - b) / (np.linalg.norm(b) or np.linalg.norm(a)))
 
 
 def _peak(array: Array) -> float:

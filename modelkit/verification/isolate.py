@@ -16,7 +16,14 @@ from modelkit.protos.functions import called_functions, function_key, function_t
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.types import OptionalType, type_of
 from modelkit.protos.versions import required_ir_version
-from modelkit.protos.walk import all_nodes, bodies, copy_of
+from modelkit.protos.walk import (
+    all_nodes,
+    bodies,
+    copy_of,
+    node_needs,
+    topological_order,
+    used_names,
+)
 from modelkit.protos.weights import Bundle, store, to_bundle
 from modelkit.verification.example import with_example
 
@@ -38,6 +45,15 @@ def names_in_use(model: Model) -> set[str]:
         names.update(name for node in body.node for name in node.input)
         names.update(value if isinstance(value, str) else value.name for value in body.output)
     return names
+
+
+def varying_values(model: Model) -> set[str]:
+    """The inputs, and the values of the main graph that depend on one."""
+    varying, nodes = set(model.inputs), model.bundle.proto.graph.node
+    for node in map(nodes.__getitem__, topological_order(node_needs(nodes))):
+        if not varying.isdisjoint(used_names(node)):
+            varying.update(node.output)
+    return varying - {""}
 
 
 def loose_input(name: str, value: Any) -> ValueInfoProto:

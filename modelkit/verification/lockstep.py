@@ -18,7 +18,7 @@ from modelkit.model import Session
 from modelkit.protos.elements import kind_of
 from modelkit.protos.walk import bodies, initializers
 from modelkit.verification.compare import relative_error
-from modelkit.verification.isolate import node_alone, values_made, values_read
+from modelkit.verification.isolate import node_alone, values_made, values_read, varying_values
 from modelkit.verification.pairing import CONVERSIONS, pair_values
 from modelkit.verification.peers import OtherModel, Results
 from modelkit.verification.profile import Profile
@@ -32,6 +32,9 @@ def profile_on_model(case: Case, other: OtherModel) -> Profile:
     profile, their_grids = Profile(case), grids_of(other.model)
     pairs = profile.counterparts = pair_values(case, other)
     renamed, feeds = other.inputs | pairs, other.feeds(case.feeds)
+    varying = varying_values(case.model)
+    if varying >= case.model.outputs.keys():
+        profile.parameters = pairs.keys() - varying
     free, forced = (Stepper(other.session, feeds, list(pairs.values())) for _ in range(2))
 
     def compare(event: NodeEvent, name: str, ours: Any, partner: str) -> None:
@@ -49,7 +52,7 @@ def profile_on_model(case: Case, other: OtherModel) -> Profile:
             reason = _reason(event, node, forced.stored, renamed)
             if reason and (found.cause == "fault" or node.op_type == event.node.op_type):
                 found.cause, found.mismatch = "fault", found.mismatch.because(reason)
-        if not case.chance(name):
+        if not case.chance(name) and name not in profile.parameters:
             forced.replace(partner, _as_theirs(ours, alone, *grids))
 
     def watch(event: NodeEvent) -> None:
@@ -107,7 +110,8 @@ def _reason(
     """What sets two nodes apart, or nothing. `stored` gives their initializer of a name."""
     node = ours.node
     if node.op_type != theirs.op_type:
-        return "" if node.op_type in CONVERSIONS else f"the other model has {theirs.op_type} here"
+        converts = {node.op_type, theirs.op_type} & set(CONVERSIONS) - {"Identity"}
+        return "" if converts else f"the other model has {theirs.op_type} here"
     operands = list(zip(node.input, ours.inputs, theirs.input, strict=False))
     for name, value, other in operands:
         if (weight := stored(other)) is not None and _is_changed(value, weight):

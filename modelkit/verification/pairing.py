@@ -19,7 +19,7 @@ from modelkit.protos.elements import Array
 from modelkit.protos.walk import used_names
 from modelkit.verification.compare import relative_error
 from modelkit.verification.inputs import Feeds
-from modelkit.verification.isolate import values_made
+from modelkit.verification.isolate import values_made, varying_values
 from modelkit.verification.peers import OtherModel
 from modelkit.verification.precision import QUANTIZED
 from modelkit.verification.quantization import Grid, grids_of
@@ -63,11 +63,9 @@ class _Side:
     def __init__(self, model: Model, session: Session, feeds: Feeds) -> None:
         self._model, self._session, self._feeds = model, session, feeds
         self.makers: dict[str, NodeProto] = {}
-        self.varying = set(model.inputs)
+        self.varying = varying_values(model)
         for step in steps_to(session, model.outputs):
             self.makers |= {name: step.node for name in step.outputs if name}
-            if not self.varying.isdisjoint(step.inputs):
-                self.varying.update(step.outputs)
         self.samples: dict[str, _Sample] = {}
         """In the order of a run."""
 
@@ -93,8 +91,10 @@ class _Side:
             name = self.makers[name].input[0]
         return name
 
-    def quantized(self) -> set[str]:
-        return {node.input[0] for node in self.makers.values() if node.op_type == "QuantizeLinear"}
+    def quantized(self) -> dict[str, str]:
+        """What each QuantizeLinear makes, by what it reads."""
+        makers = self.makers.items()
+        return {node.input[0]: name for name, node in makers if node.op_type == "QuantizeLinear"}
 
 
 def _sample(value: Any, grid: Grid | None) -> _Sample:
@@ -123,6 +123,12 @@ class _Pairing:
         for name in ours.makers:  # Even names that mostly mislead are better than nothing.
             if name in theirs.makers and name not in taken and self._is_like(name, name):
                 self.pairs.setdefault(name, name)
+        for real, levels in ours.quantized().items():  # It agrees once it has been clipped.
+            if real not in self._fixed and self._is_near(levels) and not self._is_near(real):
+                self.pairs.pop(real, None)
+
+    def _is_near(self, name: str) -> bool:
+        return name in self.pairs and self._distance(name, self.pairs[name]) <= self._near
 
     def _distance(self, ours: str, theirs: str) -> float:
         a, b = self._ours.samples.get(ours), self._theirs.samples.get(theirs)
@@ -136,7 +142,7 @@ class _Pairing:
         alike = sum(ours.operator(name) == theirs.operator(name) for name in shared)
         is_by_name = 2 * alike >= len(shared - self._fixed.keys())
         # A quantizer drops a Relu that the range makes needless, and gives its name to its input.
-        doubtful = ours.quantized() | theirs.quantized()
+        doubtful = {*ours.quantized(), *theirs.quantized()}
         reached = {name: self._places[theirs] for name, theirs in self._fixed.items()}
         for name, node in ours.makers.items():
             start = max((reached.get(read, 0) for read in used_names(node)), default=0)
@@ -150,7 +156,8 @@ class _Pairing:
             else:
                 has_name = is_by_name and named in theirs.makers and self._is_like(name, named)
                 found = self._nearest(name, start) if name in ours.varying else None
-                if found and (not has_name or named in doubtful or found in ours.makers):
+                is_doubtful = named in doubtful or named != name or found in ours.makers
+                if found and (not has_name or is_doubtful):
                     self.pairs[name] = found
                 elif has_name:
                     self.pairs[name] = named

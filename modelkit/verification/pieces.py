@@ -19,7 +19,13 @@ from modelkit.protos.names import rename_in_node
 from modelkit.protos.types import UNKNOWN, TensorType, Type, from_proto, type_of
 from modelkit.protos.walk import all_nodes, bodies, captured_names, copy_of, subgraphs, used_names
 from modelkit.protos.weights import read, store, to_bundle
-from modelkit.verification.isolate import add_input, names_in_use, values_made, values_read
+from modelkit.verification.isolate import (
+    add_input,
+    names_in_use,
+    values_made,
+    values_read,
+    varying_values,
+)
 
 _MAX_TRIPS = 10_000
 
@@ -62,10 +68,7 @@ class Recording:
         self._declared = {value.name: value for value in (*graph.value_info, *graph.output)}
         self._inputs = {value.name: value for value in graph.input}
         self._in_use = names_in_use(model)
-        self._varying = set(self._inputs)
-        for node in self.nodes:
-            if not self._varying.isdisjoint(used_names(node)):
-                self._varying.update(node.output)
+        self._varying = varying_values(model)
         self._values: dict[str, Any] = {}
         self._iterations: dict[object, list[dict[str, Any]]] = {}
         """What each subgraph read in its first and its last iteration."""

@@ -17,6 +17,7 @@ from modelkit.protos.elements import DTYPES, bit_width, kind_of
 from modelkit.protos.functions import called_functions, function_table
 from modelkit.protos.traits import traits_of
 from modelkit.protos.walk import all_nodes, sorted_nodes, subgraphs, used_names
+from modelkit.verification.isolate import varying_values
 from modelkit.verification.quantization import dequantizes, quantizes
 from modelkit.verification.stepping import Stepper, steps_to
 
@@ -47,7 +48,7 @@ def narrowings(model: Model) -> dict[str, Narrowing]:
     functions, facts = function_table(proto.functions), infer_facts(proto)
     elements = {k: t.element for k, fact in facts.items() if (t := tensor_in(fact.type))}
     found = {k: Narrowing(stored=frozenset(_float_names(code))) for k, code in elements.items()}
-    varying = set(model.inputs)
+    varying = varying_values(model)
     for node in sorted_nodes(proto.graph.node):
         reads = [] if node.op_type in ("Shape", "Size") else used_names(node)
         before = [found.get(name, Narrowing()) for name in reads]
@@ -63,11 +64,10 @@ def narrowings(model: Model) -> dict[str, Narrowing]:
             own.add("float16" if is_fine else QUANTIZED)
         elif any(map(dequantizes, [node, *inner])) and _FINE.isdisjoint(map(elements.get, reads)):
             stored |= {QUANTIZED}
-        if varying.isdisjoint(used_names(node)):
+        if varying.isdisjoint(node.output):
             result = Narrowing(computed, stored | own)
         else:
             result = Narrowing(computed | own, stored)
-            varying.update(node.output)
         found.update(dict.fromkeys(node.output, result))
     return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from modelkit.verification.quantization import is_one_step_off, quantizes, step_
 from modelkit.verification.report import Amplifier, Cause, Mismatch, ProfileRow
 from modelkit.verification.verdict import Case
 
-_GROWTH_THAT_COUNTS = 100
-"""Growth far below the outputs' error is that of the last bits, so only this last factor counts."""
+_DILUTION = 10
+"""An error may seem this many times smaller for a while, beside a few large elements."""
 
 
 @dataclass
@@ -42,6 +43,9 @@ class Profile:
         self.built_up: dict[str, Difference] = {}
         self.alone: dict[str, Difference] = {}
         self.counterparts: dict[str, str] = {}
+        self.parameters: set[str] = set()
+        """Constants whose error counts as their readers' own, since only there does it show how
+        much it matters: half precision makes an epsilon thousands of times larger, to no effect."""
 
     def add(self, event: NodeEvent, name: str, ours: Any, theirs: Any, alone: Any) -> None:
         """`alone` is what the peer makes of our inputs to the node."""
@@ -58,11 +62,11 @@ class Profile:
                 found[name] = difference
 
     def reach(self) -> dict[str, float]:
-        """For each value, the most error that is present all the way from it to an output."""
+        """For each value, the most error that may last all the way from it to an output."""
         reach = dict.fromkeys(self._outputs(), 1.0)
         for node in reversed(self._nodes()):
             for name in node.output:
-                reach[name] = min(reach.get(name, 0.0), self._error(name, 1.0))
+                reach[name] = min(reach.get(name, 0.0), _DILUTION * self._error(name, 1.0))
             most = max((reach[name] for name in node.output), default=0.0)
             for name in used_names(node):
                 reach[name] = max(reach.get(name, 0.0), most)
@@ -74,13 +78,19 @@ class Profile:
     def amplifier(self) -> Amplifier | None:
         reach, final = self.reach(), self.output_error()
         carried: dict[str, float] = {}
-        found, most = None, 1.0
+        # Growth counts from what other nodes add as well, and not from far below the outputs'.
+        rows = (row for row in self.rows.values() if row.name not in self.parameters)
+        added = sorted(min(row.own_error, reach[row.name], final) for row in rows)
+        least = max([*added[-2:-1], final / 1000])
+        found, most = None, 0.0
         for node in self._nodes() if final else ():
             before = max((carried.get(name, 0.0) for name in used_names(node)), default=0.0)
-            for name in node.output:
-                carried[name] = min(self._error(name, before), reach[name])
-                growth = carried[name] / max(before, final / _GROWTH_THAT_COUNTS)
-                if growth > most and name in self.rows:
+            for name in filterfalse(self.parameters.__contains__, node.output):
+                # An error that only comes back to an earlier level has not grown.
+                carried[name] = max(before, min(self._error(name, 0.0), reach[name]))
+                # Of two like factors, that which makes the larger error counts for more.
+                growth = carried[name] / max(before, least) * carried[name] ** 0.5
+                if growth > most and carried[name] > before:
                     found, most = Amplifier.at(node, self.rows[name], before, final), growth
         return found
 

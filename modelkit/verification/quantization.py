@@ -10,6 +10,7 @@ from onnx import NodeProto
 
 from modelkit.model import Model
 from modelkit.protos.elements import Array, kind_of
+from modelkit.protos.traits import traits_of
 from modelkit.protos.weights import read
 
 ONE_STEP = "that is one quantization step, as at a rounding boundary"
@@ -69,6 +70,10 @@ def grids_of(model: Model) -> dict[str, Grid]:
             scale, *zero = (read(tensor, weights) for tensor in tensors if tensor)
             if kind_of(scale.dtype) == "f" and scale.item():
                 grids.setdefault(name, Grid(scale.item(), float(zero[0].item()) if zero else 0))
+    for node in reversed(graph.node):  # A MaxPool or a Reshape takes levels, and keeps their grid.
+        keeps = node.op_type == "MaxPool" or traits_of(node.domain, node.op_type).rearranges
+        if keeps and node.output[0] in grids and node.input[0] not in stored:
+            grids.setdefault(node.input[0], grids[node.output[0]])
     return grids
 
 

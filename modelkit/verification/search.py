@@ -12,7 +12,7 @@ from onnx import NodeProto
 from modelkit.engine.watch import NodeEvent
 from modelkit.model import Model, from_bundle, parse
 from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.walk import copy_of, subgraphs, used_names
+from modelkit.protos.walk import copy_of, needed_for, subgraphs, used_names
 from modelkit.protos.weights import Bundle
 from modelkit.verification.isolate import node_alone, values_made, values_read
 from modelkit.verification.lockstep import InnerNodes, profile_on_model
@@ -26,6 +26,7 @@ from modelkit.verification.segments import profile_on_runtime
 from modelkit.verification.stepping import steps_to
 from modelkit.verification.verdict import Case
 
+_FEW_FAULTS = 4
 _LOADED_NODES = 256
 _SATURATING = """<ir_version: 8, opset_import: ["" : 13]>
 g (uint8[1,2] a, int8[2,1] b) => (int32[1,1] y) { y = MatMulInteger(a, b) }"""
@@ -45,22 +46,21 @@ def find_divergence(case: Case, profile: Profile) -> Culprit | None:
 
     def matters(name: str, found: Difference) -> bool:
         own = profile.rows[name].own_error
-        return reach[name] >= min(own, final) / 1000 and not (found.is_slight and own < final / 100)
+        is_harmless = found.is_slight and own < final / 100
+        return found.cause == "fault" and reach[name] >= min(own, final) / 1000 and not is_harmless
 
-    def foremost(names: list[str]) -> str | None:
-        """The first whose error reaches the outputs about as well as any."""
-        most = max((reach[name] for name in names), default=0.0)
-        return next((name for name in names if reach[name] >= most / 10 > 0), None)
-
-    faults = [
-        k for k, found in profile.alone.items() if found.cause == "fault" and matters(k, found)
-    ]
-    if name := foremost(faults):
+    alone = {k: found for k, found in profile.alone.items() if k not in profile.parameters}
+    faults = {k: min(reach[k], profile.rows[k].own_error) for k in alone if matters(k, alone[k])}
+    # Of a few faults the first is wanted. Many are rounded weights, of which the worst is.
+    if name := _foremost(faults, 100 if len(faults) <= _FEW_FAULTS else 2):
+        name = _changed_parameter(case, profile, name) or name
         return _inner_fault(case, profile, name) or _culprit(case, name, profile.alone[name])
-    differing = [name for name in profile.built_up if reach[name]]
+    differing = [
+        name for name in profile.built_up if reach[name] and name not in profile.parameters
+    ]
     if differing and profile.built_up[differing[0]].cause == "rounding":
         return _culprit(case, differing[0], profile.built_up[differing[0]])
-    if not (name := foremost(differing)):
+    if not (name := _foremost({k: reach[k] for k in differing}, 10)):
         return None
     if isinstance(case.peer, OtherModel):
         inexact = next(k for k, row in profile.rows.items() if row.error and reach[k])
@@ -95,6 +95,25 @@ def find_optimization(case: Case, runtime: Runtime) -> Culprit | None:
 
     found = mismatches.get(bisect_left(range(len(nodes)), True, key=differs_after))
     return _culprit(case, found.name, Difference(found, "optimization")) if found else None
+
+
+def _foremost(errors: dict[str, float], factor: float) -> str | None:
+    """The first value whose error is within a factor of the greatest."""
+    most = max(errors.values(), default=0.0)
+    return next((name for name, error in errors.items() if error >= most / factor > 0), None)
+
+
+def find_maker(case: Case, found: Mismatch) -> Culprit | None:
+    """The node that gives an output of the wrong type, though its numbers may be right."""
+    is_made = any(found.name in node.output for node in case.model.bundle.proto.graph.node)
+    return _culprit(case, found.name, Difference(found, "fault")) if is_made else None
+
+
+def _changed_parameter(case: Case, profile: Profile, name: str) -> str | None:
+    """The first constant that differs, among those that go straight into this value."""
+    nodes = case.model.bundle.proto.graph.node
+    upstream = needed_for([name], nodes, profile.rows.keys() - profile.parameters - {name})[1]
+    return next((k for k in profile.alone if k in upstream and k in profile.parameters), None)
 
 
 def _culprit(case: Case, name: str, found: Difference) -> Culprit:

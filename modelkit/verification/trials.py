@@ -11,13 +11,10 @@ import numpy as np
 from modelkit.engine.feeds import checked_feeds
 from modelkit.engine.steps import NodeError, TripLimitError, describe_value
 from modelkit.engine.watch import NodeEvent
-from modelkit.errors import printable
+from modelkit.errors import RunError, printable
 from modelkit.model import Model, Session
 from modelkit.protos.types import (
-    MapType,
     OptionalType,
-    SequenceType,
-    SparseType,
     TensorType,
     Type,
     type_of,
@@ -133,24 +130,16 @@ def _outputs(model: Model) -> list[str]:
 
 
 def _fits(value: Any, declared: Type, sizes: Mapping[str, int]) -> bool:
-    match declared:
-        case OptionalType(item):
-            return value is None or _fits(value, item, sizes)
-        case SequenceType(item):  # Its items may differ in a named dimension.
-            return isinstance(value, list) and all(_fits(x, item, {}) for x in value)
-        case MapType(_, item):
-            return isinstance(value, dict) and all(
-                _fits(x, item, {}) for x in value.values() if isinstance(x, np.ndarray)
-            )
-        case SparseType(dense):
-            return _fits(value, dense, sizes)
-        case TensorType(element, shape):
-            actual = describe_value(value)
-            if not isinstance(actual, TensorType) or element not in (0, actual.element):
-                return False
-            wanted = [size_of(s, sizes) if isinstance(s, str) else s for s in shape or ()]
-            return shape is None or (
-                len(wanted) == value.ndim
-                and all(m in (None, n) for m, n in zip(wanted, value.shape, strict=True))
-            )
+    """By the check that an input of this type would get, with the inputs' sizes for its names."""
+    if isinstance(declared, OptionalType) and value is not None:
+        declared = declared.item
+    if isinstance(declared, TensorType) and not isinstance(value, np.ndarray):
+        return False  # As an input, a list would be converted.
+    if isinstance(declared, TensorType) and declared.shape:
+        shape = (size_of(s, sizes) if isinstance(s, str) else s for s in declared.shape)
+        declared = TensorType(declared.element, tuple(shape))
+    try:
+        checked_feeds({"": value}, {"": declared})
+    except RunError:
+        return False
     return True

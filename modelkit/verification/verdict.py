@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,13 +16,21 @@ from modelkit.engine.watch import NodeEvent
 from modelkit.errors import RunError
 from modelkit.model import Model, Session
 from modelkit.protos.elements import kind_of
+from modelkit.protos.walk import all_nodes
+from modelkit.verification.chance import Chance, Randomness
 from modelkit.verification.compare import TOLERANCES, Comparer, Precision
 from modelkit.verification.inputs import Feeds
 from modelkit.verification.isolate import names_in_use
-from modelkit.verification.peers import Function, OtherModel, Peer, Results
+from modelkit.verification.peers import OtherModel, Peer, Results, Runtime
 from modelkit.verification.precision import QUANTIZED, Narrowing, narrowings, rounding_noise
-from modelkit.verification.quantization import ONE_STEP, Grid, grids_of, is_one_step_off, step_of
-from modelkit.verification.randomness import Chance, Randomness
+from modelkit.verification.quantization import (
+    ONE_STEP,
+    Grid,
+    grids_of,
+    is_one_step_off,
+    quantizes,
+    step_of,
+)
 from modelkit.verification.report import Found, Mismatch
 
 _NOISE_MARGIN = 3
@@ -62,6 +71,16 @@ class Case:
             return ours, narrowings(self.peer.model)
         return ours, ours
 
+    @cached_property
+    def _quantizes_alike(self) -> bool:
+        if not isinstance(self.peer, OtherModel):
+            return isinstance(self.peer, Runtime)
+        ours, theirs = (
+            Counter(node.op_type for node in all_nodes(model.bundle.proto) if quantizes(node))
+            for model in (self.model, self.peer.model)
+        )
+        return ours == theirs
+
     def watch(self, watcher: Callable[[NodeEvent], object], names: Iterable[str] = ()) -> None:
         """Run the nodes that lead to these values, or to all outputs, or until `Found`."""
         with suppress(Found):
@@ -82,9 +101,8 @@ class Case:
         ours, theirs = self._narrowing(name, counterpart)
         types = ours.computed | theirs.computed | (ours.stored ^ theirs.stored)
         narrowest = max(types - {QUANTIZED}, key=TOLERANCES.__getitem__, default="")
-        is_alike = QUANTIZED in ours.computed & theirs.computed
-        is_quantized = QUANTIZED in types and (not is_alike or isinstance(self.peer, Function))
-        return Precision(narrowest, is_quantized)
+        is_alike = QUANTIZED in ours.computed & theirs.computed and self._quantizes_alike
+        return Precision(narrowest, QUANTIZED in types and not is_alike)
 
     def differ(
         self, name: str, ours: Any, theirs: Any, precision: Precision, *, is_nested: bool = False

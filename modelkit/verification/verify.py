@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from onnx import NodeProto
+
 from modelkit.errors import (
     BuildTypeError,
     BuildValueError,
@@ -16,6 +18,7 @@ from modelkit.errors import (
     VerificationError,
 )
 from modelkit.model import Model, ModelLike, Session, as_model
+from modelkit.verification.chance import Chance, Randomness
 from modelkit.verification.compare import Comparer
 from modelkit.verification.draws import with_same_draws
 from modelkit.verification.inputs import Dims, Feeds, InputMaker, Ranges
@@ -33,10 +36,10 @@ from modelkit.verification.peers import (
 )
 from modelkit.verification.process import PeerError, PeerTimeoutError
 from modelkit.verification.profile import Profile
-from modelkit.verification.randomness import Chance, Randomness
+from modelkit.verification.quantization import quantizes
 from modelkit.verification.report import CannotRunError, Culprit, Measurement, Mismatch, Report
 from modelkit.verification.runtime import Onnxruntime
-from modelkit.verification.search import find_divergence, find_optimization, profile_of
+from modelkit.verification.search import find_divergence, find_maker, find_optimization, profile_of
 from modelkit.verification.shrinker import Shrinker, same_words
 from modelkit.verification.trials import (
     MAX_TRIPS,
@@ -189,7 +192,7 @@ class Verification:
             again.run(again.given([{}]))
         except VerificationError as error:
             first, report = self.report, error.report
-            if not first.mismatches:
+            if not first.failure.startswith(_DIFFERS):
                 return same_words(first.failure, report.failure)
             is_alike = report.only_when_optimized == first.only_when_optimized
             return bool(is_alike and report.mismatches and report.failure.startswith(_DIFFERS))
@@ -268,13 +271,13 @@ class Verification:
         try:
             is_optimized = _agrees_unoptimized(case, ours)
             if self.locates or is_mild:
-                culprit = self._locate(case, is_optimized)
+                culprit = self._locate(case, mismatches[0], is_optimized)
         except RunError as error:
             report.note(f"the first divergence was not found, because {error}")
-        if is_mild and culprit and (is_optimized or culprit.cause in ("rounding", "drift")):
+        if is_mild and culprit and (source := _harmless_source(culprit)):
             report.note(
-                f"'{case.outputs[0]}' differs by no more than quantization allows, from a rounding "
-                f"step at '{culprit.value}'"
+                f"'{case.outputs[0]}' differs by no more than quantization allows, "
+                f"from {source} at '{culprit.value}'"
             )
             return
         self._run_peer = None
@@ -289,7 +292,7 @@ class Verification:
             why += f", by an error that grows most at '{report.amplifier}'"
         raise report.failed(f"{why}:")
 
-    def _locate(self, case: Case, is_optimized: bool) -> Culprit | None:
+    def _locate(self, case: Case, first: Mismatch, is_optimized: bool) -> Culprit | None:
         if isinstance(case.peer, Function):
             return None
         if is_optimized and isinstance(case.peer, Runtime):
@@ -301,6 +304,8 @@ class Verification:
         if self._on:
             outcome = "" if culprit else ", where there is none"
             self.report.note(f"the divergence was looked for on modelkit's engine{outcome}")
+        elif not culprit and first.index is None:
+            culprit = find_maker(case, first)
         elif culprit and culprit.cause == "drift" and not self.report.nonfinite:
             # A runtime may compute half precision in float32, and not overflow where we do.
             found = first_nonfinite(case.model, case.session, case.feeds, case.outputs)
@@ -320,6 +325,13 @@ class Verification:
     def _occasion(self) -> str:
         feeds = f" ({describe_feeds(self.report.inputs)})" if self.report.inputs else ""
         return f"in trial {self.report.trials}{feeds}"
+
+
+def _harmless_source(culprit: Culprit) -> str:
+    """Why two sides that quantize alike differ, if neither is wrong."""
+    if culprit.cause == "optimization" and quantizes(NodeProto(op_type=culprit.operator)):
+        return "a rounding step that onnxruntime's optimization takes"
+    return {"rounding": "a rounding step", "drift": "drift"}.get(culprit.cause, "")
 
 
 def _agrees_unoptimized(case: Case, ours: Results) -> bool:

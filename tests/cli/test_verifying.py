@@ -52,7 +52,7 @@ def test_shrink_keeps_the_exit_status_of_a_command(cli):
     program += "sys.exit(3 if b'Erf' in text else 4)"
     command = shlex.join([sys.executable, "-S", "-c", program])
     assert cli("shrink", "erf.onnxtxt", "--command", command, "-o", "small.onnxtxt").status == 0
-    assert Path("small.onnxtxt").read_text().endswith("{\n  b = Erf(a)\n}\n")
+    assert "{\n  b = Erf(a)\n}\n" in Path("small.onnxtxt").read_text()
 
 
 @pytest.mark.parametrize(

@@ -168,3 +168,24 @@ def test_minilm(minilm_path):
     node = [node for node in changed.graph.node if node.op_type == "Erf"][3]
     node.op_type = "Tanh"
     assert failure(changed, original).first_divergence == node.output[0]
+
+
+@pytest.mark.parametrize(
+    ("type", "x", "ours", "theirs"),
+    [("int64", [1, 2**62], "0, 1", "0, 2"), ("float", [1, -2e5], "0, 0", "0, -1e5")],
+)
+def test_a_fault_is_found_among_large_numbers(type, x, ours, theirs):
+    text = "g (T[2] x) => (T[2] y) <T[2] k = {%s}> { a = Add(x, k) y = Identity(a) }"
+    text = text.replace("T", type)
+    assert failure(text % ours, mk.parse(text % theirs), inputs={"x": x}).first_divergence == "a"
+
+
+def test_an_output_of_another_type_is_its_makers_fault():
+    ours = "g (float[3] x) => (double[3] y) { a = Neg(x) y = Cast<to = 11>(a) }"
+    report = failure(ours, mk.parse("g (float[3] x) => (float[3] y) { y = Neg(x) }"))
+    assert report.first_divergence == "y" and "the dtype differs" in report.divergence.detail
+
+
+def test_of_two_faults_the_first_is_named():
+    faulty = CHAIN.replace("Erf", "Tanh").replace("Add", "Sub")
+    assert failure(faulty, mk.parse(CHAIN)).first_divergence == "b"

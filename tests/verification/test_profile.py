@@ -44,7 +44,7 @@ def test_a_node_that_cannot_run_alone_costs_only_its_row():
 def test_the_coarsest_weights_come_first():
     report = failure(layers(lambda at, w: rounded(w, 4 if at == 3 else 10)), layers())
     assert max(report.profile, key=lambda row: row.own_error).name == "product3"
-    assert report.amplifier == "product3"
+    assert report.amplifier == report.first_divergence == "product3"
 
 
 def test_a_harmless_difference_is_not_blamed_for_a_large_one():
@@ -104,10 +104,11 @@ def test_minilm_with_one_coarse_weight(minilm_path):
 
     original = mk.load(minilm_path)
     proto = original.proto
-    matrices = [t for t in proto.graph.initializer if len(t.dims) == 2]
+    matrices = [t for t in proto.graph.initializer if len(t.dims) == 2 and t.data_type == t.FLOAT]
     for tensor in matrices:
         weights = rounded(numpy_helper.to_array(tensor), 4 if tensor is matrices[20] else 12)
         tensor.CopyFrom(numpy_helper.from_array(weights, tensor.name))
     [reader] = [node for node in proto.graph.node if matrices[20].name in node.input]
     report = failure(proto, original)
-    assert max(report.profile, key=lambda row: row.own_error).name == reader.output[0]
+    worst = max(report.profile, key=lambda row: row.own_error)
+    assert worst.name == report.first_divergence == reader.output[0]

@@ -108,3 +108,25 @@ def test_on_onnxruntime_the_engine_need_not_know_the_operators():
     g (float[2,2] x) => (float[2,2] y) { y = com.microsoft.Inverse(x) }"""
     assert mk.verify(mk.parse(text), np.linalg.inv, on="onnxruntime").passed
     assert failure(text, mk.parse(text.replace("com.microsoft.Inverse", "Neg")), on="onnxruntime")
+
+
+def test_a_constant_is_blamed_only_for_what_it_does():
+    text = """g (float[9] x) => (float[9] y) {
+        epsilon = Constant<value_float = %s>()  gain = Constant<value_float = %s>()
+        safe = Add(x, epsilon)  y = Mul(safe, gain)
+    }"""
+    report = failure(text % (6e-8, 2.5), mk.parse(text % (1e-12, 2.0)))
+    assert (report.first_divergence, report.amplifier) == ("gain", "y")
+
+
+def test_levels_keep_their_scale_through_a_reshape():
+    quantized = """g (float[4] x) => (float[4,1] y)
+    <float s = {0.02}, int8 z = {0}, int64[2] to = {4, 1}> {
+        q = QuantizeLinear(x, s, z)  n = Reshape(q, to)  t = Transpose<perm = [0, 1]>(n)
+        y = DequantizeLinear(t, s, z)
+    }"""
+    full = """g (float[4] x) => (float[4,1] y) <int64[2] to = {4, 1}> {
+        n = Reshape(x, to)  y = Transpose<perm = [0, 1]>(n)
+    }"""
+    rows = mk.verify(mk.parse(quantized), mk.parse(full)).profile
+    assert "n" in [row.name for row in rows] and all(row.error < 0.02 for row in rows)
