@@ -47,6 +47,7 @@ _LAZY = {
     "inline": "modelkit.builder.inline",
     "NodeView": "modelkit.builder.node_view",
     "op": "modelkit.builder.operators",
+    "script": "modelkit.builder.script.convert",
     "trace": "modelkit.builder.tracing",
     "Value": "modelkit.builder.value",
     "diff": "modelkit.export.diff",
@@ -68,6 +69,7 @@ if _typing.TYPE_CHECKING:
     from modelkit.builder.inline import inline
     from modelkit.builder.node_view import NodeView
     from modelkit.builder.operators import op
+    from modelkit.builder.script.convert import script
     from modelkit.builder.tracing import trace
     from modelkit.builder.value import Value
     from modelkit.export.diff import diff
@@ -164,6 +166,7 @@ __all__ = [
     "parse",
     "rewrite",
     "scan",
+    "script",
     "sequence",
     "sequence_of",
     "shrink",

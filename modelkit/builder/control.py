@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -20,17 +20,38 @@ from modelkit.graph.journal import Journal
 from modelkit.graph.nodes import Slot
 from modelkit.protos.types import TensorType, type_of
 
+_T = TypeVar("_T")
+_State = TypeVar("_State")
+_Element = TypeVar("_Element")
+
 Step = Callable[[Any, Any], Any]
 Test = Callable[[Any], Any]
 
 _STATE = "the state starts as, and the body returns,"
 
 
-def cond(flag: Any, then_branch: Callable[[], Any], else_branch: Callable[[], Any]) -> Any:
+def cond(flag: Any, then_branch: Callable[[], _T], else_branch: Callable[[], _T]) -> _T:
     """The result of `then_branch()` if `flag` holds, else that of `else_branch()`: an If node.
 
-    The branches may capture any value. They must agree on element types, though not on shapes.
+    Args:
+        flag: One bool. If it is no value, only the branch that it picks is called.
+        then_branch: A function of no arguments. It may capture any value, and returns a value or
+            tuples, lists, dicts and dataclasses of values.
+        else_branch: Likewise, with the same structure and element types. Shapes may differ.
+
+    Raises:
+        BuildError: The flag is not one bool, or the branches disagree.
+
+    Example:
+        >>> g = mk.Graph("g")
+        >>> x = g.input("x", mk.float32[3])
+        >>> mk.cond(x.sum() > 0, lambda: x, lambda: x[:1]).type
+        float[?]
     """
+    return cast(_T, _branch(flag, then_branch, else_branch))
+
+
+def _branch(flag: Any, then_branch: Callable[[], Any], else_branch: Callable[[], Any]) -> Any:
     require_function("then_branch", then_branch)
     require_function("else_branch", else_branch)
     if not isinstance(flag, Handle):
@@ -49,20 +70,56 @@ def cond(flag: Any, then_branch: Callable[[], Any], else_branch: Callable[[], An
     return refill(results[0], map(Value, slots))
 
 
-def while_loop(condition: Test, body: Callable[[Any], Any], state: Any) -> Any:
-    """Apply `body` to `state` for as long as `condition(state)` holds: a Loop node."""
+def while_loop(
+    condition: Callable[[_State], Any], body: Callable[[_State], _State], state: _State
+) -> _State:
+    """Apply `body` to `state` for as long as `condition(state)` holds: a Loop node.
+
+    Args:
+        condition: A function of the state that gives one bool.
+        body: A function of the state that gives the next. Element types stay, and shapes may grow.
+        state: A value or a structure of values. A Python number takes the type that it meets.
+
+    Returns:
+        The last state.
+
+    Raises:
+        BuildError: The body changes the state's structure or an element type.
+
+    Example:
+        >>> float(mk.while_loop(lambda s: s < 100, lambda s: s * 2, np.array(3.0)))
+        192.0
+    """
     require_function("condition", condition, "state")
     require_function("body", body, "state")
-    return _repeat(lambda _, now: (body(now), None), state, None, condition, True)[0]
+    return cast(_State, _repeat(lambda _, now: (body(now), None), state, None, condition, True)[0])
 
 
 def loop(
-    body: Step, state: Any, *, trips: Any = None, until: Test | None = None
-) -> tuple[Any, Any]:
-    """Call `body(trip, state)` for the next state and an item, `trips` times: a Loop node.
+    body: Callable[[Value, _State], tuple[_State, _T]],
+    state: _State,
+    *,
+    trips: Any = None,
+    until: Callable[[_State], Any] | None = None,
+) -> tuple[_State, _T]:
+    """Call `body(iteration, state)` for the next state and an item, repeatedly: a Loop node.
 
-    Returns the last state and the items, stacked. An item may be None. `until(state)` is asked
-    after each trip, and ends the loop early. The state may grow from trip to trip.
+    Args:
+        body: It returns the next state and an item to stack, which may be None.
+        state: A value or a structure of values. It may grow from one iteration to the next.
+        trips: The most iterations: an int, a symbol or a value.
+        until: A function of the state that is asked after each iteration, and ends the loop.
+
+    Returns:
+        The last state, and the items stacked along a new first axis.
+
+    Raises:
+        BuildError: Nothing would end the loop, or the body changes the state's types.
+
+    Example:
+        >>> total, sums = mk.loop(lambda i, s: (s + i, s), 0, trips=4)
+        >>> int(total), sums.tolist()
+        (6, [0, 0, 1, 3])
     """
     if trips is None and until is None:
         raise BuildTypeError("mk.loop would never end; give it trips=, until= or both")
@@ -73,11 +130,25 @@ def loop(
     return _repeat(body, state, trips, goes_on, False)
 
 
-def scan(body: Step, state: Any, elements: Any) -> tuple[Any, Any]:
+def scan(
+    body: Callable[[_State, _Element], tuple[_State, _T]], state: _State, elements: _Element
+) -> tuple[_State, _T]:
     """Call `body(state, element)` for each element along the first axis: a Scan node.
 
-    The body returns the next state and an item. Returns the last state and the items, stacked.
-    State that grows, which Scan does not allow, makes it a Loop.
+    Args:
+        body: It returns the next state and an item to stack, which may be None.
+        state: A value or a structure of values. If it grows, the node is a Loop.
+        elements: A value, or a structure of values that are equally long.
+
+    Returns:
+        The last state, and the items stacked along a new first axis.
+
+    Raises:
+        BuildError: The lengths differ, or the body changes the state's types.
+
+    Example:
+        >>> mk.scan(lambda s, e: (s + e, s + e), 0, np.array([1, 2, 3]))[1].tolist()
+        [1, 3, 6]
     """
     require_function("body", body, "state", "element")
     elements = map_leaves(lambda x: x if isinstance(x, Handle) else as_data(x), elements)
@@ -90,6 +161,16 @@ def scan(body: Step, state: Any, elements: Any) -> tuple[Any, Any]:
     def step(trip: Any, now: Any) -> Any:
         return body(now, map_leaves(lambda x: _element(x, trip), elements))
 
+    return Journal().attempt(
+        _with_types_met,
+        lambda start: _scan(body, step, start, elements),
+        lambda start: _step(step(0, start))[0],
+        state,
+    )
+
+
+def _scan(body: Step, step: Step, state: Any, elements: Any) -> tuple[Any, Any]:
+    scanned = leaves(elements)
     draft = _draft_of([state, elements])
     if draft is None:
         try:
@@ -110,7 +191,46 @@ class _MetValue(Exception):
         self.draft = draft
 
 
+def _with_types_met(loop: Callable[[Any], _T], first_step: Callable[[Any], Any], state: Any) -> _T:
+    """Make a loop. If its state does not fit, each Python number takes the type that it meets."""
+    try:
+        return loop(state)
+    except BuildError:
+        met = _types_met(first_step, state)
+        if met is None:
+            raise
+    return loop(met)
+
+
+def _types_met(first_step: Callable[[Any], Any], state: Any) -> Any:
+    """`state` with its Python numbers as arrays of the types that one step gives them, or None."""
+    start = leaves(state)
+    if not any(type(item) in (int, float) for item in start):
+        return None
+    try:
+        after = leaves(in_order_of(state, first_step(state)))
+        pairs = zip(start, after, strict=True)
+        met = [
+            as_data(a, b.dtype) if type(a) in (int, float) and hasattr(b, "dtype") else a
+            for a, b in pairs
+        ]
+    except (ModelkitError, AttributeError, TypeError, ValueError):  # It needs them to be tensors.
+        return None
+    return refill(state, met)
+
+
 def _repeat(
+    body: Step, state: Any, trips: Any, goes_on: Test | None, tests_first: bool
+) -> tuple[Any, Any]:
+    return Journal().attempt(
+        _with_types_met,
+        lambda start: _add_or_run(body, start, trips, goes_on, tests_first),
+        lambda start: _step(body(as_eager(np.array(0)), start))[0],
+        state,
+    )
+
+
+def _add_or_run(
     body: Step, state: Any, trips: Any, goes_on: Test | None, tests_first: bool
 ) -> tuple[Any, Any]:
     draft = _draft_of([state, trips])
@@ -206,6 +326,8 @@ def _stack(items: Sequence[Any]) -> Any:
 def _element(values: Any, trip: Any) -> Any:
     if isinstance(trip, Value):
         return trip.graph.op.Gather(values, trip)
+    if isinstance(values, Value):
+        return values[trip]
     return as_eager(values[trip, ...] if len(values) else np.zeros(values.shape[1:], values.dtype))
 
 

@@ -18,8 +18,9 @@ from modelkit.builder.eager import as_data, as_eager
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import find_draft
 from modelkit.builder.symbols import Symbol
-from modelkit.builder.trees import leaves, map_leaves, refill
+from modelkit.builder.trees import leaf_names, leaves, map_leaves, refill
 from modelkit.builder.value import Value
+from modelkit.builder.writes import warn_of_lost_writes
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
@@ -44,6 +45,25 @@ def function(body: Any = None, /, *, domain: str = "local", name: str | None = N
     Keyword-only parameters are attributes. Calls that trace to the same body share a definition;
     one that needs another body, for another type or rank, gets its own, `Name_1`. Called on arrays
     alone, the function simply runs.
+
+    Args:
+        body: The function. Its arguments are values, or tuples, lists, dicts and dataclasses of
+            values.
+        domain: The function's domain, which cannot be a standard one.
+        name: Its name in the model, if not the one that it has in Python.
+
+    Returns:
+        A function with the same signature or, without `body`, a decorator.
+
+    Raises:
+        BuildError: When it is called: the body captures a value, or is recursive.
+
+    Example:
+        >>> @mk.function(domain="my")
+        ... def Act(x, *, slope: float = 0.1):
+        ...     return x.LeakyRelu(alpha=slope)
+        >>> [node.op_type for node in mk.trace(Act, mk.float32).proto.graph.node]
+        ['Act']
     """
     if canonical_domain(domain) in NEWEST_OPSETS:
         raise BuildValueError(f"a function needs a domain of its own, not the standard {domain!r}")
@@ -62,6 +82,7 @@ def function(body: Any = None, /, *, domain: str = "local", name: str | None = N
             return definition.run(args, kwargs)
         return draft.journal.attempt(definition.add_call, draft, args, kwargs)
 
+    call._redecorate = function(domain=domain, name=name)  # type: ignore[attr-defined]  # For mk.script.
     return call
 
 
@@ -91,7 +112,7 @@ class _Definition:
         inputs: list[Slot | None] = []
         for key, operand in operands.items():
             slots = [as_slot(draft, leaf, dtype_beside(leaf, peers)) for leaf in leaves(operand)]
-            names = [f"{key}_{i}" for i in range(len(slots))] if len(slots) > 1 else [key]
+            names = leaf_names(key, operand, always_prefixed=True) if len(slots) > 1 else [key]
             formal = map(inner.named_input, names, (slot.fact for slot in slots))
             pairs = zip(leaves(operand), formal, strict=True)
             values = [Symbol(slot) if _is_count(leaf) else Value(slot) for leaf, slot in pairs]
@@ -176,6 +197,7 @@ class _Definition:
             slot = slot if slot.node and slot not in given else apply(inner, "Identity", slot)
             given.add(slot)
             inner.add_output(inner.root, slot)
+        warn_of_lost_writes(inner)
         doc = inspect.getdoc(self._body)
         proto = FunctionProto(name=self._name, domain=self._domain, doc_string=doc)
         Writer.of_needed(inner.root).function(inner.root, proto)
@@ -223,4 +245,5 @@ def _is_count(operand: Any) -> bool:
 def _is_object(argument: Any) -> bool:
     """Whether an argument is for Python alone, as `self` and callbacks are."""
     plain = (int, float, complex, str, bytes, list, tuple, dict)
-    return not isinstance(argument, plain) and not hasattr(argument, "__array__")
+    is_data = isinstance(argument, plain) or hasattr(argument, "__array__")
+    return not is_data and not find_draft(leaves(argument))

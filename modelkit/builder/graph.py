@@ -16,6 +16,7 @@ from modelkit.builder.handles import Handle, find_draft, slot_of
 from modelkit.builder.node_view import FixedDict, NodeView
 from modelkit.builder.operators import Operators
 from modelkit.builder.value import Value
+from modelkit.builder.writes import warn_of_lost_writes
 from modelkit.errors import (
     BuildCheckError,
     BuildError,
@@ -381,6 +382,7 @@ class Graph:
             raise BuildError(
                 f"graph {self.name!r} has no outputs; add one with g.output(name, value)"
             )
+        warn_of_lost_writes(draft)
         proto = write_model(draft)
         if self._doc:
             proto.graph.doc_string = self._doc

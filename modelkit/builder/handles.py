@@ -15,10 +15,13 @@ from modelkit.infer.facts import Fact
 class Handle:
     """A user's reference to a slot. Assignment by index moves a handle to another slot."""
 
-    __slots__ = ("_home", "_slot")
+    __slots__ = ("_bases", "_home", "_slot")
     _slot: Slot
     _home: Block
     """The block that new nodes went to when the handle was made."""
+
+    _bases: tuple[object, ...]
+    """Set only where NumPy's array would share the memory of others; see `writes.py`."""
 
     _is_weak: ClassVar[bool] = False
     """Whether it takes the element type of the operands beside it, as a Python number does."""

@@ -138,7 +138,7 @@ class _Comparison(Value):
         raise DataDependenceError(
             "Python cannot compare a size that is not known until the model runs. To make a tensor "
             "of that size, pass like=x to np.arange or np.tri; for max and min, use np.maximum and "
-            "np.minimum; to branch on it, use mk.cond"
+            "np.minimum; to branch on it, use @mk.script or mk.cond"
         )
 
 

@@ -11,7 +11,7 @@ from onnx import TypeProto
 
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import Handle
-from modelkit.builder.trees import leaves, refill
+from modelkit.builder.trees import has_keys, leaf_names, leaves, refill
 from modelkit.errors import BuildError, BuildTypeError
 from modelkit.model import Model
 from modelkit.protos.arrays import as_array
@@ -28,8 +28,21 @@ def trace(
 ) -> Model:
     """Call a function or callable object on graph values, and build the model that results.
 
-    Each of `inputs` is a type or an example array, and takes the name of its parameter. Outputs
-    are named by `named`, by the keys of a returned dict, or else `output`, `output_0`, ...
+    Inputs take the names of their parameters. Outputs are named by `named`, or else `output`,
+    `output_0`, ... The keys of dicts and the fields of dataclasses and named tuples name both.
+
+    Args:
+        function: What to call.
+        *inputs: For each parameter a type or an example array, or a structure of those.
+        opset: The version of the default domain, or a dict that pins other domains too.
+        name: The graph's name, if not the function's.
+
+    Raises:
+        BuildError: The inputs do not fit the parameters, or the function returns no value.
+
+    Example:
+        >>> mk.trace(lambda x: {"y": x + 1}, mk.float32["N"], name="add")
+        <Model 'add' ('x': float[N]) => ('y': float[N])>
     """
     if not callable(function):
         raise BuildTypeError(f"mk.trace needs a function or a callable object, not {function!r}")
@@ -39,7 +52,7 @@ def trace(
     taken: set[str] = set()
     for parameter, spec in zip(_parameter_names(function, inputs), inputs, strict=True):
         parts = leaves(spec)
-        names = _numbered(parameter, spec, len(parts))
+        names = leaf_names(parameter, spec)
         if not taken.isdisjoint(names):  # Two dicts with the same keys.
             names = [f"{parameter}_{name}" for name in names]
         taken.update(names)
@@ -49,8 +62,8 @@ def trace(
     if not results:
         raise BuildError(f"{label} returned no value, so the model would have no output")
     outputs: set[str] = set()
-    is_keyed = isinstance(result, dict) or hasattr(result, "_fields")
-    for default, value in zip(_numbered("output", result, len(results)), results, strict=True):
+    is_keyed = has_keys(result)
+    for default, value in zip(leaf_names("output", result), results, strict=True):
         slot = value._slot if isinstance(value, Handle) else None
         is_named = slot and slot.node and not slot.is_generated and slot.name not in outputs
         chosen = slot.name if slot and is_named and not is_keyed else default
@@ -63,7 +76,7 @@ def _parameter_names(function: Callable[..., Any], inputs: Sequence[Any]) -> lis
     try:
         signature = inspect.signature(function)
     except ValueError:  # A compiled function, such as a ufunc.
-        return _numbered("input", tuple(inputs), len(inputs))
+        return [f"input_{i}" for i in range(len(inputs))]
     try:
         bound = signature.bind(*inputs)
     except TypeError as error:
@@ -71,17 +84,8 @@ def _parameter_names(function: Callable[..., Any], inputs: Sequence[Any]) -> lis
     names = []
     for key, value in bound.arguments.items():
         is_variadic = signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL
-        names += _numbered(key, value, len(value)) if is_variadic else [key]
+        names += [f"{key}_{i}" for i in range(len(value))] if is_variadic else [key]
     return names
-
-
-def _numbered(stem: str, tree: Any, count: int) -> list[str]:
-    """Names for the `count` leaves of a structure: its keys if it has one for each."""
-    keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", ())
-    if len(keys) == count:
-        return list(map(str, keys))
-    is_single = count == 1 and not isinstance(tree, tuple)
-    return [stem] if is_single else [f"{stem}_{i}" for i in range(count)]
 
 
 def _as_spec(spec: Any) -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
+from modelkit.builder import writes
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
 from modelkit.builder.handles import Handle, slot_of
@@ -74,6 +76,20 @@ def _binary(function: Any) -> Callable[[Value, Any], Value]:
 
 def _reflected(function: Any) -> Callable[[Value, Any], Value]:
     return lambda self, other: self._numpy(function, other, self)
+
+
+def _in_place(function: Any) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        result: Value = self._numpy(function, self, other)
+        is_users = not sys._getframe(1).f_globals.get("__name__", "").startswith("modelkit.")
+        if is_users and not self._is_weak:
+            if writes.WATCHER.get():
+                return self._update(result)
+            if getattr(self.type, "shape", None) != ():
+                writes.note_unseen(self, result._slot)
+        return result
+
+    return method
 
 
 def _method(function: Any) -> Callable[..., Value]:
@@ -240,7 +256,7 @@ class Value(Handle, Chained):
         return copy
 
     astype = _method(np.astype)
-    ravel = flatten = _method(np.ravel)
+    ravel = _method(np.ravel)
     squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
     var, std = _method(np.var), _method(np.std)
@@ -252,6 +268,10 @@ class Value(Handle, Chained):
     take, repeat = _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     searchsorted = _method(np.searchsorted)
+
+    def flatten(self, *order: Any, **keywords: Any) -> Value:
+        """As `numpy.ndarray.flatten`."""
+        return self.ravel(*order, **keywords).copy()
 
     def nonzero(self) -> tuple[Value, ...]:
         """As `numpy.nonzero`."""
@@ -273,6 +293,11 @@ class Value(Handle, Chained):
     __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)
     __lshift__, __rlshift__ = _binary(np.left_shift), _reflected(np.left_shift)
     __rshift__, __rrshift__ = _binary(np.right_shift), _reflected(np.right_shift)
+    __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__ = _in_place(np.divide), _in_place(np.floor_divide)
+    __imod__, __ipow__, __imatmul__ = map(_in_place, (np.remainder, np.power, np.matmul))
+    __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+    __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
     __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
     __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
     __getitem__ = _binary(operator.getitem)
@@ -286,12 +311,16 @@ class Value(Handle, Chained):
     __hash__ = object.__hash__
 
     def __setitem__(self, index: Any, update: Any) -> None:
-        if self._home is not self._draft.block and self._home.is_open:
-            raise BuildError(
-                f"a body cannot assign to {self._described}, which it captured from outside; "
-                "assign to a copy(), and return that"
-            )
-        self._slot = self._numpy(operator.setitem, self, index, update)._slot
+        writes.write(self, self._numpy(operator.setitem, self, index, update)._slot)
+
+    def _update(self, result: Value) -> Value:
+        """`+=` as NumPy means it, for `mk.script`: an array changes, and a number is replaced."""
+        watcher = writes.WATCHER.get()
+        if getattr(self.type, "shape", None) == () and watcher:
+            watcher.note_scalar_write(self)
+            return result
+        writes.write(self, result.astype(self.dtype)._slot)
+        return self
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -299,7 +328,7 @@ class Value(Handle, Chained):
         if not isinstance(length := self.shape[0], int):
             raise DataDependenceError(
                 f"the length of {self._described} is not known until the model runs; "
-                "use shape[0] for it, and mk.scan or mk.loop to iterate"
+                "use shape[0] for it, and @mk.script, mk.scan or mk.loop to iterate"
             )
         return length
 
@@ -316,7 +345,8 @@ class Value(Handle, Chained):
         if (data := self.const_value) is None:
             raise DataDependenceError(
                 f"Python cannot branch on {self._described}, which has no data until the model "
-                "runs; use mk.cond, mk.while_loop or np.where, and &, | and ~ for and, or and not"
+                "runs; decorate this function with @mk.script, or use mk.cond, mk.while_loop or "
+                "np.where, and &, | and ~ for and, or and not"
             )
         return bool(data)
 
@@ -332,13 +362,13 @@ class Value(Handle, Chained):
     def __float__(self) -> float:
         return float(self.item())
 
-    def item(self, *position: Any) -> Any:
+    def item(self, *args: Any, **kwargs: Any) -> Any:
         """As `numpy.ndarray.item`, for a value that has a `const_value`."""
-        return self._data().item(*position)
+        return self._data().item(*args, **kwargs)
 
-    def tolist(self) -> Any:
+    def tolist(self, *args: Any, **kwargs: Any) -> Any:
         """As `numpy.ndarray.tolist`, for a value that has a `const_value`."""
-        return self._data().tolist()
+        return self._data().tolist(*args, **kwargs)
 
     def _data(self) -> Array:
         if (data := self.const_value) is not None:
@@ -410,9 +440,11 @@ class Value(Handle, Chained):
             raise
         # New handles, so that assigning to a result never reaches an operand.
         if type(result) is Value:
-            return Value(result._slot)
-        if type(result) in (tuple, list):
-            return type(result)(x.copy() if type(x) is Value else x for x in result)
+            result = Value(result._slot)
+        elif type(result) in (tuple, list):
+            result = type(result)(x.copy() if type(x) is Value else x for x in result)
+        if function in writes.VIEWS:
+            writes.mark_views(function, args, result)
         return result
 
 

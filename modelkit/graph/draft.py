@@ -69,6 +69,8 @@ class Draft:
         """The greatest `Change` that the declarations from here on have been cleared of."""
         self.faults: dict[Node | Output, str] = {}
         """What edits have broken, and further edits may mend."""
+        self.unseen_writes: list[tuple[Slot, list[Slot], int, tuple[str, int]]] = []
+        """For each write in place: the new value, those that miss it, a serial, and its line."""
         self.inherited: set[tuple[Node | None, str]] = set()
         """The faults that came with the model, by their node in the main graph."""
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from modelkit.errors import ModelkitError
@@ -78,6 +79,14 @@ class Journal:
             self._depth -= 1
             if not self._depth:
                 self._entries.clear()
+
+
+def users_frame() -> FrameType | None:
+    """The innermost frame of the caller's stack that is not modelkit's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith("modelkit."):
+        frame = frame.f_back
+    return frame
 
 
 def users_frames(traceback: TracebackType | None) -> TracebackType | None:

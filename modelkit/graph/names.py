@@ -47,6 +47,10 @@ class NameTable:
         slot.name, slot.is_generated = self.reserve(self.prefix + name), True
         self._journal.put(self._slots, slot.name, slot)
 
+    def label(self, slot: Slot, name: str) -> None:
+        """Rename a slot to something like `prefix/name`, which still makes way for a user's."""
+        self._rename(slot, self.reserve(self.prefix + name), True)
+
     def reserve(self, name: str) -> str:
         """Take a name that is like `name`."""
         if name in self._slots:

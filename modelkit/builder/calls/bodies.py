@@ -56,12 +56,25 @@ class Tracer:
                 "the branches must return the same number of values, at least one, "
                 f"not {len(first)} and {len(second)}"
             )
-        self._close(then_block, first, list(map(_literal_dtype, first, second)))
-        self._close(else_block, second, [dtype_of(output.slot) for output in then_block.outputs])
-        bodies = {"then_branch": then_block, "else_branch": else_block}
-        node, slots = self._add("If", [condition], bodies, {}, len(first))
+        return self.close_if(condition, [then_block, else_block], first, second)
+
+    def close_if(
+        self, condition: Slot, blocks: Sequence[Block], first: Sequence[Any], second: Sequence[Any]
+    ) -> list[Slot]:
+        """Add the If of two blocks that have been traced, and that give these results."""
+        self._close(blocks[0], first, list(map(_literal_dtype, first, second)))
+        self._close(blocks[1], second, [dtype_of(output.slot) for output in blocks[0].outputs])
+        node, slots = self._add("If", [condition], {b.name: b for b in blocks}, {}, len(first))
         require_sound(node, infer_new(node))
         return slots
+
+    def open_block(self, name: str) -> Block:
+        if len([*self._draft.block.outward()]) > MAX_NESTING:
+            raise BuildError(
+                f"bodies can lie at most {MAX_NESTING} deep, since protobuf reads no deeper; "
+                "choose among many cases with np.where or Gather"
+            )
+        return Block(self._draft, name, self._draft.block)
 
     def add_if_or_taken(self, flag: Any, then_branch: Body, else_branch: Body) -> list[Slot]:
         """An If or, when its condition is known and the other branch cannot be built, one branch.
@@ -180,13 +193,7 @@ class Tracer:
 
     def _trace(self, name: str, body: Body, facts: Sequence[Fact]) -> tuple[Block, list[Any]]:
         require_function(name, body, *(f"value_{i}" for i in range(len(facts))))
-        draft = self._draft
-        if len([*draft.block.outward()]) > MAX_NESTING:
-            raise BuildError(
-                f"bodies can lie at most {MAX_NESTING} deep, since protobuf reads no deeper; "
-                "choose among many cases with np.where or Gather"
-            )
-        block = Block(draft, name, draft.block)
+        draft, block = self._draft, self.open_block(name)
         for position, fact in enumerate(facts):
             is_control = name == "loop_body" and position < 2
             slot = Slot(block, fact)

@@ -1,0 +1,106 @@
+"""Rewrite the expressions whose meaning Python does not let a value decide."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+_N = TypeVar("_N", bound=ast.AST)
+
+FRAME, FRAME_CLASS = "_mk_frame", "_mk_Frame"
+
+
+def at(node: _N, source: Any) -> _N:
+    """Give the new parts of a tree the first line of the source that they stand for."""
+    for part in ast.walk(node):
+        if "lineno" in part._attributes and not hasattr(part, "lineno"):
+            new: Any = part
+            new.lineno = new.end_lineno = source.lineno
+            is_one_line = source.end_lineno == source.lineno
+            new.col_offset = source.col_offset
+            new.end_col_offset = source.end_col_offset if is_one_line else source.col_offset
+    return node
+
+
+def frame_call(method: str, *args: Any, **keywords: Any) -> ast.Call:
+    """A call of a `Frame`'s method. An argument that is no tree is a constant."""
+    function = ast.Attribute(ast.Name(FRAME, ast.Load()), method, ast.Load())
+    named = [ast.keyword(key, _tree(value)) for key, value in keywords.items()]
+    return ast.Call(function, list(map(_tree, args)), named)
+
+
+def delayed(expression: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), expression)
+
+
+def _tree(value: Any) -> ast.expr:
+    return value if isinstance(value, ast.expr) else ast.Constant(value)
+
+
+class Expressions(ast.NodeTransformer):
+    def __init__(self, variables: Collection[str], first_parameter: str | None) -> None:
+        self._variables = variables
+        self._first_parameter = first_parameter
+
+    def visit(self, node: Any) -> Any:
+        new = super().visit(node)
+        return new if new is node else at(new, node)
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters, so that its parts may differ in type."""
+        match node:
+            case ast.BoolOp(operation, values):
+                parts = [delayed(self.test(value)) for value in values]
+                return at(frame_call("either", isinstance(operation, ast.Or), *parts), node)
+            case ast.UnaryOp(ast.Not(), operand):
+                return at(frame_call("negate", self.test(operand)), node)
+        return at(frame_call("truth", self.visit(node)), node)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        is_variable = isinstance(node.ctx, ast.Load) and node.id in self._variables
+        return frame_call("get", node) if is_variable else node
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        if node.target.id not in self._variables:
+            return self.generic_visit(node)
+        return frame_call("assign", node.target.id, self.visit(node.value))
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        branches = (delayed(self.visit(branch)) for branch in (node.body, node.orelse))
+        return frame_call("choose", self.test(node.test), *branches)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        parts = [delayed(self.visit(value)) for value in node.values]
+        return frame_call("either", isinstance(node.op, ast.Or), *parts)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return self.test(node) if isinstance(node.op, ast.Not) else self.generic_visit(node)
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
+            return self.generic_visit(node)
+        operations = tuple(type(operation).__name__ for operation in node.ops)
+        others = (delayed(self.visit(other)) for other in node.comparators)
+        return frame_call("compare", operations, self.visit(node.left), *others)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        node.value = at(frame_call("indexed", node.value), node)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        is_bare_super = getattr(node.func, "id", "") == "super" and not node.args
+        if is_bare_super and self._first_parameter:  # It would look in the frame of a body.
+            names = ("__class__", self._first_parameter)
+            node.args = [at(ast.Name(name, ast.Load()), node) for name in names]
+        self.generic_visit(node)
+        node.func = at(frame_call("callee", node.func), node)
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        has_own_variables = any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
+        return node if has_own_variables else self.generic_visit(node)  # type: ignore[return-value]
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
+        return node

@@ -1,0 +1,215 @@
+"""What a model cannot do as the Python does is refused, with the lines that matter."""
+
+import contextlib
+import linecache
+
+import numpy as np
+import pytest
+
+import modelkit as mk
+
+REFUSED = []
+LOG, TOTAL = [], 0
+
+
+def refused_with(*words):
+    return lambda function: REFUSED.append(pytest.param(function, words, id=function.__name__))
+
+
+@refused_with("y is used", "if x.sum() > 0:", "y = x * 2", "return y")
+def one_branch_only(x):
+    if x.sum() > 0:
+        y = x * 2
+    return y
+
+
+@refused_with("has deleted it", "if x.sum() > 0:", "return y")
+def deleted(x):
+    y = x
+    if x.sum() > 0:
+        del y
+    return y
+
+
+@refused_with("last is used", "for v in x:", "return last")
+def loop_that_may_not_run(x):
+    for v in x:
+        last = v
+    return last
+
+
+@refused_with("float[N] on one path and int64[N]", "y = x.astype(np.int64)", "y = x + 1")
+def two_types(x):
+    if x.sum() > 0:
+        y = x + 1
+    else:
+        y = x.astype(np.int64)
+    return y
+
+
+@refused_with("one element type", "while x.sum() > 0:")
+def type_changes_in_a_loop(x):
+    while x.sum() > 0:
+        x = x.astype(np.int64) - 1
+    return x
+
+
+@refused_with("the result is float[N] on one path and None")
+def no_result_on_one_path(x):
+    if x.sum() > 0:
+        return x
+    return None
+
+
+@refused_with("'up' on one path and 'down'")
+def two_strings(x):
+    mode = "up" if x.sum() > 0 else "down"
+    return x if mode == "up" else -x
+
+
+@refused_with("LOG", "cannot carry")
+def appends_outside(x):
+    if x.sum() > 0:
+        LOG.append(1)
+    return x
+
+
+@refused_with("TOTAL", "cannot carry")
+def changes_a_global(x):
+    global TOTAL
+    for _ in x:
+        TOTAL += 1
+    return x
+
+
+@refused_with("seen", "cannot carry")
+def changes_a_set(x):
+    seen = set()
+    if x.sum() > 0:
+        seen.add(1)
+    return x * len(seen)
+
+
+@refused_with("cannot carry")
+def adds_a_key(x):
+    found = {}
+    if x.sum() > 0:
+        found["x"] = x
+    return x * len(found)
+
+
+@refused_with("`raise`", "if x.sum() > 0:", "raise ValueError")
+def raises(x):
+    with contextlib.suppress(Exception):
+        if x.sum() > 0:
+            raise ValueError
+    return x
+
+
+@refused_with("`try`")
+def tries(x):
+    for _ in x:
+        try:  # noqa: SIM105
+            x = x + 1
+        except ValueError:
+            pass
+    return x
+
+
+@refused_with("y is used")
+def handler_hides_nothing(x):
+    if x.sum() > 0:
+        y = x
+    try:
+        return y
+    except Exception:
+        return -x
+
+
+@refused_with("yield", "if x.sum() > 0:")
+def yields(x):
+    def parts():
+        if x.sum() > 0:
+            yield x
+
+    return list(parts())
+
+
+@refused_with("`next`")
+def advances_an_iterator(x):
+    gains = iter([2.0, 3.0])
+    if x.sum() > 0:
+        x = x * next(gains)
+    return x * next(gains)
+
+
+@refused_with("x may share memory", "head[:] = 0")
+def writes_through_a_view(x):
+    head = x[:1]
+    head[:] = 0
+    return x
+
+
+@refused_with("x may share memory", "y += 1")
+def writes_through_a_conditional_alias(x):
+    y = x if x.sum() > 0 else -x
+    y += 1
+    return x
+
+
+@refused_with("share memory", "x *= 2")
+def appends_one_array_again_and_again(x):
+    items = []
+    for _ in range(len(x)):
+        x *= 2
+        items.append(x)
+    return np.stack(items)
+
+
+def undecorated(x):
+    return x if x.sum() > 0 else -x
+
+
+@refused_with("undecorated is called by a @mk.script function, but is not decorated")
+def calls_a_plain_function(x):
+    return undecorated(x)
+
+
+@refused_with("one bool", "any()")
+def ambiguous_truth(x):
+    return x if np.stack([x.sum(), x.max()]) > 0 else -x
+
+
+@pytest.mark.parametrize(("function", "words"), REFUSED)
+def test_a_program_is_refused(function, words):
+    with pytest.raises(mk.BuildError) as raised:
+        mk.trace(mk.script(function), mk.float32["N"])
+    for word in words:
+        assert word in str(raised.value)
+    assert not LOG
+
+
+SOURCE = "def f(x):\n    return x if x > 0 else -x\n"
+
+
+def test_a_function_needs_source_which_a_notebook_cell_has(monkeypatch):
+    scope = {}
+    exec(compile(SOURCE, "<cell 1>", "exec"), scope)
+    with pytest.raises(mk.BuildError, match="cannot find the source of f"):
+        mk.script(scope["f"])
+    entry = (len(SOURCE), None, SOURCE.splitlines(keepends=True), "<cell 1>")
+    monkeypatch.setitem(linecache.cache, "<cell 1>", entry)
+    assert mk.trace(mk.script(scope["f"]), mk.float32).run({"x": -2})["output"] == 2
+
+
+def test_an_error_in_a_body_has_the_users_line():
+    @mk.script
+    def wrong(x):
+        for _ in x:
+            x = x @ np.ones((2, 2))
+        return x
+
+    with pytest.raises(mk.BuildError, match="MatMul") as raised:
+        mk.trace(wrong, mk.float32["N"])
+    own = [entry for entry in raised.traceback if str(entry.path) == __file__]
+    assert "np.ones((2, 2))" in linecache.getline(__file__, own[-1].lineno + 1)
