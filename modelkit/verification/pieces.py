@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,7 +19,8 @@ from modelkit.protos.functions import called_functions, function_key
 from modelkit.protos.names import rename_in_node
 from modelkit.protos.types import UNKNOWN, TensorType, Type, from_proto, type_of
 from modelkit.protos.walk import all_nodes, bodies, captured_names, copy_of, subgraphs, used_names
-from modelkit.protos.weights import read, store, to_bundle
+from modelkit.protos.weights import MAX_RANK, read, store, to_bundle
+from modelkit.verification.inputs import MAX_ELEMENTS
 from modelkit.verification.isolate import (
     add_input,
     names_in_use,
@@ -239,6 +241,8 @@ def _guess(type: Type) -> Array:
         return np.zeros(1, np.float32)
     declared = (None,) if type.shape is None else type.shape
     shape = [size if isinstance(size, int) and size >= 0 else 1 for size in declared]
+    if len(shape) > MAX_RANK or math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        return np.zeros(1, np.float32)
     return np.full(shape, "" if type.dtype == object else 0, type.dtype)
 
 
