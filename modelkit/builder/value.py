@@ -269,9 +269,9 @@ class Value(Handle, Chained):
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     searchsorted = _method(np.searchsorted)
 
-    def flatten(self, *order: Any, **keywords: Any) -> Value:
+    def flatten(self, /, *args: Any, **kwargs: Any) -> Value:
         """As `numpy.ndarray.flatten`."""
-        return self.ravel(*order, **keywords).copy()
+        return self.ravel(*args, **kwargs).copy()
 
     def nonzero(self) -> tuple[Value, ...]:
         """As `numpy.nonzero`."""
