@@ -39,6 +39,7 @@ class Profile:
 
     def __init__(self, case: Case) -> None:
         self._case = case
+        self._sizes: dict[str, int] = {}
         self.rows: dict[str, ProfileRow] = {}
         self.built_up: dict[str, Difference] = {}
         self.alone: dict[str, Difference] = {}
@@ -53,6 +54,7 @@ class Profile:
             return
         errors = relative_error(ours, theirs), relative_error(ours, alone)
         self.rows[name] = ProfileRow(name, event.node.op_type, *errors)
+        self._sizes[name] = getattr(ours, "size", 0)
         if not self._case.outputs:
             return
         for found, other, error in zip(
@@ -68,8 +70,12 @@ class Profile:
             for name in node.output:
                 reach[name] = min(reach.get(name, 0.0), _DILUTION * self._error(name, 1.0))
             most = max((reach[name] for name in node.output), default=0.0)
+            size = max((self._sizes.get(name, 0) for name in node.output), default=0)
+            shown = max((self._error(name, 1.0) for name in node.output), default=0.0)
             for name in used_names(node):
-                reach[name] = max(reach.get(name, 0.0), most)
+                # A mean near zero is all error, but adds only what shows where it is broadcast.
+                passed = min(most, shown) if self._sizes.get(name, size) < size else most
+                reach[name] = max(reach.get(name, 0.0), passed)
         return reach
 
     def output_error(self) -> float:

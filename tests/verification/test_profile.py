@@ -112,3 +112,14 @@ def test_minilm_with_one_coarse_weight(minilm_path):
     report = failure(proto, original)
     worst = max(report.profile, key=lambda row: row.own_error)
     assert worst.name == report.first_divergence == reader.output[0]
+
+
+def test_a_mean_near_zero_is_not_the_amplifier():
+    text = """g (float[4] x) => (float[4] y)
+    <float[4] v = {%s, 1, 1, 1}, float[4] w = {1, 1, 1, %s}> {
+        first = Mul(x, v)  scaled = Mul(first, w)  mean = ReduceMean(scaled)  y = Sub(scaled, mean)
+    }"""
+    ours, theirs = mk.parse(text % (1.01, 1.02)), mk.parse(text % (1, 1))
+    report = failure(ours, theirs, inputs={"x": [1, -1, -1, 1.001]})
+    assert max(report.profile, key=lambda row: row.error).name == "mean"
+    assert report.amplifier == "scaled"
