@@ -31,16 +31,19 @@ class Gpt2:
     def __init__(self, weights: dict[str, Any]) -> None:
         self.weights = {name.removeprefix("transformer."): w for name, w in weights.items()}
 
+    @mk.script
     def __call__(self, prompt: Tensor, max_tokens: Tensor) -> dict[str, Tensor]:
-        def step(_: Tensor, state: tuple[Tensor, tuple[Cache, ...]]) -> tuple[Any, Tensor]:
-            logits, caches = self.forward(*state)
-            token = logits.argmax()
-            return (token[None], caches), token
-
         empty = np.zeros((HEADS, 0, HEAD_WIDTH), np.float32)
-        start = prompt, ((empty, empty),) * LAYERS
-        _, tokens = mk.loop(step, start, trips=max_tokens, until=lambda s: s[0][0] == END_OF_TEXT)
-        return {"tokens": tokens}
+        ids, caches = prompt, tuple((empty, empty) for _ in range(LAYERS))
+        tokens = []
+        for _ in range(max_tokens):
+            logits, caches = self.forward(ids, caches)
+            token = logits.argmax()
+            tokens.append(token)
+            if token == END_OF_TEXT:
+                break
+            ids = token[None]
+        return {"tokens": np.stack(tokens)}
 
     def forward(self, ids: Tensor, caches: tuple[Cache, ...]) -> tuple[Tensor, tuple[Cache, ...]]:
         """The logits of the token after `ids`, and the caches with `ids` added."""
