@@ -57,6 +57,7 @@ _LAZY = {
     "shrink": "modelkit.verification.shrink",
     "rewrite": "modelkit.rewriting.rules",
     "Rule": "modelkit.rewriting.rules",
+    "simplify": "modelkit.rewriting.simplifier.simplify",
     "verify": "modelkit.verification.verify",
     "verify_trace": "modelkit.verification.tracing",
 }
@@ -76,6 +77,7 @@ if _typing.TYPE_CHECKING:
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
     from modelkit.rewriting.rules import Rule, rewrite
+    from modelkit.rewriting.simplifier.simplify import simplify
     from modelkit.verification.runtime import Onnxruntime
     from modelkit.verification.shrink import shrink
     from modelkit.verification.tracing import verify_trace
@@ -170,6 +172,7 @@ __all__ = [
     "sequence",
     "sequence_of",
     "shrink",
+    "simplify",
     "sparse_of",
     "sparse_tensor",
     "tensor",

@@ -29,13 +29,7 @@ def convert(
     inline_functions: Annotated[
         bool, Option("--inline-functions", help="Replace each call by the function's nodes.")
     ] = False,
-    external_data: Annotated[
-        bool | None,
-        Option(
-            help="Whether weights go in a file beside the model. By default they do near 2 GB.",
-            show_default=False,
-        ),
-    ] = None,
+    external_data: options.ExternalData = None,
     binary: options.Binary = False,
 ) -> None:
     """Change a model's format, opset, inputs or dimensions.

@@ -19,6 +19,13 @@ Target = Annotated[
     str | None, Argument(metavar="OUTPUT", help="The same as --output.", show_default=False)
 ]
 Binary = Annotated[bool, Option("--binary", help="Write .onnx to standard output, not text.")]
+ExternalData = Annotated[
+    bool | None,
+    Option(
+        help="Whether weights go in a file beside the model. By default they do near 2 GB.",
+        show_default=False,
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Write JSON, for scripts.")]
 InputFiles = Annotated[
     list[str] | None,

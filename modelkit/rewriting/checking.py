@@ -272,7 +272,7 @@ def _variations(feeds: Feeds, may_be_large: bool) -> Iterator[Feeds]:
                     yield feeds | {k: _scaled(sign * drawn[k], scale, own[k].dtype) for k in own}
 
 
-def _scaled(values: Array, scale: float, dtype: np.dtype[Any]) -> Array:
+def _scaled(values: Any, scale: float, dtype: np.dtype[Any]) -> Array:
     if kind_of(dtype) == "b":
         return np.asarray(values > 0)
     if kind_of(dtype) == "f":  # The square of a large value stays finite.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 from onnx import NodeProto
@@ -68,14 +67,18 @@ class Driver:
 
     def made(self) -> list[Node]:
         """The nodes that the proposal under way has made so far, in order."""
-        mark, blocks = self._mark, self.draft.block.outward()
-        tails = (takewhile(lambda node: node.serial > mark, reversed(b.nodes)) for b in blocks)
-        return sorted((node for tail in tails for node in tail), key=lambda node: node.serial)
+        made = []
+        for block in self.draft.block.outward():
+            for node in reversed(block.nodes):
+                if node.serial < self._mark:
+                    break
+                made.append(node)
+        return sorted(made, key=lambda node: node.serial)
 
     def _sweep(self, block: Block) -> None:
         with self.draft.inside(block):
             self.enter(block)
-            block.nodes = list(_in_order(block))
+            block.nodes = list(in_dependency_order(block))
             pending = block.nodes[::-1]
             while pending:
                 node = pending.pop()
@@ -178,7 +181,7 @@ def _can_be_output(slot: Slot, block: Block) -> bool:
     return slot.node is not None and slot.block is block and not is_output(slot)
 
 
-def _in_order(block: Block) -> Iterator[Node]:
+def in_dependency_order(block: Block) -> Iterator[Node]:
     """The live nodes of a block, with each that an edit added moved up to its first use."""
     done: set[Node] = set()
     for first in block.nodes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, helper
@@ -69,9 +69,9 @@ def _rewritten(
     barred: set[str] = set()
     for _ in range(_MAX_ROUNDS):
         runs = [make_driver(_opened(main, function, call)) for call in calls]
-        logs: list[dict[str, list[object]]] = [{} for _ in runs]
+        logs: list[dict[str, list[Hashable]]] = [{} for _ in runs]
         for run, log in zip(runs, logs, strict=True):
-            run.barred, run.log = barred, log  # type: ignore[assignment]
+            run.barred, run.log = barred, log
             run.run()
         bodies = [_written(function, run.draft) if run.changes else function for run in runs]
         if len({body.SerializeToString() for body in bodies}) == 1:
@@ -123,7 +123,7 @@ def _opened(main: Draft, function: FunctionProto, call: _Call) -> Draft:
     for name in function.output:
         model.graph.output.add(name=name)
     draft = read_model(Bundle(model, {}))
-    draft.constants = main.constants
+    draft.constants, draft.is_function = main.constants, True
     _keep_references(draft.root, function)
     return draft
 

@@ -10,9 +10,10 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.graph.draft import describe
-from modelkit.graph.evaluate import is_constant
+from modelkit.graph.evaluate import constant_data, is_constant
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot
+from modelkit.infer import dims
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.traits import Outputs, traits_of
@@ -20,7 +21,6 @@ from modelkit.protos.types import Shape
 from modelkit.rewriting.patterns import Pattern, Trace
 from modelkit.rewriting.reading import (
     attributes_of,
-    data_of,
     element_of,
     known_values,
     label,
@@ -34,6 +34,7 @@ MAX_SPARE_TERMS = 4
 """How many more terms than the pattern a sum or a product may have."""
 
 _MAX_STEPS = 50_000  # For one node. The orders of a long sum are too many to try.
+_MAX_REPEATS = 2**20  # A larger tensor is not read to see whether it repeats one number.
 
 _ASSOCIATIVE = {name: name for name in ("Add", "And", "Max", "Min", "Mul", "Or", "Xor")}
 _ASSOCIATIVE |= {"Sum": "Add"}
@@ -210,7 +211,7 @@ class _Matcher:
                 both = f"{earlier.name if earlier else 'omitted'} and {slot.name}"
                 self._fail(bound, lambda: f"{name} would be both {both}")
         elif name := trace.blank_inputs.get(own):
-            if (data := data_of(slot)) is None:
+            if (data := constant_data(slot)) is None:
                 self._fail(bound, lambda: f"{name} is keyword-only, but {slot.name} is no constant")
             else:
                 is_number = data.size == 1 and _is_elementwise(reader)
@@ -245,8 +246,9 @@ class _Matcher:
         if not self._is_exact:
             yield bound
             return
-        wanted, given = data_of(own), _numbers(slot)
-        assert wanted is not None
+        wanted = self._trace.constants[own]
+        count = dims.product(shape_of(slot) or ())
+        given = None if dims.at_most(wanted.size + _MAX_REPEATS, count) else _numbers(slot)
         operator = operator_of(reader)
         if given is None:
             is_same = False
@@ -261,8 +263,8 @@ class _Matcher:
         if is_same:
             yield bound
         else:
-            shown = "not known" if given is None else _spell(given)
-            self._fail(bound, lambda: f"{slot.name} is {shown}, not {_spell(wanted)}")
+            shown = slot.fact.type if given is None else given
+            self._fail(bound, lambda: f"{slot.name} is {_spell(shown)}, not {_spell(wanted)}")
 
     def _attributes(self, own: Node, node: Node, bound: _Bound) -> _Bound | None:
         blanks = self._trace.blank_attributes.get(own, {})
@@ -305,6 +307,7 @@ def _cuts(
     root: Node, count: int, *, may_be_shared: bool
 ) -> Iterator[tuple[list[Slot], list[Node]]]:
     """The ways to see a sum or a product as one of `count` terms, with the nodes that it takes."""
+    pending: list[tuple[list[Slot], list[Slot], list[Node]]]
     pending = [([], [*filter(None, root.inputs)], [root])]
     while pending:
         closed, open, nodes = pending.pop()
@@ -356,12 +359,16 @@ def _numbers(slot: Slot) -> Array | None:
     """The data of a constant, or of sizes that are all fixed."""
     values, shape = known_values(slot), shape_of(slot)
     if is_constant(slot) or values is None or any(isinstance(value, str) for value in values):
-        return data_of(slot)
+        return constant_data(slot)
     return np.array(values, slot.fact.type.dtype).reshape(shape)  # type: ignore[attr-defined,arg-type]
 
 
 def _are_equal_constants(a: Slot, b: Slot) -> bool:
-    if a.fact != b.fact or (first := data_of(a)) is None or (second := data_of(b)) is None:
+    if (
+        a.fact != b.fact
+        or (first := constant_data(a)) is None
+        or (second := constant_data(b)) is None
+    ):
         return False
     return bool(np.array_equal(first, second))
 
@@ -386,5 +393,6 @@ def _close(given: Array, wanted: Array) -> bool:
     return bool(np.all((a == b) | is_near | (np.isnan(a) & np.isnan(b))))
 
 
-def _spell(data: Array) -> str:
-    return " ".join(np.array2string(data, threshold=8, separator=", ", floatmode="unique").split())
+def _spell(data: object) -> str:
+    with np.printoptions(threshold=8, floatmode="unique"):
+        return " ".join(str(data).split())

@@ -32,7 +32,8 @@ def rewritten(model: Model, make_driver: Callable[[Draft], _D]) -> tuple[Model, 
         return model, []
     draft = read_model(model.bundle)
     if draft.inherited:
-        Graph.over(draft).build()  # Raises what is wrong, in terms of the model as it came.
+        with warnings.catch_warnings(action="ignore"):  # The result warns of what is left.
+            Graph.over(draft).build()  # Raises what is wrong, in terms of the model as it came.
     main = make_driver(draft)
     main.run()
     drivers = [main, *rewrite_functions(draft, make_driver)]

@@ -23,11 +23,12 @@ from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError
 from modelkit.graph.draft import Draft
-from modelkit.graph.evaluate import is_constant
+from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.write import needed
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import unsized
+from modelkit.protos.elements import Array
 from modelkit.protos.schemas import DEFAULT_OPSET, NEWEST_OPSETS, Operator
 from modelkit.protos.types import UNKNOWN, Shape, TensorType, Type
 from modelkit.rewriting.reading import producer
@@ -74,10 +75,10 @@ class Trace:
         self.root: Node = root
 
     @cached_property
-    def constants(self) -> set[Slot]:
+    def constants(self) -> dict[Slot, Array]:
         nodes, sources = needed(self.results)
         slots = [*sources, *(slot for node in nodes for slot in node.outputs if slot)]
-        return {slot for slot in slots if is_constant(slot)}
+        return {slot: data for slot in slots if (data := constant_data(slot)) is not None}
 
     @cached_property
     def sizes(self) -> set[Slot]:
@@ -94,7 +95,7 @@ class Trace:
         """What tells one sketch from another."""
         nodes = sorted(needed(self.results)[0], key=lambda node: node.serial)
         places = {slot: i for i, node in enumerate(nodes) for slot in node.outputs}
-        names: dict[Slot | None, object] = {**places, **self.parameters}
+        names: dict[Any, object] = {**places, **self.parameters}
         return tuple((node.key, *map(names.get, node.inputs)) for node in nodes)
 
     def _add_with_blanks(

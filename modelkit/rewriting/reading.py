@@ -7,7 +7,6 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, TensorProto
 
-from modelkit.errors import ModelkitError
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Output, Slot
@@ -63,17 +62,9 @@ def element_of(slot: Slot) -> int:
     return type.element if isinstance(type, TensorType) else 0
 
 
-def data_of(slot: Slot) -> Array | None:
-    """The data of a value that is computed from constants alone, if they were loaded."""
-    try:
-        return constant_data(slot)
-    except ModelkitError:
-        return None
-
-
 def stored_data(slot: Slot | None) -> Array | None:
     """The data of a dense initializer that no feed can replace."""
-    return data_of(slot) if slot and isinstance(slot.tensor, TensorProto) else None
+    return constant_data(slot) if slot and isinstance(slot.tensor, TensorProto) else None
 
 
 def known_values(slot: Slot) -> tuple[Any, ...] | None:

@@ -134,7 +134,10 @@ class Rule:
 
 
 class RuleDriver(Driver):
-    """Applies the first rule that matches at each node."""
+    """Applies the first rule that matches at each node.
+
+    Without a `checker` the rules are trusted to keep the results, and to come to an end.
+    """
 
     def __init__(self, draft: Draft, rules: Sequence[Rule], checker: Checker | None = None) -> None:
         super().__init__(draft)
@@ -155,7 +158,8 @@ class RuleDriver(Driver):
                 # A rule that matched only its own work could go on for ever.
                 if is_used and not all(rule in own for own in makers) and rule._accepts(match):
                     slots = self._apply(rule, match, node)
-                    self._makers |= dict.fromkeys(self.made(), frozenset({rule}).union(*makers))
+                    if self._checker:
+                        self._makers |= dict.fromkeys(self.made(), frozenset({rule}).union(*makers))
                     self.counts[rule] += 1
                     return Proposal(slots, rule.exact)
         return None

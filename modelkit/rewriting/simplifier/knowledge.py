@@ -1,0 +1,82 @@
+"""What the simplifier takes as true of each value.
+
+It is what inference proves from the inputs. The shapes that a model declares for other values are
+often those of one traced run, so they count only where the operator is unknown. A size that nothing
+tells gets a name of its own, so that what is computed from it can be followed.
+"""
+
+from __future__ import annotations
+
+from modelkit.graph.inference import infer, operator_of
+from modelkit.graph.nodes import Node, Slot
+from modelkit.infer import dims
+from modelkit.infer.call import Call
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.node import infer_call
+from modelkit.infer.shapes import is_complete, shapeless, tensor_in
+from modelkit.protos.types import TensorType
+from modelkit.rewriting.reading import call_of
+
+
+class Knowledge:
+    def __init__(self) -> None:
+        self._numbers: dict[Slot, int] = {}
+        self._inferred_from: dict[Node, list[Fact | None]] = {}
+        self._failing: set[Node] = set()
+
+    def name_sizes(self, slot: Slot) -> None:
+        type, values = slot.fact
+        if isinstance(type, TensorType) and type.shape and None in type.shape:
+            number = self._numbers.setdefault(slot, len(self._numbers))
+            sizes = enumerate(type.shape)
+            shape = tuple(f"?{number}.{axis}" if size is None else size for axis, size in sizes)
+            slot.fact = Fact(TensorType(type.element, shape), values)
+
+    def update(self, node: Node) -> bool:
+        """Infer a node's outputs from what is now known. False if it, or an input, must fail."""
+        given = [slot.fact if slot else None for slot in node.inputs]
+        if node.bodies or self._inferred_from.get(node) != given:
+            self._inferred_from[node] = given
+            (self._failing.discard if self._infer(node, given) else self._failing.add)(node)
+        return not self._failing or self._failing.isdisjoint(
+            (node, *(slot.node for slot in node.inputs if slot))
+        )
+
+    def _infer(self, node: Node, given: list[Fact | None]) -> bool:
+        operator, is_sound = operator_of(node), True
+        if node.bodies or node.key in node.block.draft.functions:
+            facts, faults = infer(node)
+            is_sound = not faults
+        elif operator is None:
+            facts = [slot.fact if slot else Fact(TensorType(0, None)) for slot in node.outputs]
+        else:
+            try:
+                count = len(node.outputs)
+                facts = list(infer_call(operator, tuple(given), tuple(node.attributes), count))
+                if node.key == ("", "Reshape", ""):
+                    facts = [_also_when_empty(call_of(node), facts[0])]
+            except Conflict:
+                facts, is_sound = [Fact(TensorType(0, None))] * len(node.outputs), False
+        for slot, fact in zip(node.outputs, facts, strict=True):
+            if slot:
+                slot.fact = fact if is_complete(fact.type) else Fact(shapeless(slot.fact.type))
+                self.name_sizes(slot)
+        return is_sound
+
+
+def _also_when_empty(call: Call, fact: Fact) -> Fact:
+    """A computed size of 0 copies another, and a -1 then lets a Reshape succeed all the same."""
+    old, target, new = call.shape(0), call.argument("shape") or (), tensor_in(fact.type)
+    if -1 not in target or call.attribute("allowzero") or not old or not new or not new.shape:
+        return fact
+    unsure = {
+        axis
+        for axis, (size, own) in enumerate(zip(target, old, strict=False))
+        if isinstance(size, str) and not dims.at_most(1, size)
+        if dims.exact_quotient(own, size) is None
+    }
+    if not unsure:
+        return fact
+    unsure.add(target.index(-1))
+    shape = tuple(None if axis in unsure else size for axis, size in enumerate(new.shape))
+    return Fact(TensorType(new.element, shape))

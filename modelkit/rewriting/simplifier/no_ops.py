@@ -1,0 +1,138 @@
+"""Nodes that give what they are given."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from modelkit.graph.nodes import Node, Output, Slot
+from modelkit.protos.elements import DTYPES, bit_width
+from modelkit.protos.traits import TRAITS
+from modelkit.protos.types import has_kind
+from modelkit.rewriting.reading import (
+    attributes_of,
+    call_of,
+    element_of,
+    is_output,
+    operand,
+    result,
+    shape_of,
+    stored_data,
+)
+from modelkit.rewriting.simplifier.steps import add, step
+
+# These can tell -0.0 from 0.0 by more than the sign of a zero. So can a Cast to a string.
+_SIGN_READERS = {"BitCast": 0, "Div": 1, "Pow": 0, "Reciprocal": 0}
+_SIGN_LOSERS = {"Abs", "Cos", "Exp", "Log", "LogSoftmax", "Sigmoid", "Softmax", "Softplus"}
+
+
+def has_shape_of(slot: Slot, other: Slot) -> bool:
+    shape = shape_of(slot)
+    return shape is not None and None not in shape and shape == shape_of(other)
+
+
+@step("Expand Flatten Reshape Squeeze Tile")
+def same_shape(node: Node) -> Slot | None:
+    return operand(node) if has_shape_of(operand(node), result(node)) else None
+
+
+@step("Slice")
+def whole_slice(node: Node) -> Slot | None:
+    steps = call_of(node).argument("steps", ())
+    return same_shape(node) if steps is not None and set(steps) <= {1} else None  # type: ignore[return-value]
+
+
+@step("Concat Max Mean Min Sum")
+def lone_input(node: Node) -> Slot | None:
+    return operand(node) if len(node.inputs) == 1 else None
+
+
+@step("Split")
+def lone_part(node: Node) -> Slot | None:
+    return operand(node) if len(node.outputs) == 1 else None
+
+
+@step("Pad")
+def no_padding(node: Node) -> Slot | None:
+    pads = call_of(node).argument("pads")
+    return operand(node) if pads is not None and set(pads) <= {0} else None
+
+
+@step("Transpose")
+def same_order(node: Node) -> Slot | None:
+    order, shape = call_of(node).attribute("perm"), shape_of(operand(node))
+    is_same = order == sorted(order) if order else shape is not None and len(shape) < 2
+    return operand(node) if is_same else None
+
+
+@step("Cast")
+def same_type(node: Node) -> Slot | None:
+    element = element_of(operand(node))
+    if element not in DTYPES or element != element_of(result(node)):
+        return None
+    saturates = has_kind(result(node).fact.type, "f") and bit_width(element) <= 8
+    return None if saturates else operand(node)
+
+
+@step("CastLike")
+def known_type(node: Node) -> Slot | None:
+    element, call = element_of(operand(node, 1)), call_of(node)
+    settings = {name: call.attribute(name) for name in attributes_of(node)}
+    return add("Cast", operand(node), to=element, **settings) if element else None
+
+
+@step("Dropout")
+def not_training(node: Node) -> Slot | None:
+    call = call_of(node)
+    if call.operator.since < 7:
+        return operand(node) if call.attribute("is_test") else None
+    return operand(node) if not call.has(2) or call.values(2) == (False,) else None
+
+
+@step("Where")
+def known_choice(node: Node) -> Slot | None:
+    condition = stored_data(node.inputs[0])
+    if condition is None or (condition.any() and not condition.all()):
+        return None
+    chosen = operand(node, 1 if condition.all() else 2)
+    return chosen if has_shape_of(chosen, result(node)) else None
+
+
+@step("Add Sub")
+def plus_zero(node: Node) -> Slot | None:
+    """Adding 0.0 turns -0.0 into 0.0, so it goes only where nothing can tell them apart."""
+    for position in (1, 0) if node.op_type == "Add" else (1,):
+        zero, other = stored_data(node.inputs[position]), operand(node, 1 - position)
+        if zero is None or zero.any() or (zero.ndim and not has_shape_of(other, result(node))):
+            continue
+        if not has_kind(other.fact.type, "f"):
+            return other
+        keeps_sign = np.all(np.signbit(zero.astype(np.float32)) == (node.op_type == "Add"))
+        if keeps_sign or not _shows_sign_of_zero(result(node)):
+            return other
+    return None
+
+
+def _shows_sign_of_zero(start: Slot) -> bool:
+    """Whether a value is an output, or what follows from it may depend on the sign of a zero."""
+    is_function = start.block.draft.is_function
+    pending, seen = [start], {start}
+    while pending:
+        slot = pending.pop()
+        for use in slot.uses:
+            if isinstance(use, Output):
+                if use.block.owner or is_function:
+                    return True
+                continue
+            position = _SIGN_READERS.get(use.op_type)
+            if use.bodies or (use.domain, use.op_type) not in TRAITS:
+                return True
+            if position is not None and use.inputs[position] is slot:
+                return True
+            for made in filter(None, use.outputs):
+                if has_kind(made.fact.type, "O"):
+                    return True
+                is_carried = not has_kind(made.fact.type, "biu") and use.op_type not in _SIGN_LOSERS
+                if is_carried and made not in seen:
+                    seen.add(made)
+                    pending.append(made)
+    return is_output(start)

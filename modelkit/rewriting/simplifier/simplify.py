@@ -1,0 +1,158 @@
+"""`mk.simplify`"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from modelkit.errors import BuildError, BuildValueError
+from modelkit.graph import edit
+from modelkit.graph.draft import Draft
+from modelkit.graph.inference import operator_of
+from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.model import Model, ModelLike, as_model
+from modelkit.rewriting.driver import Proposal
+from modelkit.rewriting.models import rewritten
+from modelkit.rewriting.reading import is_output, operand, result
+from modelkit.rewriting.rules import RuleDriver
+
+# Importing them fills STEPS, so the no-ops come first.
+from modelkit.rewriting.simplifier import MAX_GROWTH, no_ops, layout, affine  # noqa: F401  # isort: skip
+from modelkit.rewriting.simplifier.control import drop_unread_results
+from modelkit.rewriting.simplifier.folding import Folder, as_node, is_pure
+from modelkit.rewriting.simplifier.identities import RULES
+from modelkit.rewriting.simplifier.knowledge import Knowledge
+from modelkit.rewriting.simplifier.sizes import Sizes
+from modelkit.rewriting.simplifier.steps import STEPS, Step
+
+_MAX_ROUNDS = 8
+_SHUFFLING = {"Gather", "Reshape", "Slice", "Where"}
+# Max and Min are left out, since their order may decide between 0.0 and -0.0.
+_COMMUTING = {"Add", "And", "Equal", "Mul", "Or", "Xor"}
+
+
+def simplify(
+    model: ModelLike,
+    *,
+    max_growth: int = MAX_GROWTH,
+    progress: Callable[[str], object] | None = None,
+) -> Model:
+    """Make a model smaller without changing its results, beyond rounding, for any inputs.
+
+    It folds constants and computations of sizes; removes dead nodes, no-ops, repeated nodes,
+    duplicate weights and branches that cannot run; merges runs of Reshape, Transpose, Slice and
+    Cast; and folds BatchNormalization and biases into Conv and Gemm. Inputs, outputs, defaults,
+    metadata, opsets and each random draw are kept. Simplifying the result changes nothing.
+
+    Args:
+        model: A `Model`, an `onnx.ModelProto` or a path.
+        max_growth: The most bytes that folding one node may add to the model.
+        progress: A function that is told each stage as it starts.
+
+    Returns:
+        A new model.
+
+    Raises:
+        CheckError: The model is not valid.
+
+    Example:
+        >>> model = mk.trace(lambda x: x.Reshape([x.shape[0], 2, 3]) * 1, mk.float32["N", 6])
+        >>> small = mk.simplify(model)
+        >>> [node.op_type for node in small.proto.graph.node], *small.weights.values()
+        (['Reshape'], array([0, 2, 3]))
+    """
+    if isinstance(max_growth, bool) or not isinstance(max_growth, int) or max_growth < 0:
+        raise BuildValueError(f"max_growth is a number of bytes, not {max_growth!r}")
+    model = as_model(model)
+    for _ in range(_MAX_ROUNDS):
+        model, drivers = rewritten(model, lambda draft: Simplifier(draft, max_growth, progress))
+        if len(drivers) < 2:  # A simpler function may tell its callers more.
+            break
+    return model
+
+
+class Simplifier(RuleDriver):
+    def __init__(
+        self, draft: Draft, max_growth: int, progress: Callable[[str], object] | None
+    ) -> None:
+        super().__init__(draft, RULES)
+        self._knowledge, self._folder = Knowledge(), Folder(draft, max_growth)
+        self._progress, self._passes = progress, 0
+
+    def enter(self, block: Block) -> None:
+        if block.parent is None:
+            self._sizes = Sizes()
+            self._first: dict[Hashable, Node] = {}
+            self._passes += 1
+            if self._progress:
+                self._progress(f"Simplifying {block.name}, pass {self._passes}")
+        self.changes += _drop_unused(block) + self._folder.pool(block)
+        for slot in block.inputs:
+            self._knowledge.name_sizes(slot)
+
+    def prepare(self, node: Node) -> bool:
+        if not super().prepare(node):
+            return False
+        if node.key == ("", "If", ""):
+            self.changes += drop_unread_results(node)
+        return self._knowledge.update(node)
+
+    def propose(self, node: Node) -> Proposal | None:
+        if node.key == ("", "Constant", ""):
+            return Proposal([self._folder.literal(node)])
+        if node.key == ("", "Identity", ""):
+            stored = is_output(result(node)) and self._try(_as_constant_node, node)
+            return stored or Proposal([operand(node)])
+        for attempt in self._attempts(node):
+            if proposal := self._try(attempt, node):
+                return proposal
+        proposal = None if node.references else super().propose(node)
+        if proposal is None:
+            self._sizes.note(node)
+        return proposal
+
+    def _attempts(self, node: Node) -> Iterator[Step]:
+        yield from (self._sizes.known, self._repeated, self._folder.fold)
+        is_standard = not node.domain and node.key not in self.draft.functions
+        if is_standard and not node.references and operator_of(node):
+            yield from STEPS.get(node.op_type, ())
+            if node.op_type in _SHUFFLING:
+                yield self._sizes.gathered
+
+    def _try(self, attempt: Step, node: Node) -> Proposal | None:
+        try:
+            found = self.draft.journal.attempt(attempt, node)
+        except BuildError:  # An old opset lacks the operator that would do, for this type.
+            return None
+        slots = [found] if isinstance(found, Slot) else found or ()
+        for old, new in zip(node.outputs, slots, strict=False):
+            if old and new and old.uses:
+                return Proposal(slots)
+        return None
+
+    def _repeated(self, node: Node) -> Sequence[Slot | None] | None:
+        if node.bodies:
+            return None
+        commutes = node.op_type in _COMMUTING and not node.domain and self.draft.opset >= 7
+        inputs = frozenset(node.inputs) if commutes else tuple(node.inputs)
+        settings = frozenset(node.references or node.attributes)
+        key = node.key, inputs, settings, *map(bool, node.outputs)
+        first = self._first.get(key)
+        if first and first.is_alive and node.block.sees(result(first)) and is_pure(node):
+            return first.outputs
+        self._first[key] = node
+        return None
+
+
+def _as_constant_node(identity: Node) -> Slot | None:
+    return as_node(operand(identity), identity.block)
+
+
+def _drop_unused(block: Block) -> int:
+    """Remove what came with the model unused, but for the tensors that annotations name."""
+    notes = block.rest.quantization_annotation if block.rest else ()
+    names = (entry.value for note in notes for entry in note.quant_parameter_tensor_names)
+    named = [slot for slot in map(block.loaded.get, names) if slot and not slot.node]
+    unused = [slot for slot in block.kept.values() if slot not in named]
+    block.kept = {slot: slot for slot in named}
+    edit.release(unused)
+    return len(unused)
