@@ -11,12 +11,14 @@ theme:
 nav:
   - Start:
       - Tutorial: index.md
+      - Recipes: recipes.md
       - Examples: examples.md
       - Coming from other libraries: coming-from.md
   - Author:
       - Tensors and types: types.md
       - Building: building.md
       - NumPy on values: numpy.md
+      - "Python's if, while and for": script.md
       - Control flow and functions: control-flow.md
       - Inference and checking: inference.md
   - Existing models:
@@ -42,6 +44,7 @@ nav:
       - Limits: limits.md
       - Performance: performance.md
       - Architecture: architecture.md
+      - Contributing: contributing.md
 
 markdown_extensions:
   - modelkit

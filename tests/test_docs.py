@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import linecache
 import re
 import textwrap
 from pathlib import Path
@@ -26,8 +27,12 @@ def test_a_page_shows_what_its_code_prints(page, tmp_path, monkeypatch):
     for fence, following in zip(fences, [*fences[1:], None], strict=True):
         if fence[3] == "python":
             code = textwrap.dedent(fence[4])
+            # As in a notebook, the source of each block can be looked up.
+            name = f"{page.name}, block {fences.index(fence)}"
+            entry = len(code), None, code.splitlines(keepends=True), name
+            monkeypatch.setitem(linecache.cache, name, entry)
             with contextlib.redirect_stdout(io.StringIO()) as printed:
-                exec(compile(code, page.name, "exec"), namespace)
+                exec(compile(code, name, "exec"), namespace)
             assert printed.getvalue().strip() == shown_output(fence, following), code
 
 

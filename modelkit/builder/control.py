@@ -161,8 +161,7 @@ def scan(
     def step(trip: Any, now: Any) -> Any:
         return body(now, map_leaves(lambda x: _element(x, trip), elements))
 
-    return Journal().attempt(
-        _with_types_met,
+    return _with_types_met(
         lambda start: _scan(body, step, start, elements),
         lambda start: _step(step(0, start))[0],
         state,
@@ -191,15 +190,21 @@ class _MetValue(Exception):
         self.draft = draft
 
 
-def _with_types_met(loop: Callable[[Any], _T], first_step: Callable[[Any], Any], state: Any) -> _T:
+def _with_types_met(
+    loop: Callable[[Any], tuple[Any, Any]], first_step: Callable[[Any], Any], state: Any
+) -> tuple[Any, Any]:
     """Make a loop. If its state does not fit, each Python number takes the type that it meets."""
-    try:
-        return loop(state)
-    except BuildError:
-        met = _types_met(first_step, state)
-        if met is None:
-            raise
-    return loop(met)
+
+    def work() -> tuple[Any, Any]:
+        try:
+            return loop(state)
+        except BuildError:
+            met = _types_met(first_step, state)
+            if met is None:
+                raise
+        return loop(met)
+
+    return Journal().attempt(work)  # It leaves our frames out of a traceback.
 
 
 def _types_met(first_step: Callable[[Any], Any], state: Any) -> Any:
@@ -222,8 +227,7 @@ def _types_met(first_step: Callable[[Any], Any], state: Any) -> Any:
 def _repeat(
     body: Step, state: Any, trips: Any, goes_on: Test | None, tests_first: bool
 ) -> tuple[Any, Any]:
-    return Journal().attempt(
-        _with_types_met,
+    return _with_types_met(
         lambda start: _add_or_run(body, start, trips, goes_on, tests_first),
         lambda start: _step(body(as_eager(np.array(0)), start))[0],
         state,

@@ -87,7 +87,7 @@ def note_unseen(handle: Handle, updated: Slot) -> None:
 
 def warn_of_lost_writes(draft: Draft) -> None:
     """Warn where an updated value is never read, though the one before it is read afterwards."""
-    lost = {}
+    lost: dict[tuple[str, int], None] = {}
     for updated, unchanged, moment, place in draft.unseen_writes:
         uses = [use for slot in unchanged for use in slot.uses]
         serials = (u.serial if isinstance(u, Node) else u.block.outputs[u] for u in uses)

@@ -16,7 +16,7 @@ from modelkit.builder.script.joining import Kind, Mismatch, each_tensor, join
 from modelkit.builder.script.places import MISSING, Place, Snapshot
 from modelkit.builder.script.run import Idle, Line, Run, Unusable, awake, here, refusal
 from modelkit.builder.symbols import Symbol
-from modelkit.builder.trees import parts_of
+from modelkit.builder.trees import parts_of, rebuilt
 from modelkit.builder.value import Value
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Block, Slot
@@ -51,7 +51,7 @@ def lengthened(
     run: Run, draft: Draft, before: Snapshot, line: Line, *sides: Mapping[Place, Any]
 ) -> None:
     """Turn each list that some path leaves at another length into a sequence, and start again."""
-    found = {}
+    found: dict[int, tuple[list[Any], list[Any]]] = {}
     for place in (place for changes in sides for place in changes):
         holder = place.holder
         contents = [changes.get(place, before.before(place)) for changes in sides]
@@ -213,7 +213,7 @@ class _Branch:
             return item
         filled = [self._filled(part, values, name) for part in parts.values()]
         is_same = all(new is old for new, old in zip(filled, parts.values(), strict=True))
-        return item if is_same else joining.rebuilt(item, filled)
+        return item if is_same else rebuilt(item, filled)
 
 
 class _Flag:

@@ -15,6 +15,7 @@ from modelkit.builder.handles import find_draft
 from modelkit.builder.script.joining import ListValue, is_tensor
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
+from modelkit.builder.writes import bases
 from modelkit.errors import BuildTypeError, DataDependenceError
 from modelkit.protos.types import SequenceType, has_kind
 
@@ -79,6 +80,25 @@ def contains(item: Any, container: Any) -> Any:
     return any_of(other is item or truth(item == other) for other in container)
 
 
+def is_same(a: Any, b: Any) -> Any:
+    """`a is b`."""
+    for flag, other in ((a, b), (b, a)):
+        if isinstance(flag, Symbol) and type(other) is bool and flag.dtype == bool:
+            return flag if other else negate(flag)
+    is_value = isinstance(a, Value) or isinstance(b, Value)
+    if is_value and a is not b and any(x is y for x in bases(a) for y in bases(b)):
+        raise DataDependenceError("whether these two are the same array depends on the data")
+    return a is b
+
+
+def as_text(item: Any) -> Any:
+    if isinstance(item, Symbol):
+        raise DataDependenceError(
+            "this number is not known until the model runs, so it cannot be made into text or a key"
+        )
+    return item
+
+
 def length(item: Any) -> Any:
     if isinstance(item, Steps):
         return np.maximum(item.count, 0)
@@ -100,7 +120,7 @@ def item_of(holder: Any, index: Any) -> Any:
         if all(map(is_tensor, holder)):
             items = [Value(as_slot(draft, item)) for item in holder]
             return items[0].SequenceConstruct(*items[1:])[index]
-    if draft and isinstance(holder, dict) and index not in holder:
+    if draft and isinstance(holder, dict) and (isinstance(index, Symbol) or index not in holder):
         raise DataDependenceError("a dict cannot be indexed by a value; use an array or a list")
     return holder[index]
 
@@ -218,6 +238,25 @@ def _made(function: Any, *args: Any, **kwargs: Any) -> Any:
     return Value(draft.constant(np.array(0)))._numpy(function, *args, **kwargs)
 
 
+def _is_instance(item: Any, classes: Any) -> bool:
+    if not isinstance(item, Symbol):
+        return isinstance(item, classes)
+    # A float may stand for an int on some paths.
+    samples: Any = {"b": [True], "i": [0]}.get(item.dtype.kind, [0, 0.0])
+    answers = {isinstance(item, classes) or isinstance(sample, classes) for sample in samples}
+    if len(answers) > 1:
+        raise DataDependenceError("whether this number is an int or a float depends on the data")
+    return answers.pop()
+
+
+def _on_text(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A call that would make a number into text or a key."""
+    is_keyed = isinstance(getattr(function, "__self__", None), dict | set | frozenset)
+    for item in args[:1] if is_keyed else (*args, *kwargs.values()):
+        as_text(item)
+    return function(*args, **kwargs)
+
+
 def _sum(items: Any, start: Any = 0) -> Any:
     if not isinstance(items, Value):
         return sum(items, start)
@@ -230,7 +269,7 @@ def _is_sequence(item: Any) -> bool:
     )
 
 
-_ON_VALUES: dict[int, Callable[..., Any]] = {
+_ON_VALUES: dict[int, Any] = {
     id(function): twin
     for function, twin in [
         (range, _range),
@@ -242,6 +281,8 @@ _ON_VALUES: dict[int, Callable[..., Any]] = {
         (int, lambda x: _number(x, np.int64)),
         (float, lambda x: _number(x, np.float64)),
         (sum, _sum),
+        (isinstance, _is_instance),
+        *((f, functools.partial(_on_text, f)) for f in (str, repr, format, hash)),
         (any, lambda x: truth(x.any()) if isinstance(x, Value) else any_of(map(truth, x))),
         (
             all,
@@ -268,6 +309,8 @@ def on_values(function: Any) -> Any:
     """The function itself, or one that also takes values where Python's or NumPy's cannot."""
     if getattr(function, "__func__", None) is Value.item and function.__self__.const_value is None:
         return functools.partial(_number, function.__self__)
+    if isinstance(getattr(function, "__self__", None), dict | set | frozenset | str):
+        return functools.partial(_on_text, function)
     twin = _ON_VALUES.get(id(function))
     if twin is None:
         return function

@@ -139,6 +139,6 @@ def _candidates(tree: ast.AST, code: CodeType) -> Iterator[ast.AST]:
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             body = node.body
             start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-            is_inside = all(start <= (a, c) and (b, d) <= end for a, b, c, d in spans)  # type: ignore[operator]
+            is_inside = all(start <= (a, c) and (b, d) <= end for a, b, c, d in spans)
             if node.lineno == code.co_firstlineno and is_inside:
                 yield node

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 _N = TypeVar("_N", bound=ast.AST)
 
+_DECIDED_BY_PYTHON = ast.In | ast.NotIn | ast.Is | ast.IsNot
+
 FRAME, FRAME_CLASS = "_mk_frame", "_mk_Frame"
 
 
@@ -78,7 +80,7 @@ class Expressions(ast.NodeTransformer):
         return self.test(node) if isinstance(node.op, ast.Not) else self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
+        if len(node.ops) == 1 and not isinstance(node.ops[0], _DECIDED_BY_PYTHON):
             return self.generic_visit(node)
         operations = tuple(type(operation).__name__ for operation in node.ops)
         others = (delayed(self.visit(other)) for other in node.comparators)
@@ -90,12 +92,22 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        if getattr(node.func, "id", "") == "print":  # It shows values as they are while tracing.
+            return node
         is_bare_super = getattr(node.func, "id", "") == "super" and not node.args
         if is_bare_super and self._first_parameter:  # It would look in the frame of a body.
             names = ("__class__", self._first_parameter)
             node.args = [at(ast.Name(name, ast.Load()), node) for name in names]
         self.generic_visit(node)
         node.func = at(frame_call("callee", node.func), node)
+        return node
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        node.value = at(frame_call("as_text", self.visit(node.value)), node)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        node.test = at(frame_call("plain", self.test(node.test), "assert"), node)
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:

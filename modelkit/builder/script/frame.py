@@ -11,6 +11,7 @@ from types import CellType, FunctionType, TracebackType
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.handles import find_draft
@@ -35,9 +36,12 @@ from modelkit.builder.value import Value
 from modelkit.builder.writes import WATCHER, bases, share
 from modelkit.errors import DataDependenceError, ModelkitError
 from modelkit.graph.draft import TRACING
+from modelkit.protos.types import TensorType, has_kind
 
 Body = Callable[..., Any]
 Names = Collection[str]
+
+_FLAG = TensorType(TensorProto.BOOL)
 
 MAX_UNROLLED = 1000
 """The most iterations of a plain iterable that may follow one which the data may end."""
@@ -51,12 +55,14 @@ _OPERATORS |= {"RShift": "rshift", "BitAnd": "and", "BitOr": "or", "BitXor": "xo
 """The name of the special method for each class of `ast`."""
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    **{name: getattr(operator, name[:2].lower()) for name in ("Eq", "Lt", "Gt")},
+    "Eq": operator.eq,
     "NotEq": operator.ne,
+    "Lt": operator.lt,
     "LtE": operator.le,
+    "Gt": operator.gt,
     "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
+    "Is": builtins.is_same,
+    "IsNot": lambda a, b: negate(builtins.is_same(a, b)),
     "In": builtins.contains,
     "NotIn": lambda item, container: negate(builtins.contains(item, container)),
 }
@@ -66,6 +72,7 @@ class Frame:
     """One call of a rewritten function. `closure` hands over the cells of its variables."""
 
     truth, negate = staticmethod(truth), staticmethod(negate)
+    as_text = staticmethod(builtins.as_text)
 
     def __init__(self, closure: FunctionType, own: Names, late: Names, outside: Names) -> None:
         cells = dict(zip(closure.__code__.co_freevars, closure.__closure__ or (), strict=True))
@@ -122,6 +129,11 @@ class Frame:
     def update(self, operation: str, old: Any, operand: Any) -> Any:
         """`old += operand`, and the like."""
         name = _OPERATORS[operation]
+        is_number = type(old) in (int, float) or (
+            isinstance(old, Value) and has_kind(old.type, "iuf")
+        )
+        if is_number and name == "add" and getattr(operand, "type", None) == _FLAG:
+            operand = builtins.on_values(int)(operand)  # Counting the times that something holds.
         if isinstance(old, np.ndarray) and (self._run.construct or find_draft([operand])):
             old = self._as_value(old, operand)
         if isinstance(old, Value) and not old._is_weak and not isinstance(old, ListValue):
@@ -189,7 +201,7 @@ class Frame:
     @staticmethod
     def plain(item: Any, obstacle: str) -> Any:
         if isinstance(item, Value) and item.const_value is None:
-            raise refusal(f"{obstacle} cannot branch or loop on data", here())
+            raise refusal(f"{obstacle} cannot depend on the data", here())
         return item
 
     # Branches

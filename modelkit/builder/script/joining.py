@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -197,7 +198,7 @@ def label(value: Any, name: str) -> None:
 
 
 def _is_measured_later(value: Handle) -> bool:
-    return isinstance(type(value)._slot, property)
+    return isinstance(inspect.getattr_static(value, "_slot"), property)
 
 
 def _measured(draft: Draft, size: Any) -> Any:
@@ -211,7 +212,7 @@ def _measured(draft: Draft, size: Any) -> Any:
 def _common(a: Kind, b: Kind) -> Kind:
     assert a.dtype is not None
     assert b.dtype is not None
-    rank_a, rank_b = ("bifcO".index(kind_of(k.dtype).replace("u", "i")) for k in (a, b))  # type: ignore[arg-type]
+    rank_a, rank_b = ("bifcO".index(kind_of(k.dtype).replace("u", "i")) for k in (a, b))
     if a.is_weak and b.is_weak:
         return a if rank_a >= rank_b else b
     if a == b or (b.is_weak and rank_b <= rank_a < 4):

@@ -53,7 +53,7 @@ class Idle:
     """Stands in a variable that is not read on this path, since the path has jumped."""
 
     def __init__(self, item: Any = MISSING) -> None:
-        self.item = item.item if isinstance(item, Idle) else item
+        self.item: Any = item.item if isinstance(item, Idle) else item
 
 
 def awake(item: Any) -> Any:

@@ -44,7 +44,7 @@ class _Context(NamedTuple):
 
     def live_at(self, kinds: Iterable[type]) -> Names:
         """What is read where these jumps lead. A loop reads the flags that end it."""
-        targets = {
+        targets: dict[type, Names] = {
             ast.Break: self.exits.broken | {self.flag(ast.Break)},
             ast.Continue: self.exits.continued,
             ast.Return: Names({RESULT, RETURNED} if self.depth else {RESULT}),
@@ -165,7 +165,7 @@ class _Function:
                 statement.args = visit(statement.args)
                 return [convert_function(statement, self._own | self._outer)]
             case ast.Raise():
-                return [ast.Expr(frame_call("forbid", "raise")), visit(statement)]
+                return [ast.Expr(frame_call("forbid", "raise")), statement]
             case ast.Try() | ast.TryStar():
                 return [ast.Expr(frame_call("forbid", "try")), self._try(statement, context)]
             case ast.With(items, body):

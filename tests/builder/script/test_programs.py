@@ -308,6 +308,34 @@ def nested_function(x, n):
 
 
 @program
+def sorted_and_searched(x):
+    x, low, high, positive = x.copy(), 0, len(x), 0
+    for i in range(len(x)):
+        positive += x[i] > 0
+        for j in range(len(x) - 1 - i):
+            if x[j] > x[j + 1]:
+                x[j], x[j + 1] = x[j + 1], x[j]
+    while low < high:
+        middle = (low + high) // 2
+        is_below = bool(x[middle] < 2)
+        if is_below is True:
+            low = middle + 1
+        else:
+            high = middle
+    return x, low, positive
+
+
+@program
+def stack_of_numbers(x):
+    pending, total = [x[0]], 0.0
+    for v in x:
+        pending += [v, -v]
+    while pending:
+        total = total * 0.5 + pending.pop()
+    return total
+
+
+@program
 def truth_of_numbers(x, n):
     y = x if n else -x
     return y, (n and n + 1), int(x[0]) or 7, not n

@@ -166,6 +166,38 @@ def appends_one_array_again_and_again(x):
     return np.stack(items)
 
 
+@refused_with("text or a key")
+def counter_as_a_key(x):
+    for i in range(len(x)):
+        x = x * {0: 2.0}.get(i, 1.0)
+    return x
+
+
+@refused_with("text or a key")
+def counter_as_text(x):
+    for i in range(len(x)):
+        x = x * len(f"{i}")
+    return x
+
+
+@refused_with("the same array depends on the data")
+def identity(x):
+    y = x if x.sum() > 0 else -x
+    return x * 2 if y is x else x
+
+
+@refused_with("an int or a float")
+def class_of_a_number(x):
+    k = 1 if x.sum() > 0 else 2.5
+    return x * 2 if isinstance(k, int) else x
+
+
+@refused_with("assert cannot depend on the data")
+def asserts(x):
+    assert x.sum() > 0
+    return x
+
+
 def undecorated(x):
     return x if x.sum() > 0 else -x
 
