@@ -65,18 +65,18 @@ class Knowledge:
 
 
 def _also_when_empty(call: Call, fact: Fact) -> Fact:
-    """A computed size of 0 copies another, and a -1 then lets a Reshape succeed all the same."""
+    """A computed size of 0 copies another, and the Reshape succeeds if a second one can be 0."""
     old, target, new = call.shape(0), call.argument("shape") or (), tensor_in(fact.type)
-    if -1 not in target or call.attribute("allowzero") or not old or not new or not new.shape:
+    open_axes = [axis for axis, size in enumerate(target) if not dims.at_most(1, size)]
+    if len(open_axes) < 2 or call.attribute("allowzero") or not old or not new or not new.shape:
         return fact
     unsure = {
         axis
         for axis, (size, own) in enumerate(zip(target, old, strict=False))
-        if isinstance(size, str) and not dims.at_most(1, size)
-        if dims.exact_quotient(own, size) is None
+        if axis in open_axes and isinstance(size, str) and dims.exact_quotient(own, size) is None
     }
     if not unsure:
         return fact
-    unsure.add(target.index(-1))
+    unsure.update(axis for axis, size in enumerate(target) if size in (-1, None))
     shape = tuple(None if axis in unsure else size for axis, size in enumerate(new.shape))
     return Fact(TensorType(new.element, shape))
