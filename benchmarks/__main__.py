@@ -9,6 +9,7 @@ from benchmarks import (
     operators,
     running,
     scale,
+    simplifying,
     text,
     timing,
     verifying,
@@ -22,6 +23,7 @@ GROUPS = {
     "engine_growth": engine_growth,
     "text": text,
     "scale": scale,
+    "simplifying": simplifying,
     "verifying": verifying,
 }
 

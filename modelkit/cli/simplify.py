@@ -17,7 +17,6 @@ from modelkit.model import Model
 from modelkit.protos.walk import all_nodes, all_tensors
 from modelkit.protos.weights import data_size
 from modelkit.rewriting.simplifier import MAX_GROWTH
-from modelkit.verification.report import CannotRunError
 from modelkit.verification.verify import verify as verify_model
 
 
@@ -68,9 +67,7 @@ def simplify(
                 )
         except VerificationError as error:
             tell(in_options(str(error)), "red")
-            is_unproved = isinstance(error, CannotRunError) or not error.report.mismatches
-            advice = "; --no-verify writes it unverified" if is_unproved else ""
-            tell(f"The simplified model was not written{advice}.")
+            tell("The simplified model was not written; --no-verify writes it all the same.")
             raise Exit(FINDING) from None
         tell(in_options(str(report)), "green")
     write_model(small, destination, binary=binary, external_data=external_data)

@@ -29,7 +29,8 @@ def test_a_result_that_differs_is_not_written(monkeypatch, tmp_path):
     wrong = parse("(float[N] x) => (float[N] y) { y = Abs(x) }")
     monkeypatch.setattr("modelkit.rewriting.simplifier.simplify.simplify", lambda *_, **__: wrong)
     status, said = modelkit("simplify", "m.onnx", "-o", "small.onnx")
-    assert (status, said.splitlines()[-1]) == (1, "The simplified model was not written.")
+    assert status == 1
+    assert "differ" in said
     assert not (tmp_path / "small.onnx").exists()
 
 

@@ -198,6 +198,33 @@ def test_bodies_and_functions_are_simplified():
     assert left(function) == "ReduceSum Greater If layer layer Reshape"
 
 
+def test_a_function_that_is_no_longer_called_goes():
+    model = parse(
+        """(float x) => (float y) <float w = {2}> { v = local.F(w) y = Mul(x, v) }
+        FUNCTION F (x) => (y) { y = Neg(x) }"""
+    )
+    assert operators(simplified(model)) == "Mul"
+
+
+@pytest.mark.parametrize(("fill", "expected"), [(0, "GRU"), (1, "Shape Concat Expand GRU")])
+def test_a_first_state_of_zeros_is_left_out(fill, expected):
+    def recurrent(x):
+        state = op.Expand(
+            floats(fill), op.Concat(np.array([1]), measured(x, 1), np.array([2]), axis=0)
+        )
+        return x.GRU(weights(1, 6, 6), weights(1, 6, 2), initial_h=state, hidden_size=2)
+
+    assert left(recurrent) == expected
+
+
+def test_values_of_unknown_type_are_simplified_as_far_as_is_safe():
+    model = parse(
+        """(float x) => (float y) <float one = {1}> {
+          a = local.Unknown(x) b = Pow(a, one) c = Neg(b) d = Neg(c) y = Cast<to=1>(d) }"""
+    )
+    assert operators(mk.simplify(model)) == "Unknown Pow Cast"
+
+
 def test_all_that_describes_a_model_is_kept():
     model = parse(
         """(float[2] x, float unused, float k) => (float[2] y) <float k = {1}, float one = {1}> {

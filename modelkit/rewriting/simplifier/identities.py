@@ -9,7 +9,7 @@ import numpy as np
 
 from modelkit.builder.value import Value
 from modelkit.protos.elements import DTYPES, kind_of
-from modelkit.protos.types import TensorType
+from modelkit.protos.types import TensorType, has_kind
 from modelkit.rewriting.rules import Rule
 
 
@@ -54,7 +54,7 @@ def _same(x: Value) -> Value:
 RULES = [
     Rule(lambda x: x.Mul(1), _same),
     Rule(lambda x: x.Div(1), _same),
-    Rule(lambda x: x.Pow(1), _same, where=lambda x: kind_of(x.dtype) == "f"),
+    Rule(lambda x: x.Pow(1), _same, where=lambda x: has_kind(x.type, "f")),
     Rule(lambda x: x.And(True), _same),
     Rule(lambda x: x.Or(False), _same),
     Rule(lambda x: x.Neg().Neg(), _same),

@@ -6,14 +6,16 @@ import numpy as np
 
 from modelkit.graph.nodes import Node, Output, Slot
 from modelkit.protos.elements import DTYPES, bit_width
-from modelkit.protos.traits import TRAITS
+from modelkit.protos.traits import TRAITS, traits_of
 from modelkit.protos.types import has_kind
+from modelkit.rewriting.driver import copy_node
 from modelkit.rewriting.reading import (
     attributes_of,
     call_of,
     element_of,
     is_output,
     operand,
+    producer,
     result,
     shape_of,
     stored_data,
@@ -97,6 +99,16 @@ def known_choice(node: Node) -> Slot | None:
     return chosen if has_shape_of(chosen, result(node)) else None
 
 
+@step("GRU LSTM RNN")
+def zero_states(node: Node) -> list[Slot | None] | None:
+    """A first state that is left out is zero, and exporters take several nodes to say so."""
+    inputs = [
+        None if position in (5, 6) and slot and _is_zeros(slot) else slot
+        for position, slot in enumerate(node.inputs)
+    ]
+    return copy_node(node, inputs).outputs if inputs != node.inputs else None
+
+
 @step("Add Sub")
 def plus_zero(node: Node) -> Slot | None:
     """Adding 0.0 turns -0.0 into 0.0, so it goes only where nothing can tell them apart."""
@@ -110,6 +122,14 @@ def plus_zero(node: Node) -> Slot | None:
         if keeps_sign or not _shows_sign_of_zero(result(node)):
             return other
     return None
+
+
+def _is_zeros(slot: Slot) -> bool:
+    while slot.node and traits_of(slot.node.domain, slot.node.op_type).rearranges:
+        slot = operand(slot.node)
+    filler = producer(slot, "ConstantOfShape")
+    data = call_of(filler).attribute("value", 0) if filler else stored_data(slot)
+    return data is not None and not np.any(data)
 
 
 def _shows_sign_of_zero(start: Slot) -> bool:

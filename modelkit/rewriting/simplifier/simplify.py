@@ -10,6 +10,8 @@ from modelkit.graph.draft import Draft
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.model import Model, ModelLike, as_model
+from modelkit.protos.functions import called_functions, function_key
+from modelkit.protos.walk import all_nodes
 from modelkit.rewriting.driver import Proposal
 from modelkit.rewriting.models import rewritten
 from modelkit.rewriting.reading import is_output, operand, result
@@ -78,6 +80,11 @@ class Simplifier(RuleDriver):
         self._knowledge, self._folder = Knowledge(), Folder(draft, max_growth)
         self._progress, self._passes = progress, 0
 
+    def run(self) -> None:
+        super().run()
+        if self.draft.functions and not self.draft.is_function:
+            _drop_uncalled_functions(self.draft)
+
     def enter(self, block: Block) -> None:
         if block.parent is None:
             self._sizes = Sizes()
@@ -105,10 +112,8 @@ class Simplifier(RuleDriver):
         for attempt in self._attempts(node):
             if proposal := self._try(attempt, node):
                 return proposal
-        proposal = None if node.references else super().propose(node)
-        if proposal is None:
-            self._sizes.note(node)
-        return proposal
+        self._sizes.note(node)
+        return None
 
     def _attempts(self, node: Node) -> Iterator[Step]:
         yield from (self._sizes.known, self._repeated, self._folder.fold)
@@ -117,6 +122,11 @@ class Simplifier(RuleDriver):
             yield from STEPS.get(node.op_type, ())
             if node.op_type in _SHUFFLING:
                 yield self._sizes.gathered
+            yield self._by_rule
+
+    def _by_rule(self, node: Node) -> Sequence[Slot | None] | None:
+        proposal = super().propose(node)
+        return proposal.slots if proposal else None
 
     def _try(self, attempt: Step, node: Node) -> Proposal | None:
         try:
@@ -156,3 +166,15 @@ def _drop_unused(block: Block) -> int:
     block.kept = {slot: slot for slot in named}
     edit.release(unused)
     return len(unused)
+
+
+def _drop_uncalled_functions(draft: Draft) -> None:
+    assert draft.shell is not None
+    keys = {node.key for node in draft.root.all_nodes()} & draft.functions.keys()
+    nodes = (node for key in keys for node in all_nodes(draft.functions[key]))
+    keys.update(map(function_key, called_functions(draft.functions, nodes)))
+    functions = draft.shell.functions
+    for position in reversed(range(len(functions))):
+        if (key := function_key(functions[position])) not in keys:
+            del functions[position]
+            draft.functions.pop(key, None)
