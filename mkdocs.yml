@@ -26,6 +26,7 @@ nav:
       - Transforms: transforms.md
       - Changing the opset: opsets.md
       - Comparing models: diff.md
+      - Simplifying and rewriting: rewriting.md
       - Files and large models: files.md
   - Text:
       - ONNX text: text.md

@@ -294,7 +294,7 @@ def _example(feeds: Feeds, index: tuple[int, ...] | None, shape: tuple[int, ...]
 
     def spelt(name: str, data: Any) -> str:
         if index is not None and getattr(data, "shape", None) == shape:
-            return f"{name}{list(index) if index else ''} = {data[index]}"
+            return f"{name}{list(index) if index else ''} = {data[index]!s}"
         with np.printoptions(threshold=8, edgeitems=2):
             return f"{name} = {' '.join(str(data).split())}"
 

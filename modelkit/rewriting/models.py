@@ -9,7 +9,9 @@ from typing import TypeVar
 from modelkit.builder.graph import Graph
 from modelkit.graph.draft import Draft
 from modelkit.graph.read import read_model
+from modelkit.graph.to_model import write_model
 from modelkit.graph.write import needed
+from modelkit.infer.graph import model_flow
 from modelkit.model import Model, changed
 from modelkit.protos.walk import all_nodes
 from modelkit.rewriting.driver import Driver
@@ -39,7 +41,17 @@ def rewritten(model: Model, make_driver: Callable[[Draft], _D]) -> tuple[Model, 
     drivers = [main, *rewrite_functions(draft, make_driver)]
     if 0 < proto.ir_version < 4:
         _list_initializers(draft)
+    if draft.inherited:
+        _inherit_again(draft)
     return changed(model, main.graph.build().bundle), drivers
+
+
+def _inherit_again(draft: Draft) -> None:
+    """A fault that runtimes tolerate may now be told with other sizes, after the same operator."""
+    operators = {message.split()[0] for _, message in draft.inherited}
+    model = write_model(draft)
+    faults = model_flow(model).graph(model.graph, {}).faults
+    draft.inherited.update((None, f.message) for f in faults if f.message.split()[0] in operators)
 
 
 def _list_initializers(draft: Draft) -> None:

@@ -252,6 +252,15 @@ def test_an_old_file_lists_its_new_weights_as_inputs():
     assert [value.name for value in small.proto.graph.input] == ["x", "v"]
 
 
+def test_a_fault_that_onnxruntime_tolerates_is_only_a_warning():
+    model = parse(
+        """(float[1,?] x) => (float[1,?,5,2] y) <int64 hop = {4}, int64 size = {8}, float[1,T] a> {
+          a = Identity(x) y = STFT(a, hop, "", size) }"""
+    )
+    with pytest.warns(UserWarning, match="STFT needs signal to have rank 3"):
+        assert operators(mk.simplify(model)) == "STFT"
+
+
 def test_bad_input_is_refused():
     with pytest.raises(mk.CheckError, match="declared as"):
         mk.simplify(parse("(float[2] x) => (int64[2] y) { y = Relu(x) }"))
