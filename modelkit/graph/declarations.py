@@ -55,10 +55,13 @@ def lasting(type: Type, change: Change) -> Type:
     return type
 
 
-def still_true(declared: Type, before: Type, now: Type, input_sizes: Container[str]) -> Type | None:
+def still_true(
+    declared: Type, before: Type, now: Type, input_sizes: Container[str], labels: Container[Size]
+) -> Type | None:
     """An output's declared type without what has become uncertain, or None if it is now false.
 
     Exporters make up names for sizes, so only those of the inputs are held against it.
+    `labels` are names that no other size has, which claim nothing.
     """
 
     def is_exact(size: Size) -> bool:
@@ -72,10 +75,10 @@ def still_true(declared: Type, before: Type, now: Type, input_sizes: Container[s
     unknown = (None,) * len(stated)
     sizes = []
     for size, was, found in zip(stated, old or unknown, new or unknown, strict=False):
-        is_vouched = not is_exact(size) or (found is not None and found in (size, was))
-        if not is_vouched and is_exact(found):
+        is_vouched = size is None or (found is not None and found in (size, was))
+        if not is_vouched and is_exact(size) and is_exact(found):
             return None
-        sizes.append(size if is_vouched else None)
+        sizes.append(size if is_vouched or (size in labels and not is_exact(size)) else None)
     return map_shapes(declared, lambda _: tuple(sizes))
 
 

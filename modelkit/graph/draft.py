@@ -67,6 +67,8 @@ class Draft:
         """Whether a node computes from constants alone or, once asked for, its results."""
         self.doubts: dict[Node | Output, int] = {}
         """The greatest `Change` that the declarations from here on have been cleared of."""
+        self.doubted_functions: dict[FunctionKey, int] = {}
+        """The greatest `Change` in the inputs of a call of each."""
         self.faults: dict[Node | Output, str] = {}
         """What edits have broken, and further edits may mend."""
         self.unseen_writes: list[tuple[Slot, list[Slot], int, tuple[str, int]]] = []

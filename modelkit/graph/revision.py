@@ -7,6 +7,7 @@ next one.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from heapq import heappop, heappush
 
 from modelkit.errors import printable
@@ -18,7 +19,7 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.flow import Fault
 from modelkit.infer.shapes import merge
 from modelkit.protos.traits import TRAITS
-from modelkit.protos.types import Type, from_proto, has_kind
+from modelkit.protos.types import Size, Type, from_proto, has_kind
 
 _SIZED_BY_CONTROL = {("", "If"): (0,), ("", "Loop"): (0, 1)}
 _READ_SHAPES_ONLY = {("", "Shape"), ("", "Size")}
@@ -154,6 +155,9 @@ class Revision:
             self._journal.on_undo(doubts.clear)
             self._is_undoable = True
         doubts[use] = max(change, doubts.get(use, Change.NONE))
+        if change > Change.DATA and isinstance(use, Node) and use.key in self._draft.functions:
+            functions = self._draft.doubted_functions
+            self._journal.put(functions, use.key, max(change, functions.get(use.key, change)))
 
     def _first_new(self, node: Node, faults: list[Fault]) -> str:
         inherited = self._draft.inherited
@@ -170,14 +174,14 @@ class Revision:
             self._journal.remove(self._draft.faults, place)
 
 
-def true_type(output: Output) -> Type | None:
+def true_type(output: Output, labels: Container[Size] = ()) -> Type | None:
     """What an output of the main graph is now declared as, or None if that has become false."""
     now = output.slot.fact.type
     if output.info is None or output.is_revised:
         return now
     declared, input_sizes = from_proto(output.info.type), output.block.draft.size_sources
     return (
-        still_true(declared, output.type_before, now, input_sizes)
+        still_true(declared, output.type_before, now, input_sizes, labels)
         if output.type_before
         else declared
     )

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 import onnx
-from onnx import FunctionProto, ModelProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import BuildError, BuildValueError
-from modelkit.graph.declarations import retyped
+from modelkit.graph.declarations import Change, lasting, retyped
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, in_order
 from modelkit.graph.revision import true_type
 from modelkit.graph.write import Writer, needed
-from modelkit.protos.functions import FunctionKey, callee_key, function_key
+from modelkit.infer import dims
+from modelkit.infer.shapes import sizes_in
+from modelkit.protos.functions import FunctionKey, called_functions, callee_key, function_key
 from modelkit.protos.names import rename_captures
 from modelkit.protos.schemas import opsets_of
+from modelkit.protos.types import Size, from_proto
 from modelkit.protos.versions import required_ir_version
-from modelkit.protos.walk import all_nodes, copy_of
+from modelkit.protos.walk import all_nodes, bodies, copy_of
 
 
 def write_model(draft: Draft) -> ModelProto:
@@ -31,12 +35,16 @@ def write_model(draft: Draft) -> ModelProto:
     model = copy_of(draft.shell) if draft.shell else ModelProto(producer_name="modelkit")
     writer = Writer.of_needed(root)
     writer.graph(root, model.graph)
-    for output, info in zip(in_order(root.outputs), model.graph.output, strict=True):
-        if output.info is not None and output.type_before is not None:
-            retyped(info, true_type(output) or output.slot.fact.type)
+    pairs = zip(in_order(root.outputs), model.graph.output, strict=True)
+    if reached := [(output, info) for output, info in pairs if output.type_before is not None]:
+        labels = _labels(model.graph)
+        for output, info in reached:
+            retyped(info, true_type(output, labels) or output.slot.fact.type)
     if model.training_info:
         _rename_in_training(model, draft)
     write_imports(model, draft, writer.calls)
+    for key, change in draft.doubted_functions.items():
+        _loosen_function(model, key, Change(change))
     return model
 
 
@@ -79,6 +87,32 @@ def write_ir_version(model: ModelProto, draft: Draft, asked: int | None) -> None
         raise BuildValueError(f"ir_version={asked} is too low: {feature} needs IR version {needed}")
     else:
         model.ir_version = asked
+    if draft.shell and 0 < draft.shell.ir_version < 4 <= model.ir_version:
+        # Weights had to be listed as inputs. From IR version 4, that would let a run replace them.
+        weights = {slot.name for slot in draft.root.loaded.values() if slot.tensor is not None}
+        inputs = [copy_of(value) for value in model.graph.input if value.name not in weights]
+        model.graph.ClearField("input")
+        model.graph.input.extend(inputs)
+
+
+def _loosen_function(model: ModelProto, key: FunctionKey, change: Change) -> None:
+    """A function has one set of declarations for all its calls, so those are not inferred again."""
+    functions = {function_key(function): function for function in model.functions}
+    call = NodeProto(domain=key[0], op_type=key[1], overload=key[2])
+    for body in (
+        body for function in called_functions(functions, [call]) for body in bodies(function)
+    ):
+        infos = [retyped(copy_of(v), lasting(from_proto(v.type), change)) for v in body.value_info]
+        body.ClearField("value_info")
+        body.value_info.extend(info for info in infos if info.HasField("type"))
+
+
+def _labels(graph: GraphProto) -> set[Size]:
+    """The names that are given to one size of one value alone."""
+    types = {info.name: from_proto(info.type) for info in (*graph.value_info, *graph.output)}
+    sizes = (size for type in types.values() for size in sizes_in(type))
+    uses = Counter(name for size in sizes for name in dims.names_in(size))
+    return {name for name, count in uses.items() if count == 1}
 
 
 def _rename_in_training(model: ModelProto, draft: Draft) -> None:

@@ -65,6 +65,32 @@ def test_a_size_that_followed_from_data_is_dropped_when_the_data_changes():
     assert model.outputs == {"y": mk.int64[1, None]}
 
 
+def test_a_made_up_name_stays_only_where_it_claims_nothing():
+    g = opened("""g (float[N] x) => (int64[1,K] y, int64[1,K] z, int64[1,own] w) {
+      a = Abs(x)  y = NonZero(a)  z = NonZero(x)  w = NonZero(a) }""")
+    model = g.replace("a", g.value("x").Relu()).build()
+    assert [type.shape[1] for type in model.outputs.values()] == [None, "K", "own"]
+
+
+def test_a_function_loses_the_sizes_that_its_call_no_longer_has():
+    g = opened("""<ir_version: 10, opset_import: ["" : 21, "my" : 1]>
+    g (float[2] x) => (float[?] y) { y = my.F(x) }
+    <domain: "my", opset_import: ["" : 21]>
+    F (p) => (q) <float[2] t> { t = Neg(p)  q = Abs(t) }""")
+    g.replace("x", np.concatenate([g.value("x")] * 2))
+    assert run_both(g.build(), x=floats(1, 2)).shape == (4,)
+
+
+def test_weights_do_not_become_inputs_when_an_edit_leaves_ir_version_3():
+    g = opened("""<ir_version: 3, opset_import: ["" : 8]>
+    g (float[2] x, float[2] w = {1, 2}) => (float[2] y) { y = Add(x, w) }""")
+    model = g.replace("w", g.value("w").const_value * 2).build()
+    assert (model.ir_version, list(model.inputs)) == (3, ["x"])
+    model = g.replace("y", g.value("y") * 2).build()
+    assert (model.ir_version, list(model.inputs)) == (4, ["x"])
+    assert run_both(model, x=floats(0, 0)).tolist() == [4, 8]
+
+
 def test_declarations_that_an_edit_cannot_affect_stay():
     text = """g (float[N] x, int64[2] s) => (float[rows,7] y) <float w = {2}, float[rows,7] r> {
       a = Mul(x, w)  r = Reshape(a, s)  y = LeakyRelu(r) }"""
