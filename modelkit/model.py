@@ -71,6 +71,9 @@ class Model:
 
         Bytes have no folder, so external data stays absent, as with `load(weights=False)`.
 
+        Args:
+            data: The binary form.
+
         Raises:
             StorageError: The bytes are not a model.
 
@@ -212,6 +215,10 @@ class Model:
 
         Raises:
             StorageError: It is over 2 GB, or its external data was not loaded.
+
+        Example:
+            >>> mk.Model.from_bytes(mk.trace(lambda x: -x, mk.float32).to_bytes()).inputs
+            {'x': float}
         """
         return to_bytes(self._bundle)
 
@@ -224,6 +231,10 @@ class Model:
 
         Raises:
             BuildError: The model cannot be written so, as when a name is not UTF-8.
+
+        Example:
+            >>> "y = Relu(x)" in mk.parse("g (float x) => (float y) { y=Relu(x) }").to_text()
+            True
         """
         kept = self._comments if comments else None
         return "".join(model_chunks(self.bundle, kept, portable=portable))
@@ -264,6 +275,9 @@ class Model:
 
     def with_opset(self, opset: int) -> Model:
         """The same computation at another version of the default domain.
+
+        Args:
+            opset: The version, higher or lower.
 
         Raises:
             BuildError: It names every node that cannot be converted.
@@ -357,6 +371,11 @@ class Model:
 
         Raises:
             ModelkitError: A function calls itself, or the result would be too large.
+
+        Example:
+            >>> model = mk.trace(mk.function(name="F")(lambda x: x.Relu()), mk.float32)
+            >>> [node.op_type for node in model.inline_functions().proto.graph.node]
+            ['Relu']
         """
         return self._with(inline_functions(self.bundle.proto))
 
@@ -365,6 +384,10 @@ class Model:
 
         Raises:
             CheckError: The graph has a cycle.
+
+        Example:
+            >>> model = mk.parse("g (float x) => (float y) { y = Relu(t)  t = Neg(x) }")
+            >>> model.sort_nodes().check()
         """
         return self._with(sort_nodes(self.bundle.proto))
 
@@ -470,6 +493,9 @@ def parse(text: str) -> Model:
     """Read a model from ONNX text. Without a header, it gets opset 21 and the lowest IR version.
 
     Only the syntax is checked here. `check()` finds the other faults, and gives their lines.
+
+    Args:
+        text: A whole model.
 
     Raises:
         ParseError: It gives the line and the column.

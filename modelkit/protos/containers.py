@@ -119,6 +119,9 @@ def to_value(proto: _Part | AttributeProto) -> Any:
     This is the inverse of `tensor`, `sparse_tensor`, `sequence`, `mapping`, `optional` and
     `attribute`. Strings come as object arrays of `str`.
 
+    Args:
+        proto: A tensor, sparse tensor, sequence, map, optional or attribute proto.
+
     Raises:
         BuildError: The proto's data is malformed, or is in a file that was not loaded.
 

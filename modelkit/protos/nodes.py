@@ -54,6 +54,10 @@ def node(
 def value_info(name: str, type: Type | TypeProto) -> ValueInfoProto:
     """Make a `ValueInfoProto`, which declares the type of the value `name`.
 
+    Args:
+        name: The value's name.
+        type: Its type.
+
     Example:
         >>> mk.value_info("x", mk.float32["N"]).type == mk.float32["N"].proto
         True

@@ -26,6 +26,10 @@ class Type:
 
     `str(type)` is its spelling in ONNX text. Each kind of type is a subclass, to be told apart
     with `isinstance` or `match`. A plain `Type` means that nothing is known.
+
+    Example:
+        >>> isinstance(mk.float32[2], mk.Type), str(mk.float32[2])
+        (True, 'float[2]')
     """
 
     __slots__ = ()
@@ -94,6 +98,10 @@ class SparseType(Type):
 
     Attributes:
         dense: The type of the tensor that it describes.
+
+    Example:
+        >>> mk.sparse_of(mk.int64[2]).dense
+        int64[2]
     """
 
     dense: TensorType
@@ -112,6 +120,10 @@ class SequenceType(Type):
 
     Attributes:
         item: The type of each item.
+
+    Example:
+        >>> mk.sequence_of(mk.int64[2]).item
+        int64[2]
     """
 
     item: Type
@@ -130,6 +142,10 @@ class OptionalType(Type):
 
     Attributes:
         item: The type of the value when it is there.
+
+    Example:
+        >>> mk.optional_of(mk.int64[2]).item
+        int64[2]
     """
 
     item: Type
@@ -149,6 +165,10 @@ class MapType(Type):
     Attributes:
         key: The element type of the keys, as a `TensorProto` constant.
         item: The type of each value.
+
+    Example:
+        >>> mk.map_of(mk.int64, mk.float32).item
+        float
     """
 
     key: int
@@ -169,6 +189,10 @@ class OpaqueType(Type):
     Attributes:
         domain: The domain that defines it.
         name: Its name in that domain.
+
+    Example:
+        >>> mk.OpaqueType("my", "Table").name
+        'Table'
     """
 
     domain: str
@@ -196,6 +220,9 @@ SCALAR_TYPES: dict[str, TensorType] = {
 def sequence_of(item: Type | TypeProto) -> SequenceType:
     """The type of a sequence of `item`. At run time it is a list.
 
+    Args:
+        item: The type of each item.
+
     Example:
         >>> mk.sequence_of(mk.float32[None, 2])
         seq(float[?,2])
@@ -206,6 +233,9 @@ def sequence_of(item: Type | TypeProto) -> SequenceType:
 def optional_of(item: Type | TypeProto) -> OptionalType:
     """The type of an `item` that may be absent. At run time an absent one is None.
 
+    Args:
+        item: The type of the value when it is there.
+
     Example:
         >>> mk.optional_of(mk.int64)
         optional(int64)
@@ -215,6 +245,9 @@ def optional_of(item: Type | TypeProto) -> OptionalType:
 
 def sparse_of(dense: Type | TypeProto) -> SparseType:
     """The type of a sparse tensor that describes a `dense` one.
+
+    Args:
+        dense: The type of a tensor.
 
     Raises:
         BuildError: `dense` is not the type of a tensor.
