@@ -264,6 +264,7 @@ class _Matcher:
             yield bound
         else:
             shown = slot.fact.type if given is None else given
+            bound = bound | {own: slot}  # This came further than finding no constant at all.
             self._fail(bound, lambda: f"{slot.name} is {_spell(shown)}, not {_spell(wanted)}")
 
     def _attributes(self, own: Node, node: Node, bound: _Bound) -> _Bound | None:

@@ -163,6 +163,20 @@ def test_equal_weights_become_one_and_unused_ones_go():
     assert (list(small.weights), operators(small)) == (["a"], "MatMul MatMul")
 
 
+def test_packed_weights_are_equal_only_in_one_type():
+    g, bits = mk.Graph("g"), np.arange(4096) % 8
+    for name, type in (("a", mk.int4), ("b", mk.uint4), ("c", mk.int4)):
+        weight = g.initializer(name, bits.astype(type.dtype))
+        g.output(f"y{name}", weight.DequantizeLinear(g.input(f"s{name}", mk.float32)))
+    assert list(simplified(g.build()).weights) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(8, "Identity"), (9, "")])
+def test_a_constant_output_is_a_constant_node_where_the_opset_allows(opset, expected):
+    model = parse("() => (bool y) <bool w = {0}> { y = Not(w) }", opset)
+    assert operators(simplified(model)) == expected
+
+
 def test_a_branch_that_cannot_run_goes():
     model = parse(
         """(float[N,2] x) => (float[N,2] y, float[N,2] r) <int64[1] two = {2}> {

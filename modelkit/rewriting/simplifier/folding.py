@@ -12,15 +12,17 @@ from onnx import AttributeProto, TensorProto
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft
 from modelkit.graph.evaluate import constant_data, varies_itself
-from modelkit.graph.inference import infer_new, operator_of, require_sound
+from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer.call import all_numbers
+from modelkit.infer.shapes import shapeless
 from modelkit.protos.contrib import known_operator
-from modelkit.protos.elements import DTYPES, Array, byte_count, kind_of
+from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, kind_of
 from modelkit.protos.functions import FunctionKey, called_functions, callee_key
+from modelkit.protos.signature import allowed_types
 from modelkit.protos.types import has_kind
 from modelkit.protos.walk import all_nodes
-from modelkit.protos.weights import HOLD_ABOVE, data_size, read
+from modelkit.protos.weights import HOLD_ABOVE, data_size, held_key, read
 from modelkit.rewriting.reading import (
     attributes_of,
     element_of,
@@ -29,7 +31,6 @@ from modelkit.rewriting.reading import (
     operand,
     result,
     shape_of,
-    stored_data,
 )
 
 MAX_WORK = 2**26
@@ -52,14 +53,11 @@ class Folder:
         if block in self._pooled:
             return 0
         self._pooled.add(block)
-        draft, count = self._draft, 0
+        count = 0
         for slot in list(block.loaded.values()):
             is_own = slot.block is block and not (block.parent and slot in block.inputs)
-            if is_own and slot.uses and (data := stored_data(slot)) is not None:
-                if block.parent is None:
-                    first = draft.pooled.setdefault(id(draft.constants.tensor(data)), slot)
-                else:
-                    first = draft.constant(data, slot.name)
+            if is_own and slot.uses and _is_stored(slot):
+                first = self._first_like(slot)
                 if first is not slot and not is_output(slot):
                     slot.fact = first.fact
                     edit.replace(slot, first, is_equal=True)
@@ -103,6 +101,18 @@ class Folder:
         draft.computed.pop(node, None)
         return [draft.constant(arrays[slot]) if slot in arrays else None for slot in node.outputs]
 
+    def _first_like(self, slot: Slot) -> Slot:
+        assert isinstance(slot.tensor, TensorProto)
+        draft, constants = self._draft, self._draft.constants
+        if slot.block.parent:
+            return draft.constant(read(slot.tensor, constants.weights), slot.name)
+        key = held_key(slot.tensor)
+        if key and bit_width(slot.tensor.data_type) < 8:  # Compared as they are, still packed.
+            packed = constants.tensor(constants.weights[key])
+            return draft.pooled.setdefault((id(packed), slot.fact.type), slot)
+        tensor = constants.tensor(read(slot.tensor, constants.weights))
+        return draft.pooled.setdefault(id(tensor), slot)
+
     def _can_compute(self, node: Node) -> bool:
         for slot in node.reads():
             if slot.node not in self._unfolded and not _is_stored(slot):
@@ -114,12 +124,13 @@ def as_node(slot: Slot, block: Block) -> Slot | None:
     """A Constant node for an initializer, which can be an output as it stands."""
     if not _is_stored(slot) or len(slot.uses) > 1 or slot in slot.block.kept:
         return None
+    [made_type] = block.draft.domains.operator("", "Constant").outputs
+    if shapeless(slot.fact.type) not in allowed_types(made_type):
+        return None
     attribute = AttributeProto(name="value", type=AttributeProto.TENSOR, t=slot.tensor)  # type: ignore[arg-type]
     attribute.t.ClearField("name")
     node = Node(block, "", "Constant", [], (attribute.SerializeToString(),))
-    [made] = block.draft.add_node(node, [slot.fact])
-    require_sound(node, infer_new(node))
-    return made
+    return block.draft.add_node(node, [slot.fact])[0]
 
 
 def known_constant(slot: Slot) -> Slot | None:
