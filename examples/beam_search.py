@@ -7,8 +7,6 @@ Output:
     greedy      the dog ran . (log probability -2.21)
 """
 
-from typing import TypeVar
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,11 +27,11 @@ NEXT = np.array(  # The probability of each word after each.
 )
 SCORES = np.log(NEXT)
 
-Ints = TypeVar("Ints", NDArray[np.int64], mk.Value)
+Ints = NDArray[np.int64]
 
 
 @mk.script
-def beam_search(prompt: Ints, width: Ints, max_words: Ints) -> tuple[object, object]:
+def beam_search(prompt: Ints, width: Ints, max_words: Ints) -> tuple[Ints, np.float32]:
     beams = prompt[None]
     scores = np.zeros(1, np.float32)
     for _ in range(max_words):
@@ -46,9 +44,9 @@ def beam_search(prompt: Ints, width: Ints, max_words: Ints) -> tuple[object, obj
     return beams[0], scores[0]
 
 
-def show(label: str, words: object, score: object) -> None:
-    text = " ".join(WORDS[word] for word in np.asarray(words))
-    print(f"{label:12}{text} (log probability {np.asarray(score):.2f})")
+def show(label: str, words: Ints, score: np.float32) -> None:
+    text = " ".join(WORDS[word] for word in words)
+    print(f"{label:12}{text} (log probability {score:.2f})")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from onnx import numpy_helper, shape_inference
 from modelkit.infer.check import find_problems
 from modelkit.infer.facts import MAX_KNOWN
 from modelkit.infer.graph import infer_facts
-from modelkit.infer.shapes import innermost, is_complete
-from modelkit.protos.types import TensorType, from_proto
+from modelkit.infer.shapes import innermost, is_complete, map_sizes
+from modelkit.protos.types import SequenceType, TensorType, from_proto
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, to_bundle
 from tests.support.engine import case_data
@@ -57,6 +57,8 @@ def variants(case):
 
 
 def is_as_exact(ours, theirs):
+    if isinstance(theirs, SequenceType):  # Each item may have its own size, so a name says nothing.
+        theirs = map_sizes(theirs, lambda size: size if isinstance(size, int) else None)
     ours, theirs = innermost(ours), innermost(theirs)
     if is_complete(theirs) and not is_complete(ours):
         return False
