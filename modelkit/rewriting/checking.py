@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from modelkit.errors import ModelkitError, RunError
-from modelkit.graph.evaluate import is_constant
+from modelkit.graph.evaluate import is_constant, varies_itself
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.to_model import write_imports
 from modelkit.graph.write import Writer
@@ -77,10 +77,14 @@ class _Comparison:
         self._models = [_as_model(side, sources) for side in sides]
         self._report = Report("the rule's replacement", self._models[0])
         self._sizes_by_data = any(map(_is_sized_by_data, sides[0].nodes))
+        nodes = (node for side in sides for node in side.nodes)
+        self._is_random = any(varies_itself(node) and not node.references for node in nodes)
         elements = {element_of(slot) for node in sides[0].nodes for slot in node.reads()}
         self._dtypes = [DTYPES[element].name for element in elements if element in DTYPES]
 
     def run(self) -> None:
+        if self._is_random:
+            raise self._cannot_run("it draws random numbers")
         try:
             self._before, self._after = (Session(m, max_trips=MAX_TRIPS) for m in self._models)
         except RunError as error:
@@ -157,7 +161,7 @@ class _Comparison:
         example = _example(feeds, mismatch.index, getattr(old, "shape", ()))
         return f"{self._what} changes the result{example}. {_ADVICE}\nBefore against after:"
 
-    def _cannot_run(self, error: Exception | None) -> Exception:
+    def _cannot_run(self, error: object) -> Exception:
         cause = str(error).partition("\nSupply your own")[0].partition("\nIf the model needs")[0]
         why = (
             f"{self._what} cannot be checked; exact=False applies it unchecked. The cause: {cause}"

@@ -116,9 +116,12 @@ class Driver:
             for old, new in pairs:
                 self._put(old, new, is_equal=True)
         else:
-            with edit.as_one(self.draft, f"{label(node)} cannot be replaced"):
-                for old, new in pairs:
-                    self._put(old, new, is_equal=False)
+            try:
+                with edit.as_one(self.draft, f"{label(node)} cannot be replaced"):
+                    for old, new in pairs:
+                        self._put(old, new, is_equal=False)
+            except BuildError as error:  # The rest is advice for someone who holds a `Graph`.
+                raise BuildError(str(error).partition("; to declare it anew")[0]) from None
         edit.release(slot for new_node in made for slot in new_node.outputs if slot)
         self._name(made, node, pairs[0][1].node)
         self.changes += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -34,6 +35,7 @@ MAX_SPARE_TERMS = 4
 """How many more terms than the pattern a sum or a product may have."""
 
 _MAX_STEPS = 50_000  # For one node. The orders of a long sum are too many to try.
+_MAX_GUESSES = 256
 _MAX_REPEATS = 2**20  # A larger tensor is not read to see whether it repeats one number.
 
 _ASSOCIATIVE = {name: name for name in ("Add", "And", "Max", "Min", "Mul", "Or", "Xor")}
@@ -84,7 +86,8 @@ def matches(
     """With `takes_part`, the pattern may also be some of the terms of a sum or a product."""
     tried = set()
     for sketch in sketches_at(pattern, node):
-        for rough in _Matcher(pattern, sketch, False, miss).root(node, {}, takes_part):
+        ways = _Matcher(pattern, sketch, False, miss).root(node, {}, takes_part)
+        for rough in (filled for way in ways for filled in _with_all_keywords(pattern, way)):
             values = [rough.get(name) for name in pattern.values]
             keywords = {name: rough.get(name) for name in pattern.keywords}
             key = (*values, repr(keywords))
@@ -105,6 +108,21 @@ def matches(
                 break
 
 
+def _with_all_keywords(pattern: Pattern, rough: _Bound) -> Iterator[_Bound]:
+    """A keyword that went through a function of NumPy's may be any number that the nodes have."""
+    lost = [name for name in pattern.keywords if name not in rough]
+    found: list[Any] = []
+    for node in (item for item in rough.values() if lost and isinstance(item, Node)):
+        constants = (slot for slot in node.inputs if slot and is_constant(slot))
+        lists = [*_settings(node).values(), *(slot.fact.values for slot in constants)]
+        for value in (value for value in lists if isinstance(value, int | float | list | tuple)):
+            if isinstance(value, list | tuple):
+                value = value[0] if len(value) == 1 else tuple(value)
+            found += [] if value in found else [value]
+    for values in islice(product(found, repeat=len(lost)), _MAX_GUESSES):
+        yield rough | dict(zip(lost, values, strict=True))
+
+
 class _Matcher:
     """Each method yields the bindings, extended, for every way in which its part fits."""
 
@@ -117,6 +135,8 @@ class _Matcher:
         yield from self._node(own, node, bound)
         if takes_part and family(own) == family(node) and _is_associative(node):
             terms = self._terms(own)
+            if len(terms) == 2 and terms[0] in self._trace.parameters:
+                return  # Any two terms would do, and the node's own have been tried.
             for count in range(len(terms) + 1, len(terms) + MAX_SPARE_TERMS + 1):
                 for leaves, inner in _cuts(node, count, may_be_shared=False):
                     yield from self._assign(own, terms, leaves, bound | {n: n for n in inner})

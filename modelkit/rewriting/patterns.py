@@ -31,7 +31,7 @@ from modelkit.infer.shapes import unsized
 from modelkit.protos.elements import Array
 from modelkit.protos.schemas import DEFAULT_OPSET, NEWEST_OPSETS, Operator
 from modelkit.protos.types import UNKNOWN, Shape, TensorType, Type
-from modelkit.rewriting.reading import producer
+from modelkit.rewriting.reading import attributes_of, producer
 
 _FLOAT, _INT, _BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
 _RANKS: list[Shape] = [(None,) * rank for rank in (3, 2, 4, 1, 5)]
@@ -152,7 +152,13 @@ class Pattern:
         """Raise the mistake in a pattern. One that only needs another opset has none."""
         opsets = (opset, DEFAULT_OPSET, NEWEST_OPSETS[""], 9)
         if not any(self.sketches(version, _FLOAT) for version in opsets):
-            raise self.errors[DEFAULT_OPSET]
+            error = self.errors[DEFAULT_OPSET]
+            if self.keywords:
+                error.add_note(
+                    "A pattern's keyword-only parameters are 1 until it has matched. "
+                    "Hand any that is no number straight to an operator: x.Transpose(perm=perm)."
+                )
+            raise error
 
     def trace(
         self, opset: int, facts: tuple[Fact | None, ...], keywords: Mapping[str, Any]
@@ -218,7 +224,10 @@ class Pattern:
         )
         for name in (name for name in self.values if name not in used):
             raise BuildValueError(f"the pattern does not use {name}, so nothing can match it")
-        for name in (name for name in self.keywords if name not in used):
+        # A function of NumPy's passes on the number that a blank is, but not the blank.
+        numbers = [slot.fact.values for slot in sources]
+        numbers += (tuple(a.ints or [a.i]) for n in nodes for a in attributes_of(n).values())
+        for name in (name for name in self.keywords if name not in used and (1,) not in numbers):
             raise BuildValueError(
                 f"the pattern must hand {name} straight to an operator, since it is keyword-only"
             )

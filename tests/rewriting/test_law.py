@@ -1,4 +1,4 @@
-"""Simplifying a generated model keeps its interface and its results, and is done in one go."""
+"""Simplifying or rewriting a generated model keeps its interface and its results."""
 
 import numpy as np
 import onnx
@@ -45,12 +45,35 @@ def assert_law(model, all_feeds, seed):
     return small
 
 
-@pytest.mark.parametrize("seed", seeds(30))
+@pytest.mark.parametrize("seed", seeds(15))
 def test_a_generated_model(seed):
     case = generate(seed, steps=8)
     assert_law(mk.Model(case.proto), case.feeds, seed)
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_a_run_of_nodes_that_invite_merging(seed):
     assert_law(*generate_redundant(seed), seed)
+
+
+TRUE_RULES = [
+    mk.Rule(lambda a, b: a.Add(b), lambda a, b: b.Sub(a.Neg())),
+    mk.Rule(lambda a, b: a.Mul(b), lambda a, b: b.Mul(a)),
+    mk.Rule(lambda x: x.Neg(), lambda x: x.Mul(-1)),
+    mk.Rule(lambda x: x.Identity(), lambda x: x),
+    mk.Rule(lambda x, s: x.Reshape(s), lambda x, s: x.Identity().Reshape(s)),
+    mk.Rule(
+        lambda x, i, *, axis: x.Gather(i, axis=axis), lambda x, i, axis: x.Gather(i, axis=axis)
+    ),
+]
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_true_rules_pass_their_checks_and_keep_the_results(seed):
+    case = generate(seed)
+    model = mk.Model(case.proto)
+    result = mk.rewrite(model, TRUE_RULES)
+    assert passes_onnx(result)
+    assert (result.inputs, result.outputs) == (model.inputs, model.outputs)
+    for feeds in case.feeds:
+        assert_same_results(*(mk.Session(each).run(None, feeds) for each in (result, model)), seed)

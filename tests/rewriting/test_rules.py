@@ -95,6 +95,17 @@ def test_keywords_may_be_strings_types_and_numbers_in_arithmetic():
     assert result == "Gelu Sum Cast"
 
 
+@pytest.mark.parametrize("opset", [11, 21])
+def test_a_number_or_an_axis_may_go_through_numpy(opset):
+    rule = mk.Rule(
+        lambda x, *, power, axis: (x**power).sum(axis=axis),
+        lambda x, *, power, axis: x.ReduceSumSquare(axes=axis, keepdims=0),
+        where=lambda x, *, power, axis: power == 2,
+    )
+    assert rewritten(lambda x: (x**2).sum(axis=0), rule, opset=opset) == "ReduceSumSquare"
+    assert rewritten(lambda x: (x**3).sum(axis=0), rule, opset=opset) == "Pow ReduceSum"
+
+
 def test_attributes_are_compared_by_what_they_mean():
     rule = mk.Rule(lambda x: x.Softmax().Log(), lambda x: x.LogSoftmax(), exact=False)
     assert rewritten(lambda x: x.Softmax(axis=1).Log(), rule) == "LogSoftmax"
@@ -267,6 +278,21 @@ def test_each_match_is_checked_with_its_own_constants():
 def test_an_inexact_rule_is_applied_unchecked():
     rule = mk.Rule(lambda x: x.Relu(), lambda x: x.Softplus(), exact=False)
     assert rewritten(lambda x: x.Relu(), rule) == "Softplus"
+
+
+def test_an_inexact_rule_may_change_an_inner_type_but_not_an_output():
+    rule = mk.Rule(lambda x: x.Relu(), lambda x: x.astype(np.float64), exact=False)
+    assert rewritten(lambda x: x.Relu().Exp().ArgMax(), rule) == "Cast Exp ArgMax"
+    with pytest.raises(mk.BuildError, match=r"would be double\[N,4\]$"):
+        rewritten(lambda x: x.Relu().Exp(), rule)
+
+
+def test_random_draws_cannot_be_checked():
+    def noise(x):
+        return x.RandomNormalLike() - x.RandomNormalLike()
+
+    with pytest.raises(mk.VerificationError, match="draws random numbers"):
+        rewritten(noise, mk.Rule(noise, lambda x: x * 0))
 
 
 def test_an_operator_that_cannot_be_run_needs_exact_false():

@@ -17,6 +17,7 @@ from modelkit.rewriting.simplifier.steps import add, step
 
 _RESHAPING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _END = 2**63 - 1
+_MAX_PARTS = 64  # Merging a long run of Concats would take quadratic time.
 
 _Cut = tuple[int, int, int]
 """The start, end and step of a Slice along one axis."""
@@ -82,7 +83,8 @@ def fewer_parts(node: Node) -> Slot | None:
     parts: list[Slot | None] = []
     for slot in filter(None, node.inputs):
         inner, sizes = producer(slot, "Concat"), shape_of(slot)
-        is_own = len(slot.uses) == node.inputs.count(slot) == 1
+        is_few = inner and len(inner.inputs) + len(node.inputs) <= _MAX_PARTS
+        is_own = is_few and len(slot.uses) == node.inputs.count(slot) == 1
         if inner and is_own and call_of(inner).attribute("axis", 1) % len(shape) == axis:
             parts += inner.inputs
         elif not sizes or sizes[axis] != 0:

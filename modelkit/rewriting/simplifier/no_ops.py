@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from modelkit.graph.nodes import Node, Output, Slot
+from modelkit.graph.nodes import Node, Slot
 from modelkit.protos.elements import DTYPES, bit_width
-from modelkit.protos.traits import TRAITS, traits_of
+from modelkit.protos.traits import traits_of
 from modelkit.protos.types import has_kind
 from modelkit.rewriting.driver import copy_node
 from modelkit.rewriting.reading import (
     attributes_of,
     call_of,
     element_of,
-    is_output,
     operand,
     producer,
     result,
@@ -21,10 +20,6 @@ from modelkit.rewriting.reading import (
     stored_data,
 )
 from modelkit.rewriting.simplifier.steps import add, step
-
-# These can tell -0.0 from 0.0 by more than the sign of a zero. So can a Cast to a string.
-_SIGN_READERS = {"BitCast": 0, "Div": 1, "Pow": 0, "Reciprocal": 0}
-_SIGN_LOSERS = {"Abs", "Cos", "Exp", "Log", "LogSoftmax", "Sigmoid", "Softmax", "Softplus"}
 
 
 def has_shape_of(slot: Slot, other: Slot) -> bool:
@@ -109,50 +104,9 @@ def zero_states(node: Node) -> list[Slot | None] | None:
     return copy_node(node, inputs).outputs if inputs != node.inputs else None
 
 
-@step("Add Sub")
-def plus_zero(node: Node) -> Slot | None:
-    """Adding 0.0 turns -0.0 into 0.0, so it goes only where nothing can tell them apart."""
-    for position in (1, 0) if node.op_type == "Add" else (1,):
-        zero, other = stored_data(node.inputs[position]), operand(node, 1 - position)
-        if zero is None or zero.any() or (zero.ndim and not has_shape_of(other, result(node))):
-            continue
-        if not has_kind(other.fact.type, "f"):
-            return other
-        keeps_sign = np.all(np.signbit(zero.astype(np.float32)) == (node.op_type == "Add"))
-        if keeps_sign or not _shows_sign_of_zero(result(node)):
-            return other
-    return None
-
-
 def _is_zeros(slot: Slot) -> bool:
     while slot.node and traits_of(slot.node.domain, slot.node.op_type).rearranges:
         slot = operand(slot.node)
     filler = producer(slot, "ConstantOfShape")
     data = call_of(filler).attribute("value", 0) if filler else stored_data(slot)
     return data is not None and not np.any(data)
-
-
-def _shows_sign_of_zero(start: Slot) -> bool:
-    """Whether a value is an output, or what follows from it may depend on the sign of a zero."""
-    is_function = start.block.draft.is_function
-    pending, seen = [start], {start}
-    while pending:
-        slot = pending.pop()
-        for use in slot.uses:
-            if isinstance(use, Output):
-                if use.block.owner or is_function:
-                    return True
-                continue
-            position = _SIGN_READERS.get(use.op_type)
-            if use.bodies or (use.domain, use.op_type) not in TRAITS:
-                return True
-            if position is not None and use.inputs[position] is slot:
-                return True
-            for made in filter(None, use.outputs):
-                if has_kind(made.fact.type, "O"):
-                    return True
-                is_carried = not has_kind(made.fact.type, "biu") and use.op_type not in _SIGN_LOSERS
-                if is_carried and made not in seen:
-                    seen.add(made)
-                    pending.append(made)
-    return is_output(start)

@@ -25,6 +25,7 @@ from modelkit.rewriting.simplifier.identities import RULES
 from modelkit.rewriting.simplifier.knowledge import Knowledge
 from modelkit.rewriting.simplifier.sizes import Sizes
 from modelkit.rewriting.simplifier.steps import STEPS, Step
+from modelkit.rewriting.simplifier.zeros import Zeros
 
 _MAX_ROUNDS = 8
 _SHUFFLING = {"Gather", "Reshape", "Slice", "Where"}
@@ -87,7 +88,7 @@ class Simplifier(RuleDriver):
 
     def enter(self, block: Block) -> None:
         if block.parent is None:
-            self._sizes = Sizes()
+            self._sizes, self._zeros = Sizes(), Zeros(self.draft)
             self._first: dict[Hashable, Node] = {}
             self._passes += 1
             if self._progress:
@@ -119,6 +120,8 @@ class Simplifier(RuleDriver):
         yield from (self._sizes.known, self._repeated, self._folder.fold)
         is_standard = not node.domain and node.key not in self.draft.functions
         if is_standard and not node.references and operator_of(node):
+            if node.op_type in ("Add", "Sub"):
+                yield self._zeros.plus_zero
             yield from STEPS.get(node.op_type, ())
             if node.op_type in _SHUFFLING:
                 yield self._sizes.gathered
