@@ -16,6 +16,7 @@ from modelkit.infer.graph import infer_types
 from modelkit.protos.damage import find_damage, is_too_deep, with_names_spelt_out
 from modelkit.protos.elements import Array
 from modelkit.protos.metadata import set_metadata
+from modelkit.protos.origins import Origins
 from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Type, from_proto
 from modelkit.protos.walk import copy_of
@@ -55,15 +56,17 @@ class Model:
 
     _bundle: Bundle
     _source: Source | None
+    _origins: Origins
     _comments: Comments | None = None
 
     def __init__(self, proto: ModelLike) -> None:
         if isinstance(proto, ModelProto):
             self._bundle, self._source = to_bundle(copy_of(proto)), None
+            self._origins = Origins(self._bundle.proto)
         else:
             other = as_model(proto)
             self._bundle, self._source = other._bundle, other._source
-            self._comments = other._comments
+            self._comments, self._origins = other._comments, other._origins
 
     @staticmethod
     def from_bytes(data: bytes | bytearray | memoryview) -> Model:
@@ -170,14 +173,14 @@ class Model:
         """Look for faults without running the model.
 
         Raises:
-            CheckError: It lists every problem, by line if the model came from text.
+            CheckError: It lists every problem, with its line of text or of Python if known.
 
         Example:
             >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").check()
         """
         problems = find_problems(self.bundle)
         if problems:
-            raise CheckError(list(map(self._source.locate, problems)) if self._source else problems)
+            raise CheckError(located(self, problems))
 
     def infer_types(self, strict: bool = True) -> Model:
         """The model with `value_info` for its values, and with outputs made more exact.
@@ -192,7 +195,11 @@ class Model:
             >>> mk.parse("g (float[N] x) => (float[?] y) { y = Relu(x) }").infer_types().outputs
             {'y': float[N]}
         """
-        return self._with(infer_types(self.bundle.proto, strict))
+        proto = self.bundle.proto
+        try:
+            return self._with(infer_types(proto, strict))
+        except CheckError as error:
+            raise CheckError(located(self, error.problems)) from None
 
     def save(self, path: Path, *, external_data: bool | None = None) -> None:
         """Save atomically, in the format of the suffix.
@@ -252,9 +259,9 @@ class Model:
             >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").rename({"x": "a"}).inputs
             {'a': float}
         """
-        bundle = to_bundle(rename(self.bundle.proto, names), self._bundle.weights)
+        bundle, origins = self._renaming(lambda proto: rename(proto, names))
         comments = self._comments and self._comments.renamed(bundle.proto, names)
-        return from_bundle(bundle, comments=comments)
+        return from_bundle(bundle, comments=comments, origins=origins)
 
     def extract(self, inputs: str | Sequence[str], outputs: str | Sequence[str]) -> Model:
         """The part of the model that computes `outputs` from `inputs`.
@@ -377,7 +384,9 @@ class Model:
             >>> [node.op_type for node in model.inline_functions().proto.graph.node]
             ['Relu']
         """
-        return self._with(inline_functions(self.bundle.proto))
+        if not self.bundle.proto.functions:
+            return self._with(copy_of(self.bundle.proto))
+        return changed(self, *self._renaming(inline_functions))
 
     def sort_nodes(self) -> Model:
         """Put each node after those that it reads from, as ONNX requires.
@@ -418,7 +427,8 @@ class Model:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._bundle.proto, dict(self._bundle.weights), self._comments)
+        proto, weights = self._bundle
+        return _unpickle, (proto, dict(weights), self._comments, self._origins)
 
     @cached_property
     def _session(self) -> Session:
@@ -434,6 +444,11 @@ class Model:
 
     def _with(self, proto: ModelProto) -> Model:
         return changed(self, to_bundle(proto, self._bundle.weights))
+
+    def _renaming(self, transform: Callable[[ModelProto], ModelProto]) -> tuple[Bundle, Origins]:
+        weights = self.bundle.weights
+        proto, origins = self._origins.through(transform)
+        return to_bundle(proto, weights), origins
 
 
 ModelLike = Model | ModelProto | Path
@@ -466,7 +481,8 @@ class Session(session.Session):
         kernels: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
         max_trips: int | None = None,
     ) -> None:
-        super().__init__(legible(as_model(model)).bundle, kernels=kernels, max_trips=max_trips)
+        model = legible(as_model(model))
+        super().__init__(model.bundle, kernels=kernels, max_trips=max_trips, origins=model._origins)
 
 
 def load(path: Path, *, weights: bool = True) -> Model:
@@ -526,19 +542,24 @@ def as_model(model: ModelLike) -> Model:
 
 
 def from_bundle(
-    bundle: Bundle, source: Source | None = None, comments: Comments | None = None
+    bundle: Bundle,
+    source: Source | None = None,
+    comments: Comments | None = None,
+    origins: Origins | None = None,
 ) -> Model:
     model = Model.__new__(Model)
     model._bundle, model._source = bundle, source
     model._comments = source.comments(bundle.proto) if source else comments
+    own = Origins(bundle.proto, source.origins if source else dict)
+    model._origins = origins.moved(bundle.proto) if origins else own
     return model
 
 
-def changed(original: Model, bundle: Bundle) -> Model:
-    """What a transform made of a model, with the comments of the items that remain."""
+def changed(original: Model, bundle: Bundle, origins: Origins | None = None) -> Model:
+    """What a transform made of a model, with the comments and lines of the items that remain."""
     comments = original._comments
     moved = comments and comments.moved(bundle.proto, keeps_meaning=True)
-    return from_bundle(bundle, comments=moved)
+    return from_bundle(bundle, comments=moved, origins=origins or original._origins)
 
 
 def source_of(model: Model) -> Source | None:
@@ -547,6 +568,15 @@ def source_of(model: Model) -> Source | None:
 
 def comments_of(model: Model) -> Comments | None:
     return model._comments
+
+
+def origins_of(model: Model) -> Origins:
+    return model._origins
+
+
+def located(model: Model, problems: Sequence[Problem]) -> list[Problem]:
+    """The problems of a model, each with its line if that is known."""
+    return list(map((model._source or model._origins).locate, problems))
 
 
 def as_stored(model: ModelLike) -> Bundle:
@@ -562,12 +592,15 @@ def legible(model: Model) -> Model:
 
 
 def _unpickle(
-    proto: ModelProto, weights: dict[str, Any], comments: Comments | None = None
+    proto: ModelProto,
+    weights: dict[str, Any],
+    comments: Comments | None = None,
+    origins: Origins | None = None,
 ) -> Model:
     for array in weights.values():
         array.flags.writeable = False
     held = {key: unchanging(array) for key, array in weights.items()}
-    return from_bundle(Bundle(proto, held), comments=comments)
+    return from_bundle(Bundle(proto, held), comments=comments, origins=origins)
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

@@ -126,7 +126,7 @@ class _Definition:
             bound.arguments[key] = refer(given[key], proto, inner)
 
         result = inner.trace(self._body, bound.args, bound.kwargs)
-        definition = self._write(inner, leaves(result))
+        definition, writer = self._write(inner, leaves(result))
         # Declarations would tie the body to this call's shapes, so the call's outputs get them.
         is_declared = bool(definition.value_info) or any(o.slot.info for o in inner.root.outputs)
         definition.ClearField("value_info")
@@ -140,6 +140,7 @@ class _Definition:
         ]
         draft.domains.require(self._domain, self._name, draft.domains.pinned.get(self._domain, 1))
         node = Node(draft.block, self._domain, register(draft, definition), inputs, encoded)
+        draft.add_origins(writer.origins(inner.root, (node.key,)))
         if written != encoded:
             node.references = written
         slots = draft.add_node(node, [output.slot.fact for output in inner.root.outputs])
@@ -188,7 +189,7 @@ class _Definition:
                 raise
             return None
 
-    def _write(self, inner: Draft, results: Sequence[Any]) -> FunctionProto:
+    def _write(self, inner: Draft, results: Sequence[Any]) -> tuple[FunctionProto, Writer]:
         if not results:
             raise BuildError(f"function {self._name} must return a value")
         given: set[Slot] = set()
@@ -200,8 +201,9 @@ class _Definition:
         warn_of_lost_writes(inner)
         doc = inspect.getdoc(self._body)
         proto = FunctionProto(name=self._name, domain=self._domain, doc_string=doc)
-        Writer.of_needed(inner.root).function(inner.root, proto)
-        return proto
+        writer = Writer.of_needed(inner.root)
+        writer.function(inner.root, proto)
+        return proto, writer
 
     def _declare_attributes(self, proto: FunctionProto) -> list[str]:
         """Declare the attributes that the body refers to, and return their names."""

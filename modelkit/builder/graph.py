@@ -33,7 +33,7 @@ from modelkit.graph.to_model import write_ir_version, write_model
 from modelkit.infer.check import find_problems, onnx_objection
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
-from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle
+from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle, located, origins_of
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import DTYPES, element_code
 from modelkit.protos.metadata import set_metadata
@@ -87,7 +87,7 @@ class Graph:
             [<Node y = Relu(x)>]
         """
         original = as_model(model)
-        graph = cls.over(read_model(original.bundle))
+        graph = cls.over(read_model(original.bundle, origins_of(original).table))
         graph._comments = comments_of(original)
         return graph
 
@@ -356,6 +356,7 @@ class Graph:
         metadata: Mapping[str, str] | None = None,
         producer: str | None = None,
         ir_version: int | None = None,
+        debug: bool = False,
     ) -> Model:
         """The checked model, without dead nodes, at the lowest IR version that serves it.
 
@@ -366,6 +367,8 @@ class Graph:
             metadata: Entries to add to the model's metadata.
             producer: The producer's name, which for a new model is `modelkit` otherwise.
             ir_version: A higher IR version than the model needs.
+            debug: Write a name and its line of source into each node, so that the errors of other
+                runtimes, and of the model once it is saved, lead back too. No folder is written.
 
         Raises:
             BuildError: There is no output, or the IR version is too low.
@@ -383,7 +386,7 @@ class Graph:
                 f"graph {self.name!r} has no outputs; add one with g.output(name, value)"
             )
         warn_of_lost_writes(draft)
-        proto = write_model(draft)
+        proto, origins = write_model(draft)
         if self._doc:
             proto.graph.doc_string = self._doc
         if draft.is_retyped and any(node.op_type == "If" for node in all_nodes(proto)):
@@ -393,10 +396,12 @@ class Graph:
         if producer is not None:
             proto.producer_name = _text("producer", producer)
         set_metadata(proto, metadata or {})
+        if debug:
+            origins.write_into(proto)
         write_ir_version(proto, draft, ir_version)
         bundle = to_bundle(proto, draft.constants.weights)
         comments = self._comments and self._comments.moved(bundle.proto, keeps_meaning=False)
-        model = from_bundle(bundle, comments=comments)
+        model = from_bundle(bundle, comments=comments, origins=origins)
         # Each call and edit was checked as it was made, so onnx's quick check is enough.
         if draft.inherited or onnx_objection(model.bundle.proto):
             self._check(model)
@@ -490,7 +495,7 @@ class Graph:
         for problem in problems:
             is_in_node = problem.path[-2:-1] in (("node",), ("attribute",))
             if not is_in_node or not problem.message.endswith(inherited):
-                raise BuildCheckError(problems)
+                raise BuildCheckError(located(model, problems))
         if problems:
             message = f"the model came with this, and still has it: {BuildCheckError(problems[:3])}"
             warnings.warn(message, stacklevel=3)

@@ -16,15 +16,16 @@ from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, did_you_mean, printable
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.graph.inference import infer_new, require_sound
+from modelkit.graph.journal import users_origin
 from modelkit.graph.nodes import Slot
 from modelkit.graph.read import read_node
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in, unsized
-from modelkit.model import Model, ModelLike, as_model, from_bundle
+from modelkit.model import Model, ModelLike, as_model, changed, origins_of
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES
-from modelkit.protos.functions import FunctionKey, callee_key, function_table
+from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import ML, canonical_domain, opsets_of
 from modelkit.protos.tensors import tensor_type
@@ -78,7 +79,7 @@ def _inline(draft: Draft, model: Model, given: Mapping[str, Any]) -> list[Slot]:
     here, there = draft.domains.current().get(ML), model.opsets.get(ML)
     if here and there and (there < here or (there > here and ML in draft.domains.pinned)):
         proto, weights = model.bundle
-        model = from_bundle(to_bundle(with_opset(proto, here, ML), weights))
+        model = changed(model, to_bundle(with_opset(proto, here, ML), weights))
     return _Inlining(draft, model).apply(given)
 
 
@@ -86,6 +87,7 @@ class _Inlining:
     def __init__(self, draft: Draft, model: Model) -> None:
         self._draft, self._model = draft, model
         self._proto = copy_of(model.bundle.proto)
+        self._origins = origins_of(model).table
         self._prefix = f"{self._proto.graph.name}/"
         self._slots: dict[str, Slot] = {}
         self._sizes: dict[str, Size] = {}
@@ -133,6 +135,8 @@ class _Inlining:
             function.ClearField("value_info")
             function.ClearField("opset_import")  # `build` writes the graph's own.
             names[key] = register(self._draft, function)
+            own = (item for item in self._origins.items() if item[0][:1] == (key,))
+            self._draft.add_origins({(function_key(function), *s[1:]): o for s, o in own})
         self._prepare(self._proto.graph, self._model.opsets, names)
 
     def _prepare(
@@ -174,7 +178,8 @@ class _Inlining:
             self._slots[proto.output[0]] = self._constant(proto.attribute[0].t, proto.output[0])
             return
         inputs = [self._find(name) if name else None for name in proto.input]
-        node = read_node(draft, proto, inputs, self._slots.get)
+        node = read_node(draft, proto, inputs, self._slots.get, self._origins)
+        node.origin = node.origin or users_origin()
         node.outputs = [Slot(node.block, NOTHING, node) if name else None for name in proto.output]
         for name, slot in zip(proto.output, node.outputs, strict=True):
             if slot:

@@ -25,6 +25,7 @@ def trace(
     *inputs: Any,
     opset: int | Mapping[str, int] = DEFAULT_OPSET,
     name: str | None = None,
+    debug: bool = False,
 ) -> Model:
     """Call a function or callable object on graph values, and build the model that results.
 
@@ -36,6 +37,7 @@ def trace(
         *inputs: For each parameter a type or an example array, or a structure of those.
         opset: The version of the default domain, or a dict that pins other domains too.
         name: The graph's name, if not the function's.
+        debug: Write a name and its line of source into each node, as `Graph.build` does.
 
     Raises:
         BuildError: The inputs do not fit the parameters, or the function returns no value.
@@ -69,7 +71,7 @@ def trace(
         chosen = slot.name if slot and is_named and not is_keyed else default
         outputs.add(chosen := f"{chosen}_result" if chosen in taken else chosen)
         graph.output(chosen, value)
-    return graph.build()
+    return graph.build(debug=debug)
 
 
 def _parameter_names(function: Callable[..., Any], inputs: Sequence[Any]) -> list[str]:

@@ -14,7 +14,6 @@ from modelkit.engine.registry import Constants, Run
 from modelkit.engine.steps import NodeError, Routine, describe_value
 from modelkit.engine.watch import Frame, Trace
 from modelkit.protos.functions import schema_body
-from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import from_array, tensor_type
 from modelkit.protos.types import UNKNOWN, Type, from_proto
@@ -198,7 +197,7 @@ def bind_schema_body(
             inputs = [*values[:own], *[None] * count][:count]
             return tuple(plan.run([*inputs, *(outer[name] for name in free)]))
         except NodeError as error:
-            error.add_scope(f"the definition of {describe_node(node)}")
+            error.add_definition(node)
             raise
 
     return run_body

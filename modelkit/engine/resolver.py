@@ -50,6 +50,14 @@ UserKernels = Mapping[tuple[str, str], Run]
 _Opsets = Mapping[str, int]
 
 
+class UnrunnableError(RunError):
+    """These nodes cannot run, whatever is fed."""
+
+    def __init__(self, message: str, *nodes: NodeProto) -> None:
+        super().__init__(message)
+        self.nodes = nodes
+
+
 class _Unsupported(Exception):
     """Says why an operator cannot be run."""
 
@@ -76,7 +84,7 @@ class Resolver:
         self._kernels = _checked_kernels(kernels or {})
         self.max_trips = max_trips
         self._calls: dict[tuple[FunctionKey, tuple[bytes, ...]], Routine] = {}
-        self._unsupported: dict[str, str] = {}
+        self._unsupported: dict[str, tuple[str, NodeProto]] = {}
 
     def resolve(self, body: Body, opsets: _Opsets) -> Routine:
         """The routine for a graph or function. Names that it does not define are its `captured`."""
@@ -97,10 +105,12 @@ class Resolver:
 
     def _refuse_unsupported(self) -> None:
         if self._unsupported:
-            lines = [f"  {name}: {why}" for name, why in sorted(self._unsupported.items())]
+            unsupported = sorted(self._unsupported.items())
+            lines = [f"  {name}: {why}" for name, (why, _) in unsupported]
             lines = ["the engine cannot run these operators:", *lines]
             lines.append("Supply your own with kernels={(domain, op_type): function}.")
-            raise RunError("\n".join(map(printable, lines)))
+            nodes = (node for _, (_, node) in unsupported)
+            raise UnrunnableError("\n".join(map(printable, lines)), *nodes)
 
     def _routine(self, body: Body, opsets: _Opsets) -> Routine:
         stored = {}
@@ -132,10 +142,11 @@ class Resolver:
             return self._resolve_node(node, opsets, readers)
         except _Unsupported as reason:
             name = ".".join(filter(None, (node.domain, node.op_type)))
-            self._unsupported.setdefault(name, str(reason))
+            self._unsupported.setdefault(name, (str(reason), node))
             return Step(node, tuple(node.input), tuple(node.output), NotImplemented)
         except (ValueError, BuildError) as error:
-            raise RunError(f"{describe_node(node)} is not valid: {printable(str(error))}") from None
+            message = f"{describe_node(node)} is not valid: {printable(str(error))}"
+            raise UnrunnableError(message, node) from None
 
     def _resolve_node(
         self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]
@@ -276,7 +287,8 @@ def refuse_undefined(captured: Mapping[str, NodeProto | None], where: str) -> No
         for name, reader in captured.items()
     ]
     if lines:
-        raise RunError(printable(f"{where} uses undefined values: {'; '.join(lines[:20])}"))
+        message = printable(f"{where} uses undefined values: {'; '.join(lines[:20])}")
+        raise UnrunnableError(message, *filter(None, captured.values()))
 
 
 def _with_aliased_captures(call: NodeProto) -> tuple[NodeProto, dict[str, str]]:
@@ -328,7 +340,8 @@ def _defined(steps: list[Step], given: set[str]) -> set[str]:
     for step in steps:
         for name in filter(None, step.outputs):
             if name in defined:
-                raise RunError(f"{describe_node(step.node)} defines '{printable(name)}' again")
+                message = f"{describe_node(step.node)} defines '{printable(name)}' again"
+                raise UnrunnableError(message, step.node)
             defined.add(name)
     return defined
 

@@ -12,13 +12,14 @@ from onnx import NodeProto
 from modelkit.engine.feeds import checked_feeds, default_sizes
 from modelkit.engine.lifetimes import needed_steps
 from modelkit.engine.plan import Plan
-from modelkit.engine.resolver import Resolver, UserKernels, refuse_undefined
-from modelkit.engine.steps import bind, run_checked
+from modelkit.engine.resolver import Resolver, UnrunnableError, UserKernels, refuse_undefined
+from modelkit.engine.steps import NodeError, bind, run_checked
 from modelkit.engine.streams import fresh_streams
 from modelkit.engine.values import as_value, frozen, owned
 from modelkit.engine.watch import Trace, Watch, WatchStopped
 from modelkit.errors import RunError, did_you_mean, printable
 from modelkit.protos.nodes import describe_node
+from modelkit.protos.origins import Origins, spell_lines
 from modelkit.protos.schemas import canonical_domain, opsets_of
 from modelkit.protos.types import OptionalType, TensorType, Type, from_proto
 from modelkit.protos.weights import Bundle
@@ -46,14 +47,25 @@ class Session:
     """
 
     def __init__(
-        self, bundle: Bundle, *, kernels: UserKernels | None = None, max_trips: int | None = None
+        self,
+        bundle: Bundle,
+        *,
+        kernels: UserKernels | None = None,
+        max_trips: int | None = None,
+        origins: Origins | None = None,
     ) -> None:
         model = bundle.proto
+        self._origins = origins or Origins(model)
         # Before IR version 3 there were no imports, and only opset 1.
         opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
         resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
-        self._routine = routine = resolver.resolve(model.graph, opsets)
-        refuse_undefined(routine.captured, "the graph")
+        try:
+            self._routine = routine = resolver.resolve(model.graph, opsets)
+            refuse_undefined(routine.captured, "the graph")
+        except UnrunnableError as error:
+            lines = (spell_lines(self._origins.search(node)) for node in error.nodes[:20])
+            error.args = (f"{error}{''.join(dict.fromkeys(lines))}",)
+            raise
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
         self._default_sizes = default_sizes(model.graph) if model.ir_version >= 4 else {}
         self._outputs = [Port(value.name, from_proto(value.type)) for value in model.graph.output]
@@ -133,9 +145,13 @@ class Session:
                 plan = self._plan(outputs, fed, values, literal=watch is not None)
                 trace = None if watch is None else Trace(watch)
                 return _handed_over(plan.run([values[name] for name in fed], trace))
+        except NodeError as error:
+            way = [(frame.node, frame.attribute) for frame in reversed(error.frames)]
+            error.args = (f"{error}{spell_lines(self._origins.along(way, *error.nodes))}",)
+            raise
         except WatchStopped as stopped:
-            error = stopped.error
-        raise error
+            own_error = stopped.error
+        raise own_error
 
     def _plan(
         self,

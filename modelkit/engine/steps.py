@@ -11,6 +11,7 @@ from onnx import FunctionProto, NodeProto
 from modelkit.engine.precision import has_halves, in_float32, widened
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.values import SEQUENCES, Prefix, as_value
+from modelkit.engine.watch import Frame
 from modelkit.errors import ModelkitError, RunError, printable
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator, Parameter
@@ -63,8 +64,19 @@ class Routine(NamedTuple):
 class NodeError(RunError):
     """A failure that already names its node. Each enclosing scope adds a line to it."""
 
-    def add_scope(self, scope: object) -> None:
-        self.args = (f"{self}\n  in {scope}",)
+    nodes: tuple[NodeProto, ...] = ()
+    """The node that failed, once that is known."""
+    frames: tuple[Frame, ...] = ()
+    """What it lies in, from the inside out."""
+
+    def add_scope(self, frame: Frame) -> None:
+        self.args = (f"{self}\n  in {frame}",)
+        self.frames += (frame,)
+
+    def add_definition(self, node: NodeProto) -> None:
+        """The failure was in the body that a schema gives to this node of the model."""
+        self.args = (f"{self}\n  in the definition of {describe_node(node)}",)
+        self.nodes, self.frames = (node,), ()
 
 
 class TripLimitError(NodeError):
@@ -82,6 +94,7 @@ def bind(step: Step, constants: Mapping[str, Any]) -> Run:
 def failure(step: Step, inputs: Sequence[Any], error: Exception) -> NodeError:
     """The error for a step that raised: the node, the cause and the input types."""
     if isinstance(error, NodeError):
+        error.nodes = error.nodes or (step.node,)
         return error
     if isinstance(error, MemoryError):
         cause = f"its result is too large for memory. {error}"
@@ -98,7 +111,7 @@ def failure(step: Step, inputs: Sequence[Any], error: Exception) -> NodeError:
         if name
     )
     described = NodeError("\n".join(map(printable, lines)))
-    described.__cause__ = error
+    described.__cause__, described.nodes = error, (step.node,)
     return described
 
 

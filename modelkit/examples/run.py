@@ -10,7 +10,8 @@ from typing import Any
 from modelkit.engine.feeds import checked_feeds
 from modelkit.engine.steps import NodeError, TripLimitError
 from modelkit.errors import Problem, RunError, did_you_mean, printable
-from modelkit.model import Model, Session, from_bundle
+from modelkit.model import Model, Session, from_bundle, origins_of
+from modelkit.protos.origins import without_lines
 from modelkit.protos.types import OptionalType
 from modelkit.protos.walk import copy_of, defined_names
 from modelkit.protos.weights import Bundle
@@ -119,7 +120,7 @@ class _Runner:
         for name in inner_values:
             proto.graph.output.add(name=name)
         try:
-            return Loaded(from_bundle(Bundle(proto, weights)))
+            return Loaded(from_bundle(Bundle(proto, weights), origins=origins_of(self._model)))
         except PeerError as error:  # No example expects this.
             raise RunError(f"onnxruntime cannot load the model: {error}") from None
 
@@ -133,7 +134,8 @@ class _Runner:
         if example.error:
             wanted = example.error.value
             # Each runtime has its own wording. A fault in the example itself has to be named.
-            if is_of_node if is_theirs or not wanted else _has_words(message, wanted):
+            has_words = _has_words(without_lines(message), wanted)
+            if is_of_node if is_theirs or not wanted else has_words:
                 return
         found = f"onnxruntime failed: {message}" if is_theirs else message
         if is_of_node and example.error:

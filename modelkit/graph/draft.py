@@ -12,12 +12,13 @@ from onnx import FunctionProto, ModelProto, SparseTensorProto, TensorProto, Valu
 from modelkit.errors import BuildError, printable
 from modelkit.graph.constants import Constants
 from modelkit.graph.domains import Domains
-from modelkit.graph.journal import Journal
+from modelkit.graph.journal import Journal, users_origin
 from modelkit.graph.names import NameTable
 from modelkit.graph.nodes import Block, Node, Output, Slot, next_serial
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import FunctionKey
+from modelkit.protos.origins import Table
 from modelkit.protos.types import TensorType, Type
 
 _T = TypeVar("_T")
@@ -54,6 +55,8 @@ class Draft:
         self.domains: Domains = parent.domains if parent else Domains(opset, self.journal)
         self.constants: Constants = parent.constants if parent else Constants()
         self.functions: dict[FunctionKey, FunctionProto] = parent.functions if parent else {}
+        self.origins: Table = parent.origins if parent else {}
+        """Those of the nodes in `functions`."""
         self.names = NameTable(self.journal)
         self.root = self.block = Block(self, name)
         self.node_names: dict[tuple[Block, str], Node] = {}
@@ -135,6 +138,7 @@ class Draft:
 
         The outputs at the positions `omitted` are left out, of the node and of the result.
         """
+        node.origin = users_origin()
         for read in node.inputs:
             if read and not read.block.is_open:
                 self.place(node)
@@ -168,6 +172,11 @@ class Draft:
             if slot:
                 slot.uses[node] = None
         self.journal.on_undo(_take_back, node)
+
+    def add_origins(self, function: Table) -> None:
+        """Note the lines of a function, unless an equal one came first."""
+        for scope in function.keys() - self.origins.keys():
+            self.journal.put(self.origins, scope, function[scope])
 
     def declare(self, slot: Slot, type: Type) -> None:
         """Give a value a type that inference cannot find, and have the model declare it."""

@@ -9,6 +9,7 @@ from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from modelkit.errors import ModelkitError
+from modelkit.protos.origins import Origin
 
 _K = TypeVar("_K")
 _T = TypeVar("_T")
@@ -87,6 +88,12 @@ def users_frame() -> FrameType | None:
     while frame and frame.f_globals.get("__name__", "").startswith("modelkit."):
         frame = frame.f_back
     return frame
+
+
+def users_origin() -> Origin:
+    """Where `users_frame` is. Finding the number of its line would be slow in long code."""
+    frame = users_frame()
+    return (frame.f_code, frame.f_lasti) if frame else None
 
 
 def users_frames(traceback: TracebackType | None) -> TracebackType | None:

@@ -13,6 +13,7 @@ from onnx import GraphProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from modelkit.infer.facts import Fact
 from modelkit.protos.functions import FunctionKey
+from modelkit.protos.origins import Origin
 from modelkit.protos.types import Type
 
 if TYPE_CHECKING:
@@ -142,6 +143,7 @@ class Node:
         self.attributes = attributes
         """Serialized, as the cache of inference takes them."""
         self.outputs: list[Slot | None] = []
+        self.origin: Origin = None
         self.serial = next_serial()
         self.level: float = self.serial
         """Never below that of a node which it needs. It bounds searches, and orders inference."""

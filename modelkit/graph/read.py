@@ -14,6 +14,7 @@ from modelkit.infer.flow import NOTHING, Findings
 from modelkit.infer.graph import model_flow
 from modelkit.protos.functions import function_key
 from modelkit.protos.nodes import describe_node
+from modelkit.protos.origins import Scope, Table, first_output
 from modelkit.protos.schemas import canonical_domain, opsets_of
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import copy_of, initializers, node_order, subgraphs
@@ -24,7 +25,7 @@ Finder = Callable[[str], Slot | None]
 _GRAPH_KINDS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 
-def read_model(bundle: Bundle) -> Draft:
+def read_model(bundle: Bundle, origins: Table | None = None) -> Draft:
     model = bundle.proto
     draft = Draft(model.graph.name, opsets_of(model.opset_import))
     draft.constants.weights.update(bundle.weights)
@@ -32,7 +33,9 @@ def read_model(bundle: Bundle) -> Draft:
     draft.loaded_ir_need = required_ir_version(model)[0]
     found = model_flow(model).graph(model.graph, {})
     shell = copy_of(model)
-    nodes = _Reader(draft.root, draft.names.load, lambda _: None).graph(shell.graph, found)
+    origins = origins or {}
+    draft.add_origins({s: o for s, o in origins.items() if s and s[0] in draft.functions})
+    nodes = _Reader(draft.root, draft.names.load, lambda _: None, origins).graph(shell.graph, found)
     for fault in found.faults:
         is_in_node = fault.path[:1] == ("node",) and not fault.function
         draft.inherited.add((nodes[int(fault.path[1])] if is_in_node else None, fault.message))
@@ -44,12 +47,18 @@ def read_model(bundle: Bundle) -> Draft:
     return draft
 
 
-def read_node(draft: Draft, proto: NodeProto, inputs: Sequence[Slot | None], outer: Finder) -> Node:
+def read_node(
+    draft: Draft,
+    proto: NodeProto,
+    inputs: Sequence[Slot | None],
+    outer: Finder,
+    origins: Table | None = None,
+) -> Node:
     """A node like `proto` on these inputs, with no outputs yet, and not yet added.
 
     `outer` finds the values that its bodies capture. Names inside them give way to the graph's.
     """
-    reader = _Reader(draft.block, draft.names.suggest, outer)
+    reader = _Reader(draft.block, draft.names.suggest, outer, origins or {})
     node = reader.node(copy_of(proto), list(inputs), ())
     draft.place(node)
     return node
@@ -58,7 +67,15 @@ def read_node(draft: Draft, proto: NodeProto, inputs: Sequence[Slot | None], out
 class _Reader:
     """Reads into one block. It takes the protos apart, so they must be copies."""
 
-    def __init__(self, block: Block, name: Callable[[Slot, str], None], outer: Finder) -> None:
+    def __init__(
+        self,
+        block: Block,
+        name: Callable[[Slot, str], None],
+        outer: Finder,
+        origins: Table,
+        scope: Scope = (),
+    ) -> None:
+        self._origins, self._scope = origins, scope
         self._block, self._name, self._outer = block, name, outer
         self._slots: dict[str, Slot] = {}
 
@@ -104,17 +121,21 @@ class _Reader:
         block = self._block
         attributes, bodies = [], []
         findings = iter(found)
+        name = first_output(proto) if self._origins else ""
         for attribute in proto.attribute[:]:
             if attribute.type in _GRAPH_KINDS:
                 for graph in subgraphs(NodeProto(attribute=[attribute])):
                     bodies.append(body := Block(block.draft, graph.name, block))
                     body.attribute = attribute.name
-                    _Reader(body, self._name, self._find).graph(graph, next(findings, None))
+                    scope = (*self._scope, name, attribute.name)
+                    reader = _Reader(body, self._name, self._find, self._origins, scope)
+                    reader.graph(graph, next(findings, None))
                 attribute.ClearField("g")
                 attribute.ClearField("graphs")
             attributes.append(attribute.SerializeToString())
         domain, op_type = canonical_domain(proto.domain), proto.op_type
         node = Node(block, domain, op_type, inputs, tuple(attributes))
+        node.origin = self._origins.get(self._scope, {}).get(name)
         if bodies:
             node.bodies = bodies
             for body in bodies:

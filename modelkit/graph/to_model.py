@@ -18,13 +18,14 @@ from modelkit.infer import dims
 from modelkit.infer.shapes import sizes_in
 from modelkit.protos.functions import FunctionKey, called_functions, callee_key, function_key
 from modelkit.protos.names import rename_captures
+from modelkit.protos.origins import Origins
 from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Size, from_proto
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_nodes, bodies, copy_of
 
 
-def write_model(draft: Draft) -> ModelProto:
+def write_model(draft: Draft) -> tuple[ModelProto, Origins]:
     """The model, but for `write_ir_version`. Its large tensors are in `draft.constants`."""
     root = draft.root
     if draft.faults:
@@ -45,7 +46,7 @@ def write_model(draft: Draft) -> ModelProto:
     write_imports(model, draft, writer.calls)
     for key, change in draft.doubted_functions.items():
         _loosen_function(model, key, Change(change))
-    return model
+    return model, Origins(model, (draft.origins | writer.origins(root)).copy)
 
 
 def write_imports(model: ModelProto, draft: Draft, calls: set[FunctionKey]) -> None:

@@ -11,6 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from modelkit.graph.declarations import retyped
 from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
 from modelkit.protos.functions import FunctionKey
+from modelkit.protos.origins import Scope, Table
 
 
 class Writer:
@@ -83,6 +84,21 @@ class Writer:
         holder = GraphProto()
         self._add_node(node, holder)
         return holder.node[0]
+
+    def origins(self, block: Block, scope: Scope = ()) -> Table:
+        """Where the nodes that are written in a block and below it came from."""
+        table: Table = {scope: {}}
+        origins = table[scope]
+        for node in self._nodes[block]:
+            name = ""
+            for slot in node.outputs:
+                if slot:
+                    name = slot.name
+                    break
+            origins[name] = node.origin
+            for body in node.bodies:
+                table |= self.origins(body, (*scope, name, body.attribute))
+        return table
 
     def _add_nodes(self, block: Block, body: GraphProto | FunctionProto) -> None:
         outputs = {output.slot for output in block.outputs}

@@ -111,7 +111,7 @@ class Driver:
         if self.log is not None:
             self.log.setdefault(result(node).name, []).append(_outline(made, pairs))
         for new_node in made:
-            new_node.is_settled = True
+            new_node.is_settled, new_node.origin = True, node.origin
         if proposal.is_equal:
             for old, new in pairs:
                 self._put(old, new, is_equal=True)

@@ -12,7 +12,7 @@ from modelkit.graph.read import read_model
 from modelkit.graph.to_model import write_model
 from modelkit.graph.write import needed
 from modelkit.infer.graph import model_flow
-from modelkit.model import Model, changed
+from modelkit.model import Model, changed, origins_of
 from modelkit.protos.walk import all_nodes
 from modelkit.rewriting.driver import Driver
 from modelkit.rewriting.functions import rewrite_functions
@@ -32,7 +32,7 @@ def rewritten(model: Model, make_driver: Callable[[Draft], _D]) -> tuple[Model, 
             stacklevel=3,
         )
         return model, []
-    draft = read_model(model.bundle)
+    draft = read_model(model.bundle, origins_of(model).table)
     if draft.inherited:
         with warnings.catch_warnings(action="ignore"):  # The result warns of what is left.
             Graph.over(draft).build()  # Raises what is wrong, in terms of the model as it came.
@@ -43,13 +43,14 @@ def rewritten(model: Model, make_driver: Callable[[Draft], _D]) -> tuple[Model, 
         _list_initializers(draft)
     if draft.inherited:
         _inherit_again(draft)
-    return changed(model, main.graph.build().bundle), drivers
+    built = main.graph.build()
+    return changed(model, built.bundle, origins_of(built)), drivers
 
 
 def _inherit_again(draft: Draft) -> None:
     """A fault that runtimes tolerate may now be told with other sizes, after the same operator."""
     operators = {message.split()[0] for _, message in draft.inherited}
-    model = write_model(draft)
+    model, _ = write_model(draft)
     faults = model_flow(model).graph(model.graph, {}).faults
     draft.inherited.update((None, f.message) for f in faults if f.message.split()[0] in operators)
 

@@ -28,13 +28,16 @@ class Document:
 
     def position(self, offset: int) -> tuple[int, int]:
         """The line and column of an offset, both from 1."""
+        return self.line(offset), self._margin + offset - self.text.rfind("\n", 0, offset)
+
+    def line(self, offset: int) -> int:
         # Counting from the last place asked for keeps a long list of problems linear.
         if offset >= self._offset:
             self._line += self.text.count("\n", self._offset, offset)
         else:
             self._line -= self.text.count("\n", offset, self._offset)
         self._offset = offset
-        return self._line, self._margin + offset - self.text.rfind("\n", 0, offset)
+        return self._line
 
     def describe(self, offset: int, message: str) -> str:
         """`file:line:column: message`, then the line with a caret under that column."""

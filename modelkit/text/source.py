@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import NamedTuple
 
 from onnx import IR_VERSION, ModelProto, defs, helper
 
 from modelkit.errors import BuildValueError, FieldPath, Problem
+from modelkit.protos.origins import WIDTH, Line, Table, first_output, places
 from modelkit.protos.schemas import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import Body, all_nodes
@@ -15,6 +17,12 @@ from modelkit.text.comments import Comments, find_comments
 from modelkit.text.excerpts import Document
 from modelkit.text.read_lists import Spans
 from modelkit.text.read_models import Parser
+
+
+class _Reading(NamedTuple):
+    offsets: dict[FieldPath, int]
+    spans: Spans
+    origins: Table
 
 
 class Source:
@@ -38,25 +46,44 @@ class Source:
 
     def locate(self, problem: Problem) -> Problem:
         """The problem, with the file, line and column of the nearest thing on its path."""
-        path, (places, _) = tuple(problem.path), self._positions
-        while path and path not in places:
+        path, offsets = tuple(problem.path), self._reading.offsets
+        while path and path not in offsets:
             path = path[:-1]
-        offset = places.get(path, places.get(("graph",), 0))
+        offset = offsets.get(path, offsets.get(("graph",), 0))
         return self.document.problem(offset, problem.message, problem.path)
 
     def comments(self, model: ModelProto) -> Comments | None:
         """The comments of the model that was read, which are looked for when first needed."""
         if "#" not in self.document.text:
             return None
-        return Comments(model, lambda: find_comments(self.document, self._positions[1]))
+        return Comments(model, lambda: find_comments(self.document, self._reading.spans))
+
+    def origins(self) -> Table:
+        """The line of each node."""
+        return self._reading.origins
 
     @cached_property
-    def _positions(self) -> tuple[dict[FieldPath, int], Spans]:
+    def _reading(self) -> _Reading:
         """Where each part was read. Recording that is slow, so it takes a second reading."""
-        places: dict[FieldPath, int] = {}
-        parser = Parser(self.document, HOLD_ABOVE, places)
-        parser.model()
-        return places, parser.spans or {}
+        offsets: dict[FieldPath, int] = {}
+        parser = Parser(self.document, HOLD_ABOVE, offsets)
+        origins: Table = {}
+        for scope, path, body in places(parser.model()):
+            for position, node in enumerate(body.node):
+                offset = offsets.get((*path, "node", position))
+                line = None if offset is None else self._line(offset)
+                origins.setdefault(scope, {})[first_output(node)] = line
+        return _Reading(offsets, parser.spans or {}, origins)
+
+    def _line(self, offset: int) -> Line:
+        """A line that is too long to show starts at the offset."""
+        document = self.document
+        _, is_near, before = document.text[max(0, offset - WIDTH // 2) : offset].rpartition("\n")
+        after, is_whole, _ = document.text[offset : offset + WIDTH].partition("\n")
+        before = before if is_near or offset <= WIDTH // 2 else "..."
+        after += "" if is_whole or offset + WIDTH >= len(document.text) else "..."
+        number = document.line(offset)
+        return Line(document.filename or "<text>", number, (before + after).strip())
 
 
 def _supply_opsets(model: ModelProto) -> None:

@@ -9,7 +9,7 @@ from onnx import NodeProto, helper
 
 from modelkit.engine.session import run_node
 from modelkit.engine.watch import NodeEvent
-from modelkit.model import Model, Session, from_bundle
+from modelkit.model import Model, Session, changed
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
 from modelkit.protos.names import Names, value_names
@@ -88,7 +88,7 @@ def _with_seeds(model: Model, outputs: list[str]) -> Model:
             kept.append(helper.make_attribute("seed", given))
             node.ClearField("attribute")
             node.attribute.extend(kept)
-    return from_bundle(to_bundle(proto, model.bundle.weights))
+    return changed(model, to_bundle(proto, model.bundle.weights))
 
 
 def _with_constants(model: Model, draws: _Draws) -> Model:
@@ -107,7 +107,7 @@ def _with_constants(model: Model, draws: _Draws) -> Model:
             odds = event.node.input[0]
             if all(value.name != odds for value in proto.graph.output):
                 proto.graph.output.add(name=odds, type=type_of(event.inputs[0]).proto)
-    return from_bundle(to_bundle(proto, weights))
+    return changed(model, to_bundle(proto, weights))
 
 
 def _stand_ins(event: NodeEvent, names: Names, weights: dict[str, Array]) -> list[NodeProto]:

@@ -12,8 +12,9 @@ from onnx import NodeProto
 
 from modelkit.engine.watch import NodeEvent
 from modelkit.errors import RunError, VerificationError, plural, printable
-from modelkit.model import Model
+from modelkit.model import Model, origins_of
 from modelkit.protos.nodes import describe_node
+from modelkit.protos.origins import Line, spell_lines
 from modelkit.protos.types import type_of
 from modelkit.verification.isolate import reproducer, values_read
 
@@ -104,6 +105,8 @@ class Culprit:
             or `"nonfinite"`.
         detail: How the value is wrong.
         reproducer: The node alone, with the values that it read as defaults.
+        lines: The node's line of source, then those of the nodes around it, as far as they are
+            known. Each has a `file`, a `number` and a `text`.
     """
 
     value: str
@@ -120,11 +123,13 @@ class Culprit:
     detail: str
     reproducer: Model = field(repr=False)
     mismatch: Mismatch | None = None
+    lines: tuple[Line, ...] = ()
 
     @classmethod
     def at(
         cls, model: Model, event: NodeEvent, value: str, cause: Cause, what: str | Mismatch
     ) -> Culprit:
+        way = [(frame.node, frame.attribute) for frame in event.path]
         return cls(
             value,
             event.node.op_type,
@@ -136,6 +141,7 @@ class Culprit:
             what if isinstance(what, str) else what.message,
             reproducer(model, event, value),
             None if isinstance(what, str) else what,
+            tuple(origins_of(model).along(way, event.node)),
         )
 
     def __str__(self) -> str:
@@ -146,14 +152,14 @@ class Culprit:
         lines.append(f"  {self.detail}")
         if self.cause in _EXPLANATIONS:
             lines.append(f"  {_EXPLANATIONS[self.cause]}")
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(printable, lines)) + spell_lines(self.lines)
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("value", "operator", "node", "path", "inputs", "cause", "detail")
         worst = asdict(self.mismatch) if self.mismatch else {}
-        return {key: getattr(self, key) for key in keys} | {
-            key: worst.get(key) for key in ("index", "ours", "theirs")
-        }
+        record = {key: getattr(self, key) for key in keys}
+        record |= {key: worst.get(key) for key in ("index", "ours", "theirs")}
+        return record | {"lines": [line._asdict() for line in self.lines]}
 
 
 @dataclass(repr=False)
@@ -269,10 +275,15 @@ class Report:
 
     def __str__(self) -> str:
         lines = (self.failure or self._verdict()).split("\n")
-        lines += (f"  {mismatch.name}: {mismatch.message}" for mismatch in self.mismatches[:20])
+        for mismatch in self.mismatches[:20]:
+            lines.append(f"  {mismatch.name}: {mismatch.message}")
+            if not self.divergence:
+                lines += (f"    at {line}" for line in self._lines_of(mismatch.name))
         if len(self.mismatches) > 20:
             lines.append(f"  and {len(self.mismatches) - 20} more")
-        for culprit in filter(None, (self._leading_amplifier, self.divergence, self.nonfinite)):
+        if amplifier := self._leading_amplifier:
+            lines += f"{amplifier}{spell_lines(self._lines_of(amplifier.row.name))}".split("\n")
+        for culprit in filter(None, (self.divergence, self.nonfinite)):
             lines += str(culprit).split("\n")
         return "\n".join(map(printable, [*lines, *(f"Note: {note}." for note in self.notes)]))
 
@@ -292,6 +303,9 @@ class Report:
             parts.append(f"<details><summary>The node</summary>{_PRE}{text}</pre></details>")
         style = f"border-left:4px solid {colour};padding-left:1em"
         return f'<div style="{style}">{"".join(parts)}</div>'
+
+    def _lines_of(self, value: str) -> list[Line]:
+        return origins_of(self.model).of_value(value) if self.model else []
 
     def _verdict(self) -> str:
         trials = plural(self.trials, "trial")

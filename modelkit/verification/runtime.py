@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,8 +17,9 @@ from onnx import TensorProto
 
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
 from modelkit.export.extras import import_extra
-from modelkit.model import Model, from_bundle
+from modelkit.model import Model, from_bundle, origins_of
 from modelkit.protos.elements import bit_width, element_code
+from modelkit.protos.origins import Line, spell_lines
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_tensors, copy_of
@@ -117,6 +119,11 @@ class Loaded:
         for_size = _weight_bytes(model) / 1e7 + len(model.bundle.proto.graph.node) / 100
         self._timeout = self._settings.timeout or PATIENCE + for_size + 20 * expected
         self.note = ""
+        self._lines: dict[str, list[Line]] = {}
+        if origins_of(model).table:  # onnxruntime's errors know a node only by its name.
+            named = copy_of(model.bundle.proto)
+            self._lines = origins_of(model).write_into(named)
+            self._model = model = from_bundle(Bundle(named, model.bundle.weights))
         try:
             self._open()
         except PeerError as error:
@@ -136,7 +143,7 @@ class Loaded:
         if not self._process.is_alive:  # Another model has crashed it.
             self._open()
         fed = {name: _given(value) for name, value in feeds.items() if value is not None}
-        results = self._process.ask("run", self._key, fed, timeout=self._timeout)
+        results = self._ask("run", fed)
         return {name: _taken(value) for name, value in results.items()}
 
     def _open(self) -> None:
@@ -150,7 +157,7 @@ class Loaded:
         else:
             source = self._model.proto.SerializeToString()
         providers, options = self._settings.providers, _DEFAULTS | self._settings.options
-        load = partial(process.ask, "load", self._key, source, providers, timeout=self._timeout)
+        load = partial(self._ask, "load", source, providers)
         try:
             load(_UNSATURATED | options)
         except PeerError:
@@ -160,6 +167,27 @@ class Loaded:
                 raise
             load(options)
         weakref.finalize(self, process.drop, self._key)
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        try:
+            return self._process.ask(method, self._key, *arguments, timeout=self._timeout)
+        except PeerError as error:
+            if lines := _lines_named(str(error), self._lines):
+                error.args = (str(error)[:1500] + spell_lines(lines),)
+            raise
+
+
+def _lines_named(message: str, lines: Mapping[str, list[Line]]) -> list[Line]:
+    """The lines of the nodes that an error of onnxruntime's names, from the inside out.
+
+    It puts a prefix on the name of a node in a function, and a suffix on one that it has fused.
+    """
+    found: dict[int, list[Line]] = {}  # By where the name starts; the longest one there is meant.
+    for name in sorted((name for name in lines if str(name) in message), key=len):
+        pattern = rf"(?:['(\"]|name:? |_inlfunc_\S*_|fused ){re.escape(name)}(?![^\W_])"
+        if len(set(lines[name])) == 1 and (match := re.search(pattern, message)):
+            found[match.start()] = lines[name]
+    return list(dict.fromkeys(found[start][0] for start in sorted(found, reverse=True)))
 
 
 def _option(defaults: Any, name: str, value: Any) -> Any:

@@ -1,0 +1,254 @@
+"""The line of Python or of text that each node came from, held beside the proto.
+
+A node is known by its scope and its first output. Most transforms keep those, and so have no work
+to do here.
+"""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import PureWindowsPath
+from types import CodeType
+from typing import Any, NamedTuple
+
+from onnx import GraphProto, ModelProto, NodeProto
+
+from modelkit.errors import FieldPath, Problem, printable
+from modelkit.protos.functions import callee_key, function_key
+from modelkit.protos.names import Names
+from modelkit.protos.walk import Body, all_nodes, copy_of, used_names
+
+WIDTH = 120
+"""The most characters of a line that are shown."""
+
+_IN_DOC = re.compile(r"^at (.+?):(\d{1,9})(?:: (.*))?\Z", re.MULTILINE)
+_IN_MESSAGE = re.compile(r"\n  (?:at|from) .+:\d+(?:: .*)?$", re.MULTILINE)
+_TAG = re.compile(r"\0(\d+)\0")
+
+
+class Line(NamedTuple):
+    """A line of a file, from 1. Its text is empty if it cannot be read."""
+
+    file: str
+    number: int
+    text: str = ""
+
+    @classmethod
+    def read(cls, file: str, number: int) -> Line:
+        text = linecache.getline(file, number).strip()
+        return cls(file, number, text if len(text) <= WIDTH else f"{text[:WIDTH]}...")
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.number}"
+        return printable(f"{place}: {self.text}" if self.text else place)
+
+
+Origin = Line | tuple[CodeType, int] | None
+"""A line, or Python code and the offset of an instruction, which are quicker to note."""
+
+Scope = tuple[Any, ...]
+"""Empty or a function's key, then for each subgraph its owner's first output and its attribute."""
+
+Table = dict[Scope, dict[str, Origin]]
+
+Way = Iterable[tuple[NodeProto, str | None]]
+"""The nodes around one, outermost first, each with the subgraph's attribute or None for a call."""
+
+
+class Origins:
+    """The origins of one proto's nodes. `find` gives them, and is called when they are needed."""
+
+    def __init__(self, model: ModelProto, find: Callable[[], Table] = dict) -> None:
+        self._model, self._find = model, find
+        self._positions: dict[int, list[Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        table = {
+            scope: {name: self._line(origin) for name, origin in origins.items()}
+            for scope, origins in self._find().items()
+        }
+        return Origins, (self._model, table.copy)
+
+    @cached_property
+    def table(self) -> Table:
+        """Those of the nodes that the model has now, and of no others."""
+        known, table = self._find(), Table()
+        for scope, body in scopes(self._model):
+            if found := _completed(body, known.get(scope, {})):
+                table.setdefault(scope, {}).update(found)
+        return table
+
+    def moved(self, model: ModelProto) -> Origins:
+        """For a changed model whose values have kept their names."""
+        return Origins(model, self._find)
+
+    def through(self, transform: Callable[[ModelProto], ModelProto]) -> tuple[ModelProto, Origins]:
+        """Apply a transform that renames values. Each node carries a tag through it."""
+        if not self.table:
+            return (model := transform(self._model)), Origins(model)
+        tagged, tags = copy_of(self._model), list[tuple[Origin, bool]]()
+        for scope, node in _scoped_nodes(tagged):
+            if isinstance(node.doc_string, str):  # It is bytes if it is not UTF-8.
+                tags.append((self._origin(scope, node), node.HasField("doc_string")))
+                node.doc_string = f"\0{len(tags) - 1}\0{node.doc_string}"
+        model, table = transform(tagged), Table()
+        for scope, node in _scoped_nodes(model):
+            if isinstance(node.doc_string, str) and (tag := _TAG.match(node.doc_string)):
+                origin, had_doc = tags[int(tag[1])]
+                table.setdefault(scope, {})[first_output(node)] = origin
+                node.doc_string = node.doc_string[tag.end() :]
+                if not had_doc:
+                    node.ClearField("doc_string")
+        return model, Origins(model, table.copy)
+
+    def line(self, scope: Scope, node: NodeProto) -> Line | None:
+        return self._line(self._origin(scope, node))
+
+    def of_value(self, name: str) -> list[Line]:
+        """The line that makes a value of the main graph."""
+        return self.along((), *(n for n in self._model.graph.node if name in n.output))
+
+    def along(self, way: Way, *nodes: NodeProto, scope: Scope = ()) -> list[Line]:
+        """The lines of the nodes at the end of a way, then of those around, from the inside out."""
+        lines = []
+        for outer, attribute in way:
+            lines.append(self.line(scope, outer))
+            scope = (*scope, first_output(outer), attribute) if attribute else (callee_key(outer),)
+        lines += (self.line(scope, node) for node in nodes)
+        return list(dict.fromkeys(filter(None, reversed(lines))))
+
+    def search(self, wanted: NodeProto) -> list[Line]:
+        """The line of a node whose scope is not known, if no other could be meant."""
+        key = wanted.op_type, wanted.input, wanted.output
+        nodes = _scoped_nodes(self._model) if self.table else ()
+        lines = {self.line(scope, n) for scope, n in nodes if (n.op_type, n.input, n.output) == key}
+        return list(filter(None, lines)) if len(lines) == 1 else []
+
+    def locate(self, problem: Problem) -> Problem:
+        """The problem with the line of its node, or of the node whose result it declares."""
+        lines = self._on_path(problem.path) if self.table else []
+        return Problem(problem.message + spell_lines(lines), problem.path) if lines else problem
+
+    def write_into(self, model: ModelProto) -> dict[str, list[Line]]:
+        """Give the nodes of a copy of our proto names and lines. Returns the lines by the names."""
+        names = Names(node.name for node in all_nodes(model))
+        lines: dict[str, list[Line]] = {}
+        for scope, node in _scoped_nodes(model):
+            name = printable(str(first_output(node) or node.op_type))
+            if line := self.line(scope, node):
+                # That flavour of path takes either kind of slash.
+                brief = line._replace(file=printable(PureWindowsPath(line.file).name))
+                name += f"@{brief.file}:{brief.number}"
+                if isinstance(doc := node.doc_string, str):
+                    node.doc_string = f"{_IN_DOC.sub('', doc).rstrip()}\nat {brief}".lstrip("\n")
+            if not node.name:
+                node.name = names.fresh(name)
+            if line:
+                lines.setdefault(node.name, []).append(line)
+        return lines
+
+    def _origin(self, scope: Scope, node: NodeProto) -> Origin:
+        return self.table.get(scope, {}).get(first_output(node))
+
+    def _line(self, origin: Origin) -> Line | None:
+        if origin is None or isinstance(origin, Line):
+            return origin
+        code, offset = origin
+        if id(code) not in self._positions:  # Code may have a line for each node of a model.
+            self._positions[id(code)] = [position[0] for position in code.co_positions()]
+        number = self._positions[id(code)][offset // 2]
+        return Line.read(code.co_filename, number or code.co_firstlineno)
+
+    def _on_path(self, path: FieldPath) -> list[Line]:
+        if len(path) < 3 or path[0] not in ("graph", "functions"):
+            return []
+        is_main = path[0] == "graph"
+        body: Any = self._model.graph if is_main else self._model.functions[int(path[1])]
+        scope: Scope = () if is_main else (function_key(body),)
+        steps: list[Any] = list(path[1 if is_main else 2 :])
+        way = []
+        while steps[:1] == ["node"] and steps[4:5] in (["g"], ["graphs"]):
+            attribute = body.node[steps[1]].attribute[steps[3]]
+            way.append((body.node[steps[1]], attribute.name))
+            if steps[4] == "g":
+                body, steps = attribute.g, steps[5:]
+            else:
+                body, steps = attribute.graphs[steps[5]], steps[6:]
+        match steps:
+            case ["node", int(position), *_]:
+                return self.along(way, body.node[position], scope=scope)
+            case ["output" | "value_info" as field, int(position), *_]:
+                value = getattr(body, field)[position]
+                makers = (n for n in body.node if getattr(value, "name", value) in n.output)
+                return self.along(way, *makers, scope=scope)
+        return self.along(way, scope=scope)
+
+
+def first_output(node: NodeProto) -> str:
+    return next(filter(None, node.output[:]), "")
+
+
+def scopes(model: ModelProto) -> Iterator[tuple[Scope, Body]]:
+    """The main graph, the functions and all their subgraphs."""
+    return ((scope, body) for scope, _, body in places(model))
+
+
+def places(model: ModelProto) -> Iterator[tuple[Scope, FieldPath, Body]]:
+    """`scopes`, each with its path in the proto."""
+    pending: list[tuple[Scope, FieldPath, Body]] = [((), ("graph",), model.graph)]
+    pending += (((function_key(f),), ("functions", i), f) for i, f in enumerate(model.functions))
+    for scope, path, body in pending:  # It grows on the way.
+        yield scope, path, body
+        for position, node in enumerate(body.node):
+            for attribute, inner, graph in _subgraphs(node) if node.attribute else ():
+                inside = (*scope, first_output(node), attribute)
+                pending.append((inside, (*path, "node", position, *inner), graph))
+
+
+def spell_lines(lines: Sequence[Line]) -> str:
+    """The end of a message: a node's line, then those of the nodes around it."""
+    return "".join(f"\n  {'from' if i else 'at'} {line}" for i, line in enumerate(lines))
+
+
+def without_lines(message: str) -> str:
+    return _IN_MESSAGE.sub("", message)
+
+
+def _subgraphs(node: NodeProto) -> Iterator[tuple[str, FieldPath, GraphProto]]:
+    for position, attribute in enumerate(node.attribute[:]):
+        if attribute.type == attribute.GRAPH and attribute.HasField("g"):
+            yield attribute.name, ("attribute", position, "g"), attribute.g
+        elif attribute.type == attribute.GRAPHS:
+            for index, graph in enumerate(attribute.graphs):
+                yield attribute.name, ("attribute", position, "graphs", index), graph
+
+
+def _scoped_nodes(model: ModelProto) -> Iterator[tuple[Scope, NodeProto]]:
+    return ((scope, node) for scope, body in scopes(model) for node in body.node)
+
+
+def _completed(body: Body, known: dict[str, Origin]) -> dict[str, Origin]:
+    """A node that a transform has added is a part of the node that it leads to."""
+    if not known:
+        written = {first_output(n): _written_line(n) for n in body.node if n.doc_string}
+        return {name: line for name, line in written.items() if line}
+    found: dict[str, Origin] = {}
+    readers: dict[str, Origin] = {}
+    has_new_nodes = any(first_output(node) not in known for node in body.node)
+    for node in reversed(body.node):
+        name = first_output(node)
+        origin = known.get(name) or _written_line(node)
+        if not origin and name not in known:
+            origin = next(filter(None, map(readers.get, node.output)), None)
+        found[name] = origin
+        if has_new_nodes:
+            readers.update(dict.fromkeys(used_names(node), origin))
+    return found if any(found.values()) else {}
+
+
+def _written_line(node: NodeProto) -> Line | None:
+    found = _IN_DOC.search(node.doc_string) if isinstance(node.doc_string, str) else None
+    return Line(found[1], int(found[2]), found[3] or "") if found else None
