@@ -58,6 +58,8 @@ _LAZY = {
     "rewrite": "modelkit.rewriting.rules",
     "Rule": "modelkit.rewriting.rules",
     "simplify": "modelkit.rewriting.simplifier.simplify",
+    "with_batch": "modelkit.rewriting.batch.free",
+    "with_precision": "modelkit.rewriting.precision.convert",
     "verify": "modelkit.verification.verify",
     "verify_trace": "modelkit.verification.tracing",
 }
@@ -76,6 +78,8 @@ if _typing.TYPE_CHECKING:
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
+    from modelkit.rewriting.batch.free import with_batch
+    from modelkit.rewriting.precision.convert import with_precision
     from modelkit.rewriting.rules import Rule, rewrite
     from modelkit.rewriting.simplifier.simplify import simplify
     from modelkit.verification.runtime import Onnxruntime
@@ -184,6 +188,8 @@ __all__ = [
     "verify",
     "verify_trace",
     "while_loop",
+    "with_batch",
+    "with_precision",
 ]
 
 # The element types are those of the installed onnx.

@@ -1,0 +1,1 @@
+"""Free a batch size that an exporter has fixed."""

@@ -1,0 +1,1 @@
+"""Change the float type that a model computes in."""

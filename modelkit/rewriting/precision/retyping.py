@@ -1,0 +1,262 @@
+"""Give the values of a graph another float type, with Casts where they meet those that stay."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, TypeProto
+
+from modelkit.graph.inference import operator_of
+from modelkit.graph.nodes import Block, Node, Output, Slot
+from modelkit.infer.facts import Fact
+from modelkit.infer.shapes import innermost, is_complete
+from modelkit.protos.elements import DTYPES, Array
+from modelkit.protos.schemas import Parameter
+from modelkit.protos.signature import accepts
+from modelkit.protos.tensors import from_array
+from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, has_kind
+from modelkit.protos.walk import copy_of
+from modelkit.protos.weights import HOLD_ABOVE, store
+from modelkit.rewriting.precision.needs import EXACT_INPUTS
+from modelkit.rewriting.precision.ranges import literal
+from modelkit.rewriting.reading import attributes_of, element_of, operand, producer, result
+from modelkit.rewriting.surgery import add, blocks_in, declarations, set_attributes, set_output
+
+_CONTROL = ("If", "Loop", "Scan", "SequenceMap")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "output_dtype")
+
+
+class Retyping:
+    """A node either changes all the `sources` among its types to `element`, or stays as it is."""
+
+    def __init__(self, root: Block, sources: Collection[int], element: int) -> None:
+        self._root, self._sources, self._element = root, sources, element
+        self._nodes = list(root.all_nodes())
+        self.staying = {node for node in self._nodes if not self._can_change(node)}
+        self.fixed: set[Slot] = set()
+        """The inputs and outputs of the main graph that keep their types."""
+        self._casts: dict[tuple[Slot, int], Slot] = {}
+
+    def keep_made(self, slot: Slot) -> None:
+        """Have a value made in its old type. A constant has the types that its readers need."""
+        if slot.tensor is None or not slot.block.draft.is_constant(slot):
+            self.fixed.add(slot)
+            self.staying.update(filter(None, [slot.node or self._passer(slot)]))
+
+    def keep(self, slot: Slot) -> None:
+        """Have a value keep its type, from where it is made to where it is read."""
+        self.fixed.add(slot)
+        self.keep_made(slot)
+        for use in slot.uses:
+            if isinstance(use, Output):
+                self.staying.update(filter(None, [use.block.owner]))
+            elif not self._is_apart(use, slot):
+                self.staying.add(use)
+
+    def apply(self) -> None:
+        blocks = blocks_in(self._root)
+        self._keep_containers(blocks)
+        reads = {node: self._wanted(node) for node in self._nodes}
+        ends = {out: self._wanted_at(out) for block in blocks for out in block.outputs}
+        changing = [slot for slot in _slots(blocks) if self._changes(slot, reads, ends)]
+        for slot in changing:
+            self._change(slot)
+        for node, elements in reads.items():
+            for position, (slot, element) in enumerate(zip(node.inputs, elements, strict=True)):
+                if slot:
+                    node.inputs[position] = self._as(slot, element or _element(slot))
+        for output, element in ends.items():
+            if output.slot not in self._root.inputs or output.block is not self._root:
+                set_output(output, self._as(output.slot, element))
+        for block in blocks:
+            for slot, info in declarations(block):
+                if has_kind(innermost(slot.fact.type), "f"):
+                    _declare(info.type, _element(slot))
+
+    def _is_source(self, slot: Slot | None) -> bool:
+        return slot is not None and _element(slot) in self._sources
+
+    def _takes(self, parameter: Parameter, slot: Slot) -> bool:
+        return accepts(parameter, _with_element(slot.fact.type, self._element))
+
+    def _can_change(self, node: Node) -> bool:
+        operator = operator_of(node)
+        if operator is None or node.op_type == "BitCast":
+            return False
+        if node.bodies and node.op_type not in _CONTROL:
+            return False
+        ports = [(operator.output_at(i), slot) for i, slot in enumerate(node.outputs[:1])]
+        for position, slot in enumerate(node.inputs):
+            if not (slot and self._is_apart(node, slot, position)):
+                ports.append((operator.input_at(position), slot))
+        return all(
+            is_complete(slot.fact.type) and (not self._is_source(slot) or self._takes(port, slot))
+            for port, slot in ports
+            if slot
+        )
+
+    def _is_apart(self, node: Node, slot: Slot, position: int | None = None) -> bool:
+        """Whether an input has a type of its own, whatever the node computes in."""
+        position = node.inputs.index(slot) if position is None else position
+        is_exact = position in EXACT_INPUTS.get(node.op_type, ()) and node.op_type != "Range"
+        return is_exact or (node.op_type, position) == ("Dropout", 1)
+
+    def _passer(self, slot: Slot) -> Node | None:
+        """The node that passes a value into its body."""
+        return slot.block.owner if slot in slot.block.inputs else None
+
+    def _keep_containers(self, blocks: list[Block]) -> None:
+        """No Cast takes a sequence, so all the nodes around one change or stay together."""
+        held = [s for s in _slots(blocks) if not isinstance(s.fact.type, TensorType)]
+        held = [slot for slot in held if not is_complete(slot.fact.type) or self._is_source(slot)]
+        count = -1
+        while count != len(self.staying):
+            count = len(self.staying)
+            for slot in held:
+                users = (use if isinstance(use, Node) else use.block.owner for use in slot.uses)
+                around = {slot.node, self._passer(slot), *users}
+                if slot in self.fixed or not self.staying.isdisjoint(around):
+                    self.keep(slot)
+
+    def _wanted(self, node: Node) -> list[int]:
+        """The element type that a node will read at each input, or 0 if any will do."""
+        if not node.domain and node.op_type in ("Cast", "Shape", "Size"):
+            return [0] * len(node.inputs)
+        changes = node not in self.staying
+        return [
+            self._element
+            if slot and changes and self._is_source(slot) and not self._is_apart(node, slot, i)
+            else (_element(slot) if slot else 0)
+            for i, slot in enumerate(node.inputs)
+        ]
+
+    def _wanted_at(self, output: Output) -> int:
+        slot, owner = output.slot, output.block.owner
+        stays = owner in self.staying if owner else slot in self.fixed
+        return self._element if self._is_source(slot) and not stays else _element(slot)
+
+    def _changes(self, slot: Slot, reads: dict[Node, list[int]], ends: dict[Output, int]) -> bool:
+        node = slot.node
+        if not self._is_source(slot) or node in self.staying:
+            return False
+        if node is None and slot in slot.block.inputs and not slot.block.draft.is_constant(slot):
+            owner = slot.block.owner
+            return owner not in self.staying if owner else slot not in self.fixed
+        if node is None or node.op_type == "Constant":
+            # A weight that some node needs as it is must not be rounded for the others.
+            wanted = {ends[use] for use in slot.uses if isinstance(use, Output)}
+            for use in slot.uses:
+                if isinstance(use, Node):
+                    pairs = zip(use.inputs, reads[use], strict=True)
+                    wanted.update(element for other, element in pairs if other is slot)
+            is_output = any(isinstance(use, Output) for use in slot.uses)
+            return _element(slot) not in wanted and (is_output or slot not in self.fixed)
+        operator, position = operator_of(node), node.outputs.index(slot)
+        assert operator is not None
+        if position == 0 or node.bodies:
+            return True
+        variables = {parameter.variable for parameter in (*operator.inputs, operator.outputs[0])}
+        return operator.output_at(position).variable in variables
+
+    def _change(self, slot: Slot) -> None:
+        node, element = slot.node, self._element
+        data = literal(slot)
+        slot.fact = Fact(_with_element(slot.fact.type, element))
+        if slot.tensor is not None and data is not None:
+            slot.tensor = self._converted(slot.tensor, data)
+        elif node and data is not None:
+            given = attributes_of(node)
+            if "sparse_value" in given:
+                sparse = given["sparse_value"].sparse_tensor
+                set_attributes(node, sparse_value=self._converted(sparse, data))
+            else:
+                tensor = self._converted(given["value"].t if "value" in given else None, data)
+                set_attributes(node, value=tensor, value_float=None, value_floats=None)
+        elif node and node.op_type == "Optional" and "type" in attributes_of(node):
+            type = copy_of(attributes_of(node)["type"].tp)
+            _declare(type, element)
+            set_attributes(node, type=type)
+        elif node and (operator := operator_of(node)):
+            names = (name for name in _TYPE_ATTRIBUTES if name in operator.attributes)
+            set_attributes(node, **dict.fromkeys(names, element))
+
+    def _converted(
+        self, old: TensorProto | SparseTensorProto | None, data: Array
+    ) -> TensorProto | SparseTensorProto:
+        array = _rounded(data, self._element)
+        if isinstance(old, SparseTensorProto):
+            sparse = copy_of(old)
+            sparse.values.CopyFrom(from_array(array, old.values.name))
+            return sparse
+        tensor = store(array, "", self._root.draft.constants.weights)
+        if old is not None:
+            tensor.metadata_props.extend(old.metadata_props)
+            if old.doc_string:
+                tensor.doc_string = old.doc_string
+        return tensor
+
+    def _as(self, slot: Slot, element: int) -> Slot:
+        """A value in an element type. It is never cast there and back."""
+        source = slot
+        while (cast := producer(source, "Cast")) and self._is_between_floats(cast):
+            source = operand(cast)
+            if _element(source) == element:
+                return source
+        if _element(slot) == element or not isinstance(slot.fact.type, TensorType):
+            return slot
+        if cast:  # From an integer, say, which can be cast to either type.
+            source = (
+                operand(cast) if _element(source) in (self._element, *self._sources) else source
+            )
+        if (source, element) not in self._casts:
+            self._casts[source, element] = self._cast(source, element)
+        return self._casts[source, element]
+
+    def _is_between_floats(self, cast: Node) -> bool:
+        kinds = (self._element, *self._sources, TensorProto.FLOAT)
+        return element_of(operand(cast)) in kinds and element_of(result(cast)) in kinds
+
+    def _cast(self, slot: Slot, element: int) -> Slot:
+        draft = self._root.draft
+        is_dense = isinstance(slot.tensor, TensorProto) and draft.is_constant(slot)
+        is_node = (node := producer(slot, "Constant")) and "sparse_value" not in attributes_of(node)
+        data = literal(slot) if is_dense or is_node else None
+        if data is not None and data.nbytes <= HOLD_ABOVE:
+            return draft.constant(_rounded(data, element), f"{slot.name}_{DTYPES[element].name}")
+        return add(slot.block, "Cast", [slot], _with_element(slot.fact.type, element), to=element)
+
+
+def _slots(blocks: list[Block]) -> Iterator[Slot]:
+    for block in blocks:
+        yield from (slot for slot in block.loaded.values() if slot.block is block)
+
+
+def _rounded(data: Array, element: int) -> Array:
+    with np.errstate(over="ignore"):
+        array = np.asarray(data.astype(DTYPES[element]))
+    array.flags.writeable = False  # So that it is stored without a copy.
+    return array
+
+
+def _element(slot: Slot) -> int:
+    """The element type of a tensor, or of the tensors in a sequence or an optional."""
+    type = slot.fact.type
+    while isinstance(type, SequenceType | OptionalType):
+        type = type.item
+    return type.element if isinstance(type, TensorType) else 0
+
+
+def _with_element(type: Type, element: int) -> Type:
+    if isinstance(type, SequenceType | OptionalType):
+        return replace(type, item=_with_element(type.item, element))
+    return TensorType(element, type.shape) if isinstance(type, TensorType) else type
+
+
+def _declare(type: TypeProto, element: int) -> None:
+    match kind := type.WhichOneof("value"):
+        case "tensor_type" | "sparse_tensor_type":
+            getattr(type, kind).elem_type = element
+        case "sequence_type" | "optional_type":
+            _declare(getattr(type, kind).elem_type, element)

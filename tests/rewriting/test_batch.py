@@ -1,0 +1,247 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import modelkit as mk
+from tests.support.rewriting import operators, parse
+
+
+def weight(*shape):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(np.float32) / 2
+
+
+def on_runtime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.to_bytes(), options).run(None, feeds)
+
+
+def assert_freed(make, batch, axis=0, output_axis=0):
+    """`make(n)` is a model with the batch n in it. Freed, it must be the one made for 5."""
+    free = mk.with_batch(make(batch), "N", axis=axis)
+    free.check()
+    onnx.checker.check_model(free.proto, full_check=True)
+    wanted = make(5)
+    random = np.random.default_rng(0)
+    feeds = {
+        name: random.normal(size=[4 if isinstance(n, str) else n for n in type.shape]).astype("f")
+        for name, type in wanted.inputs.items()
+    }
+    for found, value in zip(on_runtime(free, feeds), wanted.run(feeds).values(), strict=True):
+        assert found.shape == value.shape
+        np.testing.assert_allclose(found, value, rtol=1e-4, atol=1e-5)
+    assert "N" in str(next(iter(free.outputs.values())).shape[output_axis])
+    return free
+
+
+def vision_transformer(n):
+    """As an exporter writes it: the class token is folded, and heads are merged with the batch."""
+
+    def forward(x):
+        patches = x.Conv(weight(8, 3, 4, 4), strides=[4, 4]).Reshape([n, 8, 4])
+        token = np.tile(weight(1, 1, 8), (n, 1, 1))
+        x = mk.op.Concat(token, patches.Transpose(perm=[0, 2, 1]), axis=1) + weight(1, 5, 8)
+        rows = x.LayerNormalization(weight(8)).Transpose(perm=[1, 0, 2])
+        q, k, v = (
+            part.Reshape([5, n * 2, 4]).Transpose(perm=[1, 0, 2])
+            for part in (rows @ weight(8, 24)).Split(num_outputs=3, axis=2)
+        )
+        mixed = (q @ k.Transpose(perm=[0, 2, 1])).Softmax() @ v
+        flat = mixed.Transpose(perm=[1, 0, 2]).Reshape([5 * n, 8]).Gemm(weight(8, 8))
+        x = x + flat.Reshape([5, n, 8]).Transpose(perm=[1, 0, 2])
+        return x.Gather(0, axis=1) @ weight(8, 2)
+
+    return mk.trace(forward, mk.float32[n, 3, 8, 8])
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_a_vision_transformer(batch):
+    assert_freed(vision_transformer, batch)
+
+
+def rows_of(n, *shape):
+    return np.tile(weight(1, *shape), (n,) + (1,) * len(shape))
+
+
+def scatter(x, n):
+    places = np.array([[[b, 1]] for b in range(n)])
+    return x.ScatterND(places, np.ones((n, 1, 3), np.float32))
+
+
+CASES = {
+    "sizes that equal the batch": lambda x, n: x.Reshape([n, 1, 3, 2, 1]) * weight(1, 2, 1),
+    "a target with -1": lambda x, n: x.Reshape([n, -1]),
+    "a target with 0": lambda x, n: x.Reshape([n, 0, -1, 1]),
+    "a computed target": lambda x, n: x.Reshape(mk.op.Concat(x.Shape(end=1), [6], axis=0)),
+    "merged with tokens": lambda x, n: x.Reshape([n * 2, 3]) @ weight(3, 2),
+    "flattened whole": lambda x, n: x.Reshape([n * 6]).Relu().Reshape([n, 6]).Softmax(),
+    "a constant for each head": lambda x, n: (
+        x.Reshape([n * 2, 3]) + rows_of(n, 2, 3).reshape(-1, 3)
+    ),
+    "the batch inside": lambda x, n: (
+        (x.Transpose(perm=[1, 0, 2]).Reshape([2 * n, 3]) + weight(2, 3).repeat(n, 0))
+        .Reshape([2, n, 3])
+        .Transpose(perm=[1, 0, 2])
+    ),
+    "Expand of samples": lambda x, n: x.Unsqueeze([1]).Expand([n, 2, 2, 3]),
+    "Expand of a constant": lambda x, n: mk.op.Concat(
+        x, x.graph.op.Expand(weight(1, 1, 3), [n, 1, 3]), axis=1
+    ),
+    "Tile of a constant": lambda x, n: mk.op.Concat(
+        x, x.graph.op.Tile(weight(1, 1, 3), [n, 2, 1]), axis=1
+    ),
+    "ConstantOfShape": lambda x, n: mk.op.Concat(x, x.graph.op.ConstantOfShape([n, 2, 1]), axis=2),
+    "zeros alone": lambda x, n: x.Shape().ConstantOfShape(),
+    "a folded addend": lambda x, n: x + rows_of(n, 2, 3),
+    "Resize": lambda x, n: x.Unsqueeze([1]).Resize(sizes=[n, 1, 4, 6]),
+    "Slice": lambda x, n: x.Slice([0, 1], [n, 2]),
+    "Squeeze of all": lambda x, n: (x.ReduceMax([1]).Squeeze() @ weight(3, 2)).Softmax(),
+    "Flatten": lambda x, n: x.Flatten(axis=2),
+    "Einsum": lambda x, n: mk.op.Einsum(x, rows_of(n, 3, 2), equation="bij,bjk->bik"),
+    "GatherElements": lambda x, n: x.GatherElements(np.ones((n, 1, 3), np.int64), axis=1),
+    "a row of each sample": lambda x, n: x.Reshape([n * 2, 3]).Gather(
+        x.ReduceSum([2], keepdims=0).ArgMax(axis=1, keepdims=0) + np.arange(n) * 2
+    ),
+    "ScatterND": scatter,
+    "a sequence": lambda x, n: x.SplitToSequence(axis=1).ConcatFromSequence(axis=2).Reshape([n, 6]),
+    "a loop": lambda x, n: mk.scan(
+        lambda state, row: ((state + row).Reshape([n, 3]).Tanh(), state),
+        np.zeros((n, 3), np.float32),
+        x.Transpose(perm=[1, 0, 2]),
+    )[0],
+}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", CASES)
+def test_what_holds_the_batch(name, batch):
+    assert_freed(lambda n: mk.trace(lambda x: CASES[name](x, n), mk.float32[n, 2, 3]), batch)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_other_sizes_may_be_free(batch):
+    def make(n):
+        def forward(x):
+            target = mk.op.Concat([n], x.Shape(start=1, end=2), [2, 3], axis=0)
+            return x.Reshape(target).Transpose(perm=[0, 2, 1, 3]).Reshape([n * 2, -1, 3])
+
+        return mk.trace(forward, mk.float32[n, "S", 6])
+
+    assert_freed(make, batch)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_recurrent_states_and_a_batch_that_is_not_first(batch):
+    def make(n):
+        def forward(x, h):
+            cell = np.zeros((1, n, 2), np.float32)
+            y = x.LSTM(weight(1, 8, 3), weight(1, 8, 2), None, None, h, cell, hidden_size=2)
+            return y.Squeeze([1])
+
+        return mk.trace(forward, mk.float32[4, n, 3], mk.float32[1, n, 2])
+
+    assert_freed(make, batch, axis=1, output_axis=1)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_bodies_and_functions(batch):
+    def make(n):
+        return parse(
+            f"""(float[{n},6] x) => (float[{n},6] y) <int64 k = {{2}}, bool c = {{1}}> {{
+            z = Constant <value = float[{n},6] {{{",".join(["1"] * 6 * n)}}}> ()
+            y = Loop(k, c, z) <body = b (int64 i, bool go, float[{n},6] s)
+                => (bool on, float[{n},6] t) {{
+                on = Identity(go) odd = Cast <to = 9> (i)
+                t = If(odd) <then_branch = p () => (float[{n},6] u) {{ u = local.Mix(s, x) }},
+                    else_branch = q () => (float[{n},6] v) {{ v = Neg(z) }}> }}> }}
+            FUNCTION Mix (a, b) => (d) {{
+                to = Constant <value_ints = [{n}, 6]> () e = Add(a, b) d = Reshape(e, to) }}"""
+        )
+
+    assert_freed(make, batch)
+
+
+def test_inputs_without_the_batch_are_shared():
+    def make(n):
+        types = mk.float32[n, 2], mk.float32[2, 3]
+        return mk.trace(lambda x, w: (x @ w).Reshape([n, 3, 1]), *types)
+
+    assert assert_freed(make, 1).inputs["w"] == mk.float32[2, 3]
+    assert assert_freed(make, 2, axis={"x": 0}).inputs["w"] == mk.float32[2, 3]
+
+
+def test_a_batch_that_is_only_declared_free():
+    model = parse("(float[B,2,3] x) => (float[B,6] y) <int64[2] s = {2, 6}> { y = Reshape(x, s) }")
+    assert mk.with_batch(model).run({"x": weight(5, 2, 3)})["y"].shape == (5, 6)
+    free = mk.trace(lambda x: x.Reshape(x.Shape()).Relu(), mk.float32["B", "S"])
+    assert operators(mk.with_batch(free)) == operators(free)
+
+
+def test_another_fixed_size():
+    assert list(mk.with_batch(vision_transformer(1), 4).outputs.values()) == [mk.float32[4, 2]]
+
+
+def test_each_sample_draws_its_own_numbers():
+    model = parse(
+        "(float[1,4] x) => (float[1,4] y) { r = RandomNormal <shape = [1, 4]> () y = Add(x, r) }"
+    )
+    y = mk.with_batch(model).run({"x": np.zeros((3, 4), np.float32)})["y"]
+    assert len(np.unique(y)) == 12
+
+
+@pytest.mark.parametrize(
+    ("batch", "node"),
+    [
+        (1, "ReduceMean <axes = [0]> (r)"),
+        (1, "Softmax <axis = 0> (r)"),
+        (1, "Gemm <transB = 1> (r, r)"),
+        (1, "NonZero(r)"),
+        (2, "ReduceMax(r)"),
+        (2, "CumSum(r, zero)"),
+        (2, "Gather(r, swap)"),
+        (2, "Add(r, column)"),
+        (2, "Reshape(r, across)"),
+        (2, "Pad(r, shift)"),
+        (2, "Pow(r, counts)"),
+    ],
+)
+def test_a_node_that_mixes_the_samples_is_named(batch, node):
+    model = parse(
+        f"""(float[{batch},3] x) => (y) <int64 zero = {{0}}, int64[2] swap = {{1, 0}},
+        float[2,1] column = {{1, 2}}, int64[2] across = {{3, 2}}, int64[4] shift = {{1, 0, -1, 0}},
+        int64[2,1] counts = {{1, 2}}> {{ r = Abs(x) [culprit] m = {node} y = Identity(m) }}""",
+        17,
+    ).infer_types()
+    with pytest.raises(mk.VerificationError, match="node 'culprit'"):
+        mk.with_batch(model)
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [
+        ("S", {}, "already names another dimension"),
+        (0, {}, "from 1 up"),
+        (1.5, {}, "a name or an int"),
+        ("N", {"axis": 2}, "has no axis 2"),
+        ("N", {"axis": {"xx": 0}}, "no input 'xx'"),
+        ("N", {"inputs": [{"x": [[1.0]]}, {"x": [[1.0, 2.0]]}]}, "same names and shapes"),
+        ("N", {"inputs": [{}]}, "'x'"),
+    ],
+)
+def test_mistakes(size, options, message):
+    with pytest.raises(mk.ModelkitError, match=message):
+        mk.with_batch(parse("(float[1,S] x) => (float[1,S] y) { y = Relu(x) }"), size, **options)
+
+
+@pytest.mark.download
+def test_minilm(minilm_path):
+    model = mk.load(minilm_path)
+    free = mk.with_batch(mk.simplify(model.with_dims(batch_size=1, sequence_length=6)))
+    ids = np.random.default_rng(0).integers(1000, 20_000, (3, 6))
+    feeds = {
+        "input_ids": ids,
+        "attention_mask": np.tri(3, 6, 3, np.int64),
+        "token_type_ids": ids % 2,
+    }
+    np.testing.assert_allclose(on_runtime(free, feeds)[0], on_runtime(model, feeds)[0], atol=1e-4)
