@@ -1,12 +1,12 @@
 """Editing: its time beside that of building, and its growth in function calls, which noise cannot
 move."""
 
-import sys
+import time
 from functools import partial
 
 import modelkit as mk
 from benchmarks.scale import chain
-from benchmarks.timing import row, seconds
+from benchmarks.timing import calls, row, seconds
 
 GROWTH = "| Work | Calls at 300 | Calls at 3,000 | Growth |\n|---|--:|--:|--:|"
 
@@ -74,22 +74,6 @@ WORK = {
 }
 
 
-def calls(work, *arguments):
-    """How many functions, of Python or of C, the work calls."""
-    count = 0
-
-    def note(frame, event, argument):
-        nonlocal count
-        count += event in ("call", "c_call")
-
-    sys.setprofile(note)
-    try:
-        work(*arguments)
-    finally:
-        sys.setprofile(None)
-    return count
-
-
 def growth():
     print(f"\n{GROWTH}")
     for name, (make, work) in WORK.items():
@@ -100,5 +84,8 @@ def growth():
 
 def main():
     works = partial(replace_a_twentieth, chain(100_000)), partial(chain, 100_000)
-    row("Open, replace a twentieth of 100,000 nodes and build", *seconds(*works, rounds=3))
+    row(
+        "Open, replace a twentieth of 100,000 nodes and build",
+        *seconds(*works, rounds=3, clock=time.process_time),
+    )
     growth()

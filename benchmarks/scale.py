@@ -1,7 +1,7 @@
-"""How time and memory grow from a chain of 10,000 nodes to one of 100,000.
+"""How work and memory grow with a chain of nodes.
 
-Each is measured three times, in a new process. Memory is the growth of its peak resident size, so
-this needs Linux.
+Time and memory are measured in a new process. Memory is the growth of its peak resident size, so
+this needs Linux. Time grows unevenly as a model outgrows the caches, so work is counted in calls.
 """
 
 import gc
@@ -14,8 +14,9 @@ import numpy as np
 from onnx import helper
 
 import modelkit as mk
+from benchmarks.timing import calls
 
-HEADER = "| Work | 100,000 nodes | Time | Memory |\n|---|--:|--:|--:|"
+HEADER = "| Work | 100,000 nodes | Growth of calls | Growth of memory |\n|---|--:|--:|--:|"
 SIZES = 10_000, 100_000
 
 
@@ -60,18 +61,19 @@ def measure(name, subject, small):
     WORK[name](small)  # Loads what is loaded on first use.
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, start = kilobytes("VmRSS"), time.perf_counter()
+    before, start = kilobytes("VmRSS"), time.process_time()
     WORK[name](subject)
-    return time.perf_counter() - start, kilobytes("VmHWM") - before
+    return time.process_time() - start, kilobytes("VmHWM") - before
 
 
 def main():
-    models = [chain(size) for size in (10, *SIZES)]
+    models = [chain(size) for size in (10, 1000, *SIZES)]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name in WORK:
-            tiny, *subjects = [model.to_text() for model in models] if name == "parse" else models
-            runs = [[pool.apply(measure, (name, s, tiny)) for s in subjects] for _ in range(3)]
-            small, large = np.median(runs, axis=0).tolist()
-            growth = (big / max(little, 1e-9) for big, little in zip(large, small, strict=True))
-            cells = " | ".join(f"{x:.1f}" for x in growth)
-            print(f"| {name} | {large[0]:.2f} s, {large[1] / 1024:.0f} MB | {cells} |", flush=True)
+        for name, work in WORK.items():
+            tiny, few, *subjects = [m.to_text() for m in models] if name == "parse" else models
+            (_, little), (seconds, memory) = (
+                pool.apply(measure, (name, s, tiny)) for s in subjects
+            )
+            work(tiny)
+            growth = f"{calls(work, subjects[0]) / calls(work, few):.1f} | {memory / little:.1f}"
+            print(f"| {name} | {seconds:.1f} s, {memory / 1024:.0f} MB | {growth} |", flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 HEADER = "| Work | modelkit | Peer | Ratio | Target |\n|---|--:|--:|--:|--:|"
 
 
-def seconds(*works, rounds=7, calls=1):
+def seconds(*works, rounds=7, calls=1, clock=time.perf_counter):
     """The median time of each work. They take turns, so that a slow spell falls on all alike."""
     times = [[] for _ in works]
     for _ in range(rounds):
@@ -18,9 +18,9 @@ def seconds(*works, rounds=7, calls=1):
             time.sleep(0.2)  # The threads of the last library to run spin for a while.
             gc.collect()
             for _ in range(calls):
-                start = time.perf_counter()
+                start = clock()
                 work()
-                own.append(time.perf_counter() - start)
+                own.append(clock() - start)
     return [statistics.median(own) for own in times]
 
 
@@ -34,6 +34,22 @@ def in_new_processes(setup, *statements, rounds=9):
 
     times = [list(map(once, statements)) for _ in range(rounds)]
     return [statistics.median(own) for own in zip(*times, strict=True)]
+
+
+def calls(work, *arguments):
+    """How many functions, of Python or of C, the work calls."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += event in ("call", "c_call")
+
+    sys.setprofile(note)
+    try:
+        work(*arguments)
+    finally:
+        sys.setprofile(None)
+    return count
 
 
 def row(work, ours, peer, target=None):
