@@ -65,6 +65,7 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
+    from modelkit import xp
     from modelkit.builder.control import cond, loop, scan, while_loop
     from modelkit.builder.functions import function
     from modelkit.builder.graph import Graph
@@ -118,8 +119,8 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "backend":
-            return _importlib.import_module("modelkit.backend")
+        if name in ("backend", "xp"):
+            return _importlib.import_module(f"modelkit.{name}")
         if name == "makeExtension":  # What Python-Markdown asks of the module that a site names.
             return _importlib.import_module("modelkit.markdown").ModelkitExtension
         if name not in _LAZY:
@@ -190,6 +191,7 @@ __all__ = [
     "while_loop",
     "with_batch",
     "with_precision",
+    "xp",
 ]
 
 # The element types are those of the installed onnx.

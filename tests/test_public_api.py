@@ -34,7 +34,7 @@ def members(name, cls):
 
 def public_api():
     yield described("modelkit.op.custom", mk.op.custom)
-    for module in (mk, mk.text, backend):
+    for module in (mk, mk.text, backend, mk.xp, mk.xp.fft, mk.xp.linalg, mk.xp.special):
         for name in sorted(set(module.__all__) - set(SCALAR_TYPES)):
             item, path = getattr(module, name), f"{module.__name__}.{name}"
             yield from members(path, item) if inspect.isclass(item) else [described(path, item)]

@@ -71,6 +71,14 @@ def signatures(versions: list[Operator]) -> list[str]:
     return ["@overload", single, "@overload", f"{start}Literal[{counts}]) -> _Values:{link}"]
 
 
+def static_method(name: str, lines: list[str]) -> list[str]:
+    """`staticmethod(f)` keeps only the first of several overloads, so those are written out."""
+    if len(lines) == 1:
+        return [f"    {name} = staticmethod(_{name})"]
+    text = "\n".join(lines).replace(f"def _{name}(", f"@staticmethod\ndef {name}(")
+    return [f"    {line}" for line in text.splitlines()]
+
+
 def stub() -> str:
     operators = {key: versions_of(*key) for key in sorted(operator_history())}
     lines = [HEADER, *(line for versions in operators.values() for line in signatures(versions))]
@@ -81,7 +89,9 @@ def stub() -> str:
     lines += ["", "class Namespace:", "    _domain: str", f"    {OPERATE}"]
     for cls in (cls for cls in methods.Namespace.__subclasses__() if cls.__name__ in vars(methods)):
         lines += ["", f"class {cls.__name__}(Namespace):"]
-        lines += [f"    {n} = staticmethod(_{n})" for d, n in operators if d == cls._domain]
+        for (domain, name), versions in operators.items():
+            if domain == cls._domain:
+                lines += static_method(name, signatures(versions))
     return "\n".join(lines) + "\n"
 
 

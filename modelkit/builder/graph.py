@@ -35,6 +35,7 @@ from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
 from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle, located, origins_of
 from modelkit.protos.arrays import as_array
+from modelkit.protos.assumptions import as_ranges
 from modelkit.protos.elements import DTYPES, element_code
 from modelkit.protos.metadata import set_metadata
 from modelkit.protos.schemas import DEFAULT_OPSET
@@ -53,6 +54,11 @@ class Graph:
         name: The graph's name.
         opset: The version of the default domain, or a dict that pins other domains too.
         doc: The graph's doc string.
+        promote: Whether Python's operators and NumPy's functions promote operands of different
+            types as NumPy 2 does, by Cast nodes. ONNX's own operators never do.
+        assume: The least and greatest value of named sizes, as in `{"N": (1, None)}`. Python may
+            branch on a comparison that they decide. The model records them, and the engine
+            refuses feeds outside them.
 
     Raises:
         BuildError: The name is empty, or the installed onnx does not know the opset.
@@ -65,11 +71,20 @@ class Graph:
     """
 
     def __init__(
-        self, name: str, *, opset: int | Mapping[str, int] = DEFAULT_OPSET, doc: str = ""
+        self,
+        name: str,
+        *,
+        opset: int | Mapping[str, int] = DEFAULT_OPSET,
+        doc: str = "",
+        promote: bool = False,
+        assume: Mapping[str, tuple[int | None, int | None]] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise BuildValueError(f"a graph needs a name, not {name!r}")
-        self._open(Draft(name, opset), _text("doc", doc))
+        draft = Draft(name, opset)
+        draft.promotes = bool(promote)
+        draft.assumed.update(as_ranges({} if assume is None else assume))
+        self._open(draft, _text("doc", doc))
 
     @classmethod
     def from_model(cls, model: ModelLike) -> Graph:
@@ -386,6 +401,7 @@ class Graph:
                 f"graph {self.name!r} has no outputs; add one with g.output(name, value)"
             )
         warn_of_lost_writes(draft)
+        self._require_assumed_sizes()
         proto, origins = write_model(draft)
         if self._doc:
             proto.graph.doc_string = self._doc
@@ -416,6 +432,14 @@ class Graph:
         self._comments: Comments | None = None
         self.op = Operators(draft)
         """`op` for this graph, for calls that have no `Value` operand."""
+
+    def _require_assumed_sizes(self) -> None:
+        """A range for a size that no input has would never be checked."""
+        draft = self._draft
+        for name in () if draft.shell else draft.assumed:
+            if name not in draft.size_sources:
+                hint = did_you_mean(name, draft.size_sources)
+                raise BuildValueError(f"assume names {name!r}, which is a size of no input{hint}")
 
     def _view(self, node: Node) -> NodeView:
         return NodeView(node)

@@ -44,9 +44,25 @@ def infer_node(
 ) -> list[Type]:
     """The output types of an operator, for these inputs and attributes.
 
-    An input is a type (a `Type`, a `TypeProto`, or text such as `"float[N,3]"`), an array whose
-    values are then known, or None to omit it. `outputs` asks for optional or variadic outputs.
-    In another `domain`, `opset` is that domain's version, and at most its newest.
+    Args:
+        op_type: The operator's name.
+        inputs: For each input a type (a `Type`, a `TypeProto`, or text such as `"float[N,3]"`),
+            an array whose values are then known, or None to omit it.
+        opset: The version of the operator's domain. In another than the default domain, the
+            newest version is taken if this is higher.
+        domain: The operator's domain.
+        outputs: How many outputs to infer, where some are optional or variadic.
+        **attributes: The operator's attributes.
+
+    Returns:
+        The type of each output.
+
+    Raises:
+        BuildError: There is no such operator, or it cannot take these inputs and attributes.
+
+    Example:
+        >>> mk.infer_node("Concat", ["float[N,3]", "float[M,3]"], axis=0)
+        [float["M + N",3]]
     """
     domain = canonical_domain(domain)
     if domain not in NEWEST_OPSETS:

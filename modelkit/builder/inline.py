@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -13,16 +14,18 @@ from modelkit.builder.eager import as_eager
 from modelkit.builder.functions import register
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
-from modelkit.errors import BuildError, BuildTypeError, did_you_mean, printable
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean, printable
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.journal import users_origin
 from modelkit.graph.nodes import Slot
 from modelkit.graph.read import read_node
+from modelkit.infer import ranges
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in, unsized
 from modelkit.model import Model, ModelLike, as_model, changed, origins_of
+from modelkit.protos.assumptions import Range, read_ranges
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
@@ -41,6 +44,23 @@ def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
 
     The model is converted to the graph's opset, and its names are prefixed by its graph's name.
     Inlining it twice stores its weights once. Given arrays alone, the model is simply run.
+
+    Args:
+        model: A `Model`, an `onnx.ModelProto` or a path. The ranges that it assumes for its sizes
+            pass to the graph.
+        *inputs: Its inputs, in order. One that has a default may be left out, or be None.
+        **named_inputs: Its inputs, by name.
+
+    Returns:
+        The model's output, or a tuple if it has several.
+
+    Raises:
+        BuildError: An input is missing or has the wrong type, or the model cannot be converted.
+
+    Example:
+        >>> relu = mk.parse("relu (float[N] x) => (float[N] y) { y = Relu(x) }")
+        >>> mk.trace(lambda a: mk.inline(relu, a) + 1, mk.float32[3]).outputs
+        {'output': float[3]}
     """
     model = as_model(model)
     given = _by_input_name(model, inputs, named_inputs)
@@ -102,6 +122,7 @@ class _Inlining:
         types = self._model.inputs
         for name, operand in given.items():
             self._connect(name, types[name], operand)
+        self._take_assumptions()
         self._take_functions()
         for name, tensor in initializers(graph).items():
             if name not in self._slots:
@@ -126,6 +147,22 @@ class _Inlining:
         for formal, size in zip_longest(sizes_in(wanted), sizes_in(actual)):
             expected = self._sizes.get(formal) if isinstance(formal, str) else formal
             self._is_looser |= expected not in (None, size)
+
+    def _take_assumptions(self) -> None:
+        """What the model assumes of its sizes, the graph must assume of those that it passes."""
+        draft = self._draft
+        for formal, bounds in read_ranges(self._proto).items():
+            size = self._sizes.get(formal)
+            if ranges.is_within(size, bounds, draft.assumed):
+                continue
+            needs = printable(f"model '{self._proto.graph.name}' assumes that {formal} is {bounds}")
+            both = bounds.overlap(draft.assumed.get(str(size), Range()))
+            if isinstance(size, int) or both is None:
+                raise BuildValueError(f"{needs}, which {size} is not")
+            if size in draft.size_sources and draft.block is draft.root and not draft.parent:
+                draft.journal.put(draft.assumed, size, both)
+            else:
+                warnings.warn(f"{needs}, and nothing will check that here", stacklevel=6)
 
     def _take_functions(self) -> None:
         """Add the model's functions, under new names where the graph has others of theirs."""

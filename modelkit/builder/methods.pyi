@@ -748,7 +748,14 @@ class DefaultOperators(Namespace):
     Asinh = staticmethod(_Asinh)
     Atan = staticmethod(_Atan)
     Atanh = staticmethod(_Atanh)
-    Attention = staticmethod(_Attention)
+    @overload
+    @staticmethod
+    def Attention(Q: _In, K: _In = ..., V: _In = ..., attn_mask: _In = ..., past_key: _In = ..., past_value: _In = ..., nonpad_kv_seqlen: _In = ..., *, is_causal: int = ..., kv_num_heads: int = ..., left_window_size: int = ..., q_num_heads: int = ..., qk_matmul_output_mode: int = ..., right_window_size: int = ..., scale: float = ..., softcap: float = ..., softmax_precision: Any = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__Attention.html"""
+    @overload
+    @staticmethod
+    def Attention(Q: _In, K: _In = ..., V: _In = ..., attn_mask: _In = ..., past_key: _In = ..., past_value: _In = ..., nonpad_kv_seqlen: _In = ..., *, is_causal: int = ..., kv_num_heads: int = ..., left_window_size: int = ..., q_num_heads: int = ..., qk_matmul_output_mode: int = ..., right_window_size: int = ..., scale: float = ..., softcap: float = ..., softmax_precision: Any = ..., outputs: Literal[2, 3, 4]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__Attention.html"""
     AveragePool = staticmethod(_AveragePool)
     BatchNormalization = staticmethod(_BatchNormalization)
     Bernoulli = staticmethod(_Bernoulli)
@@ -786,7 +793,14 @@ class DefaultOperators(Namespace):
     DequantizePacked = staticmethod(_DequantizePacked)
     Det = staticmethod(_Det)
     Div = staticmethod(_Div)
-    Dropout = staticmethod(_Dropout)
+    @overload
+    @staticmethod
+    def Dropout(data: _In, ratio: _In = ..., training_mode: _In = ..., *, is_test: int = ..., seed: int = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__Dropout.html"""
+    @overload
+    @staticmethod
+    def Dropout(data: _In, ratio: _In = ..., training_mode: _In = ..., *, is_test: int = ..., seed: int = ..., outputs: Literal[2]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__Dropout.html"""
     DynamicQuantizeLinear = staticmethod(_DynamicQuantizeLinear)
     Einsum = staticmethod(_Einsum)
     Elu = staticmethod(_Elu)
@@ -798,7 +812,14 @@ class DefaultOperators(Namespace):
     EyeLike = staticmethod(_EyeLike)
     Flatten = staticmethod(_Flatten)
     Floor = staticmethod(_Floor)
-    GRU = staticmethod(_GRU)
+    @overload
+    @staticmethod
+    def GRU(X: _In, W: _In = ..., R: _In = ..., B: _In = ..., sequence_lens: _In = ..., initial_h: _In = ..., *, activation_alpha: _Floats = ..., activation_beta: _Floats = ..., activations: _Strings = ..., clip: float = ..., direction: str = ..., hidden_size: int = ..., layout: int = ..., linear_before_reset: int = ..., output_sequence: int = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__GRU.html"""
+    @overload
+    @staticmethod
+    def GRU(X: _In, W: _In = ..., R: _In = ..., B: _In = ..., sequence_lens: _In = ..., initial_h: _In = ..., *, activation_alpha: _Floats = ..., activation_beta: _Floats = ..., activations: _Strings = ..., clip: float = ..., direction: str = ..., hidden_size: int = ..., layout: int = ..., linear_before_reset: int = ..., output_sequence: int = ..., outputs: Literal[2]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__GRU.html"""
     Gather = staticmethod(_Gather)
     GatherElements = staticmethod(_GatherElements)
     GatherND = staticmethod(_GatherND)
@@ -825,8 +846,22 @@ class DefaultOperators(Namespace):
     IsInf = staticmethod(_IsInf)
     IsNaN = staticmethod(_IsNaN)
     LRN = staticmethod(_LRN)
-    LSTM = staticmethod(_LSTM)
-    LayerNormalization = staticmethod(_LayerNormalization)
+    @overload
+    @staticmethod
+    def LSTM(X: _In, W: _In = ..., R: _In = ..., B: _In = ..., sequence_lens: _In = ..., initial_h: _In = ..., initial_c: _In = ..., P: _In = ..., *, activation_alpha: _Floats = ..., activation_beta: _Floats = ..., activations: _Strings = ..., clip: float = ..., direction: str = ..., hidden_size: int = ..., input_forget: int = ..., layout: int = ..., output_sequence: int = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__LSTM.html"""
+    @overload
+    @staticmethod
+    def LSTM(X: _In, W: _In = ..., R: _In = ..., B: _In = ..., sequence_lens: _In = ..., initial_h: _In = ..., initial_c: _In = ..., P: _In = ..., *, activation_alpha: _Floats = ..., activation_beta: _Floats = ..., activations: _Strings = ..., clip: float = ..., direction: str = ..., hidden_size: int = ..., input_forget: int = ..., layout: int = ..., output_sequence: int = ..., outputs: Literal[2, 3]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__LSTM.html"""
+    @overload
+    @staticmethod
+    def LayerNormalization(X: _In, Scale: _In = ..., B: _In = ..., *, axis: int = ..., epsilon: float = ..., stash_type: Any = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__LayerNormalization.html"""
+    @overload
+    @staticmethod
+    def LayerNormalization(X: _In, Scale: _In = ..., B: _In = ..., *, axis: int = ..., epsilon: float = ..., stash_type: Any = ..., outputs: Literal[2, 3]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__LayerNormalization.html"""
     LeakyRelu = staticmethod(_LeakyRelu)
     Less = staticmethod(_Less)
     LessOrEqual = staticmethod(_LessOrEqual)
@@ -841,7 +876,14 @@ class DefaultOperators(Namespace):
     MatMul = staticmethod(_MatMul)
     MatMulInteger = staticmethod(_MatMulInteger)
     Max = staticmethod(_Max)
-    MaxPool = staticmethod(_MaxPool)
+    @overload
+    @staticmethod
+    def MaxPool(X: _In, *, auto_pad: str = ..., ceil_mode: int = ..., dilations: _Ints = ..., kernel_shape: _Ints = ..., pads: _Ints = ..., storage_order: int = ..., strides: _Ints = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__MaxPool.html"""
+    @overload
+    @staticmethod
+    def MaxPool(X: _In, *, auto_pad: str = ..., ceil_mode: int = ..., dilations: _Ints = ..., kernel_shape: _Ints = ..., pads: _Ints = ..., storage_order: int = ..., strides: _Ints = ..., outputs: Literal[2]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__MaxPool.html"""
     MaxRoiPool = staticmethod(_MaxRoiPool)
     MaxUnpool = staticmethod(_MaxUnpool)
     Mean = staticmethod(_Mean)
@@ -870,7 +912,14 @@ class DefaultOperators(Namespace):
     QLinearMatMul = staticmethod(_QLinearMatMul)
     QuantizeLinear = staticmethod(_QuantizeLinear)
     RMSNormalization = staticmethod(_RMSNormalization)
-    RNN = staticmethod(_RNN)
+    @overload
+    @staticmethod
+    def RNN(X: _In, W: _In = ..., R: _In = ..., B: _In = ..., sequence_lens: _In = ..., initial_h: _In = ..., *, activation_alpha: _Floats = ..., activation_beta: _Floats = ..., activations: _Strings = ..., clip: float = ..., direction: str = ..., hidden_size: int = ..., layout: int = ..., output_sequence: int = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__RNN.html"""
+    @overload
+    @staticmethod
+    def RNN(X: _In, W: _In = ..., R: _In = ..., B: _In = ..., sequence_lens: _In = ..., initial_h: _In = ..., *, activation_alpha: _Floats = ..., activation_beta: _Floats = ..., activations: _Strings = ..., clip: float = ..., direction: str = ..., hidden_size: int = ..., layout: int = ..., output_sequence: int = ..., outputs: Literal[2]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__RNN.html"""
     RandomNormal = staticmethod(_RandomNormal)
     RandomNormalLike = staticmethod(_RandomNormalLike)
     RandomUniform = staticmethod(_RandomUniform)
@@ -917,7 +966,14 @@ class DefaultOperators(Namespace):
     Size = staticmethod(_Size)
     Slice = staticmethod(_Slice)
     Softmax = staticmethod(_Softmax)
-    SoftmaxCrossEntropyLoss = staticmethod(_SoftmaxCrossEntropyLoss)
+    @overload
+    @staticmethod
+    def SoftmaxCrossEntropyLoss(scores: _In, labels: _In = ..., weights: _In = ..., *, ignore_index: int = ..., reduction: str = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__SoftmaxCrossEntropyLoss.html"""
+    @overload
+    @staticmethod
+    def SoftmaxCrossEntropyLoss(scores: _In, labels: _In = ..., weights: _In = ..., *, ignore_index: int = ..., reduction: str = ..., outputs: Literal[2]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__SoftmaxCrossEntropyLoss.html"""
     Softplus = staticmethod(_Softplus)
     Softsign = staticmethod(_Softsign)
     SpaceToDepth = staticmethod(_SpaceToDepth)
@@ -941,7 +997,14 @@ class DefaultOperators(Namespace):
     TopK = staticmethod(_TopK)
     Transpose = staticmethod(_Transpose)
     Trilu = staticmethod(_Trilu)
-    Unique = staticmethod(_Unique)
+    @overload
+    @staticmethod
+    def Unique(X: _In, *, axis: int = ..., sorted: int = ..., outputs: Literal[1] = ...) -> Value:
+        """https://onnx.ai/onnx/operators/onnx__Unique.html"""
+    @overload
+    @staticmethod
+    def Unique(X: _In, *, axis: int = ..., sorted: int = ..., outputs: Literal[2, 3, 4]) -> _Values:
+        """https://onnx.ai/onnx/operators/onnx__Unique.html"""
     Unpack = staticmethod(_Unpack)
     Unsqueeze = staticmethod(_Unsqueeze)
     Upsample = staticmethod(_Upsample)

@@ -45,6 +45,19 @@ class Operators(methods.DefaultOperators, _InGraph):
     Inputs go by position or by name, and attributes by keyword. `outputs=n` asks for optional or
     variadic outputs. The graph comes from the operands; with arrays alone the result is computed
     at once. `op.ml`, `op.preview` and `op.training` hold the other standard domains.
+
+    An input is a value, an array, a list or a Python number, which takes the element type of the
+    inputs beside it. `None` omits an optional one. `help(op.Conv)` describes an operator.
+
+    Raises:
+        BuildError: The operator does not exist at the graph's opset, or cannot take the arguments.
+
+    Example:
+        >>> x = mk.Graph("g").input("x", mk.float32["N", 4])
+        >>> print(*(part.type for part in op.Split(x, [1, 3], axis=1)))
+        float[N,1] float[N,3]
+        >>> op.Relu(np.array([-1, 2], np.float32)).tolist()
+        [0.0, 2.0]
     """
 
     def __init__(self, draft: Draft | None = None) -> None:

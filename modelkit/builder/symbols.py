@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import math
+import numbers
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.literals import literal_kind
 from modelkit.builder.handles import slot_of
-from modelkit.builder.value import COMPARISONS, Value, implements
+from modelkit.builder.value import COMPARISONS, Value
 from modelkit.errors import BuildIndexError, DataDependenceError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
-from modelkit.infer import dims
+from modelkit.infer import dims, ranges
 from modelkit.infer.facts import Fact
 from modelkit.protos.elements import Array
 from modelkit.protos.types import Size, TensorType, has_kind
@@ -31,7 +34,7 @@ _ARITHMETIC: dict[Any, Any] = {
 }
 
 _KEEP_INTEGERS = {np.remainder, np.absolute, np.square, np.positive, np.sign, np.floor, np.ceil}
-_KEEP_INTEGERS |= COMPARISONS
+_KEEP_INTEGERS |= set(COMPARISONS)
 _KEEP_INTEGERS |= {np.bitwise_and, np.bitwise_or, np.left_shift, np.right_shift, np.divmod}
 
 
@@ -40,6 +43,10 @@ class Symbol(Value):
 
     __slots__ = ()
     _is_weak = True
+
+    def __new__(cls, slot: Any, *_: Any) -> Symbol:
+        is_whole = cls is Symbol and has_kind(slot.fact.type, "biu")
+        return object.__new__(_Integer if is_whole else cls)
 
     def as_size(self) -> Size:
         """The symbol as a dimension of a type."""
@@ -65,7 +72,16 @@ class Symbol(Value):
         return False if self._is_certainly(other) else super().__ne__(other)
 
     def __hash__(self) -> int:
-        return hash(self.as_size())
+        # With the graph, so that a cache keyed by shapes, as einops has, keeps graphs apart.
+        return hash((self._draft, self.as_size() or self._identity))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        result = super().__array_ufunc__(ufunc, method, *args, **kwargs)
+        # NumPy makes a float64 of `np.sqrt(n)`, and that does not give way as Python's floats do.
+        return Value(result._slot) if self._draft.promotes and type(result) is Symbol else result
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         """An array of objects, so that `np.prod(x.shape)` multiplies symbols."""
@@ -82,20 +98,37 @@ class Symbol(Value):
     def _described(self) -> str:
         return f"the size {self}"
 
+    @property
+    def _identity(self) -> object:
+        """What tells it from other symbols whose size is not known."""
+        return self._slot
+
     def _is_certainly(self, other: Any) -> bool:
         if not isinstance(other, Symbol):
             return False
-        return self._slot is other._slot if self.as_size() is None else repr(self) == repr(other)
+        if self.as_size() is None:
+            return self._identity == other._identity
+        return repr(self) == repr(other)
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        numbers = all(isinstance(arg, Symbol | int | float | np.integer) for arg in args)
-        if not isinstance(function, np.ufunc) or kwargs or not numbers:
+        are_numbers = all(isinstance(arg, Symbol | int | float | np.integer) for arg in args)
+        if not isinstance(function, np.ufunc) or kwargs or not are_numbers:
             return super()._numpy(function, *args, **kwargs)
         plain = [int(arg) if isinstance(arg, np.integer) else arg for arg in args]
         return self._draft.journal.attempt(_calculate, self._draft, function, plain)
 
 
-class _Dimension(Symbol):
+class _Integer(Symbol):
+    """A symbol that `isinstance(n, numbers.Integral)` accepts."""
+
+    __slots__ = ()
+
+
+numbers.Real.register(Symbol)
+numbers.Integral.register(_Integer)
+
+
+class _Dimension(_Integer):
     """One axis of a value. It is measured, by Shape and Gather, only when it is first used."""
 
     __slots__ = ("_axis", "_size", "_source")
@@ -123,23 +156,56 @@ class _Dimension(Symbol):
         shape = apply(draft, "Shape", source, once=True)
         return apply(draft, "Gather", shape, axis, once=True)
 
-    def _is_certainly(self, other: Any) -> bool:
-        if self._size is None and isinstance(other, _Dimension):
-            return self._source._slot is other._source._slot and self._axis == other._axis
-        return super()._is_certainly(other)
+    @property
+    def _identity(self) -> object:
+        return self._source._slot, self._axis
 
 
 class _Comparison(Value):
     """Of symbols. NumPy and `max` branch on these where the user wrote no `if`."""
 
-    __slots__ = ()
+    __slots__ = ("_question",)
 
-    def __bool__(self) -> NoReturn:
+    def __init__(self, slot: Slot, a: Any, relation: str, b: Any) -> None:
+        super().__init__(slot)
+        self._question = a, relation, b
+
+    def __bool__(self) -> bool:
+        (a, relation, b), assumed = self._question, self._draft.assumed
+        question = _between_sizes(a, relation, b)
+        if (answer := ranges.compare(*question, assumed)) is not None:
+            return answer
+        options = [
+            f"assume={ {name: tuple(bounds) for name, bounds in found.items()} } makes it {answer}"
+            for answer, found in ranges.deciding_ranges(*question, assumed).items()
+            if found.keys() <= self._draft.size_sources.keys()
+        ]
+        advice = f" In mk.trace or mk.Graph, {', and '.join(options)}." if options else ""
         raise DataDependenceError(
-            "Python cannot compare a size that is not known until the model runs. To make a tensor "
-            "of that size, pass like=x to np.arange or np.tri; for max and min, use np.maximum and "
-            "np.minimum; to branch on it, use @mk.script or mk.cond"
+            f"Python cannot compare a size that is not known until the model runs: {a!r} "
+            f"{relation} {b!r}.{advice} To make a tensor of that size, pass like=x to np.arange or "
+            "np.tri; for max and min, use np.maximum and np.minimum; to branch on it, use "
+            "@mk.script or mk.cond"
         )
+
+
+def _between_sizes(a: Any, relation: str, b: Any) -> tuple[Size, str, Size]:
+    """A comparison of whole sizes that has the same answer as one of symbols and numbers."""
+    if not isinstance(a, Symbol):
+        a, relation, b = b, relation.translate(str.maketrans("<>", "><")), a
+    if isinstance(b, float) and isinstance(a, _Integer) and not math.isnan(b):
+        if math.isinf(b) or (b % 1 and relation in ("==", "!=")):
+            return 0, relation, 1 if b > 0 else -1
+        b = math.ceil(b) if relation in ("<", ">=") else math.floor(b)
+
+    def size(number: Any, stand_in: str) -> Size:
+        if isinstance(number, _Dimension):
+            return number.as_size() or stand_in
+        if isinstance(number, _Integer):
+            return number.as_size()
+        return int(number) if isinstance(number, int) else None
+
+    return size(a, "unnamed_left"), relation, size(b, "unnamed_right")
 
 
 @implements(np.shape)
@@ -182,7 +248,9 @@ def _calculate(draft: Draft, ufunc: np.ufunc, args: list[Any]) -> Any:
     results = ufunc(*(Value(as_slot(draft, arg, dtype)) for arg in args))
     if isinstance(results, tuple):
         return tuple(Symbol(result._slot) for result in results)
-    return (_Comparison if has_kind(results.type, "b") else Symbol)(results._slot)
+    if ufunc in COMPARISONS:
+        return _Comparison(results._slot, args[0], COMPARISONS[ufunc], args[1])
+    return Value(results._slot) if has_kind(results.type, "b") else Symbol(results._slot)
 
 
 def _arithmetic(draft: Draft, ufunc: np.ufunc, a: Any, b: Any) -> Any:

@@ -26,6 +26,8 @@ def trace(
     opset: int | Mapping[str, int] = DEFAULT_OPSET,
     name: str | None = None,
     debug: bool = False,
+    promote: bool = False,
+    assume: Mapping[str, tuple[int | None, int | None]] | None = None,
 ) -> Model:
     """Call a function or callable object on graph values, and build the model that results.
 
@@ -38,6 +40,11 @@ def trace(
         opset: The version of the default domain, or a dict that pins other domains too.
         name: The graph's name, if not the function's.
         debug: Write a name and its line of source into each node, as `Graph.build` does.
+        promote: Whether Python's operators and NumPy's functions promote operands of different
+            types as NumPy 2 does, by Cast nodes. ONNX's own operators never do.
+        assume: The least and greatest value of named sizes, as in `{"N": (1, None)}`. Python may
+            branch on a comparison that they decide. The model records them, and the engine
+            refuses feeds outside them.
 
     Raises:
         BuildError: The inputs do not fit the parameters, or the function returns no value.
@@ -49,7 +56,7 @@ def trace(
     if not callable(function):
         raise BuildTypeError(f"mk.trace needs a function or a callable object, not {function!r}")
     label = name or getattr(function, "__name__", type(function).__name__).strip("<>")
-    graph = Graph(label, opset=opset)
+    graph = Graph(label, opset=opset, promote=promote, assume=assume)
     arguments = []
     taken: set[str] = set()
     for parameter, spec in zip(_parameter_names(function, inputs), inputs, strict=True):
@@ -59,6 +66,7 @@ def trace(
             names = [f"{parameter}_{name}" for name in names]
         taken.update(names)
         arguments.append(refill(spec, map(graph.input, names, map(_as_spec, parts))))
+    graph._require_assumed_sizes()
     result = graph._draft.trace(function, arguments, {})
     results = leaves(result)
     if not results:

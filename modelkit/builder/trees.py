@@ -104,8 +104,8 @@ def with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
 
 def _groups_parts(tree: Any) -> dict[Any, Any] | None:
     """A list of numbers spells a tensor, and a dataclass's strings and objects are settings."""
-    if isinstance(tree, Handle | np.ndarray):
-        return None
+    if isinstance(tree, Handle | np.ndarray) and not hasattr(type(tree), "__dataclass_fields__"):
+        return None  # A complex value is a dataclass of two.
     parts = parts_of(tree)
     if parts is None or isinstance(tree, dict | tuple):
         return parts

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
 from modelkit.builder import writes
+from modelkit.builder.array_functions import call_function, is_complex, numpy_name
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
 from modelkit.builder.handles import Handle, slot_of
 from modelkit.builder.methods import Chained
 from modelkit.errors import (
     BuildAttributeError,
-    BuildError,
     BuildTypeError,
+    BuildValueError,
     DataDependenceError,
     printable,
 )
+from modelkit.graph.draft import Draft
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot, owners
 from modelkit.infer.shapes import merge
@@ -32,34 +36,20 @@ if TYPE_CHECKING:
     from modelkit.builder.graph import Graph
     from modelkit.builder.node_view import NodeView
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+COMPARISONS: dict[Any, str] = {np.equal: "==", np.not_equal: "!=", np.less: "<", np.greater: ">"}
+COMPARISONS |= {np.less_equal: "<=", np.greater_equal: ">="}
 
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
-"""What NumPy's functions, and `operator.getitem` and `setitem`, do when given a `Value`."""
-
-# Mostly written as Python's operators, so their errors are clearer without a function's name.
-_SYNTAX = {operator.getitem, operator.setitem, np.add, np.subtract, np.multiply, np.divide}
-_SYNTAX |= {np.matmul, np.shape}
-
-COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
-
-_DEFAULTS: dict[str, tuple[Any, ...]] = {
-    "out": (None,),
-    "dtype": (None,),
-    "where": (True,),
-    "order": (None, "C", "K"),
-    "subok": (True, False),
-    "device": (None, "cpu"),
-    "casting": ("same_kind", "unsafe"),
-}
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
-def implements(*functions: Any) -> Callable[[_F], _F]:
-    def register(implementation: _F) -> _F:
-        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
-        return implementation
+@dataclass(frozen=True)
+class Device:
+    """Where a value is, as the array API asks: in a graph. New arrays on it join that graph."""
 
-    return register
+    draft: Draft
+
+    def __repr__(self) -> str:
+        return f"<graph {self.draft.root.name!r}>"
 
 
 class _NotTensorError(BuildTypeError, AttributeError):
@@ -82,7 +72,9 @@ def _in_place(function: Any) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         result: Value = self._numpy(function, self, other)
         is_users = not sys._getframe(1).f_globals.get("__name__", "").startswith("modelkit.")
-        if is_users and not self._is_weak:
+        if self._draft.promotes and not self._is_weak and getattr(self.type, "shape", ()) != ():
+            result = self._in_own_type(result)
+        if is_users and not self._is_weak and not is_complex(result):
             if writes.WATCHER.get():
                 return self._update(result)
             if getattr(self.type, "shape", None) != ():
@@ -97,7 +89,10 @@ def _method(function: Any) -> Callable[..., Value]:
         return self._numpy(function, self, *args, **kwargs)  # type: ignore[no-any-return]
 
     method.__name__ = function.__name__
-    method.__doc__ = f"As `numpy.{function.__name__}`."
+    method.__doc__ = (
+        f"As `numpy.{function.__name__}`, with this value as its first argument.\n\n"
+        "Returns:\n    A new value, of the type and shape that NumPy would give."
+    )
     return method
 
 
@@ -106,6 +101,13 @@ class Value(Handle, Chained):
 
     There are no views: `a[0] = 2` makes `a` mean the updated value, and changes nothing that was
     computed from it, or that it was computed from.
+
+    Values come from `Graph.input`, from `mk.trace`, and from calls on other values.
+
+    Example:
+        >>> x = mk.Graph("g").input("x", mk.float32["N", 4])
+        >>> print((x[:, :2] * 2).Relu().sum(axis=1).type)
+        float[N]
     """
 
     __slots__ = ()
@@ -116,25 +118,40 @@ class Value(Handle, Chained):
 
     @property
     def name(self) -> str:
-        """The name that the value has in the built model."""
+        """The name that the value has in the built model. `named` sets it."""
         return self._slot.name
 
     @property
     def type(self) -> Type:
-        """The inferred type."""
+        """The inferred type: a `mk.TensorType`, or that of a sequence, an optional or a map."""
         return self._fact.type
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The element type of a tensor, as NumPy's. That of strings is `object`."""
         return self._tensor_type.dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """An `int` for each known dimension, and a symbol that does arithmetic for the others."""
+        """An `int` for each known dimension, and a symbol that does arithmetic for the others.
+
+        Raises:
+            BuildError: The value is no tensor, or its rank is not known.
+
+        Example:
+            >>> rows, columns = mk.Graph("g").input("x", mk.float32["N", 4]).shape
+            >>> rows * columns
+            4*N
+        """
         return self._numpy(np.shape, self)  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
+        """The number of axes.
+
+        Raises:
+            BuildError: The value is no tensor, or its rank is not known.
+        """
         shape = self._tensor_type.shape
         if shape is None:
             raise BuildAttributeError(
@@ -149,11 +166,48 @@ class Value(Handle, Chained):
 
     @property
     def T(self) -> Value:
+        """The value with its axes in reverse order."""
         return self.transpose()
 
     @property
     def mT(self) -> Value:
+        """The value with its last two axes swapped."""
         return self._numpy(np.matrix_transpose, self)  # type: ignore[no-any-return]
+
+    @property
+    def real(self) -> Value:
+        """The real part."""
+        return self._numpy(np.real, self)  # type: ignore[no-any-return]
+
+    @property
+    def imag(self) -> Value:
+        """The imaginary part, which is zero unless the value is complex."""
+        return self._numpy(np.imag, self)  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> Device:
+        """The value's graph, in the form that `device=` takes in `mk.xp`.
+
+        Example:
+            >>> x = mk.Graph("g").input("x", mk.float32["N"])
+            >>> print(mk.xp.zeros(x.shape, device=x.device).type)
+            double[N]
+        """
+        return Device(self._draft)
+
+    def to_device(self, device: Device, /, *, stream: None = None) -> Value:
+        """The value itself, for code that is written to the array API.
+
+        Args:
+            device: The value's own `device`.
+            stream: Not used.
+
+        Raises:
+            BuildError: It is another device. A value cannot leave its graph.
+        """
+        if device != self.device:
+            raise BuildValueError(f"{self._described} cannot move from {self.device} to {device!r}")
+        return self
 
     @property
     def graph(self) -> Graph:
@@ -190,7 +244,18 @@ class Value(Handle, Chained):
         return constant_data(self._slot)
 
     def named(self, name: str) -> Value:
-        """Set the value's name, and return the value."""
+        """Set the value's name, and return the value.
+
+        Args:
+            name: A name that no other value of the graph has.
+
+        Raises:
+            BuildError: The name is taken.
+
+        Example:
+            >>> mk.Graph("g").input("x", mk.float32).Relu().named("hidden")
+            <Value hidden: float>
+        """
         draft = self._draft
         slot = slot_of(draft, self)
         if slot.tensor is not None and draft.pooled.get(id(slot.tensor)) is slot:
@@ -232,24 +297,60 @@ class Value(Handle, Chained):
         return self
 
     def reshape(self, *shape: Any, **keywords: Any) -> Value:
-        """As `numpy.ndarray.reshape`. Sizes may be symbols or values."""
+        """As `numpy.ndarray.reshape`. Sizes may be symbols or values.
+
+        Args:
+            *shape: The sizes, one by one or together. One may be -1, and 0 means zero.
+            **keywords: NumPy's, at their defaults.
+
+        Raises:
+            BuildError: The number of elements would change.
+
+        Example:
+            >>> x = mk.Graph("g").input("x", mk.float32["N", 6])
+            >>> print(x.reshape(x.shape[0], 2, 3).type)
+            float[N,2,3]
+        """
         sizes = shape[0] if len(shape) == 1 else shape or None
         return self._numpy(np.reshape, self, sizes, **keywords)  # type: ignore[no-any-return]
 
     def transpose(self, *axes: Any) -> Value:
-        """As `numpy.ndarray.transpose`."""
+        """As `numpy.ndarray.transpose`.
+
+        Args:
+            *axes: The new order of the axes, one by one or together. None reverses them.
+        """
         return self._numpy(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[no-any-return]
 
     def clip(self, min: Any = None, max: Any = None, **keywords: Any) -> Value:
-        """As `numpy.ndarray.clip`."""
+        """As `numpy.ndarray.clip`.
+
+        Args:
+            min: The lower limit, or None. It is broadcast.
+            max: The upper limit, likewise.
+            **keywords: NumPy's, at their defaults.
+        """
         return self._numpy(np.clip, self, min, max, **keywords)  # type: ignore[no-any-return]
 
     def sort(self, axis: int = -1, **keywords: Any) -> None:
-        """As `numpy.ndarray.sort`: the name then means the sorted value."""
+        """As `numpy.ndarray.sort`: the name then means the sorted value.
+
+        Args:
+            axis: The axis to sort along.
+            **keywords: `kind` or `stable`. The sort is stable whatever they say.
+        """
         self[...] = self._numpy(np.sort, self, axis, **keywords)
 
     def copy(self) -> Value:
-        """The same value under a new Python name, to be assigned to apart from this one."""
+        """The same value under a new Python name, to be assigned to apart from this one.
+
+        Example:
+            >>> x = mk.Graph("g").input("x", mk.float32[3])
+            >>> y = x.copy()
+            >>> y[0] = 1
+            >>> x.name, y.producer.op_type
+            ('x', 'ScatterND')
+        """
         copy = Value(self._slot)
         if not self._slot.block.is_open:
             copy._home = self._home
@@ -267,14 +368,15 @@ class Value(Handle, Chained):
     argsort, round, dot = _method(np.argsort), _method(np.round), _method(np.dot)
     take, repeat = _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
-    searchsorted = _method(np.searchsorted)
+    searchsorted, argpartition = _method(np.searchsorted), _method(np.argpartition)
+    conj = conjugate = _method(np.conjugate)
 
     def flatten(self, /, *args: Any, **kwargs: Any) -> Value:
         """As `numpy.ndarray.flatten`."""
         return self.ravel(*args, **kwargs).copy()
 
     def nonzero(self) -> tuple[Value, ...]:
-        """As `numpy.nonzero`."""
+        """As `numpy.nonzero`: for each axis, the positions of the elements that are not zero."""
         return self._numpy(np.nonzero, self)  # type: ignore[no-any-return]
 
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
@@ -322,6 +424,15 @@ class Value(Handle, Chained):
         writes.write(self, result.astype(self.dtype)._slot)
         return self
 
+    def _in_own_type(self, result: Value) -> Value:
+        """The result of `+=` and its kin, which keep an array's type."""
+        if result.dtype != self.dtype and not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise BuildTypeError(
+                f"a result in {result.dtype} cannot be stored in {self._described}; "
+                "write a = a + b in place of a += b"
+            )
+        return result if result.dtype == self.dtype else result.astype(self.dtype)
+
     def __len__(self) -> int:
         if self.ndim == 0:
             raise BuildTypeError(f"{self._described} is a scalar, and has no length")
@@ -333,7 +444,7 @@ class Value(Handle, Chained):
         return length
 
     def __iter__(self) -> Iterator[Value]:
-        return iter([self[i] for i in range(len(self))])
+        return map(self.__getitem__, range(len(self)))  # Lazy, as `np.iterable` asks and drops it.
 
     def __contains__(self, item: Any) -> NoReturn:
         raise DataDependenceError(
@@ -358,6 +469,9 @@ class Value(Handle, Chained):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -389,7 +503,7 @@ class Value(Handle, Chained):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:
             raise BuildTypeError(
-                f"np.{ufunc.__name__} cannot write a graph's value into an array; "
+                f"{numpy_name(ufunc)} cannot write a graph's value into an array; "
                 "write a = a + x in place of a += x or out=a"
             )
         if ufunc in COMPARISONS and type(first := args[0]) is np.ndarray and not first.ndim:
@@ -398,6 +512,13 @@ class Value(Handle, Chained):
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self._numpy(func, *args, **kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise BuildValueError(
+                f"mk.xp follows the array API up to {API_VERSIONS[-1]}, not {api_version!r}"
+            )
+        return importlib.import_module("modelkit.xp")
 
     def __copy__(self) -> Value:
         return self.copy()
@@ -421,59 +542,20 @@ class Value(Handle, Chained):
         return call_operator(self._draft, Value, domain, name, (self, *args), keywords)
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        implementation = IMPLEMENTATIONS.get(function)
-        if implementation is None:
-            raise BuildTypeError(
-                f"{numpy_name(function)} is not supported on a graph's values; "
-                "write it with the operators in modelkit.op"
-            )
-        draft = self._draft
-        if kwargs:
-            kwargs = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
-        try:
-            result = draft.journal.attempt(draft.trace, implementation, args, kwargs)
-        except BuildError as error:
-            _name_function(error, function)
-            raise
-        except TypeError:
-            _check_arguments(function, args, kwargs)
-            raise
-        # New handles, so that assigning to a result never reaches an operand.
-        if type(result) is Value:
-            result = Value(result._slot)
-        elif type(result) in (tuple, list):
-            result = type(result)(x.copy() if type(x) is Value else x for x in result)
-        if function in writes.VIEWS:
-            writes.mark_views(function, args, result)
-        return result
+        return _handed_out(call_function(self._draft, function, args, kwargs), function, args)
 
 
-def _is_default(keyword: str, value: Any) -> bool:
-    """Whether a keyword of NumPy's asks for nothing. A graph has no memory layout to choose."""
-    is_simple = value is None or isinstance(value, str | bool)
-    return is_simple and value in _DEFAULTS.get(keyword, ())
+def call_numpy(draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Add one of NumPy's functions to a graph."""
+    return _handed_out(call_function(draft, function, args, kwargs), function, args)
 
 
-def _name_function(error: BuildError, function: Any) -> None:
-    """Name the function that the user called, and none of those that it called in turn."""
-    cause = error.__dict__.setdefault("_cause", str(error))
-    error.args = (cause if function in _SYNTAX else f"{numpy_name(function)}: {cause}",)
-
-
-def _check_arguments(function: Any, args: Any, kwargs: Any) -> None:
-    signature = inspect.signature(IMPLEMENTATIONS[function])
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        unknown = [key for key in kwargs if key not in signature.parameters]
-        cause = f"{unknown[0]}= is not supported on a graph's values" if unknown else str(error)
-        takes = ", ".join(signature.parameters)
-        raise BuildTypeError(f"{numpy_name(function)}: {cause}; it takes {takes}") from None
-
-
-def numpy_name(function: Any) -> str:
-    """How users spell a function, or a `(ufunc, method)` pair."""
-    if isinstance(function, tuple):
-        return f"{numpy_name(function[0])}.{function[1]}"
-    module = getattr(function, "__module__", None) or "numpy"
-    return f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
+def _handed_out(result: Any, function: Any, args: Sequence[Any]) -> Any:
+    """New handles, so that assigning to a result never reaches an operand."""
+    if type(result) is Value:
+        result = Value(result._slot)
+    elif type(result) in (tuple, list):
+        result = type(result)(x.copy() if type(x) is Value else x for x in result)
+    if function in writes.VIEWS and not is_complex((result, *args[:1])):
+        writes.mark_views(function, args, result)
+    return result

@@ -23,6 +23,7 @@ VIEWS = {operator.getitem, np.reshape, np.ravel, np.transpose, np.matrix_transpo
 VIEWS |= {np.moveaxis, np.squeeze, np.expand_dims, np.broadcast_to, np.diagonal, np.asarray}
 VIEWS |= {np.flip, np.fliplr, np.flipud, np.atleast_1d, np.atleast_2d, np.atleast_3d, np.real}
 VIEWS |= {np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.rot90}
+VIEWS |= {np.lib.stride_tricks.sliding_window_view}
 """The functions whose results may share memory with their first argument."""
 
 

@@ -13,6 +13,7 @@ from onnx import GraphProto
 from modelkit.engine.values import frozen
 from modelkit.errors import ModelkitError, RunError, printable
 from modelkit.protos.arrays import as_array
+from modelkit.protos.assumptions import Ranges
 from modelkit.protos.elements import DTYPES, Array, element_code, element_name, kind_of
 from modelkit.protos.foreign import is_array
 from modelkit.protos.tensors import decode_text
@@ -50,6 +51,7 @@ def checked_feeds(
     feeds: Mapping[str, Any],
     types: Mapping[str, Type],
     defaults: Mapping[str, _Sizes] | None = None,
+    assumed: Ranges | None = None,
 ) -> dict[str, Any]:
     """The feeds as read-only values of their inputs' types. A name stands for one size in all."""
     sizes: _Sizes = {}
@@ -62,6 +64,11 @@ def checked_feeds(
             values[name] = frozen(_convert(value, types[name], name, sizes))
         except (ValueError, ModelkitError) as error:
             raise RunError(printable(f"input '{name}' must be {types[name]}: {error}")) from None
+    for name, bounds in (assumed or {}).items():
+        if name in sizes and not bounds.holds(sizes[name][0]):
+            size, source = sizes[name]
+            message = f"{name} is {size} in {source}, but the model assumes that it is {bounds}"
+            raise RunError(printable(message))
     return values
 
 

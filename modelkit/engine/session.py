@@ -18,6 +18,7 @@ from modelkit.engine.streams import fresh_streams
 from modelkit.engine.values import as_value, frozen, owned
 from modelkit.engine.watch import Trace, Watch, WatchStopped
 from modelkit.errors import RunError, did_you_mean, printable
+from modelkit.protos.assumptions import read_ranges
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.origins import Origins, spell_lines
 from modelkit.protos.schemas import canonical_domain, opsets_of
@@ -68,6 +69,7 @@ class Session:
             raise
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
         self._default_sizes = default_sizes(model.graph) if model.ir_version >= 4 else {}
+        self._assumed = read_ranges(model)
         self._outputs = [Port(value.name, from_proto(value.type)) for value in model.graph.output]
         self._untyped = [name for name, type in self._types.items() if not _has_element(type)]
         self._names = {*routine.inputs, *routine.initializers}
@@ -138,7 +140,7 @@ class Session:
         outputs = tuple(() if output_names is None else output_names) or self._routine.outputs
         _refuse_unknown(feeds, self._types, "input")
         _refuse_unknown(outputs, self._names, "value")
-        values = checked_feeds(feeds, self._types, self._default_sizes)
+        values = checked_feeds(feeds, self._types, self._default_sizes, self._assumed)
         fed = tuple(name for name in self._types if name in values)
         try:
             with np.errstate(all="ignore"), fresh_streams():

@@ -16,6 +16,7 @@ from modelkit.graph.journal import Journal, users_origin
 from modelkit.graph.names import NameTable
 from modelkit.graph.nodes import Block, Node, Output, Slot, next_serial
 from modelkit.infer.facts import Fact, fact_of
+from modelkit.protos.assumptions import Ranges
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import FunctionKey
 from modelkit.protos.origins import Table
@@ -57,6 +58,9 @@ class Draft:
         self.functions: dict[FunctionKey, FunctionProto] = parent.functions if parent else {}
         self.origins: Table = parent.origins if parent else {}
         """Those of the nodes in `functions`."""
+        self.assumed: Ranges = parent.assumed if parent else {}
+        self.promotes: bool = parent.promotes if parent else False
+        """Whether NumPy's functions promote operands of different types."""
         self.names = NameTable(self.journal)
         self.root = self.block = Block(self, name)
         self.node_names: dict[tuple[Block, str], Node] = {}

@@ -12,6 +12,7 @@ from modelkit.graph.inference import findings_by_node
 from modelkit.graph.nodes import Block, Node, Slot, next_serial
 from modelkit.infer.flow import NOTHING, Findings
 from modelkit.infer.graph import model_flow
+from modelkit.protos.assumptions import read_ranges
 from modelkit.protos.functions import function_key
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.origins import Scope, Table, first_output
@@ -30,6 +31,7 @@ def read_model(bundle: Bundle, origins: Table | None = None) -> Draft:
     draft = Draft(model.graph.name, opsets_of(model.opset_import))
     draft.constants.weights.update(bundle.weights)
     draft.functions.update({function_key(function): function for function in model.functions})
+    draft.assumed.update(read_ranges(model))
     draft.loaded_ir_need = required_ir_version(model)[0]
     found = model_flow(model).graph(model.graph, {})
     shell = copy_of(model)

@@ -16,6 +16,7 @@ from modelkit.graph.revision import true_type
 from modelkit.graph.write import Writer, needed
 from modelkit.infer import dims
 from modelkit.infer.shapes import sizes_in
+from modelkit.protos.assumptions import write_ranges
 from modelkit.protos.functions import FunctionKey, called_functions, callee_key, function_key
 from modelkit.protos.names import rename_captures
 from modelkit.protos.origins import Origins
@@ -46,6 +47,7 @@ def write_model(draft: Draft) -> tuple[ModelProto, Origins]:
     write_imports(model, draft, writer.calls)
     for key, change in draft.doubted_functions.items():
         _loosen_function(model, key, Change(change))
+    write_ranges(model, draft.assumed)
     return model, Origins(model, (draft.origins | writer.origins(root)).copy)
 
 

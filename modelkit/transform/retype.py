@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 from onnx import GraphProto, ModelProto, TypeProto
@@ -14,6 +15,7 @@ from modelkit.infer import dims
 from modelkit.infer.flow import Fault, quoted
 from modelkit.infer.graph import model_flow, write_type
 from modelkit.infer.shapes import is_complete, merge, sizes_in, unsized, without_names
+from modelkit.protos.assumptions import KEY, Range, Ranges, read_ranges, write_ranges
 from modelkit.protos.types import Size, TensorType, Type, as_size, as_type, from_proto
 from modelkit.protos.walk import Body, bodies, copy_of, initializers, inner_declarations
 from modelkit.text import parse_type
@@ -23,7 +25,10 @@ from modelkit.transform.declarations import Changes, redeclare
 def with_dims(model: ModelProto, sizes: Mapping[str, int | str]) -> ModelProto:
     """Give named dimensions a size or another name, and add what follows to the declarations."""
     wanted = _checked(sizes, {dim.dim_param for dim in _named_dims(model)})
+    names = read_ranges(model)
+    assumed = _carried(names, ((name, dims.substitute(name, wanted)) for name in names))
     result = redeclare(_substituted(model, wanted), {}, exact=True)
+    write_ranges(result.model, assumed)
     refuse_new_faults(model, result.faults, "the model cannot have these dimensions")
     for name, (declared, type) in result.false_outputs.items():
         if name not in redeclare(model, {}).false_outputs:
@@ -41,6 +46,8 @@ def with_inputs(model: ModelProto, types: Mapping[str, Any]) -> ModelProto:
     old = {v.name: from_proto(v.type) for v in model.graph.input if v.name not in weights}
     new = old | {name: _input_type(name, type, old) for name, type in types.items()}
     changed = {name: (type, new[name]) for name, type in old.items() if type != new[name]}
+    pairs = (p for n in old for p in zip_longest(sizes_in(old[n]), sizes_in(new[n])))
+    assumed = _carried(read_ranges(model), pairs)
     # Where the new types are a case of the old ones, even what cannot be inferred stays true.
     sizes = _as_case_of(model, old, new)
     draft = _with_types(model if sizes is None else _substituted(model, sizes), new)
@@ -48,12 +55,32 @@ def with_inputs(model: ModelProto, types: Mapping[str, Any]) -> ModelProto:
         if isinstance(given := types.get(value.name), TypeProto):
             value.type.CopyFrom(given)
     result = redeclare(draft, changed if sizes is None else {}, exact=True)
+    write_ranges(result.model, assumed)
     faults = result.faults + _pinning_faults(result.model, changed)
     refuse_new_faults(model, faults, "the model cannot take these inputs")
     for value in result.model.graph.output:
         if type := merge(result.inferred[value.name], from_proto(value.type)):
             write_type(value.type, type)
     return result.model
+
+
+def _carried(assumed: Ranges, changes: Iterable[tuple[Size, Size]]) -> Ranges:
+    """The assumed ranges under the sizes' new names. A size that becomes a number is checked."""
+    carried: Ranges = {}
+    for was, now in changes:
+        if not isinstance(was, str) or was not in assumed:
+            continue
+        bounds = assumed[was]
+        if isinstance(now, str) and (both := bounds.overlap(carried.get(now, Range()))):
+            carried[now] = both
+        elif not isinstance(now, int) or not bounds.holds(now):
+            other = f"{now}, which is {carried[now]}" if isinstance(now, str) else now
+            raise BuildValueError(
+                f"the model assumes that {was} is {bounds}, so it cannot be "
+                f"{'left without a name' if now is None else other}; "
+                f"the metadata entry {KEY!r} holds the assumption"
+            )
+    return carried
 
 
 def _input_type(name: str, given: Any, inputs: Mapping[str, Type]) -> Type:

@@ -15,6 +15,7 @@ from modelkit.infer.graph import model_flow
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.shapes import sizes_in
 from modelkit.model import Model
+from modelkit.protos.assumptions import Range, read_ranges
 from modelkit.protos.types import Size, TensorType, Type, from_proto
 from modelkit.protos.walk import copy_of, graphs_of
 
@@ -35,6 +36,7 @@ class SizeChooser:
 
     def __init__(self, model: Model, types: Mapping[str, Type], fixed: Sizes) -> None:
         self._proto, self._types = copy_of(model.bundle.proto), types
+        self._assumed = read_ranges(self._proto)
         # An exporter's names for sizes would hide that inference finds none.
         for graph in graphs_of(self._proto):
             graph.ClearField("value_info")
@@ -55,7 +57,10 @@ class SizeChooser:
         small[_UNNAMED_INNER] = small[UNNAMED]
         if with_batch_of_one:
             small |= {name: 1 for name in self._names if name not in self._inner}
-        small |= self._fixed
+        for name, bounds in self._assumed.items():
+            if name in small and small[name] < bounds.low:
+                small[name] += bounds.low - 1
+        small = self._scaled(small | self._fixed, {})
         strided = self._scaled(small, dict.fromkeys([*self._inner, _UNNAMED_INNER], _STRIDE))
         by_stride = [(strided, f"sizes that {_STRIDE} divides")]
         huge = self._scaled(small, dict.fromkeys(small, _FACTORS[-1]))
@@ -73,10 +78,11 @@ class SizeChooser:
         yield small, ""
 
     def _scaled(self, sizes: Sizes, factors: Mapping[str, int]) -> Sizes:
-        return {
-            name: size if name in self._fixed else size * factors.get(name, 1)
-            for name, size in sizes.items()
-        }
+        def scaled(name: str, size: int) -> int:
+            size, most = size * factors.get(name, 1), self._assumed.get(name, Range()).high
+            return size if most is None else min(size, most)
+
+        return {name: n if name in self._fixed else scaled(name, n) for name, n in sizes.items()}
 
     def _grown(self, small: Sizes, lasting: set[object]) -> Sizes | None:
         """The least multiples of the small sizes at which only the `lasting` flaws are left."""

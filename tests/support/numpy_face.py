@@ -80,9 +80,9 @@ def expected_of(function, inputs):
             reject()
 
 
-def build(function, inputs, opset=21, style="fixed"):
+def build(function, inputs, opset=21, style="fixed", promote=False):
     """A model of the function, the sizes of its named dimensions, and its results."""
-    graph, named, values = mk.Graph("test", opset=opset), {}, []
+    graph, named, values = mk.Graph("test", opset=opset, promote=promote), {}, []
     for i, array in enumerate(inputs):
         shape = [_SIZES[style](f"x{i}", *pair) for pair in enumerate(array.shape)]
         named |= dict(zip(shape, array.shape, strict=True))
@@ -93,18 +93,20 @@ def build(function, inputs, opset=21, style="fixed"):
     return graph.build(), named, results
 
 
-def assert_like_numpy(function, *inputs, opset=21, style="fixed", on_onnxruntime=True):
+def assert_like_numpy(
+    function, *inputs, opset=21, style="fixed", on_onnxruntime=True, promote=False
+):
     expected = [np.asarray(x) for x in _listed(expected_of(function, inputs))]
     if not expected:
         reject()
     feeds = {f"x{i}": array for i, array in enumerate(inputs)}
-    model, named, results = build(function, inputs, opset, style)
+    model, named, results = build(function, inputs, opset, style, promote)
     for result, wanted in zip(results, expected, strict=True):
         _assert_inferred(result, wanted, named)
     _assert_equal(list(model.run(feeds).values()), expected, "the engine", model)
     if on_onnxruntime:
         if opset > _newest_of_onnxruntime():
-            model = build(function, inputs, _newest_of_onnxruntime(), style)[0]
+            model = build(function, inputs, _newest_of_onnxruntime(), style, promote)[0]
         _assert_equal(_session(model.proto).run(None, feeds), expected, "onnxruntime", model)
 
 

@@ -21,15 +21,18 @@ from modelkit.builder.calls.literals import (
     dtype_of,
     is_literal,
     literal_array,
+    literal_kind,
     require_kind,
 )
 from modelkit.builder.handles import Handle, slot_of
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.infer import dims, ranges
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
 from modelkit.protos.arrays import as_array
+from modelkit.protos.assumptions import Range
 from modelkit.protos.elements import element_code
 from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import tensor_type, to_array
@@ -41,6 +44,10 @@ _CONSTANT_FIELDS = {
     AttributeProto.FLOATS: "value_floats",
     AttributeProto.INTS: "value_ints",
 }
+
+_INT64 = np.dtype(np.int64)
+_USUAL_SIZES = Range(0, 2**29)
+"""A sum of a few sizes goes into 32 bits unchecked, as ONNX's int32 indices expect."""
 
 
 def add_call(
@@ -129,7 +136,8 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
     dtype = default_dtype(operand) if dtype is None else dtype
     require_kind(operand, dtype)
     if isinstance(operand, Handle):
-        return _cast(draft, slot_of(draft, operand), dtype)
+        slot = _cast(draft, slot_of(draft, operand), dtype)
+        return slot if symbol_fits(operand, dtype) else _unless_wrapped(draft, slot, operand._slot)
     if isinstance(operand, list | tuple) and _holds_values(operand):
         return _pack(draft, operand, dtype)
     array = literal_array(operand, dtype)
@@ -139,6 +147,26 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         if field:
             return _cast(draft, apply(draft, "Constant", once=True, **{field: operand}), dtype)
     return draft.constant(array)
+
+
+def symbol_fits(symbol: Handle, dtype: DType) -> bool:
+    """Whether a symbol is certain not to wrap round in an element type."""
+    if dtype.kind not in "iu" or dtype == np.int64 or literal_kind(symbol) != "i":
+        return True
+    [size] = symbol._fact.values or [None]
+    usual = dict.fromkeys(dims.names_in(size), _USUAL_SIZES)
+    limits = Range(int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**62))
+    assumed = symbol._draft.assumed
+    return ranges.is_within(size, limits, assumed) or (
+        dtype.itemsize >= 4 and ranges.is_within(size, limits, usual)
+    )
+
+
+def _unless_wrapped(draft: Draft, narrow: Slot, wide: Slot) -> Slot:
+    """NumPy raises for a Python integer that does not fit. A model fails by a Gather's index."""
+    is_kept = apply(draft, "Equal", _cast(draft, narrow, _INT64), wide, once=True)
+    index = apply(draft, "Sub", 1, _cast(draft, is_kept, _INT64), once=True)
+    return apply(draft, "Gather", apply(draft, "Unsqueeze", narrow, axes=[0], once=True), index)
 
 
 def list_operands(operator: Operator, inputs: Sequence[Any], slots: Sequence[Slot | None]) -> str:

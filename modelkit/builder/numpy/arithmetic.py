@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.calls.literals import dtype_of, is_literal, require_kind
+from modelkit.builder.array_functions import implements
+from modelkit.builder.calls.literals import DType, dtype_of, is_literal
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,
     INT64,
     cast,
     common_dtype,
+    draft,
     integer,
     kind,
     known_values,
@@ -22,7 +24,7 @@ from modelkit.builder.numpy.core import (
 )
 from modelkit.builder.numpy.logic import isinf, isnan, signbit, where
 from modelkit.builder.numpy.widening import compute, in_full_precision, widen
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.protos.elements import kind_of
 
@@ -31,6 +33,8 @@ _INT8 = np.dtype(np.int8)
 
 @implements(np.add)
 def add(x1: Any, x2: Any, /) -> Value:
+    if any(dtype is not None and dtype.kind == "O" for dtype in map(dtype_of, (x1, x2))):
+        return node("StringConcat", x1, x2)
     return node("Or", *operands(x1, x2)) if _are_bool(x1, x2) else compute("Add", x1, x2)
 
 
@@ -48,12 +52,10 @@ def subtract(x1: Any, x2: Any, /) -> Value:
 
 @implements(np.divide)
 def divide(x1: Any, x2: Any, /) -> Value:
-    dtype = dtype_of(x1) or dtype_of(x2)
+    dtype = _leading_dtype(x1, x2)
     if dtype is None or kind_of(dtype) not in "biu":
         return compute("Div", x1, x2)
     common_dtype([x for x in (x1, x2) if not is_literal(x)])
-    for literal in filter(is_literal, (x1, x2)):
-        require_kind(literal, dtype)
     return node("Div", *(cast(tensor(x, FLOAT64), FLOAT64) for x in (x1, x2)))
 
 
@@ -151,8 +153,29 @@ def sign(x: Value, /) -> Value:
 
 @implements(np.copysign)
 def copysign(x1: Any, x2: Any, /) -> Value:
-    a, b = map(as_float, operands(x1, x2))
+    a, b = float_operands(x1, x2)
     return abs(a) * where(signbit(b), tensor(-1, a.dtype), 1)
+
+
+@implements(np.nextafter)
+def nextafter(x1: Any, x2: Any, /) -> Value:
+    """A step of just over half a unit in the last place rounds to the neighbour."""
+    x, goal = float_operands(x1, x2)
+    if x.dtype.itemsize < 4:
+        raise BuildTypeError(
+            "runtimes compute half precision in float32, which would lose the step"
+        )
+    info = np.finfo(x.dtype)
+    unit, tiny, largest = float(info.eps) / 2, float(info.tiny), float(info.max)
+    way = cast(goal > x, x.dtype) - cast(goal < x, x.dtype)
+    scale = where(
+        abs(x) < tiny / unit**2, tensor(1 / unit, x.dtype), 1
+    )  # The step must not underflow.
+    scaled = x * scale
+    moved = (scaled + way * abs(scaled) * (unit * (1 + 2 * unit))) / scale
+    moved = where(abs(x) < 2 * tiny, x + way * float(info.smallest_subnormal), moved)
+    moved = where(isinf(x), x.clip(-largest, largest), moved)
+    return where(isnan(goal) | (goal == x), goal, moved)
 
 
 @implements(np.fabs)
@@ -162,7 +185,7 @@ def fabs(x: Value, /) -> Value:
 
 @implements(np.heaviside)
 def heaviside(x1: Any, x2: Any, /) -> Value:
-    x, at_zero = map(as_float, operands(x1, x2))
+    x, at_zero = float_operands(x1, x2)
     return where(x == 0, at_zero, where(isnan(x), x, cast(x > 0, x.dtype)))
 
 
@@ -212,8 +235,22 @@ def as_float(x: Value) -> Value:
     return widen(x, np.result_type(dtype, np.float16))
 
 
-def _are_bool(x1: Any, x2: Any = None) -> bool:
-    return (dtype_of(x1) or dtype_of(x2)) == BOOL
+def float_operands(*items: Any) -> list[Value]:
+    """Operands of a ufunc that has loops for floats alone."""
+    if draft().promotes and not any(map(is_literal, items)):
+        items = tuple(as_float(tensor(x)) for x in items)
+    return [as_float(x) for x in operands(*items)]
+
+
+def _leading_dtype(*items: Any) -> DType | None:
+    """The type that decides how to compute. The operator refuses operands that differ from it."""
+    return (
+        common_dtype(items) if draft().promotes else next(filter(None, map(dtype_of, items)), None)
+    )
+
+
+def _are_bool(*items: Any) -> bool:
+    return _leading_dtype(*items) == BOOL
 
 
 def _refuse_bool(x: Value) -> None:

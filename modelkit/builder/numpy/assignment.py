@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.literals import dtype_of
-from modelkit.builder.numpy.core import node, refine, size_of, sizes, tensor
+from modelkit.builder.numpy.core import draft, node, refine, size_of, sizes, tensor
+from modelkit.builder.numpy.creation import asarray
 from modelkit.builder.numpy.indexing import coordinates, sliced
 from modelkit.builder.numpy.keys import Part, array_place, array_sizes, parse, without_masks
 from modelkit.builder.numpy.logic import where
@@ -20,7 +22,7 @@ from modelkit.builder.numpy.shapes import (
     require_broadcast,
     squeeze,
 )
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError
 from modelkit.infer.shapes import clash
 
@@ -32,10 +34,11 @@ _LISTED_POSITIONS = 1024
 def setitem(x: Value, index: Any, update: Any) -> Value:
     if x._is_weak:
         raise BuildTypeError(f"{x._described} is a number, and cannot be assigned to")
-    update = tensor(update, x.dtype)
+    update = asarray(update, x.dtype) if draft().promotes else tensor(update, x.dtype)
     if dtype_of(update) != x.dtype:
         raise BuildTypeError(
-            f"cannot assign {update.type} to part of {x._described}; convert it with astype"
+            f"cannot assign {update.type} to part of {x._described}; "
+            "convert the operand with astype"
         )
     parts = parse(x, index)
     chosen = [part for part in parts if not part.is_whole and part.kind != "gap"]

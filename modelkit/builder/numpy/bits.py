@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.numpy.core import cast, draft, kind, known_values, node, operands
 from modelkit.builder.numpy.logic import where
 from modelkit.builder.numpy.widening import widen
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError
 
 _BITWISE_OPSET = 18

@@ -50,11 +50,15 @@ def tensor(operand: Any, dtype: DType | None = None) -> Value:
 def operands(*items: Any, default: DType | None = None) -> list[Value]:
     """Operands as values of one element type."""
     dtype = common_dtype(items, default)
+    if draft().promotes:
+        return [tensor(x, dtype) if is_literal(x) else cast(tensor(x), dtype) for x in items]
     return [tensor(item, dtype) for item in items]
 
 
 def common_dtype(items: Sequence[Any], default: DType | None = None) -> DType:
-    """The element type that operands share. Literals follow the others, and nothing is promoted."""
+    """The element type that operands share. Without `promote`, only literals give way."""
+    if draft().promotes and (promoted := _promoted_dtype(items, default)) is not None:
+        return promoted
     typed = [dtype_of(item) or tensor(item).dtype for item in items if not is_literal(item)]
     if not typed:
         return default or default_dtype(items)
@@ -70,6 +74,40 @@ def common_dtype(items: Sequence[Any], default: DType | None = None) -> DType:
             "or convert the other operand with astype"
         )
     return typed[0]
+
+
+def for_promotion(item: Any) -> Any:
+    """What `np.result_type` takes in place of an operand: a dtype, or a number that gives way."""
+    if isinstance(item, Symbol):
+        return np.zeros((), item.dtype).item()
+    if isinstance(item, list | tuple | range) and is_literal(item):
+        return np.dtype(
+            {"b": bool, "i": int, "f": float, "c": complex}.get(literal_kind(item), "O")
+        )
+    return item.dtype if isinstance(item, Value | np.ndarray | np.generic) else item
+
+
+def _promoted_dtype(items: Sequence[Any], default: DType | None) -> DType | None:
+    """NumPy's result type, or None where it has none, as for strings beside numbers."""
+    are_literals = list(map(is_literal, items))
+    if default and all(are_literals):
+        return default
+    given = [
+        for_promotion(item) if is_weak else dtype_of(item) or tensor(item).dtype
+        for item, is_weak in zip(items, are_literals, strict=True)
+    ]
+    typed = {x for x in given if isinstance(x, np.dtype)}
+    if any(isinstance(x, str | bytes) for x in given) or any(x.kind == "O" for x in typed):
+        return None
+    if len(typed) == 1 and kind_of(*typed) == "f":  # Also for the floats that NumPy lacks.
+        return typed.pop()
+    try:
+        return np.result_type(*given)
+    except TypeError:
+        raise BuildTypeError(
+            f"NumPy has no common type for {' and '.join(sorted(map(str, typed)))}; "
+            "convert one with astype"
+        ) from None
 
 
 def kind(x: Value) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.literals import DType, is_literal, literal_kind
 from modelkit.builder.numpy.core import (
     FLOAT64,
@@ -28,7 +29,7 @@ from modelkit.builder.numpy.core import (
 )
 from modelkit.builder.numpy.logic import where
 from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, moveaxis, with_rank
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import kind_of
 
@@ -43,7 +44,8 @@ def asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Value:
         except (TypeError, ValueError, OverflowError) as error:
             raise BuildValueError(str(error)) from None
     is_float = is_literal(a) and literal_kind(a) == "f"
-    x = tensor(a, FLOAT64 if is_float else None)
+    is_checked = wanted is not None and wanted.kind in "iu"  # A symbol must not wrap round.
+    x = tensor(a, FLOAT64 if is_float else wanted if is_checked else None)
     return x if wanted is None else cast(x, wanted)
 
 

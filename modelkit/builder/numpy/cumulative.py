@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.control import scan
 from modelkit.builder.numpy import reductions
 from modelkit.builder.numpy.core import (
@@ -28,7 +29,7 @@ from modelkit.builder.numpy.logic import maximum, minimum
 from modelkit.builder.numpy.reductions import accumulator, count_nonzero, replace_nan
 from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, moveaxis
 from modelkit.builder.numpy.widening import compute
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
 from modelkit.protos.schemas import find_operator
 
@@ -47,6 +48,23 @@ def cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Value:
     return _running(np.multiply, x, axis, 1)
 
 
+def _cumulative(total: Callable[..., Value], neutral: int) -> Callable[..., Value]:
+    def accumulate(
+        x: Value, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
+    ) -> Value:
+        if axis is None and x.ndim > 1:
+            raise BuildValueError(f"axis is needed, since {x._described} has several")
+        result = total(x, axis, dtype)
+        if not include_initial:
+            return result
+        axis = axis_in(result, axis or 0)
+        return concatenate([full(_one_thick(result, axis), neutral, result.dtype), result], axis)
+
+    return accumulate
+
+
+implements("numpy.cumulative_sum")(_cumulative(cumsum, 0))
+implements("numpy.cumulative_prod")(_cumulative(cumprod, 1))
 implements(np.nancumsum)(lambda a, axis=None, dtype=None: cumsum(replace_nan(a, 0), axis, dtype))
 implements(np.nancumprod)(lambda a, axis=None, dtype=None: cumprod(replace_nan(a, 1), axis, dtype))
 

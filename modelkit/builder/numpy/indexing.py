@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.numpy.core import (
     INT64,
     axes_in,
@@ -45,7 +46,7 @@ from modelkit.builder.numpy.shapes import (
     ravel,
     reshape,
 )
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildIndexError
 from modelkit.infer import dims
 from modelkit.protos.types import SequenceType

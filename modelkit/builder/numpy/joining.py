@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.eager import call
 from modelkit.builder.numpy.core import (
     as_dtype,
@@ -33,7 +34,7 @@ from modelkit.builder.numpy.shapes import (
     squeeze,
     with_rank,
 )
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError, DataDependenceError
 from modelkit.infer import dims
 
@@ -119,6 +120,7 @@ implements(np.vsplit)(_splitter(2, 0))
 implements(np.dsplit)(_splitter(3, 2))
 
 
+@implements("numpy.unstack")
 def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
     require_rank(x, 1)
     count = sizes(x)[axis_in(x, axis)]
@@ -127,10 +129,6 @@ def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
             f"the size of axis {axis} of {x._described} is not known until the model runs"
         )
     return tuple(squeeze(part, axis) for part in split(x, count, axis)) if count else ()
-
-
-if hasattr(np, "unstack"):  # NumPy 2.1
-    implements(np.unstack)(unstack)
 
 
 def _parts(arrays: Any, dtype: Any = None) -> list[Value]:

@@ -8,10 +8,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from modelkit.builder.array_functions import implements
+from modelkit.builder.calls.append import symbol_fits
 from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,
+    INT64,
     cast,
     draft,
     kind,
@@ -22,17 +25,54 @@ from modelkit.builder.numpy.core import (
     truth,
 )
 from modelkit.builder.numpy.widening import compute, in_full_precision, widen
-from modelkit.builder.value import Value, implements
+from modelkit.builder.symbols import Symbol
+from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
+
+_UINT64 = np.dtype(np.uint64)
 
 
 def _comparison(op_type: str) -> Callable[[Any, Any], Value]:
     def compare(x1: Any, x2: Any, /) -> Value:
+        x1, x2 = _comparable(x1, x2)
         if op_type.endswith("OrEqual") and draft().opset < 12:
             return compute(op_type.removesuffix("OrEqual"), x1, x2) | compute("Equal", x1, x2)
         return compute(op_type, x1, x2)
 
     return compare
+
+
+def _comparable(x1: Any, x2: Any) -> tuple[Any, Any]:
+    """NumPy compares integers by their values, whether or not one's type holds the other."""
+    first, second = dtype_of(x1), dtype_of(x2)
+    dtype, number = (first, x2) if first else (second, x1)
+    if dtype is None or dtype.kind not in "iu":
+        return x1, x2
+    if first and second:
+        is_signed_with_widest = {first.kind, second.kind} == {"i", "u"} and _UINT64 in (
+            first,
+            second,
+        )
+        if not (is_signed_with_widest and draft().promotes):
+            return x1, x2
+    elif isinstance(number, Symbol):
+        if symbol_fits(number, dtype):
+            return x1, x2
+    elif type(number) is int and draft().promotes:
+        info = np.iinfo(dtype)
+        if info.min <= number <= info.max:
+            return x1, x2
+        zeros, side = cast(_never(tensor(x1 if first else x2)), INT64), 1 if number > 0 else -1
+        return (zeros, side) if first else (side, zeros)
+    else:
+        return x1, x2
+    a, b = tensor(x1), tensor(x2)
+    if _UINT64 not in (first, second):
+        return cast(a, INT64), cast(b, INT64)
+    # A negative number is less than any uint64, as 0 is less than 1.
+    is_negative = (b if a.dtype == _UINT64 else a) < 0
+    a, b = (where(is_negative, int(x.dtype == _UINT64), cast(x, _UINT64)) for x in (a, b))
+    return a, b
 
 
 def _connective(op_type: str) -> Callable[[Any, Any], Value]:
@@ -51,7 +91,7 @@ implements(np.logical_xor)(_connective("Xor"))
 
 @implements(np.not_equal)
 def not_equal(x1: Any, x2: Any, /) -> Value:
-    return node("Not", compute("Equal", x1, x2))
+    return node("Not", compute("Equal", *_comparable(x1, x2)))
 
 
 @implements(np.logical_not)
@@ -110,6 +150,10 @@ def clip(
         # NumPy lets a Python integer lie beyond the type, where it limits nothing.
         low = None if type(low) is int and low <= np.iinfo(dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(dtype).max else high
+        if isinstance(low, Symbol) and not symbol_fits(low, dtype):
+            low = np.maximum(low, np.iinfo(dtype).min)
+        if isinstance(high, Symbol) and dtype.itemsize < 8 and not symbol_fits(high, dtype):
+            high = np.minimum(high, np.iinfo(dtype).max)
     if low is not None and high is not None:
         a, low, high = operands(a, low, high)
         bounds = [*(known_values(low) or ()), *(known_values(high) or ())]
@@ -165,7 +209,7 @@ def nan_to_num(
     largest = float(ml_dtypes.finfo(x.dtype).max)
     result = where(isposinf(x), largest if posinf is None else posinf, x)
     result = where(isneginf(x), -largest if neginf is None else neginf, result)
-    return where(isnan(x), nan, result)
+    return cast(where(isnan(x), nan, result), x.dtype)
 
 
 @implements(np.isclose)

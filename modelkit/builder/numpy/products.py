@@ -1,4 +1,4 @@
-"""Matrix products, Einstein sums and linear algebra."""
+"""Matrix products, Einstein sums and norms."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.numpy.core import (
     FLOAT64,
     axes_in,
@@ -16,13 +17,12 @@ from modelkit.builder.numpy.core import (
     integer,
     kind,
     operands,
-    require_rank,
     sizes,
 )
 from modelkit.builder.numpy.reductions import count_nonzero, max_, min_, reduce, sum_
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, permute, ravel, reshape
 from modelkit.builder.numpy.widening import compute, in_full_precision
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.infer.shapes import clash
 
@@ -101,26 +101,21 @@ def einsum(*arguments: Any, optimize: Any = False) -> Value:
     return compute("Einsum", *_with_equal_ellipses(equation, operands(*items)), equation=equation)
 
 
-@implements(np.linalg.det)
-def det(a: Value) -> Value:
-    require_rank(a, 2)
-    return compute("Det", _as_double(a))
-
-
-@implements(np.linalg.matrix_power)
-def matrix_power(a: Value, n: int) -> Value:
-    require_rank(a, 2)
-    if (n := integer(n, "n")) < 1:
-        raise BuildValueError(f"n must be positive, not {n}")
-    if n == 1:
-        return a
-    half = matrix_power(a, n // 2)
-    return half @ half @ a if n % 2 else half @ half
+@implements(np.cross, np.linalg.cross)
+def cross(a: Any, b: Any, *, axis: int = -1) -> Value:
+    x, y = (moveaxis(value, axis, -1) for value in operands(a, b))
+    for value in (x, y):
+        if clash(sizes(value)[-1], 3):
+            raise BuildValueError(
+                f"axis {axis} must have size 3, unlike that of {value._described}"
+            )
+    after, before = (..., [1, 2, 0]), (..., [2, 0, 1])
+    return moveaxis(x[after] * y[before] - x[before] * y[after], -1, axis)
 
 
 @implements(np.linalg.norm)
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
-    x = _as_double(x)
+    x = as_double(x)
     axes = list(range(x.ndim)) if axis is None else axes_in(x, axis)
     if (axis is None and ord is None) or len(axes) == 1:
         return vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
@@ -143,7 +138,7 @@ def matrix_norm(x: Value, /, *, keepdims: bool = False, ord: Any = "fro") -> Val
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Value, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Value:
-    x = _as_double(x)
+    x = as_double(x)
     if not isinstance(ord, int | float | np.number):
         raise BuildTypeError(f"ord must be a number for a vector, not {ord!r}")
     if ord == np.inf:
@@ -159,7 +154,7 @@ def vector_norm(x: Value, /, *, axis: Any = None, keepdims: bool = False, ord: A
     return cast(total ** (1 / float(ord)), x.dtype)
 
 
-def _as_double(x: Value) -> Value:
+def as_double(x: Value) -> Value:
     """np.linalg takes all integers as float64."""
     return cast(x, FLOAT64) if kind(x) in "biu" else x
 

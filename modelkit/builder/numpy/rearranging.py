@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.numpy.arithmetic import remainder
 from modelkit.builder.numpy.core import (
     BOOL,
@@ -47,7 +48,7 @@ from modelkit.builder.numpy.shapes import (
     with_rank,
 )
 from modelkit.builder.numpy.widening import compute, widen, working_dtype
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
 from modelkit.infer import dims
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.literals import DType
 from modelkit.builder.numpy.core import (
     BOOL,
@@ -27,7 +28,7 @@ from modelkit.builder.numpy.core import (
 from modelkit.builder.numpy.logic import isclose, isnan, maximum, minimum, where
 from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, permute
 from modelkit.builder.numpy.widening import compute, in_full_precision
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.infer import dims
 from modelkit.infer.call import spell
@@ -36,6 +37,8 @@ from modelkit.infer.shapes import clash
 
 def reduce(op_type: str, x: Value, axis: Any, keepdims: bool) -> Value:
     """One of ONNX's reductions, for which no axes would mean all of them."""
+    if has_rank(x) and x.ndim == 0 and isinstance(axis, int) and axis in (0, -1):
+        return x
     axes = None if axis is None else sorted(axes_in(x, axis))
     if axes == [] or (has_rank(x) and x.ndim == 0):
         return x
@@ -201,7 +204,7 @@ def replace_nan(x: Value, number: float) -> Value:
 
 
 def require_elements(x: Value, axis: Any) -> None:
-    if has_rank(x) and any(sizes(x)[i] == 0 for i in _reduced_axes(x, axis)):
+    if has_rank(x) and x.ndim and any(sizes(x)[i] == 0 for i in _reduced_axes(x, axis)):
         raise BuildValueError(f"{x._described} has no elements to choose from")
 
 

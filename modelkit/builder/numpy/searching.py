@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.eager import call
 from modelkit.builder.numpy import logic
 from modelkit.builder.numpy.core import (
@@ -32,7 +33,7 @@ from modelkit.builder.numpy.logic import isnan
 from modelkit.builder.numpy.reductions import any_, mean, replace_nan, require_elements
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, ravel, reshape, with_rank
 from modelkit.builder.numpy.widening import compute, in_signed_order, widen, working_dtype
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, BuildValueError
 
 _COMPARED_DIRECTLY = 64
@@ -105,6 +106,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Valu
     require_choice("side", side, ("left", "right"))
     known, wanted = operands(a, v)
     require_rank(known, 1, 1)
+    known = known if sorter is None else known[sorter]
     flat = ravel(wanted)
     # The sort is stable, so on a tie what was joined first comes first.
     order = _order(concatenate([flat, known] if side == "left" else [known, flat]), 0)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import ON_COMPLEX, implements
+from modelkit.builder.calls.literals import DType
 from modelkit.builder.numpy.core import (
     BOOL,
     INT64,
@@ -17,6 +19,7 @@ from modelkit.builder.numpy.core import (
     broadcast_sizes,
     cast,
     draft,
+    for_promotion,
     has_rank,
     is_positive,
     kind,
@@ -30,7 +33,7 @@ from modelkit.builder.numpy.core import (
     tensor,
     vector,
 )
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.infer import dims
 from modelkit.infer.call import spell
@@ -41,6 +44,18 @@ from modelkit.protos.types import Shape
 @implements(np.astype)
 def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
     return cast(Value(x._slot), as_dtype(dtype))  # A symbol, too, then keeps its type.
+
+
+@implements(np.result_type, table=ON_COMPLEX)
+@implements(np.result_type)
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    return np.result_type(*map(for_promotion, arrays_and_dtypes))
+
+
+@implements(np.can_cast, table=ON_COMPLEX)
+@implements(np.can_cast)
+def can_cast(from_: Value, to: Any, casting: Any = "safe") -> bool:
+    return np.can_cast(from_.dtype, to, casting)
 
 
 @implements(np.copy)

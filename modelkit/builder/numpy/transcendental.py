@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.literals import dtype_of
-from modelkit.builder.numpy.arithmetic import as_float, copysign, sign
-from modelkit.builder.numpy.core import FLOAT32, FLOAT64, cast, node, operands, tensor
+from modelkit.builder.numpy.arithmetic import as_float, copysign, float_operands, sign
+from modelkit.builder.numpy.core import FLOAT32, FLOAT64, cast, kind, node, tensor
 from modelkit.builder.numpy.logic import isinf, maximum, signbit, where
 from modelkit.builder.numpy.widening import compute, in_full_precision
-from modelkit.builder.value import Value, implements
+from modelkit.builder.value import Value
 
 _Formula = Callable[..., Value]
 
@@ -36,7 +37,7 @@ def _formula(*functions: Any) -> Callable[[_Formula], _Formula]:
 
     def register(formula: _Formula) -> _Formula:
         def apply(*items: Any) -> Value:
-            values = [as_float(x) for x in operands(*items)]
+            values = float_operands(*items)
             return cast(formula(*map(in_full_precision, values)), values[0].dtype)
 
         implements(*functions)(apply)
@@ -58,7 +59,13 @@ _formula(np.log2)(lambda x: _logarithm(x, 2))
 _formula(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
 _formula(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
 _formula(np.cbrt)(lambda x: sign(x) * abs(x) ** (1 / 3))
-_formula(np.sinc)(lambda x: where(x == 0, 1, sin(x * math.pi) / (x * math.pi)))
+
+
+@implements(np.sinc)
+def sinc(x: Value) -> Value:
+    x = tensor(x) if kind(x) == "f" else cast(x, FLOAT64)  # It is no ufunc.
+    angle = in_full_precision(x) * math.pi
+    return cast(where(x == 0, 1, sin(angle) / angle), x.dtype)
 
 
 @_formula(np.expm1)

@@ -52,6 +52,8 @@ def compute(op_type: str, /, *data: Any, first: Any = None, **keywords: Any) -> 
     `first` is an input before them that keeps its type, as Where's condition does.
     """
     leading = () if first is None else (first,)
+    if len(data) > 1 and draft().promotes:
+        data = tuple(operands(*data))
     dtype = next(filter(None, map(dtype_of, data)), None)
     if dtype is None or dtype is FLOAT32 or (wide := working_dtype(op_type, dtype)) == dtype:
         return node(op_type, *leading, *data, **keywords)

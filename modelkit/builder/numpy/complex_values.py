@@ -1,0 +1,321 @@
+"""Complex values, each held as two real ones, since ONNX has no complex arithmetic."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, NoReturn
+
+import numpy as np
+
+from modelkit.builder.array_functions import IMPLEMENTATIONS, ON_COMPLEX, implements, is_complex
+from modelkit.builder.calls.literals import DType
+from modelkit.builder.numpy import cumulative, joining, rearranging  # noqa: F401  # They fill the table.
+from modelkit.builder.numpy.arithmetic import copysign
+from modelkit.builder.numpy.core import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    as_dtype,
+    cast,
+    holds_values,
+    kind,
+    operands,
+    tensor,
+)
+from modelkit.builder.numpy.creation import asarray, full_like
+from modelkit.builder.numpy.logic import isfinite, isinf, isnan, maximum, where
+from modelkit.builder.numpy.shapes import broadcast_arrays
+from modelkit.builder.numpy.transcendental import arctan2, cos, exp, hypot, log, sin, sqrt
+from modelkit.builder.value import Value
+from modelkit.errors import BuildTypeError
+from modelkit.graph.draft import Draft
+from modelkit.infer.facts import Fact
+from modelkit.protos.elements import Array, element_code
+from modelkit.protos.types import TensorType
+
+on_complex = partial(implements, table=ON_COMPLEX)
+
+
+@dataclass(eq=False, repr=False, init=False)
+class Complex(Value):
+    """A complex tensor. As a dataclass, it passes through bodies and outputs as its two parts."""
+
+    __slots__ = ("imag", "real")
+    real: Value
+    imag: Value
+
+    def __init__(self, real: Value, imag: Value) -> None:
+        """The parts have one shape and one element type."""
+        dtype = FLOAT64 if real.dtype == FLOAT64 else FLOAT32
+        self.real, self.imag = cast(real, dtype).copy(), cast(imag, dtype).copy()
+        self._home = real._home
+
+    @property
+    def const_value(self) -> Array | None:
+        if self.real.const_value is None or self.imag.const_value is None:
+            return None
+        data = np.empty(self.real.const_value.shape, self.dtype)
+        data.real, data.imag = self.real.const_value, self.imag.const_value
+        return data
+
+    def copy(self) -> Complex:
+        return Complex(self.real, self.imag)
+
+    def __setitem__(self, index: Any, update: Any) -> None:
+        with self._draft.journal.attempting():
+            self.real[index], self.imag[index] = _split(update, zero=0)
+
+    def __repr__(self) -> str:
+        return f"<Value: {self.type}>"
+
+    @property
+    def _draft(self) -> Draft:
+        return self.real._draft
+
+    @property
+    def _fact(self) -> Fact:
+        dtype = np.result_type(self.real.dtype, np.complex64)
+        return Fact(TensorType(element_code(dtype), self.real._tensor_type.shape))
+
+    @property
+    def _described(self) -> str:
+        return f"a complex value ({self.type})"
+
+    @property
+    def _slot(self) -> NoReturn:  # type: ignore[override]
+        raise BuildTypeError(
+            f"{self._described} is held as two real ones, and ONNX cannot take it whole; "
+            "use .real and .imag, or np.stack([z.real, z.imag], -1) for the layout of op.DFT"
+        )
+
+
+def as_complex(*items: Any) -> list[Complex]:
+    """Operands as complex values of one element type."""
+    given = [_split(item) for item in items]
+    parts = iter(operands(*(part for pair in given for part in pair if part is not None)))
+    results = []
+    for _, imag in given:
+        real = next(parts)
+        results.append(Complex(real, full_like(real, 0) if imag is None else next(parts)))
+    return results
+
+
+def require_real(x: Any) -> Value:
+    value = tensor(x)
+    if kind(value) == "c":
+        raise BuildTypeError(
+            f"ONNX has no operator that takes {value._described} apart; "
+            "take two real inputs, and write real + 1j * imag"
+        )
+    return value
+
+
+def _split(item: Any, zero: Any = None) -> tuple[Any, Any]:
+    """The two parts of any operand. Those of a literal are literals."""
+    if not is_complex(item):
+        return item, zero
+    if isinstance(item, list | tuple):
+        reals, imags = zip(*(_split(x) if is_complex(x) else (x, x * 0) for x in item), strict=True)
+        return list(reals), list(imags)
+    return item.real, item.imag
+
+
+def _part_dtype(argument: Any) -> Any:
+    """A complex element type as that of its parts. Other arguments stay as they are."""
+    is_type = is_complex(argument) and isinstance(argument, type | np.dtype | TensorType)
+    return np.finfo(as_dtype(argument)).dtype if is_type else argument
+
+
+def _joined(real: Any, imag: Any) -> Any:
+    if isinstance(real, list | tuple):
+        return type(real)(map(Complex, real, imag))
+    return Complex(real, imag)
+
+
+def _by_parts(function: Any) -> Callable[..., Any]:
+    """For a function that only moves or sums the elements of its first argument."""
+
+    @wraps(IMPLEMENTATIONS[function])
+    def apply(z: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(_part_dtype, args))
+        kwargs = {key: _part_dtype(value) for key, value in kwargs.items()}
+        if is_complex((*args, *kwargs.values())) or kwargs.keys() & {"initial", "constant_values"}:
+            raise BuildTypeError("only its first argument may be complex, and it takes no constant")
+        if isinstance(z, list | tuple):
+            items = as_complex(*z)
+            parts: Any = [x.real for x in items], [x.imag for x in items]
+        else:
+            parts = _split(*as_complex(z))
+        return _joined(*(IMPLEMENTATIONS[function](part, *args, **kwargs) for part in parts))
+
+    return apply
+
+
+def _product(function: Callable[..., Any]) -> Callable[..., Complex]:
+    """For a function that is linear in each of two arguments."""
+
+    def apply(x1: Any, x2: Any, /, *args: Any, **kwargs: Any) -> Complex:
+        def times(a: Value, b: Value) -> Any:
+            return function(a, b, *args, **kwargs)
+
+        a, b = as_complex(x1, x2)
+        if not is_complex(x1):
+            return Complex(times(a.real, b.real), times(a.real, b.imag))
+        if not is_complex(x2):
+            return Complex(times(a.real, b.real), times(a.imag, b.real))
+        return Complex(
+            times(a.real, b.real) - times(a.imag, b.imag),
+            times(a.real, b.imag) + times(a.imag, b.real),
+        )
+
+    return apply
+
+
+def _formula(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+        apply = wraps(formula)(lambda *items: formula(*as_complex(*items)))
+        return on_complex(*functions)(apply)
+
+    return register
+
+
+@on_complex(np.asarray, np.asanyarray, np.ascontiguousarray, np.array, np.astype)
+def convert(a: Any, dtype: Any = None, *, copy: Any = None) -> Value:
+    wanted: DType | None = None if dtype is None else as_dtype(dtype)
+    if wanted == BOOL:
+        return as_complex(a)[0] != 0
+    if wanted is not None and wanted.kind != "c":
+        raise BuildTypeError(f"{wanted} would lose the imaginary part; use .real or abs")
+    real, imag = _split(a if holds_values(a) else np.asarray(a))
+    part = _part_dtype(wanted)
+    real = asarray(real, part)
+    return Complex(real, full_like(real, 0) if imag is None else asarray(imag, part))
+
+
+@on_complex(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    return np.broadcast_to(convert(fill_value, dtype), shape)
+
+
+@on_complex(np.full_like)
+def complex_full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
+    dtype = a.dtype if dtype is None else as_dtype(dtype)
+    make = full if dtype.kind == "c" or is_complex(fill_value) else IMPLEMENTATIONS[np.full]
+    return make(a.shape if shape is None else shape, fill_value, dtype)
+
+
+@_formula(np.divide)
+def divide(a: Complex, b: Complex) -> Complex:
+    """The divisor is scaled first, so that its square neither overflows nor vanishes."""
+    scale = maximum(abs(b.real), abs(b.imag))
+    c, d = b.real / scale, b.imag / scale
+    norm = (c * c + d * d) * scale
+    real, imag = (a.real * c + a.imag * d) / norm, (a.imag * c - a.real * d) / norm
+    is_zero = scale == 0
+    return Complex(where(is_zero, a.real / scale, real), where(is_zero, a.imag / scale, imag))
+
+
+@on_complex(np.power)
+def power(base: Any, exponent: Any) -> Any:
+    z, w = as_complex(base, exponent)
+    if isinstance(exponent, int | float) and exponent % 1 == 0 and 0 < abs(exponent) <= 100:
+        half, is_odd = divmod(abs(int(exponent)), 2)
+        root = power(z, half) if half else None
+        result = z if root is None else root * root * z if is_odd else root * root
+        return result if exponent > 0 else 1 / result
+    return np.where(z == 0, (w == 0).astype(z.dtype), np.exp(w * np.log(z)))
+
+
+@_formula(np.sqrt)
+def complex_sqrt(z: Complex) -> Complex:
+    larger = sqrt((abs(z.real) + abs(z)) * 0.5)
+    smaller = where(larger == 0, 0, abs(z.imag) / (2 * larger))
+    is_right = z.real >= 0
+    return Complex(
+        where(is_right, larger, smaller), copysign(where(is_right, smaller, larger), z.imag)
+    )
+
+
+@on_complex(np.angle)
+@implements(np.angle)
+def angle(z: Any, deg: bool = False) -> Any:
+    real, imag = _split(z if is_complex(z) else require_real(z), zero=0)
+    radians = np.arctan2(imag, real)
+    return np.rad2deg(radians) if deg else radians
+
+
+@on_complex(np.where)
+def choose(condition: Any, x: Any, y: Any, /) -> Value:
+    condition = condition != 0 if is_complex(condition) else condition
+    if not is_complex((x, y)):
+        return where(condition, x, y)
+    a, b = as_complex(x, y)
+    return Complex(where(condition, a.real, b.real), where(condition, a.imag, b.imag))
+
+
+@on_complex(np.broadcast_arrays)
+def broadcast(*args: Any) -> tuple[Value, ...]:
+    pairs = [_split(arg) for arg in args]
+    parts = iter(broadcast_arrays(*(part for pair in pairs for part in pair if part is not None)))
+    return tuple(next(parts) if y is None else Complex(next(parts), next(parts)) for _, y in pairs)
+
+
+@on_complex(operator.setitem)
+def refuse_assignment(x: Value, index: Any, update: Any) -> NoReturn:
+    raise BuildTypeError(f"{x._described} is real, and would lose the imaginary part")
+
+
+def _register() -> None:
+    implements(np.real, np.conjugate)(require_real)
+    implements(np.imag)(lambda val: full_like(require_real(val), 0))
+    implements(np.iscomplexobj)(lambda x: kind(x) == "c")
+    implements(np.isrealobj)(lambda x: kind(x) != "c")
+    formulas: dict[Any, Callable[..., Any]] = {
+        np.real: lambda z: z.real,
+        np.imag: lambda z: z.imag,
+        np.iscomplexobj: lambda z: True,
+        np.isrealobj: lambda z: False,
+        np.shape: lambda z: z.real.shape,
+        np.ndim: lambda z: z.real.ndim,
+        np.size: lambda z: z.real.size,
+        np.conjugate: lambda z: Complex(z.real, -z.imag),
+        np.absolute: lambda z: hypot(z.real, z.imag),
+        np.sign: lambda z: z / where(z == 0, 1, abs(z)),
+        np.add: lambda a, b: Complex(a.real + b.real, a.imag + b.imag),
+        np.subtract: lambda a, b: Complex(a.real - b.real, a.imag - b.imag),
+        np.square: lambda z: z * z,
+        np.reciprocal: lambda z: 1 / z,
+        np.exp: lambda z: exp(z.real) * Complex(cos(z.imag), sin(z.imag)),
+        np.log: lambda z: Complex(log(abs(z)), arctan2(z.imag, z.real)),
+        np.equal: lambda a, b: (a.real == b.real) & (a.imag == b.imag),
+        np.not_equal: lambda a, b: (a.real != b.real) | (a.imag != b.imag),
+        np.isnan: lambda z: isnan(z.real) | isnan(z.imag),
+        np.isinf: lambda z: isinf(z.real) | isinf(z.imag),
+        np.isfinite: lambda z: isfinite(z.real) & isfinite(z.imag),
+    }
+    for function, formula in formulas.items():
+        _formula(function)(formula)
+    for name in "multiply matmul dot inner outer tensordot kron convolve".split():  # noqa: SIM905
+        on_complex(getattr(np, name))(_product(getattr(np, name)))
+    on_complex(np.vecdot)(lambda a, b, axis=-1: _product(np.vecdot)(np.conj(a), b, axis=axis))
+    for number, names in enumerate([("zeros", "empty"), ("ones",)]):
+        for name in names:
+            on_complex(getattr(np, name))(lambda shape, dtype, n=number: full(shape, n, dtype))
+            on_complex(getattr(np, f"{name}_like"))(
+                lambda a, dtype=None, *, shape=None, n=number: complex_full_like(
+                    a, n, dtype, shape=shape
+                )
+            )
+    linear = """
+        negative positive round copy sum mean cumsum trace reshape ravel transpose swapaxes moveaxis
+        matrix_transpose squeeze expand_dims broadcast_to concatenate stack hstack vstack split
+        array_split flip roll tile repeat pad take take_along_axis tril triu diagonal
+    """
+    for function in (operator.getitem, *(getattr(np, name) for name in linear.split())):
+        on_complex(function)(_by_parts(function))
+
+
+_register()

@@ -1,0 +1,124 @@
+"""Square matrices: determinants, inverses, powers and linear systems."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from modelkit.builder.array_functions import implements
+from modelkit.builder.control import loop
+from modelkit.builder.numpy.arithmetic import sign
+from modelkit.builder.numpy.core import (
+    FLOAT64,
+    cast,
+    integer,
+    node,
+    operands,
+    refine,
+    require_rank,
+    sizes,
+    tensor,
+)
+from modelkit.builder.numpy.creation import eye, full, positions
+from modelkit.builder.numpy.indexing import take_along_axis
+from modelkit.builder.numpy.joining import concatenate
+from modelkit.builder.numpy.logic import where
+from modelkit.builder.numpy.products import as_double
+from modelkit.builder.numpy.reductions import prod, sum_
+from modelkit.builder.numpy.shapes import broadcast_arrays, broadcast_to, expand
+from modelkit.builder.numpy.transcendental import log
+from modelkit.builder.numpy.widening import compute, in_full_precision
+from modelkit.builder.value import Value
+from modelkit.errors import BuildValueError
+from modelkit.infer.shapes import clash
+
+
+class SlogdetResult(NamedTuple):
+    """The sign of a determinant, and the logarithm of its absolute value."""
+
+    sign: Value
+    logabsdet: Value
+
+
+@implements(np.linalg.det)
+def det(a: Value) -> Value:
+    x = _square(as_double(a))
+    if x.dtype != FLOAT64:
+        return compute("Det", x)
+    return prod(_eliminate(x, x.shape[-1])[1], -1)  # onnxruntime has no Det in float64.
+
+
+@implements(np.linalg.slogdet)
+def slogdet(a: Value) -> SlogdetResult:
+    x = _square(as_double(a))
+    pivots = _eliminate(x, x.shape[-1])[1]
+    return SlogdetResult(prod(sign(pivots), -1), sum_(log(abs(pivots)), -1))
+
+
+@implements(np.linalg.solve)
+def solve(a: Any, b: Any) -> Value:
+    x, y = map(as_double, operands(a, b))
+    n, right = _square(x).shape[-1], y[:, None] if y.ndim == 1 else y
+    require_rank(right, 2)
+    if clash(sizes(x)[-1], sizes(right)[-2]):
+        raise BuildValueError(f"{x._described} and {y._described} must have equally many rows")
+    batch = broadcast_arrays(x[..., :0, :0], right[..., :0, :0])[0].shape[:-2]
+    system = concatenate([expand(part, [*batch, 1, 1]) for part in (x, right)], -1)
+    reduced, pivots = _eliminate(system, n)
+    is_singular = (pivots == 0).any(-1)[..., None, None]
+    result = where(is_singular, np.nan, reduced[..., n:])
+    result = refine(result, [*sizes(result)[:-2], sizes(x)[-1], sizes(right)[-1]])
+    return result[..., 0] if y.ndim == 1 else result
+
+
+@implements(np.linalg.inv)
+def inv(a: Value) -> Value:
+    x = _square(as_double(a))
+    return solve(x, eye(x.shape[-1], dtype=x.dtype))
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Value, n: int) -> Value:
+    a, n = _square(a), integer(n, "n")
+    if n < 0:
+        return matrix_power(inv(a), -n)
+    if n <= 1:
+        return a if n else broadcast_to(eye(a.shape[-1], dtype=a.dtype), a.shape)
+    half = matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
+
+
+def _square(a: Any) -> Value:
+    x = tensor(a)
+    require_rank(x, 2)
+    if clash(*sizes(x)[-2:]):
+        raise BuildValueError(f"the last two sizes of {x._described} must be equal")
+    return x
+
+
+def _eliminate(system: Value, n: Any) -> tuple[Value, Value]:
+    """Gauss-Jordan elimination with partial pivoting, as a Loop over the first `n` columns.
+
+    It gives the reduced matrix, and the pivots, negated where rows were swapped.
+    """
+    x, rows = in_full_precision(system), positions(n)
+
+    def step(k: Value, state: tuple[Value, Value]) -> tuple[tuple[Value, Value], None]:
+        matrix, pivots = state
+        heights = where(rows < k, -1, abs(matrix[..., k]))
+        best = node("ArgMax", heights, axis=x.ndim - 2, keepdims=1)
+        order = where(rows == k, best, where(rows == best, k, rows))
+        matrix = take_along_axis(matrix, order[..., None], -2)
+        row, column = matrix[..., k, :][..., None, :], matrix[..., k][..., None]
+        pivot = row[..., k]
+        row = row / where(pivot == 0, 1, pivot)[..., None]
+        matrix = where((rows == k)[:, None], row, matrix - column * row)
+        pivots = where(rows == k, where(best == k, pivot, -pivot), pivots)
+        return (refine(matrix, sizes(x)), refine(pivots, sizes(x)[:-1])), None
+
+    if isinstance(n, int) and n == 0:
+        return system, full(x.shape[:-1], 1, system.dtype)
+    (matrix, pivots), _ = loop(step, (x, full(x.shape[:-1], 1, x.dtype)), trips=n)
+    matrix, pivots = refine(matrix, sizes(x)), refine(pivots, sizes(x)[:-1])
+    return cast(matrix, system.dtype), cast(pivots, system.dtype)

@@ -1,0 +1,132 @@
+"""Sliding windows, convolution and correlation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder import writes
+from modelkit.builder.array_functions import implements
+from modelkit.builder.numpy.core import (
+    FLOAT32,
+    axis_in,
+    cast,
+    kind,
+    lengths,
+    listed,
+    node,
+    operands,
+    refine,
+    require_choice,
+    require_rank,
+    size_of,
+    tensor,
+)
+from modelkit.builder.numpy.creation import positions
+from modelkit.builder.numpy.indexing import along, flip
+from modelkit.builder.numpy.keys import WHOLE, parse
+from modelkit.builder.numpy.rearranging import pad
+from modelkit.builder.numpy.shapes import moveaxis, with_rank
+from modelkit.builder.value import Value
+from modelkit.errors import BuildValueError
+
+_Axis = tuple[int, Value, Any]
+"""An axis, where each of the windows along it starts, and their width."""
+
+
+class _Windows(Value):
+    """Every window. In NumPy they cost nothing, so `[::hop]` must not gather them all first."""
+
+    __slots__ = ("_axes", "_gathered", "_source")
+
+    def __init__(self, source: Value, axes: list[_Axis]) -> None:
+        super().__init__(_gather(source, axes)._slot)
+        self._source, self._axes, self._gathered = source.copy(), axes, self._slot
+
+    def __getitem__(self, index: Any) -> Value:  # type: ignore[override]
+        if self._slot is not self._gathered:
+            return super().__getitem__(index)
+        result = self._draft.journal.attempt(self._draft.trace, self._select, [index], {})
+        writes.share(result, self)
+        return result
+
+    def _select(self, index: Any) -> Value:
+        parts = parse(self, index)
+        cuts = {p.axis: p.key for p in parts if p.kind == "slice"}
+        axes = [(at, starts[cuts.get(at, WHOLE)], width) for at, starts, width in self._axes]
+        done = {axis for axis, _, _ in axes}
+        rest = tuple(
+            ... if p.kind == "gap" else WHOLE if p.kind == "slice" and p.axis in done else p.key
+            for p in parts
+        )
+        if all(key is ... or key is WHOLE for key in rest):
+            return _Windows(self._source, axes)
+        return _gather(self._source, axes)[rest]
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(
+    x: Value, window_shape: Any, axis: Any = None, *, writeable: bool = False
+) -> Value:
+    if writeable:
+        raise BuildValueError("writeable=True is not supported, since values have no views")
+    x, widths = tensor(x), lengths(window_shape, "a window's size")
+    axes = list(range(x.ndim)) if axis is None else [axis_in(x, at) for at in listed(axis)]
+    if len(axes) != len(widths):
+        raise BuildValueError(f"{len(widths)} sizes of a window do not match {len(axes)} axes")
+    pending: list[_Axis] = []
+    for at, width in zip(axes, widths, strict=True):
+        if any(at == other for other, _, _ in pending):
+            x, pending = _gather(x, pending), []
+        count = x.shape[at] - width + 1
+        if (isinstance(count, int) and count < 1) or (isinstance(width, int) and width < 0):
+            raise BuildValueError(f"a window of {width} does not fit axis {at} of {x._described}")
+        pending.append((at, node("Range", 0, count, 1), width))
+    return _Windows(x, pending)
+
+
+@implements(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Value:
+    x, kernel = _vectors(a, v)
+    return _correlate(x, flip(kernel), mode, is_mirrored=False)
+
+
+@implements(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
+    return _correlate(*_vectors(a, v), mode, is_mirrored=True)
+
+
+def _gather(x: Value, axes: list[_Axis]) -> Value:
+    for axis, starts, width in axes:
+        windows = node("Gather", x, starts[:, None] + positions(width), axis=axis)
+        x = moveaxis(windows, axis + 1, -1)
+    return x
+
+
+def _vectors(a: Any, v: Any) -> list[Value]:
+    vectors = [with_rank(x, 1) for x in operands(a, v)]
+    for x in vectors:
+        require_rank(x, 1, 1)
+        if size_of(x.shape[0]) == 0:
+            raise BuildValueError(f"{x._described} has no elements")
+    return vectors
+
+
+def _correlate(x: Value, kernel: Value, mode: str, is_mirrored: bool) -> Value:
+    """Every overlap, and of those the ones that the mode keeps."""
+    require_choice("mode", mode, ("full", "same", "valid"))
+    [n], [m] = x.shape, kernel.shape
+    padded = pad(x, m - 1)
+    if x.dtype == FLOAT32:
+        full = node("Conv", padded[None, None], kernel[None, None])[0, 0]
+    else:  # onnxruntime has no other kernel for Conv.
+        wide = [value.astype(np.int64) if kind(x) == "b" else value for value in (padded, kernel)]
+        full = cast(sliding_window_view(wide[0], m) @ wide[1], x.dtype)
+    full = refine(full, [size_of(n + m - 1)])
+    shorter, longer = np.minimum(n, m), np.maximum(n, m)
+    if mode != "same":
+        return along(full, 0, shorter - 1, longer) if mode == "valid" else full
+    # NumPy correlates with the longer one first, and mirrors the result if it had to swap them.
+    start = (shorter - 1 + (np.minimum(longer - n, 1) if is_mirrored else 0)) // 2
+    return refine(along(full, 0, start, start + longer), [size_of(longer)])
