@@ -27,6 +27,7 @@ nav:
       - Changing the opset: opsets.md
       - Comparing models: diff.md
       - Simplifying and rewriting: rewriting.md
+      - Precision and batch size: precision-and-batch.md
       - Files and large models: files.md
   - Text:
       - ONNX text: text.md

@@ -95,6 +95,7 @@ CASES = {
     "zeros alone": lambda x, n: x.Shape().ConstantOfShape(),
     "a folded addend": lambda x, n: x + rows_of(n, 2, 3),
     "Resize": lambda x, n: x.Unsqueeze([1]).Resize(sizes=[n, 1, 4, 6]),
+    "AffineGrid": lambda x, n: x.AffineGrid([n, 1, 2, 2]),
     "Slice": lambda x, n: x.Slice([0, 1], [n, 2]),
     "Squeeze of all": lambda x, n: (x.ReduceMax([1]).Squeeze() @ weight(3, 2)).Softmax(),
     "Flatten": lambda x, n: x.Flatten(axis=2),

@@ -70,9 +70,15 @@ SCAN = """<float[3] z = {0, 0, 0}> { last, y = Scan(z, x) <num_scan_inputs = 1, 
         ("{ s = Shape(x) z = ConstantOfShape(s) y = Add(x, z) }", 18, "ConstantOfShape Add"),
         ("<int64 k = {3}> { c = CastLike(k, x) y = Mul(x, c) }", 18, "Mul"),
         ("{ b = Cast <to = 9> (x) c = Cast <to = 1> (b) y = Mul(x, c) }", 18, "Mul"),
-        ("{ e = EyeLike <dtype = 1> (x) y = Add(x, e) }", 18, "EyeLike Add"),
+        ("{ e = EyeLike <dtype = 1> (x) y = Add(x, e) }", 18, "Add"),
         ("{ a = Relu(x) b = Celu(a) y = Neg(b) }", 18, "Relu Neg"),
         ("<float[3] w = {1, 2, 3}> { y, m = LayerNormalization(x, w) }", 18, "LayerNormalization"),
+        (
+            """<int64[1,3] i = {0, 0, 0}, float[1,3] u = {1, 2, 3}> { a = Relu(x)
+            y = ScatterElements <reduction = "add"> (a, i, u) }""",
+            18,
+            "Relu",
+        ),
         (LOOP, 18, "Mul Add Tanh Loop"),
         (BRANCH, 18, "ReduceSum Relu If"),
         (SCAN, 18, "Add Neg Scan"),
@@ -189,6 +195,7 @@ def test_values_stay_wide_until_they_are_back_in_range(body):
         ("{ a = Abs(x) q = Mul(a, a) r = Sqrt(q) y = Neg(r) }", 100),
         ("{ a = Abs(x) q = Mul(a, a) r = Sqrt(q) y = Neg(r) }", 3e-4),
         ("{ a = Abs(x) q = Softmax(a) r = Log(q) y = Neg(r) }", 12),
+        ("<float k = {9e3}> { a = Abs(x) q = Add(a, k) r = Softmax(q) y = Neg(r) }", 1),
     ],
 )
 def test_inputs_show_what_overflows_or_vanishes(body, scale):

@@ -88,7 +88,8 @@ class Comparison:
             return next(filter(None, problems), None)
         if not isinstance(value, np.ndarray):
             return None
-        if len({old.shape for old in olds}) > 1:
+        is_ragged = layout and layout.axis >= 0 and olds[0].shape[layout.axis] % self._batch
+        if is_ragged or len({old.shape for old in olds}) > 1:
             return "its shape depends on the sample"
         wanted = self._picked(olds, layout, picks) if layout else olds[0]
         if value.shape != wanted.shape:

@@ -23,6 +23,7 @@ _RECONSIDERED = 4
 """How many of the choices that lead to a refusal are tried in other ways."""
 _MAX_FAILURES = 100
 """How many ways in a row may get no further."""
+_SIZES_AT = {"Resize": 3, "CenterCropPad": 1, "AffineGrid": 1, "MaxUnpool": 2}
 _END = 2**63 - 1
 _WITH_AXIS = ("Softmax", "LogSoftmax", "ArgMax", "ArgMin", "LayerNormalization", "LpNormalization")
 
@@ -222,9 +223,9 @@ def _tile(plan: Plan, node: Node) -> None:
 
 
 def _resize(plan: Plan, node: Node) -> None:
-    """Resize and CenterCropPad may name the size of every axis."""
+    """Operators that take the sizes of their result, the batch among them."""
     _by_axes(plan, node)
-    call, position = plan.example.call(node), 3 if node.op_type == "Resize" else 1
+    call, position = plan.example.call(node), _SIZES_AT[node.op_type]
     rank = len(plan.shape(node, result(node)))
     axes = [axis % rank for axis in call.attribute("axes") or range(rank)]
     if (axis := plan.layouts[result(node)].axis) in axes and call.values(position):
@@ -397,7 +398,7 @@ def _cast_like(plan: Plan, node: Node) -> None:
 _RULES = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
     **dict.fromkeys(("Gather", "GatherND", "ScatterND"), _index),
-    **dict.fromkeys(("Resize", "CenterCropPad"), _resize),
+    **dict.fromkeys(_SIZES_AT, _resize),
     **dict.fromkeys(("Shape", "Size"), _measure),
     **dict.fromkeys(("SequenceLength", "OptionalHasElement", "ZipMap"), _ignore),
     "CastLike": _cast_like,

@@ -23,14 +23,14 @@ from modelkit.rewriting.models import rewritten
 from modelkit.rewriting.precision.needs import Needs, is_quantization
 from modelkit.rewriting.precision.ranges import Span, measure
 from modelkit.rewriting.precision.retyping import Retyping
-from modelkit.rewriting.reading import element_of, operand, producer
+from modelkit.rewriting.reading import attributes_of, element_of, operand, producer
 from modelkit.rewriting.surgery import blocks_in, flattened, listed_feeds, set_attributes
 
 _FLOAT, _DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
 _TARGETS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, _FLOAT)
 _BFLOAT16_OPSET = 13
 _LISTED = 5
-_TABLES = ("Range", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix")
+_TABLES = ("Range", "EyeLike", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix")
 """Positions must be exact, and onnxruntime makes none of the others in a narrow type."""
 
 
@@ -154,6 +154,8 @@ class _Converter(Driver):
 def _is_always_wide(node: Node) -> bool:
     """A narrow uniform draw can round up to its bound, and a narrow scale moves every level."""
     is_random = traits_of(node.domain, node.op_type).random
+    if node.op_type.startswith("Scatter") and "reduction" in attributes_of(node):
+        return attributes_of(node)["reduction"].s != b"none"  # onnxruntime has no narrow kernel.
     return is_random or is_quantization(node) or node.op_type in _TABLES or _is_quantized(node)
 
 

@@ -38,6 +38,9 @@ _BOUNDED = frozenset(
 _PRODUCTS = ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 _SENSITIVE = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0, "Pow": 0, "BatchNormalization": 4}
 """The input for which a small number is very different from zero."""
+_BY_DIFFERENCE = ("Softmax", "LogSoftmax", "Sin", "Cos")
+_COARSE = 0.25
+"""A rounding of this size spoils those operators, however large their input is."""
 _COUNTS = (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64)
 
 
@@ -47,6 +50,7 @@ class Needs:
     def __init__(self, root: Block, element: int, measured: Mapping[str, Span]) -> None:
         limits = ml_dtypes.finfo(DTYPES[element])
         self._largest, self._smallest = float(limits.max), float(limits.smallest_normal)
+        self._step = float(limits.eps)
         self._element, self._measured = element, measured
         self.precise: set[Slot] = set()
         self.exact: set[Slot] = set()
@@ -103,6 +107,9 @@ class Needs:
             if self._had_small_elements(slot):
                 self.readers.add(node)
                 self._trace_back(slot, self._had_small_elements)
+        if node.op_type in _BY_DIFFERENCE and self._was_coarse(slot):
+            self.readers.add(node)
+            self._trace_back(slot, self._was_coarse)
         if has_kind(slot.fact.type, "f") and _must_be_exact(node, position):
             self._trace_back(slot, lambda _: True)
 
@@ -118,6 +125,9 @@ class Needs:
         span = self._measured.get(slot.name, Span())
         is_large = span.peak * _HEADROOM > self._largest
         return (is_large or span.lowest_peak < self._smallest) and not self._span(slot)
+
+    def _was_coarse(self, slot: Slot) -> bool:
+        return self._measured.get(slot.name, Span()).peak * self._step > _COARSE
 
     def _had_small_elements(self, slot: Slot) -> bool:
         return self._measured.get(slot.name, Span()).least < self._smallest

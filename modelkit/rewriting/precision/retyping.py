@@ -83,7 +83,8 @@ class Retyping:
 
     def _can_change(self, node: Node) -> bool:
         operator = operator_of(node)
-        if operator is None or node.op_type == "BitCast":
+        # One reads bits, and the other has attributes of its input's type.
+        if operator is None or node.op_type in ("BitCast", "TreeEnsemble"):
             return False
         if node.bodies and node.op_type not in _CONTROL:
             return False
