@@ -10,6 +10,7 @@ from benchmarks import (
     running,
     scale,
     simplifying,
+    target,
     text,
     timing,
     verifying,
@@ -25,6 +26,7 @@ GROUPS = {
     "scale": scale,
     "simplifying": simplifying,
     "verifying": verifying,
+    "target": target,
 }
 
 if __name__ == "__main__":

@@ -169,8 +169,12 @@ class Model:
         results = self._session.run(names, {} if feeds is None else feeds) if names else []
         return dict(zip(names, results, strict=True))
 
-    def check(self) -> None:
+    def check(self, *, target: str | None = None) -> None:
         """Look for faults without running the model.
+
+        Args:
+            target: With `"onnxruntime"`, a node of a valid model that the installed onnxruntime
+                cannot load is a problem too.
 
         Raises:
             CheckError: It lists every problem, with its line of text or of Python if known.
@@ -179,6 +183,12 @@ class Model:
             >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").check()
         """
         problems = find_problems(self.bundle)
+        if target is not None:
+            from modelkit.ort.check import find_refusals  # It starts processes, and few need it.
+            from modelkit.ort.loading import require_target
+
+            require_target(target)
+            problems = problems or find_refusals(self.bundle)
         if problems:
             raise CheckError(located(self, problems))
 

@@ -27,6 +27,7 @@ from modelkit.errors import (
 )
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft, describe
+from modelkit.graph.inference import target_faults
 from modelkit.graph.nodes import Node, Output, Slot, in_order
 from modelkit.graph.read import read_model
 from modelkit.graph.to_model import write_ir_version, write_model
@@ -34,6 +35,8 @@ from modelkit.infer.check import find_problems, onnx_objection
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
 from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle, located, origins_of
+from modelkit.ort.check import find_refusals
+from modelkit.ort.loading import require_target
 from modelkit.protos.arrays import as_array
 from modelkit.protos.assumptions import as_ranges
 from modelkit.protos.elements import DTYPES, element_code
@@ -59,6 +62,8 @@ class Graph:
         assume: The least and greatest value of named sizes, as in `{"N": (1, None)}`. Python may
             branch on a comparison that they decide. The model records them, and the engine
             refuses feeds outside them.
+        target: With `"onnxruntime"`, a call or an edit that the installed onnxruntime cannot load
+            is an error at its line.
 
     Raises:
         BuildError: The name is empty, or the installed onnx does not know the opset.
@@ -78,6 +83,7 @@ class Graph:
         doc: str = "",
         promote: bool = False,
         assume: Mapping[str, tuple[int | None, int | None]] | None = None,
+        target: str | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise BuildValueError(f"a graph needs a name, not {name!r}")
@@ -85,13 +91,16 @@ class Graph:
         draft.promotes = bool(promote)
         draft.assumed.update(as_ranges({} if assume is None else assume))
         self._open(draft, _text("doc", doc))
+        self._aim_at(target)
 
     @classmethod
-    def from_model(cls, model: ModelLike) -> Graph:
+    def from_model(cls, model: ModelLike, *, target: str | None = None) -> Graph:
         """Open a model to edit it, or to build on it. Whatever is not edited is kept exactly.
 
         Args:
             model: A `Model`, an `onnx.ModelProto` or a path.
+            target: As for a new graph. The nodes that came with the model are checked by `build`,
+                so that edits can mend them first.
 
         Raises:
             ModelkitError: The model has a cycle, or reads a value that it never defines.
@@ -104,6 +113,7 @@ class Graph:
         original = as_model(model)
         graph = cls.over(read_model(original.bundle, origins_of(original).table))
         graph._comments = comments_of(original)
+        graph._aim_at(target)
         return graph
 
     @classmethod
@@ -387,8 +397,9 @@ class Graph:
 
         Raises:
             BuildError: There is no output, or the IR version is too low.
-            CheckError: The model that was opened is invalid. A fault in a node that came with it
-                is only a warning, since a runtime may know or tolerate that node.
+            CheckError: The target cannot load the model, or the one that was opened is invalid. A
+                fault in a node that came with it is only a warning, since a runtime may know or
+                tolerate that node.
 
         Example:
             >>> mk.Graph("g").output("y", 1).build(metadata={"k": "v"}).metadata
@@ -421,6 +432,8 @@ class Graph:
         # Each call and edit was checked as it was made, so onnx's quick check is enough.
         if draft.inherited or onnx_objection(model.bundle.proto):
             self._check(model)
+        if draft.target and (refusals := find_refusals(model.bundle)):
+            raise BuildCheckError(located(model, refusals))
         return model
 
     def __repr__(self) -> str:
@@ -440,6 +453,14 @@ class Graph:
             if name not in draft.size_sources:
                 hint = did_you_mean(name, draft.size_sources)
                 raise BuildValueError(f"assume names {name!r}, which is a size of no input{hint}")
+
+    def _aim_at(self, target: str | None) -> None:
+        if target is not None:
+            require_target(target)
+            draft = self._draft
+            draft.target = target
+            for node in draft.root.nodes:
+                draft.inherited.update((node, fault.message) for fault in target_faults(node))
 
     def _view(self, node: Node) -> NodeView:
         return NodeView(node)

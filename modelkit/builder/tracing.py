@@ -25,6 +25,7 @@ def trace(
     *inputs: Any,
     opset: int | Mapping[str, int] = DEFAULT_OPSET,
     name: str | None = None,
+    target: str | None = None,
     debug: bool = False,
     promote: bool = False,
     assume: Mapping[str, tuple[int | None, int | None]] | None = None,
@@ -39,6 +40,7 @@ def trace(
         *inputs: For each parameter a type or an example array, or a structure of those.
         opset: The version of the default domain, or a dict that pins other domains too.
         name: The graph's name, if not the function's.
+        target: With `"onnxruntime"`, a call that it cannot load is an error at its line.
         debug: Write a name and its line of source into each node, as `Graph.build` does.
         promote: Whether Python's operators and NumPy's functions promote operands of different
             types as NumPy 2 does, by Cast nodes. ONNX's own operators never do.
@@ -56,7 +58,7 @@ def trace(
     if not callable(function):
         raise BuildTypeError(f"mk.trace needs a function or a callable object, not {function!r}")
     label = name or getattr(function, "__name__", type(function).__name__).strip("<>")
-    graph = Graph(label, opset=opset, promote=promote, assume=assume)
+    graph = Graph(label, opset=opset, promote=promote, assume=assume, target=target)
     arguments = []
     taken: set[str] = set()
     for parameter, spec in zip(_parameter_names(function, inputs), inputs, strict=True):

@@ -16,6 +16,7 @@ from modelkit.cli.terminal import FINDING, MISUSE, UsageError, explain, progress
 from modelkit.cli.values import emit_json
 from modelkit.errors import CheckError, ModelkitError, ParseError, Problem
 from modelkit.model import Model, Session
+from modelkit.ort.loading import require_target
 from modelkit.verification.inputs import InputMaker, OptionError
 from modelkit.verification.trials import MAX_TRIPS, false_declarations, generated_trial
 
@@ -32,11 +33,16 @@ def check(
     seed: options.Seed = 0,
     max_trips: options.MaxTrips = MAX_TRIPS,
     json: options.AsJson = False,
+    target: Annotated[
+        str | None, Option(metavar="onnxruntime", help="Also report the nodes that it cannot load.")
+    ] = None,
 ) -> None:
     """Report every problem in each model."""
     dims, ranges = options.parse_dims(dim), options.parse_ranges(range)
     if (dims or ranges) and not run:
         raise UsageError("--dim and --range are for the inputs of --run")
+    if target is not None:
+        require_target(target)
     status, records = 0, []
     for path in paths:
         problems: list[Problem] = []
@@ -44,7 +50,7 @@ def check(
         with progress(f"Checking {label(path)}"):
             try:
                 model = read_model(path)
-                model.check()
+                model.check(target=target)
                 if run:
                     problems += _try_out(model, InputMaker(model, dims, ranges, seed), max_trips)
             except (CheckError, ParseError) as error:

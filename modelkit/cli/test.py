@@ -26,7 +26,7 @@ from modelkit.errors import CheckError, ModelkitError, ParseError, Problem, plur
 from modelkit.examples.blocks import check_block, find_blocks
 from modelkit.examples.run import Outcome, Settings, run_examples
 from modelkit.examples.update import can_update, updated
-from modelkit.export.extras import import_extra
+from modelkit.extras import import_extra
 from modelkit.model import load, parse_document
 from modelkit.text.excerpts import Document
 from modelkit.verification.trials import MAX_TRIPS

@@ -11,6 +11,7 @@ from modelkit.engine.feeds import checked_feeds
 from modelkit.engine.steps import NodeError, TripLimitError
 from modelkit.errors import Problem, RunError, did_you_mean, printable
 from modelkit.model import Model, Session, from_bundle, origins_of
+from modelkit.ort.process import PeerCrashError, PeerError, PeerTimeoutError
 from modelkit.protos.origins import without_lines
 from modelkit.protos.types import OptionalType
 from modelkit.protos.walk import copy_of, defined_names
@@ -19,7 +20,6 @@ from modelkit.text.examples import Example, Statement, read_examples, spell_valu
 from modelkit.text.excerpts import Document
 from modelkit.verification.compare import Comparer
 from modelkit.verification.peers import Runtime
-from modelkit.verification.process import PeerCrashError, PeerError, PeerTimeoutError
 from modelkit.verification.report import Mismatch
 from modelkit.verification.runtime import Loaded
 from modelkit.verification.trials import MAX_TRIPS

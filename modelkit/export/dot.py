@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from modelkit.errors import ModelkitError, printable
 from modelkit.export.diagram import COLOURS, Box, Diagram, Shape
-from modelkit.export.extras import MissingExtraError, import_extra
+from modelkit.extras import MissingExtraError, import_extra
 
 _HEADER = """digraph model {
   graph [fontname="Helvetica", fontsize=11, labeljust=l, ranksep=0.3, nodesep=0.3];

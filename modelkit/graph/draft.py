@@ -61,6 +61,8 @@ class Draft:
         self.assumed: Ranges = parent.assumed if parent else {}
         self.promotes: bool = parent.promotes if parent else False
         """Whether NumPy's functions promote operands of different types."""
+        self.target: str | None = parent.target if parent else None
+        """The runtime that must be able to load each node."""
         self.names = NameTable(self.journal)
         self.root = self.block = Block(self, name)
         self.node_names: dict[tuple[Block, str], Node] = {}

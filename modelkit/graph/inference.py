@@ -11,7 +11,9 @@ from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.graph.write import Writer
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import Fault, Findings, Flow
+from modelkit.ort.loading import node_refusal
 from modelkit.protos.contrib import known_operator
+from modelkit.protos.nodes import describe_node
 from modelkit.protos.schemas import Operator
 from modelkit.protos.types import UNKNOWN
 
@@ -23,7 +25,7 @@ def infer(node: Node) -> tuple[list[Fact], list[Fault]]:
     facts = {slot.name: slot.fact for slot in node.reads()}
     found = Flow(draft.domains.current(), draft.functions).node(proto, facts)
     _take_facts(node.bodies, list(found.inner.values()))
-    return found.outputs, found.faults
+    return found.outputs, found.faults or target_faults(node)
 
 
 def infer_new(node: Node) -> list[Fault]:
@@ -33,6 +35,18 @@ def infer_new(node: Node) -> list[Fault]:
         if slot:
             slot.fact = fact
     return faults
+
+
+def target_faults(node: Node) -> list[Fault]:
+    """What the graph's target, if it has one, holds against a valid node."""
+    draft = node.block.draft
+    if draft.target is None:
+        return []
+    proto = Writer.of_node(node).node(node)
+    facts = {slot.name: slot.fact for slot in node.reads()}
+    opsets, weights = draft.domains.current(), draft.constants.weights
+    refusal = node_refusal(proto, facts, opsets, draft.functions, weights)
+    return [Fault(refusal, way=(describe_node(proto),))] if refusal else []
 
 
 def require_sound(node: Node, faults: Sequence[Fault]) -> None:

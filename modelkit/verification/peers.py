@@ -17,12 +17,12 @@ from modelkit.engine.feeds import checked_feeds
 from modelkit.engine.values import owned
 from modelkit.errors import BuildTypeError, BuildValueError, ModelkitError, RunError, did_you_mean
 from modelkit.model import Model, Session, as_model
+from modelkit.ort.process import PeerError
 from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, has_kind
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, held_key, read, to_proto
 from modelkit.verification import runtime
 from modelkit.verification.inputs import Feeds, defaults_of
-from modelkit.verification.process import PeerError
 from modelkit.verification.report import spell_names
 
 Results = dict[str, Any]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modelkit.errors import BuildValueError, printable
-from modelkit.export.extras import import_extra
+from modelkit.extras import import_extra
 from modelkit.verification.report import ProfileRow
 
 _FORMATS = ("png", "svg", "pdf")

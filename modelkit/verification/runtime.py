@@ -16,15 +16,15 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
-from modelkit.export.extras import import_extra
+from modelkit.extras import import_extra
 from modelkit.model import Model, from_bundle, origins_of
+from modelkit.ort.process import FOREIGN, PeerError, shared_process
 from modelkit.protos.elements import bit_width, element_code
 from modelkit.protos.origins import Line, spell_lines
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_tensors, copy_of
 from modelkit.protos.weights import Bundle
-from modelkit.verification.process import FOREIGN, PeerError, shared_process
 
 LARGE_ABOVE = 2**28
 """More bytes of weights than this reach a peer outside the proto, which is limited to 2 GB."""

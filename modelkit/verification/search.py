@@ -11,6 +11,7 @@ from onnx import NodeProto
 
 from modelkit.engine.watch import NodeEvent
 from modelkit.model import Model, from_bundle, parse
+from modelkit.ort.process import PeerError
 from modelkit.protos.functions import callee_key, function_key
 from modelkit.protos.walk import copy_of, needed_for, subgraphs, used_names
 from modelkit.protos.weights import Bundle
@@ -18,7 +19,6 @@ from modelkit.verification.isolate import node_alone, values_made, values_read
 from modelkit.verification.lockstep import InnerNodes, profile_on_model
 from modelkit.verification.nonfinite import overflow_in
 from modelkit.verification.peers import OtherModel, Results, Run, Runtime
-from modelkit.verification.process import PeerError
 from modelkit.verification.profile import Difference, Profile
 from modelkit.verification.quantization import ONE_STEP, is_one_step_off, step_of
 from modelkit.verification.report import Culprit, Found, Mismatch

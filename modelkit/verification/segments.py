@@ -13,6 +13,7 @@ import numpy as np
 from onnx import GraphProto
 
 from modelkit.engine.watch import NodeEvent
+from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.names import Names, rename_in_node, value_names
 from modelkit.protos.walk import used_names
@@ -20,7 +21,6 @@ from modelkit.protos.weights import HOLD_ABOVE, store
 from modelkit.verification.isolate import loose_input, model_of, values_made, values_read
 from modelkit.verification.nonfinite import arrays_in
 from modelkit.verification.peers import Results, Runtime
-from modelkit.verification.process import PeerError, PeerTimeoutError
 from modelkit.verification.profile import Profile
 from modelkit.verification.verdict import Case
 

@@ -13,6 +13,7 @@ from modelkit.engine.steps import NodeError, TripLimitError, describe_value
 from modelkit.engine.watch import NodeEvent
 from modelkit.errors import RunError, printable
 from modelkit.model import Model, Session
+from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.protos.types import (
     OptionalType,
     TensorType,
@@ -22,7 +23,6 @@ from modelkit.protos.types import (
 from modelkit.verification.inputs import Feeds, InputMaker, refuse_undecodable_names
 from modelkit.verification.nonfinite import arrays_in, is_finite
 from modelkit.verification.peers import RuntimeSession
-from modelkit.verification.process import PeerError, PeerTimeoutError
 from modelkit.verification.sizes import size_of, sizes_of
 
 MAX_TRIPS = 100_000

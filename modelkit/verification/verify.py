@@ -18,6 +18,7 @@ from modelkit.errors import (
     VerificationError,
 )
 from modelkit.model import Model, ModelLike, Session, as_model
+from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.verification.chance import Chance, Randomness
 from modelkit.verification.compare import Comparer
 from modelkit.verification.draws import with_same_draws
@@ -34,7 +35,6 @@ from modelkit.verification.peers import (
     find_runtime,
     open_session,
 )
-from modelkit.verification.process import PeerError, PeerTimeoutError
 from modelkit.verification.profile import Profile
 from modelkit.verification.quantization import quantizes
 from modelkit.verification.report import CannotRunError, Culprit, Measurement, Mismatch, Report

@@ -104,6 +104,15 @@ def test_check_reports_every_problem_of_every_file(cli):
     assert [(r["valid"], len(r["problems"])) for r in records] == [(False, 2), (True, 0)]
 
 
+def test_check_asks_a_target(cli):
+    path = written("short.onnxtxt", "g (int16[2] x) => (int16[2] y) {\n  y = Relu(x)\n}")
+    assert cli("check", path).status == 0
+    result = cli("check", path, MODEL, "--target", "onnxruntime")
+    assert result.status == 1 and result.out.startswith("short.onnxtxt:2:3: Relu node")
+    assert result.out.endswith(f"{MODEL}: ok\n")
+    assert cli("check", path, "--target", "other").status == 2
+
+
 def test_check_runs_only_when_asked(cli):
     endless = written("endless.onnxtxt", ENDLESS)
     assert cli("check", endless).status == 0

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from modelkit.verification import process
+from modelkit.ort import process
 from modelkit.verification.runtime import Loaded, Onnxruntime, load_error
 from tests.support.verifying import CHAIN, ENDLESS
 

@@ -27,6 +27,7 @@ from modelkit.builder.calls.literals import (
 from modelkit.builder.handles import Handle, slot_of
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
 from modelkit.graph.draft import Draft
+from modelkit.graph.inference import require_sound, target_faults
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer import dims, ranges
 from modelkit.infer.facts import Conflict, Fact, fact_of
@@ -84,6 +85,8 @@ def add_call(
     if written != encoded:
         node.references = written
     made = draft.add_node(node, facts, omitted)
+    if draft.target:
+        require_sound(node, target_faults(node))
     if once:
         draft.journal.put(draft.shared, key, made[0])
     return made
