@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
+from warnings import catch_warnings
 
 from typer import Exit, Option
 
@@ -50,8 +51,10 @@ def simplify(
     sizes, ranges = options.parse_dims(dim), options.parse_ranges(range)
     model = read_model(path)
     feeds = [read_feeds(inputs, model)] if inputs else None
-    with progress(f"Simplifying {label(path)}") as update:
+    with progress(f"Simplifying {label(path)}") as update, catch_warnings(record=True) as notes:
         small = simplify_model(model, max_growth=max_growth, progress=update)
+    for note in dict.fromkeys(str(note.message) for note in notes):
+        tell(f"note: {note}", "yellow")
     tell("\n".join(_table(model, small)))
     if verify:
         try:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
@@ -15,13 +14,18 @@ from modelkit.graph.evaluate import constant_data, is_constant
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot
 from modelkit.infer import dims
-from modelkit.protos.attributes import attribute_value
-from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.traits import Outputs, traits_of
-from modelkit.protos.types import Shape
+from modelkit.rewriting.likeness import (
+    are_alike,
+    are_equal_constants,
+    broadcasts_alike,
+    canonical,
+    is_close,
+    numbers_of,
+    settings_of,
+)
 from modelkit.rewriting.patterns import Pattern, Trace
 from modelkit.rewriting.reading import (
-    attributes_of,
     element_of,
     known_values,
     label,
@@ -40,7 +44,6 @@ _MAX_REPEATS = 2**20  # A larger tensor is not read to see whether it repeats on
 
 _ASSOCIATIVE = {name: name for name in ("Add", "And", "Max", "Min", "Mul", "Or", "Xor")}
 _ASSOCIATIVE |= {"Sum": "Add"}
-_NEUTRAL = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 
 _Bound = dict[Any, Any]
 """The model's value for each parameter and its node for each node of the pattern, and more."""
@@ -114,11 +117,12 @@ def _with_all_keywords(pattern: Pattern, rough: _Bound) -> Iterator[_Bound]:
     found: list[Any] = []
     for node in (item for item in rough.values() if lost and isinstance(item, Node)):
         constants = (slot for slot in node.inputs if slot and is_constant(slot))
-        lists = [*_settings(node).values(), *(slot.fact.values for slot in constants)]
-        for value in (value for value in lists if isinstance(value, int | float | list | tuple)):
+        lists: list[Any] = [*settings_of(node).values(), *(slot.fact.values for slot in constants)]
+        for value in lists:
             if isinstance(value, list | tuple):
                 value = value[0] if len(value) == 1 else tuple(value)
-            found += [] if value in found else [value]
+            if isinstance(value, int | float | tuple) and value not in found:
+                found.append(value)
     for values in islice(product(found, repeat=len(lost)), _MAX_GUESSES):
         yield rough | dict(zip(lost, values, strict=True))
 
@@ -225,7 +229,7 @@ class _Matcher:
         trace = self._trace
         if name := trace.parameters.get(own):
             earlier = bound.get(name, slot)
-            if earlier is slot or (earlier and _are_equal_constants(earlier, slot)):
+            if earlier is slot or (earlier and are_equal_constants(earlier, slot)):
                 yield bound | {name: earlier}
             else:
                 both = f"{earlier.name if earlier else 'omitted'} and {slot.name}"
@@ -268,18 +272,20 @@ class _Matcher:
             return
         wanted = self._trace.constants[own]
         count = dims.product(shape_of(slot) or ())
-        given = None if dims.at_most(wanted.size + _MAX_REPEATS, count) else _numbers(slot)
+        given = None if dims.at_most(wanted.size + _MAX_REPEATS, count) else numbers_of(slot)
         operator = operator_of(reader)
         if given is None:
             is_same = False
         elif _is_elementwise(reader):
-            is_same = _spreads(given, wanted, shape_of(result(reader))) and _close(given, wanted)
+            is_same = broadcasts_alike(given, wanted, shape_of(result(reader))) and is_close(
+                given, wanted
+            )
         elif own in reader.inputs and operator:
             name = operator.input_at(reader.inputs.index(own)).name
-            ours, theirs = (_canonical(reader, name, data.tolist()) for data in (wanted, given))
-            is_same = ours == theirs or (given.shape == wanted.shape and _close(given, wanted))
+            ours, theirs = (canonical(reader, name, data.tolist()) for data in (wanted, given))
+            is_same = ours == theirs or (given.shape == wanted.shape and is_close(given, wanted))
         else:
-            is_same = given.shape == wanted.shape and _close(given, wanted)
+            is_same = given.shape == wanted.shape and is_close(given, wanted)
         if is_same:
             yield bound
         else:
@@ -291,7 +297,7 @@ class _Matcher:
         blanks = self._trace.blank_attributes.get(own, {})
         if not blanks and (not self._is_exact or own.attributes == node.attributes):
             return bound
-        given = _settings(node)
+        given = settings_of(node)
         if not self._is_exact:
             for key, name in blanks.items():
                 value = given.get(key, self._pattern.defaults.get(name))
@@ -300,10 +306,10 @@ class _Matcher:
                     return None
                 bound = ways[0]
             return bound
-        wanted = _settings(own)
+        wanted = settings_of(own)
         for key in sorted(wanted.keys() | given.keys()):
-            ours, theirs = (_canonical(own, key, side.get(key)) for side in (wanted, given))
-            if not _are_alike(ours, theirs):
+            ours, theirs = (canonical(own, key, side.get(key)) for side in (wanted, given))
+            if not are_alike(ours, theirs):
                 told = f"{label(node)} has {key}={given.get(key)}, not {wanted.get(key)}"
                 self._fail(bound, told.__str__)
                 return None
@@ -311,7 +317,7 @@ class _Matcher:
 
 
 def _bind(bound: _Bound, name: str, value: Any) -> Iterator[_Bound]:
-    if name not in bound or _are_alike(bound[name], value):
+    if name not in bound or are_alike(bound[name], value):
         yield bound | {name: value}
 
 
@@ -339,79 +345,6 @@ def _cuts(
             pending.append(([*closed, first], open[1:], nodes))
             if inner and family(inner) == family(root) and (may_be_shared or len(first.uses) == 1):
                 pending.append((closed, [*filter(None, inner.inputs), *open[1:]], [*nodes, inner]))
-
-
-def _settings(node: Node) -> dict[str, Any]:
-    """A node's attributes, with the defaults of its schema."""
-    operator = operator_of(node)
-    specs = operator.attributes.items() if operator else ()
-    protos = {name: spec.default for name, spec in specs if spec.default} | attributes_of(node)
-    return {name: attribute_value(proto) for name, proto in protos.items()}
-
-
-def _canonical(own: Node, name: str, value: Any) -> Any:
-    """One spelling for what means the same, given the types in the pattern."""
-    shape = shape_of(own.inputs[0]) if own.inputs and own.inputs[0] else None
-    if own.op_type == "Unsqueeze":
-        shape = shape_of(result(own))
-    if name in _NEUTRAL and isinstance(value, list) and set(value) <= {_NEUTRAL[name]}:
-        return None
-    if name == "kernel_shape" and own.op_type in ("Conv", "ConvTranspose"):
-        return None  # It is that of the weights.
-    if shape and name == "perm" and value is None:
-        return list(range(len(shape)))[::-1]
-    if shape and name == "axis" and isinstance(value, int) and value < 0:
-        return value + len(shape)
-    if shape and name == "axes" and isinstance(value, list):
-        axes = [axis + len(shape) * (axis < 0) for axis in value]
-        return sorted(axes) if own.op_type.startswith(("Reduce", "Squeeze", "Unsqueeze")) else axes
-    return value
-
-
-def _are_alike(a: Any, b: Any) -> bool:
-    if isinstance(a, float) and isinstance(b, float):
-        return _close(np.array(a, np.float32), np.array(b, np.float32))
-    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-        return np.shape(a) == np.shape(b) and _close(np.asarray(a), np.asarray(b))
-    return bool(a == b)
-
-
-def _numbers(slot: Slot) -> Array | None:
-    """The data of a constant, or of sizes that are all fixed."""
-    values, shape = known_values(slot), shape_of(slot)
-    if is_constant(slot) or values is None or any(isinstance(value, str) for value in values):
-        return constant_data(slot)
-    return np.array(values, slot.fact.type.dtype).reshape(shape)  # type: ignore[attr-defined,arg-type]
-
-
-def _are_equal_constants(a: Slot, b: Slot) -> bool:
-    if (
-        a.fact != b.fact
-        or (first := constant_data(a)) is None
-        or (second := constant_data(b)) is None
-    ):
-        return False
-    return bool(np.array_equal(first, second))
-
-
-def _spreads(given: Array, wanted: Array, shape: Shape | None) -> bool:
-    """Whether two constants broadcast alike in a call that, with the wanted one, has this shape."""
-    if given.shape == wanted.shape:
-        return True
-    if shape is None or wanted.size != 1 or wanted.ndim > given.ndim or given.ndim > len(shape):
-        return False
-    return all(own in (1, size) for own, size in zip(given.shape[::-1], shape[::-1], strict=False))
-
-
-def _close(given: Array, wanted: Array) -> bool:
-    """Equal or, where the wanted number is no whole one, its neighbour in the given type."""
-    if kind_of(given.dtype) != "f" or kind_of(wanted.dtype) not in "fiu":
-        return bool(np.all(given == wanted))
-    a, b = given.astype(np.float64), wanted.astype(np.float64)
-    with np.errstate(all="ignore"):
-        step = np.ldexp(float(ml_dtypes.finfo(given.dtype).eps), np.frexp(b)[1] - 1)
-        is_near = (np.abs(a - b) <= step) & (b != np.round(b))
-    return bool(np.all((a == b) | is_near | (np.isnan(a) & np.isnan(b))))
 
 
 def _spell(data: object) -> str:
