@@ -31,7 +31,7 @@ class Watcher(Protocol):
     def carries(self, handle: Handle) -> bool:
         """Whether a write to a handle from outside the current body will be carried out of it."""
 
-    def note_write(self, written: Handle) -> None: ...
+    def note_write(self, written: Handle, updated: Slot) -> None: ...
 
     def note_scalar_write(self, handle: Handle) -> None: ...
 
@@ -72,7 +72,7 @@ def write(handle: Handle, slot: Slot) -> None:
             "assign to a copy(), and return that"
         )
     if watcher:
-        watcher.note_write(handle)
+        watcher.note_write(handle, slot)
     elif hasattr(handle, "_bases"):
         note_unseen(handle, slot)
     handle._slot = slot

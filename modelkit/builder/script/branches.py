@@ -13,6 +13,7 @@ from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.handles import Handle
 from modelkit.builder.script import joining
 from modelkit.builder.script.joining import Kind, Mismatch, each_tensor, join
+from modelkit.builder.script.lists import ListValue, zeros
 from modelkit.builder.script.places import MISSING, Place, Snapshot
 from modelkit.builder.script.run import Idle, Line, Run, Unusable, awake, here, refusal
 from modelkit.builder.symbols import Symbol
@@ -20,6 +21,7 @@ from modelkit.builder.trees import parts_of, rebuilt
 from modelkit.builder.value import Value
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Block, Slot
+from modelkit.protos.types import SequenceType
 
 
 class Retrace(Exception):
@@ -47,7 +49,7 @@ def until_settled(run: Run, draft: Draft, work: Callable[[], None]) -> None:
             raise
 
 
-def lengthened(
+def turn_lists_into_sequences(
     run: Run, draft: Draft, before: Snapshot, line: Line, *sides: Mapping[Place, Any]
 ) -> None:
     """Turn each list that some path leaves at another length into a sequence, and start again."""
@@ -57,9 +59,10 @@ def lengthened(
         contents = [changes.get(place, before.before(place)) for changes in sides]
         was = before.before(place)
         for item in map(awake, contents) if isinstance(was, list) else ():
-            if isinstance(item, joining.ListValue):  # A construct inside has done so.
-                held: Any = item.type
-                found.setdefault(id(was), (was, []))[1].append(np.zeros((), held.item.dtype))
+            if isinstance(item, ListValue):  # A construct inside has done so.
+                found.setdefault(id(was), (was, []))[1].append(_example(draft, item.type))
+            elif _is_extension(item, was) and was not in run.outside:  # `a = a + [x]`
+                found.setdefault(id(was), (was, []))[1].extend(item)
         is_uneven = len({item is MISSING for item in contents}) > 1
         if is_uneven and not isinstance(holder, list) and place.key is not None:
             raise run.cannot_carry(before.path(place), place, line)
@@ -85,6 +88,20 @@ def lengthened(
         raise Retrace(prepare)
 
 
+def _example(draft: Draft, sequence: Any) -> Value:
+    """A value that could be an item of a sequence of this type."""
+    return Value(zeros(draft, sequence.item.dtype, sequence.item.shape))
+
+
+def _is_extension(new: Any, old: list[Any]) -> bool:
+    is_longer = isinstance(new, list) and len(new) > len(old)
+    if not is_longer or not all(map(joining.is_tensor, new)):
+        return False
+    # In a loop, the inputs of the body stand for the old items.
+    pairs = zip(old, new, strict=False)
+    return all(a is b or (isinstance(b, Handle) and not b._slot.node) for a, b in pairs)
+
+
 def branch(
     run: Run,
     condition: Value,
@@ -98,8 +115,12 @@ def branch(
 class _Output:
     """Stands for an output of the If until the node exists."""
 
-    def __init__(self, position: int, kind: Kind, sources: tuple[Any, Any]) -> None:
+    def __init__(
+        self, position: int, kind: Kind, pair: tuple[Any, Any], sources: tuple[Any, Any]
+    ) -> None:
         self.position, self.kind, self.sources = position, kind, sources
+        self.pair = pair
+        """What the branches give. Holding them keeps their ids from being used again."""
 
 
 class _Branch:
@@ -122,7 +143,7 @@ class _Branch:
             assigned.append({place: run.lines.get(place) for place in changes})
         for place in (place for changes in sides for place in changes):
             run.require_carried(place, before, line)
-        lengthened(run, draft, before, line, *sides)
+        turn_lists_into_sequences(run, draft, before, line, *sides)
 
         joined = {}
         for place in {**sides[0], **sides[1]}:
@@ -196,10 +217,17 @@ class _Branch:
         if key not in self._outputs:
             for block, results, item in zip(self._blocks, self._results, pair, strict=True):
                 with self._draft.inside(block):
-                    results.append(as_slot(self._draft, item, kind.dtype))
-            self._outputs[key] = _Output(len(self._outputs), kind, sources)
-            self._outputs[key].pair = pair  # type: ignore[attr-defined]  # Their ids stay theirs.
+                    results.append(self._result(as_slot(self._draft, item, kind.dtype)))
+            self._outputs[key] = _Output(len(self._outputs), kind, pair, sources)
         return self._outputs[key]
+
+    def _result(self, slot: Slot) -> Slot:
+        """Identity takes no sequence before opset 14, so one from outside is copied another way."""
+        draft, type = self._draft, slot.fact.type
+        if draft.opset >= 14 or slot.block is draft.block or not isinstance(type, SequenceType):
+            return slot
+        longer = apply(draft, "SequenceInsert", slot, _example(draft, type))
+        return apply(draft, "SequenceErase", longer)
 
     def _filled(self, item: Any, values: Mapping[int, Value], name: str) -> Any:
         if isinstance(item, _Output):

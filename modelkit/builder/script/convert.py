@@ -12,6 +12,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from modelkit.builder.eager import EagerArray
+from modelkit.builder.script.comprehensions import CONSUMERS
 from modelkit.builder.script.expressions import FRAME_CLASS
 from modelkit.builder.script.frame import Frame
 from modelkit.builder.script.places import Snapshot
@@ -84,8 +85,9 @@ def _converted(function: FunctionType) -> FunctionType:
     path = code.co_qualname.split(".")[:-1]
     classes = [n for n, after in zip(path, [*path[1:], ""], strict=False) if "<" not in n + after]
     free = sorted({*code.co_freevars, FRAME_CLASS} - {"__class__"})
+    shadowed = CONSUMERS.keys() & function.__globals__.keys()
     module: Any = ast.parse(f"def _({', '.join(free)}):\n class {(classes or ['_'])[-1]}: pass")
-    module.body[0].body[0].body = [convert_function(source, set(code.co_freevars))]
+    module.body[0].body[0].body = [convert_function(source, {*code.co_freevars, *shadowed})]
     if classes and classes[-1] not in free:
         module.body[0].body.insert(0, ast.Global([classes[-1]]))
     flags = code.co_flags & __future__.annotations.compiler_flag

@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Collection
 from typing import Any, TypeVar
+
+from modelkit.builder.script.comprehensions import (
+    CONSUMERS,
+    Comprehension,
+    as_function,
+    can_be_function,
+)
 
 _N = TypeVar("_N", bound=ast.AST)
 
@@ -44,9 +52,17 @@ class Expressions(ast.NodeTransformer):
     def __init__(self, variables: Collection[str], first_parameter: str | None) -> None:
         self._variables = variables
         self._first_parameter = first_parameter
+        self.functions: list[ast.FunctionDef] = []
+        """Those that stand for comprehensions, to be defined before the statement."""
+        self._numbers = itertools.count()
+        self._inner_scopes = 0
 
     def visit(self, node: Any) -> Any:
+        is_scope = isinstance(node, ast.Lambda | ast.GeneratorExp | ast.SetComp | ast.DictComp)
+        is_scope |= isinstance(node, ast.ListComp) and not self._is_movable(node)
+        self._inner_scopes += is_scope
         new = super().visit(node)
+        self._inner_scopes -= is_scope
         return new if new is node else at(new, node)
 
     def test(self, node: ast.expr) -> ast.expr:
@@ -58,6 +74,37 @@ class Expressions(ast.NodeTransformer):
             case ast.UnaryOp(ast.Not(), operand):
                 return at(frame_call("negate", self.test(operand)), node)
         return at(frame_call("truth", self.visit(node)), node)
+
+    def iterable(self, node: ast.expr) -> ast.expr:
+        """What a `for` statement goes over."""
+        match node:
+            case ast.Call(ast.Name("enumerate" | "zip" | "reversed") as name, args, keywords) if (
+                name.id not in self._variables
+            ):
+                function = frame_call("callee", name)
+                keywords = list(map(self.visit, keywords))
+                return at(ast.Call(function, list(map(self.iterable, args)), keywords), node)
+            case ast.Starred():
+                return self.visit(node)  # type: ignore[no-any-return]
+        return at(frame_call("followed", self.visit(node)), node)
+
+    def _is_movable(self, node: Comprehension) -> bool:
+        return not self._inner_scopes and can_be_function(node)
+
+    def _moved(self, node: Comprehension, template: str) -> ast.expr:
+        name = f"_mk_comprehension_{next(self._numbers)}"
+        self.functions.append(at(as_function(node, template, name), node))
+        source = delayed(self.visit(node.generators[0].iter))
+        return at(ast.Call(ast.Name(name, ast.Load()), [source], []), node)
+
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        return self._moved(node, "list") if self._is_movable(node) else self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Add | ast.Sub | ast.Mult):
+            return frame_call("calculate", type(node.op).__name__, node.left, node.right)
+        return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         is_variable = isinstance(node.ctx, ast.Load) and node.id in self._variables
@@ -94,6 +141,14 @@ class Expressions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         if getattr(node.func, "id", "") == "print":  # It shows values as they are while tracing.
             return node
+        match node:
+            case ast.Call(ast.Name(name), [ast.GeneratorExp() as items], []) if (
+                name in CONSUMERS and name not in self._variables and self._is_movable(items)
+            ):
+                result = self._moved(items, CONSUMERS[name])
+                if CONSUMERS[name] == name:
+                    return result
+                return ast.Call(frame_call("callee", node.func), [result], [])
         is_bare_super = getattr(node.func, "id", "") == "super" and not node.args
         if is_bare_super and self._first_parameter:  # It would look in the frame of a body.
             names = ("__class__", self._first_parameter)

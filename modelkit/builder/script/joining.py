@@ -11,6 +11,7 @@ import numpy as np
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.literals import DType, dtype_of, is_literal, literal_kind
 from modelkit.builder.handles import Handle
+from modelkit.builder.script.lists import ListValue, item_type, zeros
 from modelkit.builder.script.places import MISSING, Place
 from modelkit.builder.script.run import RESULT, Idle, Unusable
 from modelkit.builder.symbols import Symbol
@@ -44,33 +45,6 @@ class Kind(NamedTuple):
         return value
 
 
-class ListValue(Value):
-    """A list that a branch or loop on data changes in length: a sequence with a list's methods."""
-
-    __slots__ = ()
-
-    def append(self, item: Any) -> None:
-        held: Any = self.type
-        self._move(self.SequenceInsert(Value(as_slot(self._draft, item, held.item.dtype))))
-        share(self, self, *([item] if getattr(item, "ndim", 0) else []))
-
-    def extend(self, items: Any) -> None:
-        for item in items:
-            self.append(item)
-
-    def pop(self, position: Any = -1) -> Value:
-        item = self[position]
-        self._move(self.SequenceErase(position))
-        return item
-
-    def __iadd__(self, items: Any) -> Value:
-        self.extend(items)
-        return self
-
-    def _move(self, sequence: Value) -> None:
-        self._slot = sequence._slot
-
-
 def as_list_value(draft: Draft, items: list[Any], examples: list[Any]) -> ListValue:
     """A sequence of these items, which will also have to hold ones like `examples`."""
     if not all(map(is_tensor, (*items, *examples))):
@@ -85,8 +59,22 @@ def as_list_value(draft: Draft, items: list[Any], examples: list[Any]) -> ListVa
         else apply(draft, "SequenceEmpty", dtype=kind.dtype)
     )
     value = ListValue(made)
+    if not items and (shape := getattr(type_of_item(examples[0]), "shape", None)) is not None:
+        # Any shape is true of no items, and this one keeps the rank known where paths meet.
+        sizes = (s if isinstance(s, int) or s in draft.size_sources else None for s in shape)
+        value.typed(SequenceType(item_type(value)[tuple(sizes)]))
     share(value, value, *(item for item in items if getattr(item, "ndim", 0)))
     return value
+
+
+def as_number(value: Any, dtype: Any = None) -> Symbol:
+    """A value of one element as a Python number would be: with no type of its own."""
+    draft, kind = value._draft, value.dtype.kind
+    dtype = dtype or {"b": np.bool_, "i": np.int64, "u": np.int64}.get(kind, np.float64)
+    if value._is_weak and value.dtype == dtype:
+        return value  # type: ignore[no-any-return]
+    tensor = Value(as_slot(draft, value, value.dtype))
+    return Symbol((tensor.reshape(()) if tensor.ndim else tensor).astype(dtype)._slot)
 
 
 def is_tensor(item: Any) -> bool:
@@ -180,11 +168,7 @@ def filler(draft: Draft, type: Type, dtype: DType | None) -> Slot:
         return apply(draft, "SequenceEmpty", dtype=type.item.dtype)
     if not isinstance(type, TensorType) or dtype is None:
         raise Mismatch(f"is {type} on some paths only")
-    zero = draft.constant(np.full((), "" if dtype.hasobject else 0, dtype))
-    if not type.shape:
-        return zero
-    sizes = [_measured(draft, size) for size in type.shape]
-    return apply(draft, "Expand", zero, sizes)
+    return zeros(draft, dtype, type.shape)
 
 
 def label(value: Any, name: str) -> None:
@@ -199,14 +183,6 @@ def label(value: Any, name: str) -> None:
 
 def _is_measured_later(value: Handle) -> bool:
     return isinstance(inspect.getattr_static(value, "_slot"), property)
-
-
-def _measured(draft: Draft, size: Any) -> Any:
-    if isinstance(size, int):
-        return size
-    for source, axis in draft.size_sources.get(size, {}).items():
-        return Value(source).shape[axis]
-    return 0
 
 
 def _common(a: Kind, b: Kind) -> Kind:

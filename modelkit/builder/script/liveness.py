@@ -106,7 +106,9 @@ def always_leaves(statements: Sequence[ast.stmt]) -> bool:
 
 
 def is_endless(loop: ast.While | ast.For) -> bool:
-    return isinstance(loop, ast.While) and bool(getattr(loop.test, "value", 0) in (1, True))
+    if isinstance(loop, ast.While):
+        return getattr(loop.test, "value", 0) in (1, True)
+    return isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) == "itertools.count"
 
 
 def live_before(statements: Sequence[ast.stmt], exits: Exits) -> Names:

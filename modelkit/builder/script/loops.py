@@ -11,8 +11,14 @@ from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.handles import Handle
 from modelkit.builder.script import joining
-from modelkit.builder.script.branches import Retrace, entangle, lengthened, until_settled
+from modelkit.builder.script.branches import (
+    Retrace,
+    entangle,
+    turn_lists_into_sequences,
+    until_settled,
+)
 from modelkit.builder.script.joining import Mismatch, each_tensor, join
+from modelkit.builder.script.lists import ListValue
 from modelkit.builder.script.places import MISSING, Place, Snapshot
 from modelkit.builder.script.run import Idle, Line, Run, Unusable, awake, refusal
 from modelkit.builder.symbols import Symbol
@@ -71,6 +77,9 @@ class _Loop:
     def add(self) -> None:
         run, draft, plan = self._run, self._draft, self._plan
         before = self._before = run.snapshot()
+        for place, carried in list(self._carried.items()):
+            if isinstance(carried.start, list) and isinstance(place.get(), ListValue):
+                del self._carried[place]  # It has become a sequence since the last try.
         initial = [
             as_slot(draft, leaf, kind.dtype)
             if carried.is_read or type(leaf) is bool
@@ -123,7 +132,7 @@ class _Loop:
             self._ends = {place: place.get() for place in self._carried}
             self._refuse_shared_writes(inputs, run.written[written:])
         self._ends |= changes
-        lengthened(run, draft, before, plan.line, changes, {})
+        turn_lists_into_sequences(run, draft, before, plan.line, changes, {})
         results, is_settled = [], True
         for place, end in self._ends.items():
             if place in self._lost or place in plan.dead:
@@ -189,34 +198,33 @@ class _Loop:
         self, inputs: dict[Place, list[Value]], written: list[tuple[object, Line]]
     ) -> None:
         """An iteration that leaves two names on one array would make the next write to both."""
-        if not written:
-            return
-        run, lines = self._run, {id(base): line for base, line in written}
-        table = run.stack[-1].outside.table
+        lines = {id(base): line for base, line in written}
+        for place, values in inputs.items() if lines else ():
+            if isinstance(place.holder, Handle):
+                shared = _memory([place.holder]) & self._memory_beside(place)
+            elif shared := _memory(_tensors(place.get())) & self._memory_beside(place):
+                shared |= _memory(values)
+            for base in shared & lines.keys():
+                name = self._before.path(place).strip()
+                raise refusal(
+                    f"{name} may share memory with another variable from one iteration to the "
+                    "next, and that memory is written in place; take a copy(), or write "
+                    "x = x + y for x += y",
+                    self._plan.line,
+                    lines[base],
+                )
+
+    def _memory_beside(self, place: Place) -> set[int]:
+        """What the live variables reach, but for a place and the arrays that its writes reach."""
+        run, holder, content = self._run, place.holder, place.get()
         dead = {id(place.holder) for place in self._plan.dead}
-        cells = {f"{i} {n}": c for i, v in enumerate(run.stack) for n, c in v.cells.items()}
-        for place, values in inputs.items():
-            is_handle = isinstance(place.holder, Handle)
-            skipped = (
-                {id(p.holder) for p in self._before.places_of(place.holder)} if is_handle else ()
-            )
-            others = {
-                n: c
-                for n, c in cells.items()
-                if c is not place.holder and id(c) not in (*dead, *skipped)
-            }
-            elsewhere = _memory(Snapshot(others, table, arrays=False).holders())
-            shared = _memory([place.holder] if is_handle else _tensors(place.get())) & elsewhere
-            for base in (shared | (set() if is_handle else _memory(values))) if shared else ():
-                if base in lines:
-                    name = self._before.path(place).strip()
-                    raise refusal(
-                        f"{name} may share memory with another variable from one iteration to the "
-                        "next, and that memory is written in place; take a copy(), or write "
-                        "x = x + y for x += y",
-                        self._plan.line,
-                        lines[base],
-                    )
+        cells = (cell for variables in run.stack for cell in variables.cells.values())
+        roots = {str(id(cell)): cell for cell in cells if id(cell) not in dead}
+        if not isinstance(holder, Handle):
+            place.set(None)
+        reached = Snapshot(roots, run.stack[-1].outside.table, arrays=False).holders()
+        place.set(content)
+        return _memory(x for x in reached if not run.is_part(x, holder) | run.is_part(holder, x))
 
 
 class _NoEffect(Exception):

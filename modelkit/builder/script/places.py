@@ -172,7 +172,7 @@ def contents(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, functools.partial):
         return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
     attributes = dict(getattr(holder, "__dict__", {}))
-    for owner in type(holder).__mro__ if hasattr(holder, "__slots__") else ():
+    for owner in type(holder).__mro__ if hasattr(type(holder), "__slots__") else ():
         members = (name for name, item in vars(owner).items() if inspect.ismemberdescriptor(item))
         attributes |= {name: getattr(holder, name, MISSING) for name in members}
     return attributes

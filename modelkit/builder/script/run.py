@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import operator
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import CellType
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelkit.builder.handles import Handle
+from modelkit.builder.calls.append import as_slot
+from modelkit.builder.handles import Handle, find_draft
 from modelkit.builder.script.places import MISSING, Globals, Place, Snapshot, can_be_set
 from modelkit.builder.trees import leaves
-from modelkit.builder.writes import bases
+from modelkit.builder.value import Value
+from modelkit.builder.writes import WATCHER, bases, share
 from modelkit.errors import BuildError, printable
-from modelkit.graph.draft import Draft
+from modelkit.graph.draft import TRACING, Draft
 from modelkit.graph.journal import users_frame
 from modelkit.graph.nodes import Block, Slot
 
@@ -47,6 +50,16 @@ class Unusable:
 
     def __init__(self, reason: str, *lines: Line | None) -> None:
         self.reason, self.lines = reason, lines
+
+
+def usable(item: Any) -> Any:
+    """The content of a variable that is being read."""
+    if isinstance(item, Unusable):
+        error = refusal(item.reason, *item.lines, here())
+        if isinstance(run := WATCHER.get(), Run):
+            run.failure = error
+        raise error
+    return item
 
 
 class Idle:
@@ -84,8 +97,29 @@ class Variables:
         for place in self.dead(live) - flags:
             place.set(Idle(place.get()))
 
+    @contextmanager
+    def holding(self, cells: Collection[CellType]) -> Iterator[None]:
+        """Count what a loop goes over among the variables, so that writes to it are noticed."""
+        names = [f"what the loop goes over{' ' * (len(self.cells) + i)}" for i in range(len(cells))]
+        self.cells.update(zip(names, cells, strict=True))
+        try:
+            yield
+        finally:
+            for name in names:
+                del self.cells[name]
+
+
+class _View(NamedTuple):
+    """`array` is `parent[index]`, and NumPy would give the two the same memory."""
+
+    array: Any
+    parent: Any
+    index_: Any
+
 
 class Run:
+    """The outermost call of a `mk.script` function. It hears of each write in place."""
+
     def __init__(self, first: Variables) -> None:
         self.stack = [first]
         self.lines: dict[Place, Line] = {}
@@ -96,6 +130,7 @@ class Run:
         """The memory that was written in place."""
         self.entangled: list[tuple[Snapshot, str, Line]] = []
         """Containers that are one object on some paths and two on others, so must not change."""
+        self._views: dict[int, _View] = {}
         self._bodies: list[tuple[Block, Snapshot, Line]] = []
         self.outside = self.snapshot()
         """What existed before the call."""
@@ -154,15 +189,41 @@ class Run:
                 break
         return False
 
-    def note_write(self, written: object, *, spares_itself: bool = True) -> None:
+    def note_view(self, array: Any, parent: Any, index: Any) -> None:
+        if array is not parent and any(x is y for x in bases(array) for y in bases(parent)):
+            self._views[id(array)] = _View(array, parent, index)
+
+    def is_part(self, array: Any, whole: Any) -> bool:
+        """Whether an array is another, or was indexed from it in any number of steps."""
+        view = self._views.get(id(array))
+        return array is whole or (view is not None and self.is_part(view.parent, whole))
+
+    def note_write(self, written: Handle, updated: Slot) -> None:
+        """Make the same write in the arrays that this one was indexed from, where that can be."""
+        reached: list[object] = [written]
+        while (view := self._views.get(id(reached[-1]))) and self._can_write(view.parent):
+            parent = view.parent
+            if isinstance(parent, np.ndarray):
+                parent = self.as_value(parent, written)
+                self._views[id(view.array)] = view._replace(parent=parent)
+            updated = parent._numpy(operator.setitem, parent, view.index_, Value(updated))._slot
+            parent._slot = updated
+            reached.append(parent)
+        self._forbid_aliases(written, reached)
+
+    def _can_write(self, parent: Any) -> bool:
+        is_held = id(parent) in self._views or parent in self.snapshot()
+        return is_held and (isinstance(parent, np.ndarray) or self.carries(parent))
+
+    def _forbid_aliases(self, written: object, spared: Collection[object]) -> None:
         """NumPy would show this write through each alias, so none of them may be read again."""
         line, memory = here(), {id(base) for base in bases(written)}
         self.written += ((base, line) for base in bases(written))
 
         def is_alias(item: object) -> bool:
-            is_other = item is not written or not spares_itself
             is_array = isinstance(item, Handle | np.ndarray)
-            return is_other and is_array and any(id(base) in memory for base in bases(item))
+            shares = is_array and any(id(base) in memory for base in bases(item))
+            return shares and not any(item is other for other in spared)
 
         if not any(map(is_alias, self.snapshot().holders())):
             return
@@ -170,15 +231,27 @@ class Run:
             for name, cell in variables.cells.items():
                 if any(map(is_alias, Snapshot({name: cell}, variables.outside.table).holders())):
                     reason = (
-                        f"{name} may share memory with an array that was written in place, and "
-                        "values have no views; take a copy(), or write through the whole array"
+                        f"{name.strip()} may share memory with an array that was written in place, "
+                        "and values have no views; take a copy(), or write through the whole array"
                     )
                     Place(cell).set(Unusable(reason, line))
 
     def note_scalar_write(self, handle: Handle) -> None:
         """An argument of rank 0 may be an array, which `+=` changes, or a number."""
         if any(base in self.outside for base in bases(handle)):
-            self.note_write(handle, spares_itself=False)
+            self._forbid_aliases(handle, ())
+
+    def as_value(self, array: np.ndarray[Any, Any], *operands: Any) -> Value:
+        """An array that data is about to be written to, as a value wherever it is held."""
+        draft = find_draft(operands) or TRACING.get()
+        assert draft is not None
+        value = Value(as_slot(draft, np.array(array)))
+        share(value, array)
+        if view := self._views.get(id(array)):
+            self._views[id(value)] = view._replace(array=value)
+        [memory] = bases(array)
+        self.substitute(memory if memory in self.outside else array, value)
+        return value
 
     def substitute(self, old: object, new: object) -> None:
         """Put a value wherever a list or an array is held, to take the writes from here on."""

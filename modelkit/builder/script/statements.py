@@ -22,7 +22,7 @@ from modelkit.builder.script.expressions import (
 from modelkit.builder.script.liveness import FUNCTIONS, Exits, Names, always_leaves, in_scope, jumps
 from modelkit.builder.script.run import RESULT, RETURNED
 
-_ITEM = "_mk_item"
+_ITEM, _HOLDER = "_mk_item", "_mk_holder"
 
 
 def convert_function(function: ast.FunctionDef, outer: set[str]) -> ast.FunctionDef:
@@ -125,7 +125,11 @@ class _Function:
         return [body, at(ast.Expr(call), rest[0])]
 
     def _statement(self, statement: ast.stmt, context: _Context) -> list[ast.stmt]:
+        expressions = self._expressions
+        pending, expressions.functions = expressions.functions, []
         converted = self._converted(statement, context)
+        functions, expressions.functions = expressions.functions, pending
+        converted[:0] = (convert_function(f, self._own | self._outer) for f in functions)
         return [at(part, statement) for part in converted]
 
     def _converted(self, statement: ast.stmt, context: _Context) -> list[ast.stmt]:
@@ -158,6 +162,13 @@ class _Function:
                 index = ast.Subscript(frame_call("keys"), visit(key), ast.Load())
                 parts = type(operation).__name__, visit(holder), index, delayed(visit(value))
                 return [ast.Expr(frame_call("update_item", *parts))]
+            case ast.AugAssign(ast.Attribute(holder, name), operation, value):
+                old = ast.Attribute(ast.Name(_HOLDER, ast.Load()), name, ast.Load())
+                new = frame_call("update", type(operation).__name__, old, visit(value))
+                return [
+                    ast.Assign([ast.Name(_HOLDER, ast.Store())], visit(holder)),
+                    ast.Assign([ast.Attribute(old.value, name, ast.Store())], new),
+                ]
             case ast.Global() | ast.Nonlocal():
                 return []
             case ast.FunctionDef():
@@ -197,10 +208,11 @@ class _Function:
         }
         start = _statements(f"{own_flags[1]} = False", loop)
         if isinstance(loop, ast.For):
-            facts["reads_item"] = bool(liveness.bound([loop.target]) & liveness.read(loop.body))  # type: ignore[assignment]
+            reads_item = bool(liveness.bound([loop.target]) & liveness.read(loop.body))
             first = at(ast.Assign([loop.target], ast.Name(_ITEM, ast.Load())), loop)
             body = self._body(start + self._block([first, *loop.body], inner), loop, _ITEM)
-            call = frame_call("iterate", self._expressions.visit(loop.iter), _name(body), **facts)
+            iterable = self._expressions.iterable(loop.iter)
+            call = frame_call("iterate", iterable, _name(body), reads_item=reads_item, **facts)
         else:
             body = self._body(start + self._block(loop.body, inner), loop)
             test = delayed(self._expressions.test(loop.test))

@@ -143,11 +143,49 @@ def advances_an_iterator(x):
     return x * next(gains)
 
 
-@refused_with("x may share memory", "head[:] = 0")
+@refused_with("x may share memory", "column[:] = 0")
 def writes_through_a_view(x):
-    head = x[:1]
-    head[:] = 0
+    column = x.reshape(-1, 1)
+    column[:] = 0
     return x
+
+
+@refused_with("tail may share memory", "head += 1", "return tail")
+def reads_another_part(x):
+    head, tail = x[:2], x[1:]
+    for _ in range(len(x)):
+        head += 1
+    return tail
+
+
+@refused_with("what the loop goes over may share memory", "x[i + 1] += v")
+def writes_ahead_of_the_loop(x):
+    for i, v in enumerate(x[:-1]):
+        x[i + 1] += v
+    return x
+
+
+@refused_with("parts may share memory")
+def writes_to_an_item_picked_by_a_value(x):
+    parts = [x * 2, x * 3]
+    parts[len(x) % 2][0] = 7
+    return parts
+
+
+@refused_with("indexed by a value", "if and elif")
+def picks_a_layer_by_a_value(x):
+    return [np.abs, np.tanh][len(x) % 2](x)
+
+
+@refused_with("does not convert", "sorted")
+def sorts_in_python(x):
+    return sorted(x)[0]
+
+
+@refused_with("cannot be unpacked")
+def unpacks_a_list_of_unknown_length(x):
+    first, _ = [v * 2 for v in x]
+    return first
 
 
 @refused_with("x may share memory", "y += 1")
