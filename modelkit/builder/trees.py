@@ -64,9 +64,8 @@ def leaf_names(stem: str, tree: Any, *, always_prefixed: bool = False) -> list[s
     if not any(isinstance(step, str) for path in paths for step in path):
         is_single = len(paths) == 1 and not isinstance(tree, tuple)
         return [stem] if is_single else [f"{stem}_{i}" for i in range(len(paths))]
-    if has_keys(tree) and len({path[0] for path in paths}) == len(paths) == len(
-        parts_of(tree) or ()
-    ):
+    has_one_each = len({path[0] for path in paths}) == len(paths) == len(parts_of(tree) or ())
+    if has_one_each and has_keys(tree) and isinstance(tree, dict | tuple):
         paths = [path[:1] for path in paths]
     start = [] if has_keys(tree) and not always_prefixed else [stem]
     names = ["_".join(map(str, (*start, *path))) for path in paths]

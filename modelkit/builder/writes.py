@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import warnings
+from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -33,6 +34,10 @@ class Watcher(Protocol):
 
     def note_write(self, written: Handle, updated: Slot) -> None: ...
 
+    def note_shared(self, handle: Handle) -> None: ...
+
+    def forbid_aliases(self, memory: Collection[object], spared: Collection[object]) -> None: ...
+
     def note_scalar_write(self, handle: Handle) -> None: ...
 
 
@@ -49,6 +54,8 @@ def bases(item: object) -> tuple[object, ...]:
 
 def share(handle: Handle, *others: object) -> None:
     handle._bases = tuple({id(base): base for other in others for base in bases(other)}.values())
+    if watcher := WATCHER.get():
+        watcher.note_shared(handle)
 
 
 def mark_views(function: Any, args: Any, result: Any) -> None:

@@ -23,6 +23,8 @@ from modelkit.builder.writes import bases
 from modelkit.errors import BuildTypeError, DataDependenceError
 from modelkit.protos.types import has_kind
 
+_UNKNOWN = "this number is not known until the model runs, so it cannot be made into text or a key"
+
 
 def truth(item: Any) -> Any:
     """A bool, or a value of one bool if the data decides."""
@@ -64,16 +66,35 @@ def any_of(flags: Any) -> Any:
     return Symbol(reduce(operator.or_, values)._slot) if values else False
 
 
+def is_equal(a: Any, b: Any) -> Any:
+    """`a == b`. Python would compare the items of two tuples or lists by their truth."""
+    if not _are_lists_of_values(a, b):
+        return a == b
+    return len(a) == len(b) and _all(x is y or is_equal(x, y) for x, y in zip(a, b, strict=True))
+
+
+def is_unequal(a: Any, b: Any) -> Any:
+    return negate(is_equal(a, b)) if _are_lists_of_values(a, b) else a != b
+
+
+def _are_lists_of_values(a: Any, b: Any) -> bool:
+    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
+    return are_alike and find_draft([a, b]) is not None
+
+
 def contains(item: Any, container: Any) -> Any:
     if isinstance(container, Steps):
-        raise BuildTypeError("`in` cannot search a range on data; compare with its bounds")
+        if container.parts:
+            raise BuildTypeError("`in` cannot search an iterator over data; use a for statement")
+        item = as_number(item) if isinstance(item, Value) else item
+        container = container.item(on_values(np.arange)(container.count))
     if isinstance(container, Value) or (isinstance(container, np.ndarray) and find_draft([item])):
         return truth(np.any(np.equal(container, item)))
     if not find_draft([item, container]):
         return item in container
     if isinstance(container, range) and container.step == 1 and has_kind(item.type, "iu"):
         return negate(any_of([truth(item < container.start), truth(item >= container.stop)]))
-    return any_of(other is item or truth(item == other) for other in container)
+    return any_of(other is item or truth(is_equal(item, other)) for other in container)
 
 
 def is_same(a: Any, b: Any) -> Any:
@@ -88,11 +109,25 @@ def is_same(a: Any, b: Any) -> Any:
 
 
 def as_text(item: Any) -> Any:
-    if isinstance(item, Symbol):
-        raise DataDependenceError(
-            "this number is not known until the model runs, so it cannot be made into text or a key"
-        )
+    """What is about to be formatted. A tensor may be, for a log, but no Python number."""
+    if any(isinstance(part, Symbol) for part in _members(item)):
+        raise DataDependenceError(_UNKNOWN)
     return item
+
+
+def as_key(item: Any) -> Any:
+    """What is about to be hashed. Equal numbers would be different keys."""
+    if any(isinstance(x, Value) and getattr(x.type, "shape", 0) == () for x in _members(item)):
+        raise DataDependenceError(_UNKNOWN)
+    return item
+
+
+def _members(item: Any) -> list[Any]:
+    return [x for part in item for x in _members(part)] if isinstance(item, tuple) else [item]
+
+
+def _as_set(kind: Any, items: Any) -> Any:
+    return kind(map(as_key, items))
 
 
 def _length(item: Any) -> Any:
@@ -205,6 +240,10 @@ def _as_array(function: Any, items: Any, dtype: Any = None, **keywords: Any) -> 
     return items.astype(dtype)
 
 
+def _as_scalar(dtype: Any, items: Any) -> Any:
+    return _as_array(np.array, items, dtype)
+
+
 def _as_list(items: Any) -> Any:
     return items.copy() if isinstance(items, ListValue) else list(items)
 
@@ -216,10 +255,15 @@ def _made(function: Any, *args: Any, **kwargs: Any) -> Any:
     return Value(draft.constant(np.array(0)))._numpy(function, *args, **kwargs)
 
 
-def _is_instance(item: Any, classes: Any) -> bool:
+def _is_instance(item: Any, classes: Any) -> Any:
     """A value is also an instance of what it stands for."""
-    if not isinstance(item, Value) or isinstance(item, classes):
-        return isinstance(item, classes)
+    return isinstance(item, classes) or _about_class(isinstance, item, classes)
+
+
+def _about_class(question: Any, item: Any, *args: Any) -> Any:
+    """Ask it of all that a value may stand for in the Python."""
+    if not isinstance(item, Value):
+        return question(item, *args)
     samples: list[Any] = [[]] if is_sequence(item) else [np.empty(0)]
     doubt = "value of rank 0 is an array or a number"
     if isinstance(item, Symbol):  # A float may stand for an int on some paths.
@@ -227,7 +271,7 @@ def _is_instance(item: Any, classes: Any) -> bool:
         doubt = "number is an int or a float"
     elif getattr(item.type, "shape", None) == ():
         samples.append(np.zeros((), item.dtype)[()])
-    answers = {isinstance(sample, classes) for sample in samples}
+    answers = {question(sample, *args) for sample in samples}
     if len(answers) > 1:
         raise DataDependenceError(f"whether this {doubt} depends on the data")
     return answers.pop()
@@ -237,7 +281,7 @@ def _on_text(function: Any, *args: Any, **kwargs: Any) -> Any:
     """A call that would make a number into text or a key."""
     is_keyed = isinstance(getattr(function, "__self__", None), dict | set | frozenset)
     for item in args[:1] if is_keyed else (*args, *kwargs.values()):
-        as_text(item)
+        (as_key if is_keyed else as_text)(item)
     return function(*args, **kwargs)
 
 
@@ -249,6 +293,8 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 _MATH = ["sqrt", "exp", "log2", "log10", "log1p", "pow", "fabs", "hypot", "sin", "cos", "tan"]
 _MATH += ["tanh", "isnan", "isinf", "isfinite"]
+
+_SCALARS = [np.float16, np.float32, np.float64, np.int32, np.int64, np.uint8, np.bool_]
 
 _ON_VALUES: dict[int, Any] = {
     id(function): twin
@@ -264,6 +310,9 @@ _ON_VALUES: dict[int, Any] = {
         (sum, _sum),
         (isinstance, _is_instance),
         *((f, partial(_on_text, f)) for f in (str, repr, format, hash)),
+        *((f, partial(_as_set, f)) for f in (set, frozenset)),
+        *((f, partial(_about_class, f)) for f in (type, np.isscalar)),
+        *((f, partial(_as_scalar, f)) for f in _SCALARS),
         (any, _any),
         (all, _all),
         (list, _as_list),

@@ -16,7 +16,7 @@ from modelkit.builder.script.comprehensions import (
 
 _N = TypeVar("_N", bound=ast.AST)
 
-_DECIDED_BY_PYTHON = ast.In | ast.NotIn | ast.Is | ast.IsNot
+_DECIDED_BY_PYTHON = ast.Eq | ast.NotEq | ast.In | ast.NotIn | ast.Is | ast.IsNot
 
 FRAME, FRAME_CLASS = "_mk_frame", "_mk_Frame"
 
@@ -42,6 +42,10 @@ def frame_call(method: str, *args: Any, **keywords: Any) -> ast.Call:
 
 def delayed(expression: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), expression)
+
+
+def _as_key(node: ast.expr) -> ast.expr:
+    return at(frame_call("as_key", node), node)
 
 
 def _tree(value: Any) -> ast.expr:
@@ -104,6 +108,8 @@ class Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.op, ast.Add | ast.Sub | ast.Mult):
             return frame_call("calculate", type(node.op).__name__, node.left, node.right)
+        if isinstance(node.op, ast.Mod):
+            return frame_call("remainder", node.left, node.right)
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
@@ -159,6 +165,26 @@ class Expressions(ast.NodeTransformer):
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
         node.value = at(frame_call("as_text", self.visit(node.value)), node)
+        return node
+
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        node.elts = [x if isinstance(x, ast.Starred) else _as_key(x) for x in node.elts]
+        return node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        self.generic_visit(node)
+        node.keys = [key and _as_key(key) for key in node.keys]
+        return node
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+        self.generic_visit(node)
+        node.elt = _as_key(node.elt)
+        return node
+
+    def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
+        self.generic_visit(node)
+        node.key = _as_key(node.key)
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:

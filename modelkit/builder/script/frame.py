@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 import sys
 from collections.abc import Callable
 from types import CellType, FunctionType, TracebackType
@@ -32,8 +33,8 @@ from modelkit.builder.writes import WATCHER
 from modelkit.errors import DataDependenceError, ModelkitError
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Eq": operator.eq,
-    "NotEq": operator.ne,
+    "Eq": builtins.is_equal,
+    "NotEq": builtins.is_unequal,
     "Lt": operator.lt,
     "LtE": operator.le,
     "Gt": operator.gt,
@@ -49,7 +50,8 @@ class Frame:
     """One call of a rewritten function. `closure` hands over the cells of its variables."""
 
     truth, negate = staticmethod(truth), staticmethod(negate)
-    as_text, calculate = staticmethod(builtins.as_text), staticmethod(items.calculate)
+    as_text, as_key = staticmethod(builtins.as_text), staticmethod(builtins.as_key)
+    get, calculate = staticmethod(usable), staticmethod(items.calculate)
     followed, unrolled = staticmethod(steps.followed), staticmethod(steps.unrolled)
 
     def __init__(self, closure: FunctionType, own: Names, late: Names, outside: Names) -> None:
@@ -80,8 +82,6 @@ class Frame:
 
     # Variables
 
-    get = staticmethod(usable)
-
     def assign(self, name: str, item: Any) -> Any:
         Place(self.variables.cells[name]).set(item)
         self.label([name])
@@ -108,6 +108,9 @@ class Frame:
 
     def update_item(self, operation: str, holder: Any, index: Any, operand: Body) -> None:
         items.update_item(self.run, operation, holder, index, operand)
+
+    def remainder(self, a: Any, b: Any) -> Any:
+        return a % (builtins.as_text(b) if isinstance(a, str) else b)
 
     def keys(self) -> Any:
         return np.s_
@@ -234,8 +237,8 @@ def _correct_advice(error: DataDependenceError, traceback: TracebackType | None)
     if code is None:
         return
     if any(name.startswith("_mk_") for name in (*code.co_freevars, *code.co_cellvars)):
-        cause, _, advice = str(error).partition("; ")
-        if "@mk.script" in advice:
+        cause = re.split(r"[;.] ", str(error))[0]
+        if "@mk.script" in str(error):
             error.args = (
                 f"{cause}; something that @mk.script does not convert asks for it, as sorted and "
                 "unpacking do. Use NumPy's function, an index or a for statement",

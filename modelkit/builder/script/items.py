@@ -41,13 +41,15 @@ class Indexed:
             holder = run.as_value(holder, index, item)
             if isinstance(item, Value | np.ndarray | np.generic):
                 item = item.astype(holder.dtype)
+        elif isinstance(holder, np.ndarray):
+            run.note_plain_write(holder)
         elif isinstance(holder, list) and isinstance(index, Value):
             try:
                 holder = as_list_value(index._draft, holder, [item])
             except Mismatch as mismatch:
                 raise refusal(f"a list is assigned to at a value, and {mismatch}", here()) from None
             run.substitute(self._holder, holder)
-        elif isinstance(holder, dict) and isinstance(index, Value):
+        elif isinstance(holder, dict) and find_draft([index]):
             raise refusal("a dict cannot be assigned to at a value; use an array", here())
         elif isinstance(holder, list | dict) and not isinstance(index, slice):
             run.lines[Place(holder, index)] = here()
@@ -80,6 +82,8 @@ def update(run: Run, operation: str, old: Any, operand: Any) -> Any:
     """`old += operand`, and the like."""
     if isinstance(old, np.ndarray) and (run.construct or find_draft([operand])):
         old = run.as_value(old, operand)
+    elif isinstance(old, np.ndarray):
+        run.note_plain_write(old)
     elif isinstance(old, list) and isinstance(operand, ListValue) and operation == "Add":
         run.substitute(old, joined := old + operand)
         return joined

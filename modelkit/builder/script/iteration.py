@@ -122,6 +122,7 @@ class LoopStatement(NamedTuple):
         return flag, True
 
     def _add_counted_loop(self, draft: Draft, steps: Steps) -> None:
+        steps.use_up()
         sources = (cell.cell_contents for cell in steps.cells)
         lists = [source for source in sources if isinstance(source, ListValue)]
 

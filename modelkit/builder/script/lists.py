@@ -11,7 +11,7 @@ from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
-from modelkit.builder.writes import share
+from modelkit.builder.writes import WATCHER, bases, share
 from modelkit.errors import BuildTypeError, DataDependenceError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
@@ -23,6 +23,10 @@ class ListValue(Value):
 
     __slots__ = ()
 
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
+        self._bases = self, object()  # The list itself, and the memory of its items.
+
     def append(self, item: Any) -> None:
         self._insert(item)
 
@@ -33,8 +37,8 @@ class ListValue(Value):
 
     def extend(self, items: Any) -> None:
         if isinstance(items, Value):
-            self._slot = _extended(self, length(items), items.copy().__getitem__)._slot
-            share(self, self, items)
+            self._become(_extended(self, length(items), items.copy().__getitem__))
+            share(self, self, *_memory(items))
         else:
             for item in items:
                 self.append(item)
@@ -45,30 +49,33 @@ class ListValue(Value):
         return item
 
     def clear(self) -> None:
-        self._slot = self._empty()._slot
+        self._become(self._empty())
 
     def reverse(self) -> None:
-        self._slot = self[::-1]._slot
+        self._become(self[::-1])
 
     def copy(self) -> ListValue:
         copy = ListValue(self._slot)
-        share(copy, self)
+        share(copy, copy, *_memory(self))
         return copy
 
     def sort(self, *args: Any, **keywords: Any) -> None:
         raise BuildTypeError(
-            "a list whose length depends on the data cannot be sorted; use np.sort"
+            "a list whose length depends on the data has no sort, index, count or remove; "
+            "make it an array with np.array"
         )
+
+    index = count = remove = sort
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             item = Value(self._slot)[index]
             if getattr(item.type, "shape", None) != ():
-                share(item, self)
+                share(item, *_memory(self))
             return item
         positions = self._numpy(np.arange, length(self))[index]
         part = _extended(self._empty(), length(positions), lambda i: self[positions[i]])
-        share(part, self)
+        share(part, part, *_memory(self))
         return part
 
     def __setitem__(self, position: Any, item: Any) -> None:
@@ -77,7 +84,7 @@ class ListValue(Value):
         self._insert(item, position)
 
     def __delitem__(self, position: Any) -> None:
-        self._slot = self.SequenceErase(_one_position(position))._slot
+        self._become(self.SequenceErase(_one_position(position)))
 
     def __iadd__(self, items: Any) -> Value:
         self.extend(items)
@@ -114,9 +121,15 @@ class ListValue(Value):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
 
+    def _become(self, sequence: Value) -> None:
+        if watcher := WATCHER.get():
+            lists = [base for base in self._bases if isinstance(base, ListValue)]
+            watcher.forbid_aliases(lists, spared=[self])
+        self._slot = sequence._slot
+
     def _insert(self, item: Any, *position: Any) -> None:
         tensor = Value(as_slot(self._draft, item, item_type(self).dtype))
-        self._slot = self.SequenceInsert(tensor, *position)._slot
+        self._become(self.SequenceInsert(tensor, *position))
         share(self, self, *([item] if getattr(item, "ndim", 0) else []))
 
     def _empty(self) -> ListValue:
@@ -158,6 +171,10 @@ def zeros(draft: Draft, dtype: Any, shape: Any) -> Slot:
 
     zero = draft.constant(np.full((), "" if dtype.hasobject else 0, dtype))
     return apply(draft, "Expand", zero, list(map(measured, shape))) if shape else zero
+
+
+def _memory(items: Value) -> list[object]:
+    return [base for base in bases(items) if not isinstance(base, ListValue)]
 
 
 def _extended(start: Value, count: Any, item: Callable[[Any], Value]) -> ListValue:

@@ -13,6 +13,7 @@ import numpy as np
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.handles import Handle, find_draft
+from modelkit.builder.script.lists import ListValue
 from modelkit.builder.script.places import MISSING, Globals, Place, Snapshot, can_be_set
 from modelkit.builder.trees import leaves
 from modelkit.builder.value import Value
@@ -130,6 +131,8 @@ class Run:
         """The memory that was written in place."""
         self.entangled: list[tuple[Snapshot, str, Line]] = []
         """Containers that are one object on some paths and two on others, so must not change."""
+        self._shared: dict[int, object] = {}
+        """The memory of NumPy's arrays that some value stands for."""
         self._views: dict[int, _View] = {}
         self._bodies: list[tuple[Block, Snapshot, Line]] = []
         self.outside = self.snapshot()
@@ -209,20 +212,20 @@ class Run:
             updated = parent._numpy(operator.setitem, parent, view.index_, Value(updated))._slot
             parent._slot = updated
             reached.append(parent)
-        self._forbid_aliases(written, reached)
+        self.forbid_aliases(bases(written), reached)
 
     def _can_write(self, parent: Any) -> bool:
         is_held = id(parent) in self._views or parent in self.snapshot()
         return is_held and (isinstance(parent, np.ndarray) or self.carries(parent))
 
-    def _forbid_aliases(self, written: object, spared: Collection[object]) -> None:
+    def forbid_aliases(self, memory: Collection[object], spared: Collection[object]) -> None:
         """NumPy would show this write through each alias, so none of them may be read again."""
-        line, memory = here(), {id(base) for base in bases(written)}
-        self.written += ((base, line) for base in bases(written))
+        line, written = here(), set(map(id, memory))
+        self.written += ((base, line) for base in memory)
 
         def is_alias(item: object) -> bool:
             is_array = isinstance(item, Handle | np.ndarray)
-            shares = is_array and any(id(base) in memory for base in bases(item))
+            shares = is_array and any(id(base) in written for base in bases(item))
             return shares and not any(item is other for other in spared)
 
         if not any(map(is_alias, self.snapshot().holders())):
@@ -234,12 +237,31 @@ class Run:
                         f"{name.strip()} may share memory with an array that was written in place, "
                         "and values have no views; take a copy(), or write through the whole array"
                     )
+                    if any(isinstance(base, ListValue) for base in memory):
+                        reason = f"{name.strip()} may be a list that was changed; take a copy()"
                     Place(cell).set(Unusable(reason, line))
+
+    def note_shared(self, handle: Handle) -> None:
+        self._shared |= {id(base): base for base in bases(handle) if isinstance(base, np.ndarray)}
+
+    def note_plain_write(self, array: np.ndarray[Any, Any]) -> None:
+        """NumPy makes this write itself, so its own views see it, and values do not."""
+        if id(bases(array)[0]) in self._shared:
+            arrays = [x for x in self.snapshot().holders() if isinstance(x, np.ndarray)]
+            self.forbid_aliases(bases(array), arrays)
+
+    def use_up(self, iterator: object) -> None:
+        """A loop on data has read an iterator, to a point that Python cannot know."""
+        spent = Unusable("this iterator has been read by a loop; make it again", here())
+        for place in self.snapshot().places_of(iterator):
+            if not isinstance(place.holder, CellType):
+                raise refusal("an iterator over data can be kept only in a variable", here())
+            place.set(spent)
 
     def note_scalar_write(self, handle: Handle) -> None:
         """An argument of rank 0 may be an array, which `+=` changes, or a number."""
         if any(base in self.outside for base in bases(handle)):
-            self._forbid_aliases(handle, ())
+            self.forbid_aliases(bases(handle), ())
 
     def as_value(self, array: np.ndarray[Any, Any], *operands: Any) -> Value:
         """An array that data is about to be written to, as a value wherever it is held."""

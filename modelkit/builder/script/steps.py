@@ -14,8 +14,9 @@ from modelkit.builder.handles import find_draft
 from modelkit.builder.script.items import item_of
 from modelkit.builder.script.joining import as_number, is_tensor
 from modelkit.builder.script.lists import length
-from modelkit.builder.script.run import usable
+from modelkit.builder.script.run import Run, usable
 from modelkit.builder.value import Value
+from modelkit.builder.writes import WATCHER
 from modelkit.errors import BuildTypeError, DataDependenceError
 from modelkit.graph.draft import Draft
 from modelkit.protos.types import has_kind
@@ -25,13 +26,26 @@ class Steps:
     """A number of items, and the item for an iteration."""
 
     def __init__(
-        self, count: Any, item: Callable[[Any], Any], draft: Draft | None, *cells: CellType
+        self,
+        count: Any,
+        item: Callable[[Any], Any],
+        draft: Draft | None,
+        *parts: Steps,
+        cell: CellType | None = None,
     ) -> None:
         self.count, self.item = count, item
         self.draft = draft
         """None if no value is involved, so that a loop over them is plain Python."""
-        self.cells = cells
+        self.parts = parts
+        """What an iterator, such as `zip`, is made from."""
+        self.cells: list[CellType] = [cell] if cell else [c for p in parts for c in p.cells]
         """They hold what the items are read from, which the loop's body may write to."""
+
+    def use_up(self) -> None:
+        if self.parts and isinstance(run := WATCHER.get(), Run):
+            run.use_up(self)
+        for part in self.parts:
+            part.use_up()
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.count, Value):
@@ -39,6 +53,7 @@ class Steps:
                 "the number of items is not known until the model runs, so only a for statement "
                 "or a list comprehension can go over them"
             )
+        self.use_up()
         return map(self.item, range(self.count))
 
 
@@ -84,7 +99,7 @@ def enumerate_(iterable: Any, start: Any = 0) -> Any:
         return enumerate(iterable, start)
     first = _integer(start)
     number = _counted(first, first, 1, None).item
-    return Steps(steps.count, lambda i: (number(i), steps.item(i)), steps.draft, *steps.cells)
+    return Steps(steps.count, lambda i: (number(i), steps.item(i)), steps.draft, steps)
 
 
 def zip_(*iterables: Any, strict: bool = False) -> Any:
@@ -96,20 +111,19 @@ def zip_(*iterables: Any, strict: bool = False) -> Any:
     if strict and len({count for count in counts if isinstance(count, int)}) > 1:
         raise ValueError("zip() arguments have different lengths")
     count = functools.reduce(np.minimum, counts) if find_draft(counts) else min(counts)
-    cells = (cell for part in parts for cell in part.cells)
-    return Steps(count, lambda i: tuple(part.item(i) for part in parts), draft, *cells)
+    return Steps(count, lambda i: tuple(part.item(i) for part in parts), draft, *parts)
 
 
 def reversed_(iterable: Any) -> Any:
     steps = as_steps(iterable)
     if steps is None:
         return reversed(iterable)
-    return Steps(steps.count, lambda i: steps.item(steps.count - 1 - i), steps.draft, *steps.cells)
+    return Steps(steps.count, lambda i: steps.item(steps.count - 1 - i), steps.draft, steps)
 
 
 def _indexed(holder: Any, draft: Draft | None) -> Steps:
     cell = CellType(holder)
-    return Steps(length(holder), lambda i: item_of(usable(cell.cell_contents), i), draft, cell)
+    return Steps(length(holder), lambda i: item_of(usable(cell.cell_contents), i), draft, cell=cell)
 
 
 def _counted(start: Any, stop: Any, step: Any, draft: Draft | None) -> Steps:

@@ -1,6 +1,7 @@
 """Views, lists, comprehensions and builtins on data agree with running them."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import types
@@ -126,7 +127,17 @@ def functions_of_math(m):
 
 @program
 def a_value_is_an_array(m):
-    return m * 2 if isinstance(m, np.ndarray) else m
+    return (
+        isinstance(m, np.ndarray),
+        type(m) is np.ndarray,
+        np.isscalar(len(m)),
+        m * np.float32(len(m)),
+    )
+
+
+@program
+def shapes_compared(m):
+    return m.shape == (3, 2), m.shape != m[:1].shape, 2 in range(0, len(m), 2)
 
 
 Pair = collections.namedtuple("Pair", "total steps")
@@ -140,8 +151,8 @@ def named_tuples(m):
     return pair
 
 
-@program
-def returns_from_an_endless_for(m):  # noqa: RET503
+@program  # noqa: RET503
+def returns_from_an_endless_for(m):
     for i in itertools.count():
         if i * i > m.sum():
             return i
@@ -170,3 +181,9 @@ def test_a_sum_of_ones_own_is_called():
         return sum(m * k for k in (2, 3))
 
     assert_agrees(mk.trace(mk.script(first), mk.float32["N", 2]), first, EXAMPLES)
+
+
+def test_a_dataclass_names_a_lone_nested_key():
+    state = dataclasses.make_dataclass("State", ["h", "cache"])
+    model = mk.trace(lambda s: s.h + s.cache["k"], state(mk.float32, {"k": mk.float32}))
+    assert list(model.inputs) == ["h", "cache_k"]

@@ -218,6 +218,49 @@ def counter_as_text(x):
     return x
 
 
+@refused_with("text or a key")
+def element_in_a_key(x):
+    return x * {(1, 0): 2.0}.get((x[0], 0), 1.0)
+
+
+@refused_with("text or a key")
+def elements_in_a_set(x):
+    return x * len({x[0], x[1]})
+
+
+@refused_with("text or a key")
+def counter_formatted_with_percent(x):
+    for i in range(len(x)):
+        x = x * len("%s" % i)  # noqa: UP031
+    return x
+
+
+@refused_with("iterator has been read", "for a, _ in pairs:", "for _, b in pairs:")
+def reads_an_iterator_twice(x):
+    pairs = zip(x, x, strict=True)
+    for a, _ in pairs:
+        x = x + a
+    for _, b in pairs:
+        x = x + b
+    return x
+
+
+@refused_with("y may share memory", "table += 5")
+def writes_to_an_array_that_a_value_may_be(x):
+    table = np.zeros(2, np.float32)
+    y = table if x.sum() > 0 else table + 1
+    table += 5
+    return y
+
+
+@refused_with("items may be a list that was changed", "others.append(x[0])")
+def appends_to_what_may_be_another_list(x):
+    items = [v * 2 for v in x]
+    others = items if x.sum() > 0 else items[1:]
+    others.append(x[0])
+    return np.stack(items)
+
+
 @refused_with("the same array depends on the data")
 def identity(x):
     y = x if x.sum() > 0 else -x
