@@ -139,6 +139,11 @@ TRAPS = {
           a = Slice(x, m, e, m, m) y = Relu(a) }}""",
         {"x": counting(3)},
     ),
+    "runtimes_differ_on_a_slice": (
+        f"""(float[3] x) => (float[?] y) <int64[1] m = {{-1}}, int64[1] e = {{{MAX}}}> {{
+          a = Slice(x, m, e, m, m) y = Relu(a) }}""",
+        {"x": counting(3)},
+    ),
     "transpose_a_square": (
         "(float[N,N] x) => (float[N,N] y) { a = Transpose(x) y = Relu(a) }",
         {"x": counting(2, 2)},

@@ -13,7 +13,7 @@ from modelkit.infer import dims
 from modelkit.infer.call import Call
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.node import infer_call
-from modelkit.infer.shapes import is_complete, shapeless, tensor_in
+from modelkit.infer.shapes import is_complete, shapeless, tensor_in, unsized
 from modelkit.protos.types import TensorType
 from modelkit.rewriting.reading import call_of
 
@@ -22,7 +22,7 @@ class Knowledge:
     def __init__(self) -> None:
         self._numbers: dict[Slot, int] = {}
         self._inferred_from: dict[Node, list[Fact | None]] = {}
-        self._failing: set[Node] = set()
+        self._doubted: set[Node] = set()
 
     def name_sizes(self, slot: Slot) -> None:
         type, values = slot.fact
@@ -33,12 +33,12 @@ class Knowledge:
             slot.fact = Fact(TensorType(type.element, shape), values)
 
     def update(self, node: Node) -> bool:
-        """Infer a node's outputs from what is now known. False if it, or an input, must fail."""
+        """Infer a node's outputs from what is now known. False if it, or an input, is in doubt."""
         given = [slot.fact if slot else None for slot in node.inputs]
         if node.bodies or self._inferred_from.get(node) != given:
             self._inferred_from[node] = given
-            (self._failing.discard if self._infer(node, given) else self._failing.add)(node)
-        return not self._failing or self._failing.isdisjoint(
+            (self._doubted.discard if self._infer(node, given) else self._doubted.add)(node)
+        return not self._doubted or self._doubted.isdisjoint(
             (node, *(slot.node for slot in node.inputs if slot))
         )
 
@@ -55,6 +55,8 @@ class Knowledge:
                 facts = list(infer_call(operator, tuple(given), tuple(node.attributes), count))
                 if node.key == ("", "Reshape", ""):
                     facts = [_also_when_empty(call_of(node), facts[0])]
+                elif node.key == ("", "Slice", "") and _is_disputed(call_of(node)):
+                    facts, is_sound = [Fact(unsized(facts[0].type))], False
             except Conflict:
                 facts, is_sound = [Fact(TensorType(0, None))] * len(node.outputs), False
         for slot, fact in zip(node.outputs, facts, strict=True):
@@ -80,3 +82,9 @@ def _also_when_empty(call: Call, fact: Fact) -> Fact:
     unsure.update(axis for axis, size in enumerate(target) if size in (-1, None))
     shape = tuple(None if axis in unsure else size for axis, size in enumerate(new.shape))
     return Fact(TensorType(new.element, shape))
+
+
+def _is_disputed(call: Call) -> bool:
+    """Going backwards to the largest integer takes nothing, but in onnxruntime it takes all."""
+    pairs = zip(call.argument("ends") or (), call.argument("steps") or (), strict=False)
+    return any(end in (2**31 - 1, 2**63 - 1) and not dims.at_most(1, step) for end, step in pairs)
