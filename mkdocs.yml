@@ -21,6 +21,7 @@ nav:
       - "Python's if, while and for": script.md
       - Control flow and functions: control-flow.md
       - Inference and checking: inference.md
+      - From an error to your line: errors.md
   - Existing models:
       - Composing and editing: existing-models.md
       - Transforms: transforms.md

@@ -11,9 +11,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
+from onnx import TensorProto
 
 from modelkit.builder import writes
 from modelkit.builder.array_functions import call_function, is_complex, numpy_name
+from modelkit.builder.calls.append import add_call
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
 from modelkit.builder.handles import Handle, slot_of
@@ -60,8 +62,31 @@ def _unary(function: Any) -> Callable[[Value], Value]:
     return lambda self: self._numpy(function, self)
 
 
+_FLOAT32 = np.dtype(np.float32)
+
+
 def _binary(function: Any) -> Callable[[Value, Any], Value]:
     return lambda self, other: self._numpy(function, self, other)
+
+
+def _arithmetic(function: Any, op_type: str) -> Callable[[Value, Any], Value]:
+    """On two float32 tensors, which is most of a network, NumPy's function is just the operator."""
+
+    def method(self: Value, other: Any) -> Any:
+        if not (_is_float32(self) and _is_float32(other)):
+            return self._numpy(function, self, other)
+        draft = self._slot.block.draft
+        call = draft.domains.operator("", op_type), (self, other), {}, 1
+        return Value(draft.journal.attempt(add_call, draft, *call)[0])
+
+    return method
+
+
+def _is_float32(operand: Any) -> bool:
+    if type(operand) is Value:
+        tensor = operand._slot.fact.type
+        return type(tensor) is TensorType and tensor.element == TensorProto.FLOAT
+    return type(operand) is np.ndarray and operand.dtype == _FLOAT32
 
 
 def _reflected(function: Any) -> Callable[[Value, Any], Value]:
@@ -381,15 +406,15 @@ class Value(Handle, Chained):
 
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    __add__, __radd__ = _binary(np.add), _reflected(np.add)
-    __sub__, __rsub__ = _binary(np.subtract), _reflected(np.subtract)
-    __mul__, __rmul__ = _binary(np.multiply), _reflected(np.multiply)
-    __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
+    __add__, __radd__ = _arithmetic(np.add, "Add"), _reflected(np.add)
+    __sub__, __rsub__ = _arithmetic(np.subtract, "Sub"), _reflected(np.subtract)
+    __mul__, __rmul__ = _arithmetic(np.multiply, "Mul"), _reflected(np.multiply)
+    __truediv__, __rtruediv__ = _arithmetic(np.divide, "Div"), _reflected(np.divide)
     __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
     __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
     __divmod__, __rdivmod__ = _binary(np.divmod), _reflected(np.divmod)
     __pow__, __rpow__ = _binary(np.power), _reflected(np.power)
-    __matmul__, __rmatmul__ = _binary(np.matmul), _reflected(np.matmul)
+    __matmul__, __rmatmul__ = _arithmetic(np.matmul, "MatMul"), _reflected(np.matmul)
     __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
     __or__, __ror__ = _binary(np.bitwise_or), _reflected(np.bitwise_or)
     __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)

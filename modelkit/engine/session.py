@@ -150,6 +150,7 @@ class Session:
         except NodeError as error:
             way = [(frame.node, frame.attribute) for frame in reversed(error.frames)]
             error.args = (f"{error}{spell_lines(self._origins.along(way, *error.nodes))}",)
+            error.nodes = error.frames = ()  # This may be a user's kernel, in another model's run.
             raise
         except WatchStopped as stopped:
             own_error = stopped.error

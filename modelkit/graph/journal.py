@@ -82,9 +82,12 @@ class Journal:
                 self._entries.clear()
 
 
-def users_frame() -> FrameType | None:
-    """The innermost frame of the caller's stack that is not modelkit's."""
-    frame: FrameType | None = sys._getframe(1)
+def users_frame(skip: int = 0) -> FrameType | None:
+    """The innermost frame of the caller's stack that is not modelkit's.
+
+    Python makes each frame that is looked at, so it pays to `skip` those known to be ours.
+    """
+    frame: FrameType | None = sys._getframe(1 + skip)
     while frame and frame.f_globals.get("__name__", "").startswith("modelkit."):
         frame = frame.f_back
     return frame
@@ -92,7 +95,7 @@ def users_frame() -> FrameType | None:
 
 def users_origin() -> Origin:
     """Where `users_frame` is. Finding the number of its line would be slow in long code."""
-    frame = users_frame()
+    frame = users_frame(skip=3)  # This function, what adds the node, and what asked for that.
     return (frame.f_code, frame.f_lasti) if frame else None
 
 

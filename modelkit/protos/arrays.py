@@ -19,7 +19,7 @@ _DEFAULT_CODES = {
     "c": TensorProto.COMPLEX64,
 }
 
-_NUMERIC = frozenset(DTYPES.values()) - {np.dtype(object)}
+NUMERIC = frozenset(DTYPES.values()) - {np.dtype(object)}
 
 
 def as_array(values: Any, dtype: Any = None) -> Array:
@@ -28,7 +28,7 @@ def as_array(values: Any, dtype: Any = None) -> Array:
     Without `dtype`, NumPy values keep theirs, Python floats are float32 and Python ints int64.
     Floats round to the nearest. Anything else that does not fit is an error.
     """
-    if dtype is None and type(values) is np.ndarray and values.dtype in _NUMERIC:
+    if dtype is None and type(values) is np.ndarray and values.dtype in NUMERIC:
         return values
     array, natural = _gather(values)
     code = natural if dtype is None else element_code(dtype)

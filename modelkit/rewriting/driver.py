@@ -111,7 +111,7 @@ class Driver:
         if self.log is not None:
             self.log.setdefault(result(node).name, []).append(_outline(made, pairs))
         for new_node in made:
-            new_node.is_settled, new_node.origin = True, node.origin
+            new_node.is_settled = True
         if proposal.is_equal:
             for old, new in pairs:
                 self._put(old, new, is_equal=True)
@@ -126,7 +126,9 @@ class Driver:
         self._name(made, node, pairs[0][1].node)
         self.changes += 1
         self._last = node.op_type
-        return self.made()
+        for new_node in (made := self.made()):
+            new_node.origin = node.origin
+        return made
 
     def _put(self, old: Slot, new: Slot, *, is_equal: bool) -> None:
         """A value that is new takes the name of the one that it replaces."""

@@ -76,6 +76,7 @@ CHANGES = {
     "reopen": lambda m: mk.Graph.from_model(m).build(),
     "inline": lambda m: traced(lambda ids: mk.inline(m, ids), opset=19),
     "simplify": mk.simplify,
+    "precision": lambda m: mk.with_precision(m, mk.float64),
 }
 
 

@@ -32,7 +32,7 @@ from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer import dims, ranges
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
-from modelkit.protos.arrays import as_array
+from modelkit.protos.arrays import NUMERIC, as_array
 from modelkit.protos.assumptions import Range
 from modelkit.protos.elements import element_code
 from modelkit.protos.schemas import Operator
@@ -77,7 +77,7 @@ def add_call(
         block = max(blocks, key=_depth, default=draft.root)
     try:
         facts = infer_call(
-            operator, tuple([slot.fact if slot else None for slot in slots]), encoded, outputs
+            operator, tuple([slot and slot.fact for slot in slots]), encoded, outputs
         )
     except Conflict as conflict:
         raise BuildError(f"{conflict}{list_operands(operator, inputs, slots)}") from None
@@ -106,8 +106,10 @@ def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list
             slots.append(operand)
         elif isinstance(operand, Handle) and not operand._is_weak:
             slots.append(slot_of(draft, operand))
+        elif type(operand) is np.ndarray and operand.dtype in NUMERIC:
+            slots.append(draft.constant(operand))
         else:
-            if dtypes is None and type(operand) is not np.ndarray and is_literal(operand):
+            if dtypes is None and is_literal(operand):
                 dtypes = choose_dtypes(operator, inputs)
             try:
                 slots.append(as_slot(draft, operand, dtypes[position] if dtypes else None))
