@@ -76,8 +76,8 @@ def _arithmetic(function: Any, op_type: str) -> Callable[[Value, Any], Value]:
         if not (_is_float32(self) and _is_float32(other)):
             return self._numpy(function, self, other)
         draft = self._slot.block.draft
-        call = draft.domains.operator("", op_type), (self, other), {}, 1
-        return Value(draft.journal.attempt(add_call, draft, *call)[0])
+        operator = draft.domains.operator("", op_type)
+        return Value(draft.journal.attempt(add_call, draft, operator, (self, other), {}, 1)[0])
 
     return method
 

@@ -76,7 +76,7 @@ CHANGES = {
     "reopen": lambda m: mk.Graph.from_model(m).build(),
     "inline": lambda m: traced(lambda ids: mk.inline(m, ids), opset=19),
     "simplify": mk.simplify,
-    "precision": lambda m: mk.with_precision(m, mk.float64),
+    "precision": lambda m: mk.with_precision(m, mk.float16),
 }
 
 
@@ -115,6 +115,11 @@ def test_nodes_that_stand_for_another_take_its_line():
     for changed in (model.with_opset(13), mk.rewrite(model, [rule])):
         nodes = mk.Graph.from_model(changed).build(debug=True).proto.graph.node
         assert len(nodes) > 1 and all(node.doc_string.endswith("# gelu") for node in nodes)
+
+
+def test_a_freed_batch_keeps_lines():
+    model = mk.with_batch(mk.trace(look_up, mk.int64[1]), "N")
+    assert labels(failure(model)) == ["gather"]
 
 
 def test_bodies_of_text_may_share_names():

@@ -77,7 +77,7 @@ def add_call(
         block = max(blocks, key=_depth, default=draft.root)
     try:
         facts = infer_call(
-            operator, tuple([slot and slot.fact for slot in slots]), encoded, outputs
+            operator, tuple([slot.fact if slot else None for slot in slots]), encoded, outputs
         )
     except Conflict as conflict:
         raise BuildError(f"{conflict}{list_operands(operator, inputs, slots)}") from None
