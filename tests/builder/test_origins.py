@@ -76,7 +76,6 @@ CHANGES = {
     "reopen": lambda m: mk.Graph.from_model(m).build(),
     "inline": lambda m: traced(lambda ids: mk.inline(m, ids), opset=19),
     "simplify": mk.simplify,
-    "precision": lambda m: mk.with_precision(m, mk.float16),
 }
 
 
@@ -117,7 +116,8 @@ def test_nodes_that_stand_for_another_take_its_line():
         assert len(nodes) > 1 and all(node.doc_string.endswith("# gelu") for node in nodes)
 
 
-def test_a_freed_batch_keeps_lines():
+def test_another_precision_or_batch_keeps_lines():
+    assert labels(failure(mk.with_precision(traced(in_branch), mk.float16))) == ["gather", "cond"]
     model = mk.with_batch(mk.trace(look_up, mk.int64[1]), "N")
     assert labels(failure(model)) == ["gather"]
 
