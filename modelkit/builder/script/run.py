@@ -55,6 +55,10 @@ class Unusable:
 
 def usable(item: Any) -> Any:
     """The content of a variable that is being read."""
+    if isinstance(item, Idle):  # Every path has jumped, each by its own flag, so this never runs.
+        item = item.item
+        if item is MISSING:
+            item = Unusable("no path reaches this line, since each has jumped; remove it")
     if isinstance(item, Unusable):
         error = refusal(item.reason, *item.lines, here())
         if isinstance(run := WATCHER.get(), Run):

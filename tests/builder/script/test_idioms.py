@@ -140,6 +140,17 @@ def shapes_compared(m):
     return m.shape == (3, 2), m.shape != m[:1].shape, 2 in range(0, len(m), 2)
 
 
+@program
+def every_path_leaves_the_while(m):
+    limit = m[0, 0] + 9
+    while limit > m.sum():
+        for row in m:
+            if row[0] > 2:
+                return row
+        break
+    return m[0]
+
+
 Pair = collections.namedtuple("Pair", "total steps")
 
 
