@@ -18,6 +18,7 @@ nav:
       - Tensors and types: types.md
       - Building: building.md
       - NumPy on values: numpy.md
+      - The array API and other libraries: array-api.md
       - "Python's if, while and for": script.md
       - Control flow and functions: control-flow.md
       - Inference and checking: inference.md

@@ -9,11 +9,10 @@ Output:
     onnxruntime 'The best way to learn a language is to learn it from the language itself.'
 """
 
-from typing import Any
-
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -23,18 +22,19 @@ from modelkit import op
 REPOSITORY = "distilbert/distilgpt2"
 LAYERS, HEADS, HEAD_WIDTH, END_OF_TEXT = 6, 12, 64, 50256
 
-Tensor = Any  # A NumPy array, or a graph's value.
+Tensor = mk.Value | NDArray[np.number]
 Cache = tuple[Tensor, Tensor]
 
 
 class Gpt2:
-    def __init__(self, weights: dict[str, Any]) -> None:
+    def __init__(self, weights: dict[str, NDArray[np.float32]]) -> None:
         self.weights = {name.removeprefix("transformer."): w for name, w in weights.items()}
 
     @mk.script
     def __call__(self, prompt: Tensor, max_tokens: Tensor) -> dict[str, Tensor]:
         empty = np.zeros((HEADS, 0, HEAD_WIDTH), np.float32)
-        ids, caches = prompt, tuple((empty, empty) for _ in range(LAYERS))
+        ids = prompt
+        caches: tuple[Cache, ...] = tuple((empty, empty) for _ in range(LAYERS))
         tokens = []
         for _ in range(max_tokens):
             logits, caches = self.forward(ids, caches)

@@ -16,10 +16,10 @@ Output:
 """
 
 import sys
-from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -31,13 +31,13 @@ HEADS, KEY_HEADS, HEAD_WIDTH, EPSILON, ROPE_BASE, LONGEST = 9, 3, 64, 1e-5, 100_
 END_OF_TURN, BLOCK = 2, 32
 MICROSOFT = "com.microsoft"
 
-Feeds = dict[str, Any]
+Feeds = dict[str, NDArray[np.number]]
 
 
 class Llama:
     """From standard operators."""
 
-    def __init__(self, weights: dict[str, Any]) -> None:
+    def __init__(self, weights: dict[str, NDArray[np.float32]]) -> None:
         self.weights = weights
         angles = np.outer(np.arange(LONGEST), ROPE_BASE ** (-np.arange(0, 1, 2 / HEAD_WIDTH)))
         self.rotations = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
@@ -67,30 +67,41 @@ class Llama:
             g.output(name, cache)
         return g.build()
 
-    def norm(self, x: mk.Value, name: str) -> Any:
+    def norm(self, x: mk.Value, name: str) -> mk.Value:
         return x.RMSNormalization(self.weights[name], epsilon=EPSILON)
 
-    def dense(self, x: mk.Value, name: str) -> Any:
+    def dense(self, x: mk.Value, name: str) -> mk.Value:
         return x @ self.weights[name].T
 
     def attend(
         self, q: mk.Value, k: mk.Value, v: mk.Value, keys: mk.Value, values: mk.Value
-    ) -> Any:
+    ) -> tuple[mk.Value, ...]:
         start = keys.shape[2]
         positions = op.Range(start, start + q.shape[1], 1)[None]
         q = q.RotaryEmbedding(*self.rotations, positions, num_heads=HEADS)
         k = k.RotaryEmbedding(*self.rotations, positions, num_heads=KEY_HEADS)
-        heads: dict[str, Any] = {"q_num_heads": HEADS, "kv_num_heads": KEY_HEADS}
-        return q.Attention(k, v, None, keys, values, is_causal=1, outputs=3, **heads)
+        return q.Attention(
+            k,
+            v,
+            None,
+            keys,
+            values,
+            is_causal=1,
+            q_num_heads=HEADS,
+            kv_num_heads=KEY_HEADS,
+            outputs=3,
+        )
 
 
 class FourBitLlama(Llama):
     """From onnxruntime's own operators. `op.custom` knows their types."""
 
-    def norm(self, x: mk.Value, name: str) -> Any:
-        return op.custom("SimplifiedLayerNormalization", x, self.weights[name], epsilon=EPSILON)
+    def norm(self, x: mk.Value, name: str) -> mk.Value:
+        scale = self.weights[name]
+        y: mk.Value = op.custom("SimplifiedLayerNormalization", x, scale, epsilon=EPSILON)
+        return y
 
-    def dense(self, x: mk.Value, name: str) -> Any:
+    def dense(self, x: mk.Value, name: str) -> mk.Value:
         """Each block of weights has a scale, which makes its largest -8 in a range of -8 to 7."""
         rows, depth = self.weights[name].shape
         blocks = self.weights[name].reshape(rows, -1, BLOCK)
@@ -98,13 +109,14 @@ class FourBitLlama(Llama):
         codes = np.rint(blocks / scales + 8).clip(0, 15).astype(np.uint8)
         packed = codes[..., ::2] | codes[..., 1::2] << 4
         sizes = {"K": depth, "N": rows, "bits": 4, "block_size": BLOCK}
-        return op.custom("MatMulNBits", x, packed, scales[..., 0], domain=MICROSOFT, **sizes)
+        y: mk.Value = op.custom("MatMulNBits", x, packed, scales[..., 0], domain=MICROSOFT, **sizes)
+        return y
 
     def attend(
         self, q: mk.Value, k: mk.Value, v: mk.Value, keys: mk.Value, values: mk.Value
-    ) -> Any:
+    ) -> tuple[mk.Value, ...]:
         total = op.Cast(keys.shape[2] + q.shape[1], to=mk.int32)
-        return op.custom(
+        results: tuple[mk.Value, ...] = op.custom(
             "GroupQueryAttention",
             *(q, k, v, keys, values, total[None] - 1, total, *self.rotations),
             domain=MICROSOFT,
@@ -113,6 +125,7 @@ class FourBitLlama(Llama):
             do_rotary=1,
             outputs=3,
         )
+        return results
 
 
 def decode(model: mk.Model, prompt: list[int], most: int = 7) -> tuple[list[int], list[Feeds]]:

@@ -6,19 +6,20 @@ Output:
     as a model: [ 1.4142135  3.        12.       ]
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
 
 import modelkit as mk
 
+Tensor = mk.Value | NDArray[np.float32]
+
 
 @mk.function(domain="newton")
-def Improve(guess: Any, x: Any) -> Any:
+def Improve(guess: Tensor, x: Tensor) -> Tensor:
     return (guess + x / guess) / 2
 
 
-def square_root(x: Any) -> Any:
+def square_root(x: Tensor) -> Tensor:
     return mk.while_loop(
         lambda guess: abs(guess * guess / x - 1).max() > 1e-6,
         lambda guess: Improve(guess, x),

@@ -44,10 +44,22 @@ def test_mypy_passes_the_examples_and_catches_misspellings(tmp_path):
         "x.Rleu()\n"
         "mk.op.Sofmax(x)\n"
         "(x * 2).Softmax(axs=0)\n"
+        "y, keys, values = mk.op.Attention(x, x, x, outputs=3)\n"
+        "keys.Tnah()\n"
+        "mk.xp.sum(mk.xp.exp(x), axes=0)\n"
+        "mk.xp.fft.rfft(x).rael\n"
+        "mk.xp.linalg.svd(x)\n"
+        "mk.cond(x > 0, lambda: x, lambda: -x).Sgin()\n"
     )
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", wrong, *EXAMPLES]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     errors = [line for line in report.splitlines() if ": error:" in line]
-    assert len(errors) == 3, report
-    for error, word in zip(errors, ["Rleu", "Sofmax", "axs"], strict=True):
+    words = ["Rleu", "Sofmax", "axs", "Tnah", "axes", "rael", "svd", "Sgin"]
+    assert len(errors) == len(words), report
+    for error, word in zip(errors, words, strict=True):
         assert word in error
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_no_example_escapes_type_checking(path):
+    assert not re.search(r"\bAny\b|type: ignore", path.read_text())

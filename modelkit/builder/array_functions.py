@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from modelkit.builder.calls.literals import dtype_of
-from modelkit.builder.handles import Handle
+from modelkit.builder.handles import Handle, has_slot
 from modelkit.errors import BuildError, BuildTypeError
 from modelkit.graph.draft import Draft
 from modelkit.protos.types import TensorType
@@ -100,9 +100,11 @@ def numpy_name(function: Any) -> str:
 def is_complex(item: Any) -> bool:
     """Whether an argument is a complex number, array or element type, or a value of two parts."""
     if isinstance(item, Handle):
-        return hasattr(type(item), "__dataclass_fields__")
-    if isinstance(item, np.ndarray | np.dtype | TensorType):
-        return bool(getattr(item, "dtype", item).kind == "c")
+        return item._has_parts
+    if isinstance(item, np.ndarray | TensorType):
+        return item.dtype.kind == "c"
+    if isinstance(item, np.dtype):
+        return item.kind == "c"
     if isinstance(item, list | tuple):
         return any(map(is_complex, item))
     return issubclass(item if isinstance(item, type) else type(item), _COMPLEX_CLASSES)
@@ -119,7 +121,7 @@ def _whole_values(items: Sequence[Any]) -> Iterator[Handle]:
     for item in items:
         if isinstance(item, list | tuple):
             yield from _whole_values(item)
-        elif isinstance(item, Handle) and not is_complex(item):
+        elif has_slot(item):
             yield item
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from modelkit.errors import BuildError
 from modelkit.graph.draft import Draft, describe, escape_error
@@ -25,6 +25,8 @@ class Handle:
 
     _is_weak: ClassVar[bool] = False
     """Whether it takes the element type of the operands beside it, as a Python number does."""
+    _has_parts: ClassVar[bool] = False
+    """Whether it is complex: a dataclass of two handles, with no slot of its own."""
 
     @property
     def _draft(self) -> Draft:
@@ -41,6 +43,10 @@ class Handle:
 
 Wrap = Callable[[Slot], Any]
 """Makes the handle that a user sees. It is `Value`, which lies above the code that needs it."""
+
+
+def has_slot(item: object) -> TypeGuard[Handle]:
+    return isinstance(item, Handle) and not item._has_parts
 
 
 def slot_of(draft: Draft, value: Handle) -> Slot:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.handles import Handle
+from modelkit.builder.handles import Handle, has_slot
 from modelkit.protos.types import Type
 
 _TENSORS = (Handle, np.ndarray, np.generic, Type)
@@ -103,8 +103,8 @@ def with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
 
 def _groups_parts(tree: Any) -> dict[Any, Any] | None:
     """A list of numbers spells a tensor, and a dataclass's strings and objects are settings."""
-    if isinstance(tree, Handle | np.ndarray) and not hasattr(type(tree), "__dataclass_fields__"):
-        return None  # A complex value is a dataclass of two.
+    if has_slot(tree) or isinstance(tree, np.ndarray):
+        return None
     parts = parts_of(tree)
     if parts is None or isinstance(tree, dict | tuple):
         return parts

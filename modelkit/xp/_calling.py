@@ -49,7 +49,7 @@ def call_any(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_lone_number = isinstance(first, int | float | complex | np.generic) and not rest
     if isinstance(first, np.ndarray) or is_lone_number:
         first = call_numpy(draft, np.asarray, [first], {})
-    if isinstance(first, Value):
+    if isinstance(first, Value):  # A symbol beside numbers stays a symbol.
         return first._numpy(function, first, *rest, **kwargs)
     return call_numpy(draft, function, args, kwargs)
 

@@ -81,7 +81,7 @@ def argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bo
     if not descending:
         return call(np.argsort, x, axis, stable=True)
     backwards = argsort(call(np.flip, x, axis), axis=axis)
-    return (x.shape[axis] - 1) - call(np.flip, backwards, axis)
+    return call(np.subtract, x.shape[axis] - 1, call(np.flip, backwards, axis))
 
 
 def unique_all(x: Array, /) -> UniqueAll:

@@ -80,6 +80,8 @@ def test_the_engine_refuses_feeds_outside(model):
 def test_transforms_keep_the_ranges(model):
     for changed in (model.with_dims(N="rows"), model.with_inputs(x=mk.float64["rows"])):
         assert changed.metadata == {"modelkit.assume": '{"rows": [3, 20]}'}
+    rowwise = mk.trace(lambda x: x + 1, mk.float32["N"], assume={"N": (1, 9)})
+    assert mk.with_batch(rowwise, "B").metadata == {"modelkit.assume": '{"B": [1, 9]}'}
     assert model.with_dims(N=5).metadata == {}
     for same in (model.with_opset(18), model.extract(["x"], ["output"])):
         assert same.metadata == model.metadata

@@ -99,15 +99,21 @@ def assert_like_numpy(
     expected = [np.asarray(x) for x in _listed(expected_of(function, inputs))]
     if not expected:
         reject()
+    assert_model_gives(expected, function, inputs, opset, style, on_onnxruntime, promote)
+
+
+def assert_model_gives(
+    expected, function, inputs, opset=21, style="fixed", on_onnxruntime=True, promote=False, scale=1
+):
     feeds = {f"x{i}": array for i, array in enumerate(inputs)}
     model, named, results = build(function, inputs, opset, style, promote)
     for result, wanted in zip(results, expected, strict=True):
         _assert_inferred(result, wanted, named)
-    _assert_equal(list(model.run(feeds).values()), expected, "the engine", model)
+    _assert_equal(list(model.run(feeds).values()), expected, "the engine", model, scale)
     if on_onnxruntime:
         if opset > _newest_of_onnxruntime():
             model = build(function, inputs, _newest_of_onnxruntime(), style, promote)[0]
-        _assert_equal(_session(model.proto).run(None, feeds), expected, "onnxruntime", model)
+        _assert_equal(_session(model.proto).run(None, feeds), expected, "onnxruntime", model, scale)
 
 
 def operators_of(value):
@@ -127,13 +133,13 @@ def _assert_inferred(result, wanted, named):
         assert size is None or dims.substitute(size, named) == real, (result.type, wanted.shape)
 
 
-def _assert_equal(results, expected, runtime, model):
+def _assert_equal(results, expected, runtime, model, scale):
     for result, wanted in zip(results, expected, strict=True):
         message = f"on {runtime}:\n{model}"
         if wanted.dtype.kind == "f":
             tolerance = _TOLERANCES[wanted.dtype.name]
             np.testing.assert_allclose(
-                result, wanted, tolerance, tolerance / 10, err_msg=message, strict=True
+                result, wanted, tolerance, scale * tolerance / 10, err_msg=message, strict=True
             )
         else:
             np.testing.assert_array_equal(result, wanted, message, strict=True)

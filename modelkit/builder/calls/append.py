@@ -158,7 +158,7 @@ def symbol_fits(symbol: Handle, dtype: DType) -> bool:
     """Whether a symbol is certain not to wrap round in an element type."""
     if dtype.kind not in "iu" or dtype == np.int64 or literal_kind(symbol) != "i":
         return True
-    [size] = symbol._fact.values or [None]
+    size = next((x for x in symbol._fact.values or () if not isinstance(x, float)), None)
     usual = dict.fromkeys(dims.names_in(size), _USUAL_SIZES)
     limits = Range(int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**62))
     assumed = symbol._draft.assumed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Complex(Value):
     """A complex tensor. As a dataclass, it passes through bodies and outputs as its two parts."""
 
     __slots__ = ("imag", "real")
+    _has_parts = True
     real: Value
     imag: Value
 
@@ -62,11 +64,18 @@ class Complex(Value):
         return data
 
     def copy(self) -> Complex:
-        return Complex(self.real, self.imag)
+        new = object.__new__(Complex)  # While a branch is traced, its parts may be placeholders.
+        new.real, new.imag, new._home = copy.copy(self.real), copy.copy(self.imag), self._home
+        return new
 
     def __setitem__(self, index: Any, update: Any) -> None:
         with self._draft.journal.attempting():
             self.real[index], self.imag[index] = _split(update, zero=0)
+
+    def _update(self, result: Value) -> Value:
+        self.real._update(result.real)
+        self.imag._update(result.imag)
+        return self
 
     def __repr__(self) -> str:
         return f"<Value: {self.type}>"
@@ -142,8 +151,9 @@ def _by_parts(function: Any) -> Callable[..., Any]:
     def apply(z: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_part_dtype, args))
         kwargs = {key: _part_dtype(value) for key, value in kwargs.items()}
-        if is_complex((*args, *kwargs.values())) or kwargs.keys() & {"initial", "constant_values"}:
-            raise BuildTypeError("only its first argument may be complex, and it takes no constant")
+        constants = [kwargs.get(key, 0) for key in ("initial", "constant_values")]
+        if is_complex((*args, *kwargs.values())) or np.any(np.hstack(constants)):
+            raise BuildTypeError("only its first argument may be complex, and a constant must be 0")
         if isinstance(z, list | tuple):
             items = as_complex(*z)
             parts: Any = [x.real for x in items], [x.imag for x in items]
@@ -301,6 +311,8 @@ def _register() -> None:
     for name in "multiply matmul dot inner outer tensordot kron convolve".split():  # noqa: SIM905
         on_complex(getattr(np, name))(_product(getattr(np, name)))
     on_complex(np.vecdot)(lambda a, b, axis=-1: _product(np.vecdot)(np.conj(a), b, axis=axis))
+    for function in (np.linalg.norm, np.linalg.vector_norm, np.linalg.matrix_norm):
+        on_complex(function)(lambda z, *args, f=function, **kwargs: f(abs(z), *args, **kwargs))
     for number, names in enumerate([("zeros", "empty"), ("ones",)]):
         for name in names:
             on_complex(getattr(np, name))(lambda shape, dtype, n=number: full(shape, n, dtype))

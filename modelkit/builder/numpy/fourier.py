@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.array_functions import implements, is_complex
+from modelkit.builder.numpy.arithmetic import divide
 from modelkit.builder.numpy.complex_values import Complex, as_complex, on_complex, require_real
 from modelkit.builder.numpy.core import (
     FLOAT64,
@@ -53,7 +54,7 @@ def _along_an_axis(function: Any) -> Callable[[_Transform], _Transform]:
     def register(transform: _Transform) -> _Transform:
         def apply(a: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:
             require_choice("norm", norm, (None, "backward", "ortho", "forward"))
-            x = _as_signal(a)
+            x: Any = _as_signal(a)
             require_rank(x, 1)
             axis = axis_in(x, axis)
             result, n = transform(np.moveaxis(x, axis, -1), n if n is None else length(n, "n"))
@@ -158,13 +159,13 @@ _registered(np.fft.ifftshift)(_shifter(-1))
 def fftfreq(n: Any, d: Any = 1.0) -> Value:
     n = _checked(length(n, "n"))
     bins = positions(n)
-    return cast(where(bins < (n + 1) // 2, bins, bins - n), FLOAT64) / (n * d)
+    return divide(cast(where(bins < (n + 1) // 2, bins, bins - n), FLOAT64), n * d)
 
 
 @implements(np.fft.rfftfreq)
 def rfftfreq(n: Any, d: Any = 1.0) -> Value:
     n = _checked(length(n, "n"))
-    return cast(positions(n // 2 + 1), FLOAT64) / (n * d)
+    return divide(cast(positions(n // 2 + 1), FLOAT64), n * d)
 
 
 def _as_signal(a: Any) -> Value:
@@ -205,7 +206,10 @@ def _dft(x: Value, *, is_half: bool = False) -> Complex:
         return x @ matrix  # type: ignore[return-value]
     pairs = stack([x.real, x.imag] if is_complex(x) else [x], -1)
     rows = pairs if len(batch) == 1 else reshape(pairs, [math.prod(batch), n, pairs.shape[-1]])
-    spectrum = node("DFT", rows, axis=1, onesided=int(is_half))
+    # At other lengths than powers of two, onnxruntime's float32 loses up to four digits.
+    is_power_of_two = isinstance(n, int) and n.bit_count() == 1
+    signal = rows if is_power_of_two else cast(rows, FLOAT64)
+    spectrum = cast(node("DFT", signal, axis=1, onesided=int(is_half)), rows.dtype)
     spectrum = refine(spectrum, [sizes(rows)[0], size_of(count), 2])
     if len(batch) != 1:
         spectrum = reshape(spectrum, [*batch, count, 2])

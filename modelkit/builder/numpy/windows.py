@@ -44,10 +44,10 @@ class _Windows(Value):
         super().__init__(_gather(source, axes)._slot)
         self._source, self._axes, self._gathered = source.copy(), axes, self._slot
 
-    def __getitem__(self, index: Any) -> Value:  # type: ignore[override]
+    def __getitem__(self, index: Any) -> Value:
         if self._slot is not self._gathered:
             return super().__getitem__(index)
-        result = self._draft.journal.attempt(self._draft.trace, self._select, [index], {})
+        result: Value = self._draft.journal.attempt(self._draft.trace, self._select, [index], {})
         writes.share(result, self)
         return result
 
@@ -94,7 +94,8 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Value:
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
-    return _correlate(*_vectors(a, v), mode, is_mirrored=True)
+    x, kernel = _vectors(a, v)
+    return _correlate(x, kernel, mode, is_mirrored=True)
 
 
 def _gather(x: Value, axes: list[_Axis]) -> Value:

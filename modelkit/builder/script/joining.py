@@ -10,7 +10,7 @@ import numpy as np
 
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.literals import DType, dtype_of, is_literal, literal_kind
-from modelkit.builder.handles import Handle
+from modelkit.builder.handles import Handle, has_slot
 from modelkit.builder.script.lists import ListValue, item_type, zeros
 from modelkit.builder.script.places import MISSING, Place
 from modelkit.builder.script.run import RESULT, Idle, Unusable
@@ -78,7 +78,9 @@ def as_number(value: Any, dtype: Any = None) -> Symbol:
 
 
 def is_tensor(item: Any) -> bool:
-    return isinstance(item, Handle | Slot | np.ndarray | np.number | np.bool_ | int | float)
+    return has_slot(item) or isinstance(
+        item, Slot | np.ndarray | np.number | np.bool_ | int | float
+    )
 
 
 def kind_of_item(item: Any) -> Kind:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelkit.builder.handles import Handle
+from modelkit.builder.handles import Handle, has_slot
+from modelkit.builder.trees import parts_of
 from modelkit.graph.draft import Draft
 
 MISSING: Any = type("Missing", (), {})()
@@ -44,7 +45,7 @@ class Place:
 
     def set(self, item: Any) -> None:
         holder, key = self.holder, self.key
-        if isinstance(holder, Handle):
+        if has_slot(holder):
             holder._slot = getattr(item, "_slot", item)
         elif isinstance(holder, CellType):
             holder.cell_contents = item
@@ -86,7 +87,7 @@ class Snapshot:
             )
             items = contents(holder) if is_followed else {}
             self._holders[id(holder)] = holder, path, items
-            if not isinstance(holder, Handle):
+            if not has_slot(holder):
                 pending.extend((_step(path, holder, key), item) for key, item in items.items())
 
     def __contains__(self, holder: object) -> bool:
@@ -149,7 +150,7 @@ def contents(holder: Any) -> dict[Any, Any]:
         except ValueError:
             return {}
     if isinstance(holder, Handle):
-        return {} if holder._is_weak else {None: holder._slot}
+        return {} if holder._is_weak else parts_of(holder) or {None: holder._slot}
     if isinstance(holder, Globals):
         return {name: holder.table.get(name, MISSING) for name in holder.names}
     if isinstance(holder, list | tuple | deque):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ from modelkit.infer import dims
 from modelkit.infer.graph import write_type
 from modelkit.infer.shapes import map_shapes, names_of, shapeless, unsized
 from modelkit.model import Model, ModelLike
+from modelkit.protos.assumptions import KEY, read_ranges
 from modelkit.protos.names import value_names
 from modelkit.protos.types import Shape, Size, TensorType, from_proto
 from modelkit.rewriting.batch.checking import Comparison, old_batches
@@ -107,6 +109,8 @@ def with_batch(
         value, problem = (fault[0] and comparison.fault(new, inner)) or fault
         blame = f"{freer.makers[value]} depends on the batch: " if value in freer.makers else ""
         raise VerificationError(printable(f"the batch cannot be freed: {blame}") + problem)
+    if bounds := read_ranges(flat.bundle.proto).get(str(declared)):
+        new = new.with_metadata({KEY: json.dumps(read_ranges(new.bundle.proto) | {name: bounds})})
     return new if isinstance(size, str) else new.with_dims({name: size})
 
 

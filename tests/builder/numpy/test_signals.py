@@ -98,6 +98,30 @@ def test_complex_values_pass_through_bodies_and_outputs_as_parts():
     np.testing.assert_allclose(results["real"] + 1j * results["imag"], np.fft.fft(abs(A[0])) * -1j)
 
 
+def test_complex_values_in_a_script():
+    @mk.script
+    def function(x):
+        z = np.fft.fft(x)
+        z *= 2
+        if x[0] > 0:
+            z = z * 1j
+            z[0] = 1
+        for i in range(x.shape[0]):
+            z += i
+            z = z + 1j
+        return z.real + 2 * z.imag
+
+    model = mk.trace(function, mk.float64["N"])
+    for x in (abs(A[0]), -abs(A[1, :3])):
+        np.testing.assert_allclose(run_both(model, x=x), function(x))
+
+
+def test_single_precision_keeps_its_digits_at_any_length():
+    x = RANDOM.normal(size=5000).astype(np.float32)
+    model = mk.trace(lambda x: np.fft.irfft(np.fft.rfft(x), x.shape[0]), mk.float32["N"])
+    np.testing.assert_allclose(run_both(model, x=x), x, atol=1e-6)
+
+
 @pytest.mark.parametrize("opset", [13, 17, 21])
 @pytest.mark.parametrize("style", STYLES)
 def test_transforms(opset, style):

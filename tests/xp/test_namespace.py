@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from einops import array_api as einops
+
+import modelkit as mk
+from modelkit import xp
+from tests.support.building import run_both
+
+
+def test_a_value_gives_the_namespace():
+    x = mk.Graph("g").input("x", mk.float32["N"])
+    assert x.__array_namespace__() is x.__array_namespace__(api_version="2024.12") is xp
+    assert xp.asarray(x) is x.to_device(x.device) is x
+    with pytest.raises(mk.BuildError, match=r"not '2031\.12'"):
+        x.__array_namespace__(api_version="2031.12")
+
+
+def test_new_arrays_join_their_device_or_the_graph_under_way():
+    g, other = mk.Graph("g"), mk.Graph("other")
+    x = g.input("x", mk.float32["N"])
+    assert xp.ones(2, device=x.device).graph is xp.zeros(x.shape).graph is g
+    assert mk.trace(lambda x: xp.eye(2), mk.float32).run({"x": 0})["output"].trace() == 2
+    with pytest.raises(mk.BuildError, match="cannot move"):
+        xp.asarray(x, device=other.constant(1).device)
+    with pytest.raises(mk.BuildError, match="not 'cuda'"):
+        xp.ones(2, device="cuda")
+
+
+def test_the_same_code_runs_on_data():
+    def function(x):
+        order = xp.argsort(x, descending=True)
+        return xp.special.expit(xp.take(x, order)) + xp.ones(x.shape, dtype=x.dtype)
+
+    data = np.array([1, 3, 2], np.float32)
+    assert isinstance(function(data), np.ndarray)
+    assert mk.verify_trace(function, data).passed
+
+
+def test_what_is_left_out_is_refused_by_name():
+    assert not hasattr(xp.linalg, "svd") and not hasattr(xp.special, "gamma")
+    with pytest.raises(mk.BuildError, match="linalg has no 'svd': ONNX has no operator"):
+        xp.linalg.svd  # noqa: B018
+    with pytest.raises(mk.BuildError, match=r"has no 'concatenate'.*concat"):
+        xp.concatenate  # noqa: B018
+
+
+def test_a_cache_of_shapes_does_not_mix_graphs():
+    def function(x):
+        return einops.rearrange(x, "a b c -> (b a) c")
+
+    for _ in range(2):
+        model = mk.trace(function, mk.float32["N", None, None])
+        assert run_both(model, x=np.ones((2, 3, 4), np.float32)).shape == (6, 4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nextafter_is_exact_at_the_edges(dtype):
+    info = np.finfo(dtype)
+    powers = np.ldexp(dtype(1), np.arange(info.minexp - info.nmant, info.maxexp))
+    x = np.concatenate([powers, np.nextafter(powers, dtype(0)), [info.max, np.inf]], dtype=dtype)
+    x, goals = np.concatenate([x, -x]), np.array([[-np.inf], [0], [np.inf]], dtype)
+    with np.errstate(over="ignore"):
+        expected = np.nextafter(x, goals)
+    model = mk.trace(lambda x: xp.nextafter(x, goals), x)
+    np.testing.assert_array_equal(run_both(model, x=x), expected)
