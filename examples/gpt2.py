@@ -36,13 +36,13 @@ class Gpt2:
         ids = prompt
         caches: tuple[Cache, ...] = tuple((empty, empty) for _ in range(LAYERS))
         tokens = []
-        for _ in range(max_tokens):
+        for _ in range(int(max_tokens)):
             logits, caches = self.forward(ids, caches)
             token = logits.argmax()
             tokens.append(token)
             if token == END_OF_TEXT:
                 break
-            ids = token[None]
+            ids = token.reshape(1)
         return {"tokens": np.stack(tokens)}
 
     def forward(self, ids: Tensor, caches: tuple[Cache, ...]) -> tuple[Tensor, tuple[Cache, ...]]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import modelkit as mk
 
-Tensor = mk.Value | NDArray[np.float32]
+Tensor = mk.Value | NDArray[np.floating]
 
 
 @mk.function(domain="newton")
@@ -21,7 +21,7 @@ def Improve(guess: Tensor, x: Tensor) -> Tensor:
 
 def square_root(x: Tensor) -> Tensor:
     return mk.while_loop(
-        lambda guess: abs(guess * guess / x - 1).max() > 1e-6,
+        lambda guess: mk.xp.abs(guess * guess / x - 1).max() > 1e-6,
         lambda guess: Improve(guess, x),
         x,
     )

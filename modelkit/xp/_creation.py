@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from modelkit.builder.numpy.core import as_dtype
+from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Device, Value
 from modelkit.errors import BuildValueError
 from modelkit.protos.foreign import to_numpy
@@ -28,6 +29,8 @@ def asarray(
         >>> model.outputs
         {'output': double[N]}
     """
+    if is_sequence(obj):
+        obj = call(np.stack, obj)
     if isinstance(obj, Value) and not obj._is_weak and not copy:
         if dtype is None or as_dtype(dtype) == obj.dtype:
             return obj.to_device(device) if isinstance(device, Device) else obj

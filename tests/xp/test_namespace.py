@@ -36,6 +36,20 @@ def test_the_same_code_runs_on_data():
     assert mk.verify_trace(function, data).passed
 
 
+@pytest.mark.parametrize("join", [xp.stack, xp.concat, xp.asarray])
+def test_a_list_that_grows_in_a_script_is_joined(join):
+    @mk.script
+    def function(x):
+        rows = []
+        for row in x:
+            rows.append(row * 2)
+        return join(rows)
+
+    data = np.arange(6.0).reshape(3, 2)
+    model = mk.trace(function, mk.float64["N", 2])
+    np.testing.assert_array_equal(run_both(model, x=data), function(data), strict=True)
+
+
 def test_what_is_left_out_is_refused_by_name():
     assert not hasattr(xp.linalg, "svd") and not hasattr(xp.special, "gamma")
     with pytest.raises(mk.BuildError, match="linalg has no 'svd': ONNX has no operator"):

@@ -37,10 +37,13 @@ from modelkit.builder.numpy.shapes import (
 from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError, DataDependenceError
 from modelkit.infer import dims
+from modelkit.protos.types import SequenceType
 
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Value:
+    if is_sequence(arrays) and axis is not None and dtype is None:
+        return node("ConcatFromSequence", arrays, axis=axis)
     parts = _parts(arrays, dtype)
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
@@ -50,6 +53,8 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Value:
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Value:
+    if is_sequence(arrays) and dtype is None:
+        return node("ConcatFromSequence", arrays, axis=axis, new_axis=1)
     parts = _parts(arrays, dtype)
     axis = axis_in(parts[0], axis, added=1)
     return concatenate([expand_dims(part, axis) for part in parts], axis)
@@ -129,6 +134,10 @@ def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
             f"the size of axis {axis} of {x._described} is not known until the model runs"
         )
     return tuple(squeeze(part, axis) for part in split(x, count, axis)) if count else ()
+
+
+def is_sequence(item: Any) -> bool:
+    return isinstance(item, Value) and isinstance(item.type, SequenceType)
 
 
 def _parts(arrays: Any, dtype: Any = None) -> list[Value]:
