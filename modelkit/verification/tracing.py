@@ -42,6 +42,7 @@ def verify_trace(
     rtol: float | None = None,
     atol: float | None = None,
     max_trips: int | None = MAX_TRIPS,
+    promote: bool = False,
 ) -> Report:
     """Trace a function twice, and compare the traces with each other and with calls on data.
 
@@ -53,6 +54,7 @@ def verify_trace(
         rtol: The relative tolerance, in place of the default for each type.
         atol: The absolute tolerance, likewise.
         max_trips: The most iterations of any Loop; None for no limit.
+        promote: Whether operands of different types are promoted, as in `mk.trace`.
 
     Returns:
         A report, whose `model` is the trace.
@@ -72,7 +74,7 @@ def verify_trace(
     for example in examples:
         kinds = tuple((array.dtype, array.ndim) for array in leaves(example))
         groups.setdefault((outline(example), kinds), []).append(example)
-    tracer = _Tracer(fn, opset)
+    tracer = _Tracer(fn, opset, promote)
     jobs = [job for group in groups.values() for job in tracer.models(group)]
     tracer.refuse_changed_objects()
 
@@ -99,8 +101,10 @@ def verify_trace(
 class _Tracer:
     """Traces one function, and keeps track of what that does to the state around it."""
 
-    def __init__(self, function: Callable[..., Any], opset: int | Mapping[str, int]) -> None:
-        self._function, self._opset = function, opset
+    def __init__(
+        self, function: Callable[..., Any], opset: int | Mapping[str, int], promote: bool
+    ) -> None:
+        self._function, self._opset, self._promote = function, opset, promote
         self.name = name_of(function)
         self.report = Report(f"the function {self.name}")
         self._object_changes: list[str] = []
@@ -126,7 +130,7 @@ class _Tracer:
 
         def call(*arrays: Array) -> Any:
             # This graph gives `op` calls their opset, and takes any random operators.
-            graph = Graph(self.name, opset=self._opset)
+            graph = Graph(self.name, opset=self._opset, promote=self._promote)
             arguments = refill(example, map(as_eager, arrays))
             results = leaves(graph._draft.trace(self._function, arguments, {}))
             pending = {f"result {i}": x for i, x in enumerate(results) if isinstance(x, Value)}
@@ -152,7 +156,7 @@ class _Tracer:
 
     def _trace(self, types: Sequence[Any]) -> Model:
         before = self._snapshots()
-        model = trace(self._function, *types, opset=self._opset)
+        model = trace(self._function, *types, opset=self._opset, promote=self._promote)
         objects, variables = map(state.changes, before, self._snapshots())
         self._object_changes = self._object_changes or objects
         self._variable_changes = self._variable_changes or variables

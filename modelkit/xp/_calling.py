@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import modelkit.builder.numpy  # noqa: F401  # It fills the table of functions.
 from modelkit.builder.array_functions import numpy_name
+from modelkit.builder.eager import EagerArray
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Device, Value, call_numpy
 from modelkit.errors import BuildAttributeError, BuildTypeError, BuildValueError, did_you_mean
@@ -42,7 +43,9 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Value:
 
 
 def call_any(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    draft = find_draft(args) or TRACING.get()
+    # `verify_trace` calls a function on eager arrays, and must get NumPy's own results.
+    is_eager = any(isinstance(arg, EagerArray) for arg in args)
+    draft = find_draft(args) or (None if is_eager else TRACING.get())
     if draft is None:
         return _on_data(function)(*args, **kwargs)
     first, *rest = args

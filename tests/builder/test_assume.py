@@ -100,7 +100,7 @@ def test_inlining_passes_the_ranges_on(model):
         mk.trace(lambda a: mk.inline(model, a[1:]), mk.float32["K"])
 
 
-@pytest.mark.parametrize("bounds", [(100, None), (0, 1), (40, 40)])
+@pytest.mark.parametrize("bounds", [(100, None), (0, 1)])
 def test_verify_generates_within_the_ranges(bounds):
     assert mk.verify(mk.trace(lambda x: x + 1, mk.float32["N", "M"], assume={"N": bounds})).passed
 

@@ -34,6 +34,7 @@ def test_the_same_code_runs_on_data():
     data = np.array([1, 3, 2], np.float32)
     assert isinstance(function(data), np.ndarray)
     assert mk.verify_trace(function, data).passed
+    assert mk.verify_trace(lambda x: function(x) * np.hanning(3), data, promote=True).passed
 
 
 @pytest.mark.parametrize("join", [xp.stack, xp.concat, xp.asarray])

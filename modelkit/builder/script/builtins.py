@@ -13,9 +13,10 @@ import numpy as np
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.bodies import as_condition
 from modelkit.builder.handles import find_draft
+from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.script import steps
 from modelkit.builder.script.joining import Mismatch, as_number, common_kind, join
-from modelkit.builder.script.lists import ListValue, is_sequence, length, stacked
+from modelkit.builder.script.lists import ListValue, length, stacked
 from modelkit.builder.script.steps import Steps
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value

@@ -10,8 +10,9 @@ import numpy as np
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.handles import find_draft
+from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.script.joining import Mismatch, as_list_value, as_number, is_tensor
-from modelkit.builder.script.lists import ListValue, is_sequence
+from modelkit.builder.script.lists import ListValue
 from modelkit.builder.script.places import Place
 from modelkit.builder.script.run import Run, here, refusal
 from modelkit.builder.symbols import Symbol

@@ -9,13 +9,14 @@ import numpy as np
 
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import Tracer
+from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.builder.writes import WATCHER, bases, share
 from modelkit.errors import BuildTypeError, DataDependenceError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
-from modelkit.protos.types import SequenceType, TensorType
+from modelkit.protos.types import TensorType
 
 
 class ListValue(Value):
@@ -134,10 +135,6 @@ class ListValue(Value):
 
     def _empty(self) -> ListValue:
         return ListValue(apply(self._draft, "SequenceEmpty", dtype=item_type(self).dtype))
-
-
-def is_sequence(item: Any) -> bool:
-    return isinstance(item, Value) and isinstance(item.type, SequenceType)
 
 
 def item_type(sequence: Any) -> TensorType:

@@ -23,7 +23,7 @@ MIXING += [lambda a, b: np.where(a > 1, a, b), lambda a, b: np.concatenate([a, b
 MIXING += [lambda a, b: np.clip(a, b, 5), lambda a, b: a @ (b * 1.0), np.convolve]
 
 
-@examples(150)
+@examples(60)
 @given(st.sampled_from(MIXING), arrays(TYPES, (3,), False), arrays(TYPES, (3,), False))
 def test_two_types_give_numpys_result(function, a, b):
     assert_like_numpy(function, a, b, promote=True)

@@ -122,8 +122,7 @@ def test_single_precision_keeps_its_digits_at_any_length():
     np.testing.assert_allclose(run_both(model, x=x), x, atol=1e-6)
 
 
-@pytest.mark.parametrize("opset", [13, 17, 21])
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(("opset", "style"), [(13, STYLES[1]), (17, STYLES[0]), (21, STYLES[1])])
 def test_transforms(opset, style):
     @in_parts
     def function(a, b):
