@@ -6,6 +6,7 @@ import itertools
 import re
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -120,6 +121,9 @@ class Loaded:
         self._timeout = self._settings.timeout or PATIENCE + for_size + 20 * expected
         self.note = ""
         self._lines: dict[str, list[Line]] = {}
+        self._blamed: list[Line] = []
+        """The lines of the nodes that the last error named."""
+        self._original = model
         if origins_of(model).table:  # onnxruntime's errors know a node only by its name.
             named = copy_of(model.bundle.proto)
             self._lines = origins_of(model).write_into(named)
@@ -143,7 +147,12 @@ class Loaded:
         if not self._process.is_alive:  # Another model has crashed it.
             self._open()
         fed = {name: _given(value) for name, value in feeds.items() if value is not None}
-        results = self._ask("run", fed)
+        try:
+            results = self._ask("run", fed)
+        except PeerError as error:
+            if self._lines and type(error) is PeerError and not self._blamed:
+                error.args = (str(error)[:1500] + spell_lines(self._blamed_unoptimized(feeds)),)
+            raise
         return {name: _taken(value) for name, value in results.items()}
 
     def _open(self) -> None:
@@ -172,9 +181,19 @@ class Loaded:
         try:
             return self._process.ask(method, self._key, *arguments, timeout=self._timeout)
         except PeerError as error:
-            if lines := _lines_named(str(error), self._lines):
-                error.args = (str(error)[:1500] + spell_lines(lines),)
+            self._blamed = _lines_named(str(error), self._lines)
+            if self._blamed:
+                error.args = (str(error)[:1500] + spell_lines(self._blamed),)
             raise
+
+    def _blamed_unoptimized(self, feeds: Mapping[str, Any]) -> list[Line]:
+        """Some optimizations give their nodes names of their own, so the run is tried without."""
+        plain = None
+        with suppress(PeerError):
+            if settings := without_optimizations(self._settings):
+                plain = Loaded(self._original, settings=settings)
+                plain(feeds)
+        return plain._blamed if plain else []
 
 
 def _lines_named(message: str, lines: Mapping[str, list[Line]]) -> list[Line]:

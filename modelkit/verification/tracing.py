@@ -177,9 +177,9 @@ class _Tracer:
 
     def _refuse_difference(self, a: Model, b: Model, which: str) -> None:
         if how := structural_difference(a, b):
-            why = f"The graph's structure differs between {which} of {self.name}: {how}."
+            why = f"The graph's structure differs between {which} of {self.name}: {how}"
         elif how := constant_difference(a, b):
-            why = f"A constant differs between {which} of {self.name}: {how}."
+            why = f"A constant differs between {which} of {self.name}: {how}"
         else:
             return
         self.refuse_changed_objects(f"\n{why}")

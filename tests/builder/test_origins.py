@@ -159,6 +159,17 @@ def test_a_failure_of_onnxruntime_leads_back(function):
     assert labels(caught.value)[0] == "gather"
 
 
+def test_a_node_that_onnxruntime_has_optimized_leads_back():
+    def layer(x):
+        y = x.Conv(np.ones((16, 16, 3, 3), np.float32))  # conv
+        return y.Relu()
+
+    model, feeds = mk.trace(layer, mk.float32[1, 16, "H", "W"]), {"x": np.ones((1, 16, 1, 1), "f")}
+    with pytest.raises(mk.VerificationError, match="cannot run") as caught:
+        mk.verify(model, against=layer, on="onnxruntime", inputs=feeds)
+    assert labels(caught.value) == ["conv"]
+
+
 def test_a_model_that_onnxruntime_does_not_load_leads_back():
     model = mk.trace(lambda x: x.Abs().Relu(), mk.bfloat16[2])  # unloadable
     with pytest.raises(mk.VerificationError, match="cannot load") as caught:
@@ -176,6 +187,15 @@ def test_a_report_gives_lines():
     with pytest.raises(mk.VerificationError) as caught:
         mk.verify(model, inputs=BAD)
     assert labels(caught.value) == ["gather"]
+
+
+def test_two_traces_that_differ_lead_back():
+    def noisy(x):
+        return x * np.random.default_rng().random()  # draw
+
+    with pytest.raises(mk.VerificationError, match="A constant differs") as caught:
+        mk.verify_trace(noisy, (np.ones(3, np.float32),))
+    assert labels(caught.value) == ["draw"]
 
 
 def test_no_path_enters_a_model():
