@@ -40,7 +40,9 @@ def convert(
         str | None,
         Option(metavar="NAME|SIZE", help="Free a batch size that is fixed, or change it."),
     ] = None,
-    batch_axis: Annotated[int, Option(metavar="N", help="Where the inputs have the batch.")] = 0,
+    batch_axis: Annotated[
+        int | None, Option(metavar="N", help="Where the inputs have the batch.")
+    ] = None,
     precision: Annotated[Precision | None, Option(help="Compute in this float type.")] = None,
     keep: Annotated[
         list[str] | None,
@@ -68,7 +70,7 @@ def convert(
     refuse_overwriting(destination, *files_named(sample or []))
     if (keep or not keep_io) and not precision:
         raise UsageError("--keep and --no-keep-io need --precision")
-    if batch is None and (batch_axis or (sample and not precision)):
+    if batch is None and (batch_axis is not None or (sample and not precision)):
         raise UsageError("--batch-axis needs --batch, and --sample needs --batch or --precision")
     sizes = options.parse_pairs(dim, _size_or_name, "--dim N=1")
     types = options.parse_pairs(inputs, _type, "--input 'x=float[N,3,224,224]'")

@@ -17,7 +17,7 @@ def on_runtime(model, feeds):
     return onnxruntime.InferenceSession(model.to_bytes(), options).run(None, feeds)
 
 
-def assert_freed(make, batch, axis=0, output_axis=0):
+def assert_freed(make, batch, axis=None, output_axis=0):
     """`make(n)` is a model with the batch n in it. Freed, it must be the one made for 5."""
     free = mk.with_batch(make(batch), "N", axis=axis)
     free.check()
@@ -143,6 +143,10 @@ def test_recurrent_states_and_a_batch_that_is_not_first(batch):
         return mk.trace(forward, mk.float32[4, n, 3], mk.float32[1, n, 2])
 
     assert_freed(make, batch, axis=1, output_axis=1)
+    with pytest.warns(UserWarning, match="the batch is axis 1"):
+        assert_freed(make, batch, output_axis=1)
+    with pytest.raises(mk.VerificationError, match="LSTM"):
+        mk.with_batch(make(batch), axis=0)
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -177,6 +181,16 @@ def test_a_batch_that_is_only_declared_free():
     assert mk.with_batch(model).run({"x": weight(5, 2, 3)})["y"].shape == (5, 6)
     free = mk.trace(lambda x: x.Reshape(x.Shape()).Relu(), mk.float32["B", "S"])
     assert operators(mk.with_batch(free)) == operators(free)
+
+
+def test_samples_are_not_interleaved_in_an_output():
+    with pytest.raises(mk.VerificationError, match=r"Tile node.*interleave"):
+        mk.with_batch(mk.trace(lambda x: x.Tile([2, 1]), mk.float32[1, 3]))
+
+
+def test_a_node_that_nothing_reads_is_dropped():
+    model = parse("(float[1,3] x) => (float[1,3] y) { m = ReduceMax(x) n = Neg(m) y = Abs(x) }")
+    assert operators(mk.with_batch(model)) == "Abs"
 
 
 def test_another_fixed_size():

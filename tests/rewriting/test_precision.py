@@ -141,6 +141,22 @@ def test_a_constant_that_a_size_needs_does_not_hold_its_other_readers():
     assert narrow(halved(of_x(body, results="float[2,3] y, int64 n"))) == "Pow"
 
 
+def test_a_constant_that_becomes_an_integer_is_not_rounded():
+    body = "<float k = {4097}> { n = Cast <to = 7> (k) y = Pow(x, n) }"
+    half = mk.with_precision(of_x(body, results="float[2,3] y, int64 n"), mk.float16)
+    assert half.run({"x": X})["n"] == 4097
+
+
+@pytest.mark.parametrize("kind", ["float", "int64"])
+def test_angles_stay_wide(kind):
+    model = parse(
+        f"""({kind}[1] x) => (float[3] y) <float base = {{1.37}}, float[3] p = {{0, -1, -2}}> {{
+        t = Cast <to = 1> (x) f = Pow(base, p) a = Mul(t, f) s = Sin(a) y = Neg(s) }}"""
+    )
+    feeds = {"x": np.array([2999], "float32" if kind == "float" else kind)}
+    assert narrow(halved(model, feeds), feeds) == "Neg"
+
+
 def test_random_draws_stay_wide_and_come_back():
     model = of_x("{ r = RandomUniformLike <seed = 1.0> (x) y = Add(x, r) }")
     half = mk.with_precision(model, mk.float16)

@@ -56,7 +56,7 @@ class Example:
         if node not in self._calls:
             operator = operator_of(node)
             assert operator is not None
-            facts = tuple(slot and self._fact(slot) for slot in node.inputs)
+            facts = tuple(self._fact(slot) if slot else None for slot in node.inputs)
             self._calls[node] = Call(operator, facts, attributes_of(node), ())
         return self._calls[node]
 

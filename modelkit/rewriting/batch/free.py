@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from onnx import TensorProto
@@ -23,7 +26,7 @@ from modelkit.graph.evaluate import varies_itself
 from modelkit.graph.nodes import Node, Slot
 from modelkit.infer import dims
 from modelkit.infer.graph import write_type
-from modelkit.infer.shapes import map_shapes, names_of, shapeless, unsized
+from modelkit.infer.shapes import map_shapes, names_of, shapeless, sizes_in, unsized
 from modelkit.model import Model, ModelLike
 from modelkit.protos.assumptions import KEY, read_ranges
 from modelkit.protos.names import value_names
@@ -53,7 +56,7 @@ def with_batch(
     model: ModelLike,
     size: str | int = "N",
     *,
-    axis: int | Mapping[str, int] = 0,
+    axis: int | Mapping[str, int] | None = None,
     inputs: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None,
 ) -> Model:
     """Free a batch size that was fixed at export, in targets of shapes and in constants too.
@@ -66,6 +69,7 @@ def with_batch(
         size: A name for the batch size, or another fixed size.
         axis: Where the first input has the batch. Other inputs have it if they have an axis of
             its size. A dict gives the axis of each input that has it, and the rest are shared.
+            By default it is 0 or, with a warning, 1 for a model that has time first.
         inputs: A list of feed dicts of one shape, at the old batch size, for a model that does
             not run on generated ones.
 
@@ -86,13 +90,34 @@ def with_batch(
         raise BuildTypeError(f"the batch size is a name or an int, not {size!r}")
     if size == "" or (isinstance(size, int) and size < 1):
         raise BuildValueError(f"the batch size is a name, or a number from 1 up, not {size!r}")
-    flat = flattened(model, "with_batch")
+    flat, given = flattened(model, "with_batch"), [] if inputs is None else listed_feeds(inputs)
+    try:
+        return _freed(flat, size, 0 if axis is None else axis, given)
+    except VerificationError:
+        if axis is None and _may_have_time_first(flat):
+            with suppress(VerificationError):
+                free = _freed(flat, size, 1, given)
+                warnings.warn("the model mixes along axis 0, so the batch is axis 1", stacklevel=2)
+                return free
+        raise
+
+
+def _may_have_time_first(model: Model) -> bool:
+    name = next(iter(_options(model, 0)[0]))
+    shape = [*sizes_in(model.inputs[name])]
+    layers = (n for n in model.bundle.proto.graph.node if n.op_type in ("LSTM", "GRU", "RNN"))
+    is_recurrent = any(node.input[0] == name for node in layers)
+    return is_recurrent or (len(shape) == 3 and shape[1] == 1 and shape[0] != 1)
+
+
+def _freed(
+    flat: Model, size: str | int, axis: int | Mapping[str, int], given: list[Mapping[str, Any]]
+) -> Model:
     options, declared = _options(flat, axis)
     taken = {name for type in flat.inputs.values() for name in names_of(type)} - {declared}
     if size in taken:
         raise BuildValueError(f"{size!r} already names another dimension; choose another name")
     name = size if isinstance(size, str) else "batch" + "_" * max(map(len, taken), default=0)
-    given = [] if inputs is None else listed_feeds(inputs)
     old, batch, batches = _at_old_size(flat, options, declared, given)
     example = Example(old, batches[0])
     new, drivers = rewritten(old, lambda draft: _Freer(draft, example, batch, options, name))
@@ -164,7 +189,7 @@ class _Freer(Driver):
             for slot, info in declarations(block):
                 type = from_proto(info.type)
                 if block is root and (layout := ports.get(id(info)) or plan.layouts.get(slot)):
-                    write_type(info.type, map_shapes(type, lambda s, at=layout: self._grown(s, at)))
+                    write_type(info.type, map_shapes(type, partial(self._grown, layout=layout)))
                 elif block is not root and self._may_change(slot):
                     loosen = shapeless if plan.layouts.get(slot) == IN_FRONT else unsized
                     write_type(info.type, loosen(type))

@@ -109,3 +109,5 @@ class Plan:
                 self.outputs[output] = layout
             elif slot in self.layouts:
                 self.outputs[output] = self.layouts[slot]
+                if self.batch == 1 and self.layouts[slot].outer > 1 and slot.node:
+                    raise Refusal(slot.node, f"would interleave the samples in '{slot.name}'")

@@ -9,13 +9,15 @@ from functools import cache
 import ml_dtypes
 from onnx import TensorProto
 
+from modelkit.graph.evaluate import is_constant
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.infer.call import all_numbers
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.traits import traits_of
 from modelkit.protos.types import has_kind
 from modelkit.rewriting.precision.ranges import Span, literal, span_of
-from modelkit.rewriting.reading import element_of, operand, producer
+from modelkit.rewriting.reading import element_of, operand, producer, shape_of
 from modelkit.rewriting.surgery import passed_in, passed_out
 
 EXACT_INPUTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1)}
@@ -110,6 +112,9 @@ class Needs:
         if node.op_type in _BY_DIFFERENCE and self._was_coarse(slot):
             self.readers.add(node)
             self._trace_back(slot, self._was_coarse)
+        if node.op_type in ("Sin", "Cos") and producer(slot, "Mul", "Div", "Concat", "Slice"):
+            self.readers.add(node)  # An angle, such as a time step times a frequency, may be large.
+            self._trace_back(slot, lambda other: not producer(other, "Add"))
         if has_kind(slot.fact.type, "f") and _must_be_exact(node, position):
             self._trace_back(slot, lambda _: True)
 
@@ -221,12 +226,15 @@ class Needs:
             self._counted.update(results)
 
     def _is_term(self, slot: Slot) -> bool:
-        """Whether a value is a small constant, perhaps cast or rearranged."""
+        """Whether a value is a small constant, perhaps computed or rearranged."""
         while (node := slot.node) and (
             node.op_type == "Cast" or traits_of(node.domain, node.op_type).rearranges
         ):
             slot = operand(node)
-        return self._span(slot) is not None and not _is_weight(slot)
+        if self._span(slot) is not None:
+            return not _is_weight(slot)
+        shape = shape_of(slot)
+        return all_numbers(shape) and math.prod(shape) <= _TABLE and is_constant(slot)
 
 
 def _literal_span(slot: Slot) -> Span | None:
@@ -266,7 +274,7 @@ def _is_far_bound(node: Node, slot: Slot) -> bool:
 def _must_be_exact(node: Node, position: int) -> bool:
     """Whether an input decides a size, becomes an index, or is a scale of quantization."""
     if node.op_type == "Cast":
-        return any(slot and element_of(slot) in _COUNTS for slot in node.outputs)
+        return any(slot and has_kind(slot.fact.type, "iu") for slot in node.outputs)
     if is_quantization(node) and (operator := operator_of(node)):
         return "scale" in operator.input_at(position).name.lower()
     return position in EXACT_INPUTS.get(node.op_type, ())

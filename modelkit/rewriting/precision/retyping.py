@@ -64,9 +64,9 @@ class Retyping:
         for slot in changing:
             self._change(slot)
         for node, elements in reads.items():
-            for position, (slot, element) in enumerate(zip(node.inputs, elements, strict=True)):
-                if slot:
-                    node.inputs[position] = self._as(slot, element or _element(slot))
+            for position, (read, element) in enumerate(zip(node.inputs, elements, strict=True)):
+                if read:
+                    node.inputs[position] = self._as(read, element or _element(read))
         for output, element in ends.items():
             if output.slot not in self._root.inputs or output.block is not self._root:
                 set_output(output, self._as(output.slot, element))
@@ -152,6 +152,8 @@ class Retyping:
                 if isinstance(use, Node):
                     pairs = zip(use.inputs, reads[use], strict=True)
                     wanted.update(element for other, element in pairs if other is slot)
+                    if use.op_type == "Cast" and (use in self.staying or self._ends(use)):
+                        wanted.add(_element(slot))
             is_output = any(isinstance(use, Output) for use in slot.uses)
             return _element(slot) not in wanted and (is_output or slot not in self.fixed)
         operator, position = operator_of(node), node.outputs.index(slot)
@@ -160,6 +162,10 @@ class Retyping:
             return True
         variables = {parameter.variable for parameter in (*operator.inputs, operator.outputs[0])}
         return operator.output_at(position).variable in variables
+
+    def _ends(self, cast: Node) -> bool:
+        """Whether a Cast leads away from the types that change."""
+        return _element(result(cast)) not in (self._element, *self._sources)
 
     def _change(self, slot: Slot) -> None:
         node, element = slot.node, self._element
