@@ -60,6 +60,28 @@ def test_a_vision_transformer(batch):
     assert_freed(vision_transformer, batch)
 
 
+def test_a_transpose_of_the_batch_that_became_a_reshape():
+    def simplified(n):
+        return mk.simplify(vision_transformer(n))
+
+    def directions(n):
+        def forward(x):
+            rows = x.Transpose(perm=[1, 2, 0, 3])
+            rows = rows if n == 1 else rows.Transpose(perm=[0, 2, 1, 3])
+            return rows.Reshape([0, n, 6]).RNN(weight(1, 2, 6), weight(1, 2, 2), hidden_size=2)
+
+        return mk.trace(forward, mk.float32[n, "T", 2, 3])
+
+    assert_freed(simplified, 1)
+    assert_freed(directions, 1, output_axis=2)
+
+
+def test_a_reshape_does_not_hide_that_samples_are_mixed():
+    model = mk.trace(lambda x: x.Reshape([1, 2, 3]).ReduceMean([0]), mk.float32[1, 6])
+    with pytest.raises(mk.VerificationError, match="ReduceMean"):
+        mk.with_batch(model)
+
+
 def rows_of(n, *shape):
     return np.tile(weight(1, *shape), (n,) + (1,) * len(shape))
 

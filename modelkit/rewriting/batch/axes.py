@@ -96,10 +96,9 @@ def axes_of(call: Call, ranks: Sequence[int]) -> Axes:
             return Axes([kept], [kept if ranks[0] == rank else [a for a in kept if a is not None]])
         case "ConcatFromSequence" if not call.attribute("new_axis"):
             return alike(without([call.attribute("axis")]))
-        case "ConcatFromSequence" | "OneHot" | "Unsqueeze":
-            axes = call.argument("axes") or [call.attribute("axis")]
-            new, old = {axis % ranks[0] for axis in axes}, iter(range(rank))
-            return Axes([range(rank)], [[None if a in new else next(old) for a in range(ranks[0])]])
+        case "ConcatFromSequence" | "OneHot":
+            axis = call.attribute("axis") % ranks[0]
+            return Axes([range(rank)], [[*range(axis), None, *range(axis, rank)]])
         case "Transpose":
             return Axes([range(rank)], [call.attribute("perm") or range(rank)[::-1]])
         case "Gather":

@@ -31,10 +31,27 @@ class Editor:
     def set_list(self, node: Node, position: int, values: Sequence[int]) -> None:
         node.inputs[position] = self._integers(values)
 
-    def reshape(self, node: Node, target: Sequence[int]) -> None:
+    def reshape(self, node: Node, shape: Sequence[int], axis: int) -> None:
         """Turn a node that only changes the shape into a Reshape."""
         node.op_type, node.attributes = "Reshape", ()
-        node.inputs = [node.inputs[0], self._integers(target)]
+        node.inputs = [node.inputs[0], self._target(shape, axis)]
+
+    def transpose(self, node: Node, order: Sequence[int]) -> None:
+        node.op_type, node.inputs, node.attributes = "Transpose", node.inputs[:1], ()
+        set_attributes(node, perm=list(order))
+
+    def move(self, node: Node, around: tuple[int, int], shape: Sequence[int], axis: int) -> None:
+        """Reshape by way of the batch in front. `around` are the elements before and after it."""
+        data, block = operand(node), node.block
+        if around[0] != 1:
+            parts = add(block, "Reshape", [data, self._target([around[0], 1, around[1]], 1)])
+            data = add(block, "Transpose", [parts], perm=[1, 0, 2])
+        if axis:
+            order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1)]
+            parts = add(block, "Reshape", [data, self._target([1, *shape], 0)])
+            data = add(block, "Transpose", [parts], perm=order)
+        node.inputs[0] = data
+        self.reshape(node, shape, axis)
 
     def squeeze(self, node: Node, axes: Sequence[int]) -> None:
         node.inputs, node.attributes = node.inputs[:1], ()
@@ -141,6 +158,13 @@ class Editor:
             unit = np.arange(indices[-1]) == axis
             step, given = self._integers(unit), add(block, "Mul", [given, self._integers(~unit)])
         node.inputs[1] = add(block, "Add", [given, add(block, "Mul", [numbers, step])])
+
+    def _target(self, shape: Sequence[int], axis: int) -> Slot:
+        """An old shape, in which -1 is a size that varies, with the batch along `axis`."""
+        if shape[axis] == -1 or -1 not in shape:
+            return self._integers([*shape[:axis], -1, *shape[axis + 1 :]])
+        each = self._integers([*shape[:axis], shape[axis] // self._batch, *shape[axis + 1 :]])
+        return add(self._root, "Mul", [each, self._vector(len(shape), axis)])
 
     def _repeated(self, slot: Slot, layout: Layout, rank: int) -> Slot:
         if layout.outer == 1:

@@ -15,7 +15,7 @@ from modelkit.rewriting.surgery import passed_in, passed_out
 
 _RECONSIDERED = 4
 """How many of the choices that lead to a refusal are tried in other ways."""
-_MAX_FAILURES = 100
+_MAX_FAILURES = 200
 """How many ways in a row may get no further."""
 
 

@@ -33,23 +33,34 @@ IN_FRONT = Layout(-1)
 """A batch of 1 that was squeezed away. The value gains a first axis for it."""
 
 
+def elements_before(layout: Layout, shape: Sizes) -> int:
+    """How many runs of elements each sample has, in row-major order."""
+    return math.prod(shape[: max(layout.axis, 0)]) * layout.outer
+
+
 def after_reshape(layout: Layout, old: Sizes, new: Sizes, batch: int) -> list[Layout]:
-    """The layouts that keep the elements in their order, likeliest first.
+    """The layouts that a change of shape may mean, likeliest first.
 
     A batch of 1 fits several: [5,1,8] to [5,8] may be tokens times batch, or batch times features.
+    It may even have moved, since optimizers write a Transpose of an axis of 1 as a Reshape.
     """
-    before = math.prod(old[: max(layout.axis, 0)]) * layout.outer
+    before = elements_before(layout, old)
     found, prefix = [], 1
     for axis, size in enumerate(new if math.prod(new) else ()):
         if before % prefix == 0 and (prefix * size) % (before * batch) == 0:
             found.append(Layout(axis, before // prefix, prefix * size // (before * batch)))
         prefix *= size
-    if batch == before == 1:
-        found.append(IN_FRONT)
+    if alone := [option for option in found if option.each == 1]:
+        return alone
+    if batch == 1 and math.prod(new):
+        found += [IN_FRONT] if before == 1 else []
+        found += (option for a, n in enumerate(new) if (option := Layout(a, 1, n)) not in found)
 
     def doubt(option: Layout) -> tuple[bool, ...]:
-        is_features = option.axis == len(new) - 1 and option.each > 1
-        return is_features, option == IN_FRONT, option.each > 1, option.outer > 1
+        is_moved = elements_before(option, new) != before
+        is_last = option.axis == len(new) - 1 and (option.each > 1 or is_moved)
+        is_merged = option.each > 1 or option == IN_FRONT
+        return is_last, is_merged, is_moved, option == IN_FRONT, option.outer > 1
 
     return sorted(found, key=doubt)
 

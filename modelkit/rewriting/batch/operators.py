@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot
-from modelkit.infer.call import all_numbers, spell
+from modelkit.infer.call import Call, all_numbers, spell
 from modelkit.protos.traits import traits_of
 from modelkit.protos.types import TensorType
 from modelkit.rewriting.batch.axes import axes_of
 from modelkit.rewriting.batch.edits import Editor
-from modelkit.rewriting.batch.layouts import IN_FRONT, Layout, after_reshape, samples_of
+from modelkit.rewriting.batch.layouts import (
+    IN_FRONT,
+    Layout,
+    Sizes,
+    after_reshape,
+    elements_before,
+    samples_of,
+)
 from modelkit.rewriting.batch.plan import Plan, Refusal
 from modelkit.rewriting.reading import operand, result, shape_of
 
 _SIZES_AT = {"Resize": 3, "CenterCropPad": 1, "AffineGrid": 1, "MaxUnpool": 2}
+_VARYING = "moves the batch among several sizes that vary"
 _END = 2**63 - 1
 _WITH_AXIS = ("Softmax", "LogSoftmax", "ArgMax", "ArgMin", "LayerNormalization", "LpNormalization")
 
@@ -90,39 +99,83 @@ def _reshape(plan: Plan, node: Node) -> None:
     """Reshape, Flatten, Squeeze and Unsqueeze."""
     layout, output, call = _data_layout(plan, node), result(node), plan.example.call(node)
     old, new = plan.shape(node, node.inputs[0]), plan.shape(node, output)
-    if node.op_type == "Unsqueeze" and layout != IN_FRONT:
-        return _by_axes(plan, node)
     options = after_reshape(layout, old, new, plan.batch)
-    natural = None
-    if node.op_type == "Squeeze" and layout != IN_FRONT:
-        units = [axis for axis, size in enumerate(old) if size == 1]
-        axes = {axis % len(old) for axis in call.argument("axes") or units}
-        if layout.axis not in axes:
-            natural = layout.at(layout.axis - sum(axis < layout.axis for axis in axes))
-            options = [natural]
-        elif axes.issuperset(range(layout.axis)):
-            natural = IN_FRONT
-        if natural:
-            options.sort(key=lambda option: option != natural)
-    elif node.op_type == "Flatten" and layout != IN_FRONT:
-        split = call.attribute("axis") + (len(old) if call.attribute("axis") < 0 else 0)
-        natural = next((o for o in options if o.axis == int(layout.axis >= split)), None)
-        options.sort(key=lambda option: bool(split) and option != natural)
+    own = None if layout == IN_FRONT else _own_layout(call, layout, old, new, options)
+    if own and own.each == 1 and own != IN_FRONT:
+        options = [own]
+    elif own and node.op_type == "Unsqueeze":  # The new axis may be the batch, given back.
+        options += [own] if own not in options else []
+    elif own:
+        options = [own, *(option for option in options if option != own)]
     if not options:
         raise Refusal(node, f"cuts across the samples, from {spell(old)} to {spell(new)}")
-    chosen = plan.layouts[output] = plan.choose(node, options)
+    chosen = plan.layouts[output] = plan.choose(node, options, (node.op_type, layout, old, new))
     target = call.values(1) if node.op_type == "Reshape" else None
-    if chosen == natural:
-        if node.op_type == "Squeeze" and (not call.argument("axes") or natural == IN_FRONT):
-            plan.edit(node, Editor.squeeze, sorted(axes - {layout.axis}))
-    elif target and IN_FRONT not in (layout, chosen) and _retarget(plan, node, target):
-        pass
-    elif all_numbers(shape_of(output)):
-        sizes = [-1 if axis == chosen.axis else size for axis, size in enumerate(new)]
-        plan.edit(node, Editor.reshape, [-1, *new] if chosen == IN_FRONT else sizes)
-    else:
-        raise Refusal(node, "moves the batch into a shape whose other sizes vary")
+    if chosen == own:
+        if node.op_type == "Squeeze" and (not call.argument("axes") or own == IN_FRONT):
+            plan.edit(node, Editor.squeeze, sorted(_squeezed(call, old) - {layout.axis}))
+    elif elements_before(layout, old) != elements_before(chosen, new):
+        _move(plan, node)
+    elif chosen == IN_FRONT:
+        plan.edit(node, Editor.reshape, [1, *_target_of(plan, node)], 0)
+    elif not target or layout == IN_FRONT or not _retarget(plan, node, target):
+        plan.edit(node, Editor.reshape, _target_of(plan, node), chosen.axis)
+
+
+def _own_layout(
+    call: Call, layout: Layout, old: Sizes, new: Sizes, options: list[Layout]
+) -> Layout | None:
+    """Where a node that names axes, and no sizes, puts a larger batch by itself."""
+    match call.operator.name:
+        case "Squeeze" if layout.axis in (axes := _squeezed(call, old)):
+            return IN_FRONT if axes.issuperset(range(layout.axis)) else None
+        case "Squeeze":
+            return layout.at(layout.axis - sum(a < layout.axis for a in _squeezed(call, old)))
+        case "Unsqueeze":
+            added = {axis % len(new) for axis in call.argument("axes") or ()}
+            return layout.at([axis for axis in range(len(new)) if axis not in added][layout.axis])
+        case "Flatten" if split := len(old[: call.attribute("axis")]):
+            place = elements_before(layout, old), int(layout.axis >= split)
+            return next((o for o in options if (elements_before(o, new), o.axis) == place), None)
     return None
+
+
+def _squeezed(call: Call, shape: Sizes) -> set[int]:
+    units = [axis for axis, size in enumerate(shape) if size == 1]
+    return {axis % len(shape) for axis in call.argument("axes") or units}
+
+
+def _open_sizes(plan: Plan, node: Node, slot: Slot) -> list[int]:
+    """A value's shape, with -1 for each size that may vary."""
+    shape = plan.shape(node, slot)
+    known = shape_of(slot) or (None,) * len(shape)
+    return [n if isinstance(size, int) else -1 for n, size in zip(shape, known, strict=True)]
+
+
+def _target_of(plan: Plan, node: Node) -> list[int]:
+    sizes = _open_sizes(plan, node, result(node))
+    if sizes.count(-1) > 1:
+        raise Refusal(node, _VARYING)
+    return sizes
+
+
+def _move(plan: Plan, node: Node) -> None:
+    """A change of shape that takes a batch of 1 past other axes."""
+    source, output = operand(node), result(node)
+    old, new = plan.layouts[source], plan.layouts[output]
+    shape, sizes = plan.shape(node, source), _open_sizes(plan, node, source)
+    order = [axis for axis in range(len(shape)) if axis != old.axis]
+    order.insert(new.axis, old.axis)
+    is_plain = old.each == new.each == 1 and old != IN_FRONT
+    if is_plain and tuple(shape[axis] for axis in order) == plan.shape(node, output):
+        return plan.edit(node, Editor.transpose, order)
+    before = elements_before(old, shape)
+    varies_before = -1 in sizes[: max(old.axis, 0) + (old.outer > 1)]
+    varies_after = -1 in sizes[old.axis + (old.inner == 1) :]
+    if varies_before and varies_after:
+        raise Refusal(node, _VARYING)
+    around = -1 if varies_before else before, -1 if varies_after else math.prod(shape) // before
+    return plan.edit(node, Editor.move, around, _target_of(plan, node), new.axis)
 
 
 def _retarget(plan: Plan, node: Node, target: Sequence[int]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from modelkit.graph.evaluate import constant_data
@@ -29,16 +29,21 @@ class Plan:
 
     def __init__(self, example: Example, batch: int, taken: Mapping[Choice, int]) -> None:
         self.example, self.batch, self._taken = example, batch, taken
+        self._last: dict[Hashable, int] = {}
         self.layouts: dict[Slot, Layout] = {}
         self.outputs: dict[Output, Layout] = {}
         self.options: dict[Choice, int] = {}
         """How many options each choice had, in the order in which they came up."""
         self.edits: dict[Node | Output, list[Callable[[Editor], None]]] = {}
 
-    def choose(self, choice: Choice, options: Sequence[_T]) -> _T:
+    def choose(self, choice: Choice, options: Sequence[_T], kind: Hashable = None) -> _T:
+        """Layers repeat, so the first guess is what the last choice of the same `kind` took."""
         if len(options) > 1:
             self.options[choice] = len(options)
-        return options[min(self._taken.get(choice, 0), len(options) - 1)]
+        index = (self._last.get(kind or choice, 0) + self._taken.get(choice, 0)) % len(options)
+        if kind:
+            self._last[kind] = index
+        return options[index]
 
     def edit(
         self, place: Node | Output, method: Callable[..., None], *args: Any, **more: Any
