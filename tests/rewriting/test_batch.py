@@ -106,6 +106,9 @@ CASES = {
         .Reshape([2, n, 3])
         .Transpose(perm=[1, 0, 2])
     ),
+    "a mask for each head": lambda x, n: (
+        x.Unsqueeze([2]).Reshape([n * 2, 1, 3]).Reshape([n, 2, 1, 3]) + x.Unsqueeze([3])
+    ),
     "Expand of samples": lambda x, n: x.Unsqueeze([1]).Expand([n, 2, 2, 3]),
     "Expand of a constant": lambda x, n: mk.op.Concat(
         x, x.graph.op.Expand(weight(1, 1, 3), [n, 1, 3]), axis=1

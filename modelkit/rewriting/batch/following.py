@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 from modelkit.graph.nodes import Block, Node, Slot, in_order
@@ -22,7 +23,7 @@ _MAX_FAILURES = 200
 def find_plan(
     root: Block, example: Example, batch: int, inputs: Mapping[Slot, Sequence[Layout | None]]
 ) -> Plan:
-    """Try the likeliest choices first, and go back to the last ones where the samples mix."""
+    """Try the likeliest choices first, and go back to the nearest where the samples mix."""
     order = {node: position for position, node in enumerate(root.all_nodes())}
     taken: dict[Choice, int] = {}
     furthest, failures = None, 0
@@ -45,20 +46,18 @@ def find_plan(
 
 
 def _advance(taken: dict[Choice, int], plan: Plan, node: Node) -> bool:
-    """Move on to the next combination of the choices before a node, as an odometer does."""
-    earlier: set[Choice] = {node}
-    pending = [
-        slot for block in node.block.outward() if block.owner for slot in block.owner.reads()
-    ]
-    pending += node.needs()
+    """Move on to the next combination of the choices nearest a node, as an odometer does."""
+    earlier: dict[Choice, None] = {node: None}
+    owners = (block.owner for block in node.block.outward() if block.owner)
+    pending = deque([*node.needs(), *(slot for owner in owners for slot in owner.reads())])
     while pending:
-        slot = pending.pop()
+        slot = pending.popleft()
         if (source := slot.node or slot) not in earlier:
-            earlier.add(source)
+            earlier[source] = None
             pending += slot.node.needs() if slot.node else ()
-    choices = [choice for choice in plan.options if choice in earlier]
-    inputs = [choice for choice in choices[:-_RECONSIDERED] if isinstance(choice, Slot)]
-    for choice in reversed([*inputs, *choices[-_RECONSIDERED:]]):
+    choices = [choice for choice in earlier if choice in plan.options]
+    inputs = [choice for choice in choices[_RECONSIDERED:] if isinstance(choice, Slot)]
+    for choice in (*choices[:_RECONSIDERED], *inputs):
         taken[choice] = (taken.get(choice, 0) + 1) % plan.options[choice]
         if taken[choice]:
             return True

@@ -52,14 +52,16 @@ def after_reshape(layout: Layout, old: Sizes, new: Sizes, batch: int) -> list[La
         prefix *= size
     if alone := [option for option in found if option.each == 1]:
         return alone
-    if batch == 1 and math.prod(new):
+    if batch == 1 and 0 not in new:
         found += [IN_FRONT] if before == 1 else []
         found += (option for a, n in enumerate(new) if (option := Layout(a, 1, n)) not in found)
+
+    has_lost_unit = new.count(1) < old.count(1)
 
     def doubt(option: Layout) -> tuple[bool, ...]:
         is_moved = elements_before(option, new) != before
         is_last = option.axis == len(new) - 1 and (option.each > 1 or is_moved)
-        is_merged = option.each > 1 or option == IN_FRONT
+        is_merged = option.each > 1 or option == IN_FRONT or (is_moved and has_lost_unit)
         return is_last, is_merged, is_moved, option == IN_FRONT, option.outer > 1
 
     return sorted(found, key=doubt)
