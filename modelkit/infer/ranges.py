@@ -12,7 +12,6 @@ from modelkit.protos.assumptions import Range, Ranges
 from modelkit.protos.types import Size
 
 _MAX_TRIES = 16
-_SEARCHED = range(2**40)
 
 
 def at_most(a: Size, b: Size, ranges: Ranges) -> bool:
@@ -50,26 +49,30 @@ def compare(a: Size, relation: str, b: Size, ranges: Ranges) -> bool | None:
 def deciding_ranges(a: Size, relation: str, b: Size, ranges: Ranges) -> dict[bool, Ranges]:
     """For each answer that a comparison may be given, the widest ranges found that give it."""
     names = sorted(dims.names_in(a) | dims.names_in(b))
+    if not names or None in (a, b):
+        return {}
+
+    def narrowed(bounds: Range) -> Ranges:
+        both = {name: ranges.get(name, Range()).overlap(bounds) for name in names}
+        return {name: part for name, part in both.items() if part}
+
+    def is_open(bounds: Range) -> bool:
+        tried = narrowed(bounds)
+        return len(tried) == len(names) and compare(a, relation, b, tried) is None
+
+    low = _first(lambda low: not is_open(Range(low)))
+    high = _first(lambda high: is_open(Range(0, high))) - 1
     found: dict[bool, Ranges] = {}
-
-    def search(narrowing: Callable[[int], Range]) -> None:
-        def narrowed(step: int) -> Ranges:
-            both = (ranges.get(name, Range()).overlap(narrowing(step)) for name in names)
-            return {name: bounds for name, bounds in zip(names, both, strict=True) if bounds}
-
-        def is_over(step: int) -> bool:
-            tried = narrowed(step)
-            return len(tried) < len(names) or compare(a, relation, b, tried) is not None
-
-        step = bisect.bisect(_SEARCHED, False, key=is_over)
-        answer = compare(a, relation, b, narrowed(step))
-        if answer is not None and any(bounds.high != 0 for bounds in narrowed(step).values()):
-            found.setdefault(answer, narrowed(step))
-
-    if names and None not in (a, b):
-        search(Range)
-        search(lambda step: Range(0, len(_SEARCHED) - 1 - step))
+    for tried in map(narrowed, [Range(low), Range(0, high)] if high > 0 else [Range(low)]):
+        if len(tried) == len(names) and (answer := compare(a, relation, b, tried)) is not None:
+            found.setdefault(answer, tried)
     return found
+
+
+def _first(holds: Callable[[int], bool]) -> int:
+    """The least number from which a condition holds, or 0 if none is found."""
+    limit = next(filter(holds, (16**power for power in range(9))), 0)
+    return bisect.bisect(range(limit), False, key=holds)
 
 
 def _from_ends(name: str, bounds: Range) -> list[Size]:
