@@ -28,7 +28,7 @@ def test_a_page_shows_what_its_code_prints(page, tmp_path, monkeypatch):
         if fence[3] == "python":
             code = textwrap.dedent(fence[4])
             # As in a notebook, the source of each block can be looked up.
-            name = f"{page.name}, block {fences.index(fence)}"
+            name = f"<cell {fences.index(fence) + 1}>"
             entry = len(code), None, code.splitlines(keepends=True), name
             monkeypatch.setitem(linecache.cache, name, entry)
             with contextlib.redirect_stdout(io.StringIO()) as printed:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, printable
+from modelkit.graph.changes import Change, change_between
 from modelkit.graph.cycles import ancestors, is_among, leads_to_settled, put_before
-from modelkit.graph.declarations import Change, change_between
 from modelkit.graph.draft import Draft, describe
 from modelkit.graph.evaluate import forget_data
 from modelkit.graph.inference import infer, infer_new, require_sound

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from modelkit.errors import BuildError, printable
-from modelkit.graph.declarations import Change, lasting
+from modelkit.errors import BuildError
+from modelkit.graph.changes import Change, lasting
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.graph.write import Writer
 from modelkit.infer.facts import Fact
@@ -52,8 +52,7 @@ def target_faults(node: Node) -> list[Fault]:
 def require_sound(node: Node, faults: Sequence[Fault]) -> None:
     """Raise the first fault of a new node, in the words of the call that made it."""
     for fault in faults:
-        is_own = len(fault.way) == 1 and len(fault.path) <= 2
-        raise BuildError(fault.message if is_own else f"{printable(node.op_type)} fails at {fault}")
+        raise BuildError(fault.of_call(node.op_type))
 
 
 def operator_of(node: Node) -> Operator | None:

@@ -11,7 +11,7 @@ from collections.abc import Container
 from heapq import heappop, heappush
 
 from modelkit.errors import printable
-from modelkit.graph.declarations import Change, change_between, lasting, still_true
+from modelkit.graph.changes import Change, change_between, lasting, still_true
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import doubt, infer
 from modelkit.graph.nodes import Node, Output, Slot, in_order, owners

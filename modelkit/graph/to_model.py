@@ -9,7 +9,7 @@ import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import BuildError, BuildValueError
-from modelkit.graph.declarations import Change, lasting, retyped
+from modelkit.graph.changes import Change, lasting, retyped
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, in_order
 from modelkit.graph.revision import true_type

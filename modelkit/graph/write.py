@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
-from modelkit.graph.declarations import retyped
+from modelkit.graph.changes import retyped
 from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
 from modelkit.protos.functions import FunctionKey
 from modelkit.protos.origins import Scope, Table

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 
-from modelkit.errors import CheckError, FieldPath, Problem, printable
+from modelkit.errors import CheckError, FieldPath, Problem
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.flow import Fault, Findings, Flow
 from modelkit.infer.shapes import is_complete, merge, sizes_in
@@ -42,8 +42,7 @@ def infer_node_facts(
     """The outputs of any node, given the facts of its inputs and captures. Raises `Conflict`."""
     found = Flow(opsets, functions).node(node, facts)
     for fault in found.faults:
-        is_own = len(fault.way) == 1 and len(fault.path) <= 2
-        raise Conflict(fault.message if is_own else f"{printable(node.op_type)} fails at {fault}")
+        raise Conflict(fault.of_call(node.op_type))
     return tuple(found.outputs)
 
 

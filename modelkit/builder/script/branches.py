@@ -15,12 +15,13 @@ from modelkit.builder.script import joining
 from modelkit.builder.script.joining import Kind, Mismatch, each_tensor, join
 from modelkit.builder.script.lists import ListValue, zeros
 from modelkit.builder.script.places import MISSING, Place, Snapshot
-from modelkit.builder.script.run import Idle, Line, Run, Unusable, awake, here, refusal
+from modelkit.builder.script.run import Idle, Run, Unusable, awake, here, refusal
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.trees import parts_of, rebuilt
 from modelkit.builder.value import Value
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Block, Slot
+from modelkit.protos.origins import Line
 from modelkit.protos.types import SequenceType
 
 
@@ -41,7 +42,7 @@ def until_settled(run: Run, draft: Draft, work: Callable[[], None]) -> None:
             retrace.prepare()
         except NameError as error:
             *_, (frame, number) = traceback.walk_tb(error.__traceback__)
-            use = Line(frame.f_code.co_filename, number)
+            use = Line.read(frame.f_code.co_filename, number)
             run.failure = refusal(f"a variable is used before it is set: {error}", here(), use)
             raise run.failure from None
         except BaseException as error:

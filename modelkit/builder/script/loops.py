@@ -20,12 +20,13 @@ from modelkit.builder.script.branches import (
 from modelkit.builder.script.joining import Mismatch, each_tensor, join
 from modelkit.builder.script.lists import ListValue
 from modelkit.builder.script.places import MISSING, Place, Snapshot
-from modelkit.builder.script.run import Idle, Line, Run, Unusable, awake, refusal
+from modelkit.builder.script.run import Idle, Run, Unusable, awake, refusal
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.builder.writes import bases
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
+from modelkit.protos.origins import Line
 
 
 class Plan(NamedTuple):

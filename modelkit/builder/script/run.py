@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import operator
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -22,23 +21,15 @@ from modelkit.errors import BuildError, printable
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.graph.journal import users_frame
 from modelkit.graph.nodes import Block, Slot
+from modelkit.protos.origins import Line
 
 RESULT, RETURNED = "_mk_result", "_mk_returned"
 """The variables that a `return` sets."""
 
 
-class Line(NamedTuple):
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        text = linecache.getline(self.file, self.number).strip()
-        return printable(f"{self.file}:{self.number}: {text}")
-
-
 def here() -> Line:
     frame = users_frame()
-    return Line(frame.f_code.co_filename, frame.f_lineno) if frame else Line("", 0)
+    return Line.read(frame.f_code.co_filename, frame.f_lineno) if frame else Line("", 0)
 
 
 def refusal(message: str, *lines: Line | None) -> BuildError:
