@@ -62,6 +62,9 @@ _INSTEAD = {
     for name in names.split()
 }
 
+_FILLS = {np.zeros, np.ones, np.full, np.empty}
+_FILLS |= {np.zeros_like, np.ones_like, np.full_like, np.empty_like}
+
 _COMPLEX_CLASSES = (complex, np.complexfloating)
 
 
@@ -74,11 +77,12 @@ def implements(*functions: Any, table: dict[Any, Any] = IMPLEMENTATIONS) -> Call
 
 
 def call_function(
-    draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], whole: bool = False
 ) -> Any:
     if kwargs and function is not np.can_cast:  # Its `casting` is the question.
         kwargs = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
-    table = ON_COMPLEX if _is_complex_call((*args, *kwargs.values())) else IMPLEMENTATIONS
+    in_parts = not whole and _is_complex_call((*args, *kwargs.values()))
+    table = ON_COMPLEX if in_parts else IMPLEMENTATIONS
     implementation = table.get(function) or table.get(_full_name(function))
     if implementation is None:
         raise _refusal(function)
@@ -108,6 +112,15 @@ def is_complex(item: Any) -> bool:
     if isinstance(item, list | tuple):
         return any(map(is_complex, item))
     return issubclass(item if isinstance(item, type) else type(item), _COMPLEX_CLASSES)
+
+
+def fills_whole(function: Any, args: Sequence[Any]) -> bool:
+    """Whether NumPy is asked for a new tensor of ONNX's own complex type, not for two parts."""
+    return (
+        function in _FILLS
+        and any(map(is_complex, args))
+        and not any(isinstance(arg, Handle) and arg._has_parts for arg in args)
+    )
 
 
 def _is_complex_call(args: Sequence[Any]) -> bool:

@@ -72,8 +72,9 @@ class Symbol(Value):
         return False if self._is_certainly(other) else super().__ne__(other)
 
     def __hash__(self) -> int:
-        # With the graph, so that a cache keyed by shapes, as einops has, keeps graphs apart.
-        return hash((self._draft, self.as_size() or self._identity))
+        key = self.as_size() or self._identity
+        # A library may cache by shapes, as einops does, and must not mix the symbols of two graphs.
+        return hash((self._draft, key) if self._draft.serves_libraries else key)
 
     def __bool__(self) -> bool:
         return bool(self != 0)

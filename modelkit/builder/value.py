@@ -14,7 +14,7 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.builder import writes
-from modelkit.builder.array_functions import call_function, is_complex, numpy_name
+from modelkit.builder.array_functions import call_function, fills_whole, is_complex, numpy_name
 from modelkit.builder.calls.append import add_call
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
@@ -536,6 +536,9 @@ class Value(Handle, Chained):
         return self._numpy(ufunc if method == "__call__" else (ufunc, method), *args, **kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if fills_whole(func, (self, *args, *kwargs.values())):
+            filled = call_function(self._draft, func, args, kwargs, whole=True)
+            return _handed_out(filled, func, args)
         return self._numpy(func, *args, **kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -543,6 +546,7 @@ class Value(Handle, Chained):
             raise BuildValueError(
                 f"mk.xp follows the array API up to {API_VERSIONS[-1]}, not {api_version!r}"
             )
+        self._draft.serves_libraries = True
         return importlib.import_module("modelkit.xp")
 
     def __copy__(self) -> Value:

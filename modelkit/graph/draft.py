@@ -45,6 +45,8 @@ class Draft:
     """Whether nodes that came from a model may have inputs of other types than they had there."""
     postpones_faults = False
     """Whether several edits are being made as one."""
+    serves_libraries = False
+    """Whether one of its values was asked for its array namespace."""
     intercept: Callable[..., list[Slot] | None] | None = None
     """For the pattern of a rule: may add a call itself, as one whose attributes are not known."""
 

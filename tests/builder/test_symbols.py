@@ -62,3 +62,9 @@ def test_symbols_in_types_and_comparisons(x):
         range(S)
     with refused("mk.cond"):
         bool(S == 1)
+
+
+def test_a_symbol_finds_its_name_in_a_dict():
+    n = mk.Graph("g").input("x", mk.float32["N"]).shape[0]
+    assert {"N": 3}[n] == 3
+    assert n in {mk.Graph("h").input("y", mk.float32["N"]).shape[0]}

@@ -151,3 +151,15 @@ def test_normal_tails_keep_their_digits():
     for function in (special.ndtr, special.log_ndtr, special.erfc):
         model = mk.trace(lambda x, function=function: function(x), x)
         np.testing.assert_allclose(run_both(model, x=x), function(x), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda x: np.zeros_like(x, dtype=np.complex64),
+        lambda x: np.full_like(x, 1, np.complex64),
+        lambda x: np.ones(2, np.complex64, like=x),
+    ],
+)
+def test_numpy_fills_a_tensor_of_onnxs_own_complex_type(fill):
+    assert mk.trace(fill, mk.float32[2]).outputs == {"output": mk.complex64[2]}
