@@ -8,7 +8,7 @@ import modelkit as mk
 from modelkit.infer.shapes import merge
 from modelkit.protos.types import UNKNOWN, from_proto
 from tests.support.building import look_at_everything
-from tests.support.engine import case_data
+from tests.support.engine import case_data, is_invalid_case
 from tests.support.node_cases import node_cases
 
 NAMESPACES = {
@@ -56,7 +56,7 @@ def test_every_case_is_rebuilt_with_the_right_output_types():
             g.output(declared.name, value)
         g.build().check()
 
-    assert failures(check) == {}
+    assert set(failures(check)) == set(filter(is_invalid_case, node_cases()))
 
 
 def test_every_case_is_kept_exactly_by_from_model():

@@ -14,7 +14,7 @@ from modelkit.infer.shapes import innermost, is_complete, map_sizes
 from modelkit.protos.types import SequenceType, TensorType, from_proto
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, to_bundle
-from tests.support.engine import case_data
+from tests.support.engine import case_data, is_invalid_case
 from tests.support.inference import as_value, describes, holds
 from tests.support.node_cases import node_cases
 
@@ -92,14 +92,14 @@ def test_inference_is_at_least_as_exact_as_that_of_onnx():
             ours, theirs = facts[value.name].type, from_proto(value.type)
             if describes(theirs, real) and not is_as_exact(ours, theirs):
                 vaguer.append((name, ours, theirs))
-    assert not vaguer
+    assert all(is_invalid_case(name) for name, *_ in vaguer), vaguer
 
 
 def test_every_case_passes_the_check():
     found = {
         name: find_problems(Bundle(case_data(case)[0], {})) for name, case in node_cases().items()
     }
-    assert not {name: problems for name, problems in found.items() if problems}
+    assert set(filter(found.get, found)) == set(filter(is_invalid_case, found))
 
 
 def test_the_models_that_onnx_ships_pass_the_check():

@@ -22,6 +22,9 @@ from modelkit.protos.types import type_of
 from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.protos.weights import to_bundle
 
+# Their caches have `head_size / 2` columns, where the schema asks for `rotary_embedding_dim / 2`.
+_WIDE_CACHES = r"test_rotary_embedding_.*rotary_dim(?!.*expanded)"
+
 # onnx 1.19 ships these with a model or data that differ from those of 1.24, where they pass.
 _CORRECTED = [
     r"test_adam_multiple",
@@ -33,9 +36,14 @@ _CORRECTED = [
     r"test_maxunpool_export_with_output_shape",
     r"test_qlinearmatmul_[23]D_int8",
     r"test_resize_downsample_scales_(cubic|linear)_align_corners",
-    r"test_rotary_embedding_.*rotary_dim(?!.*expanded)",
+    _WIDE_CACHES,
 ]
 OUTDATED_CASES = _CORRECTED if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24) else []
+
+
+def is_invalid_case(name):
+    """Whether the installed onnx ships a node case with a model that breaks its own schema."""
+    return bool(OUTDATED_CASES and re.match(_WIDE_CACHES, name))
 
 
 def node_model(op_type, opset, inputs, *, outputs=1, domain="", constant=(), **attributes):

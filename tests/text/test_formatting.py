@@ -7,6 +7,7 @@ import pytest
 
 import modelkit as mk
 from modelkit.text import format, parse_model, to_text
+from tests.support.engine import case_data
 from tests.support.node_cases import node_cases
 from tests.support.roundtrip_cases import CASES
 from tests.support.text import comment_numbers, sample_texts, token_spans, with_comments
@@ -29,7 +30,7 @@ def test_comments_in_any_place_stay_in_order(chance):
 def test_a_sample_of_the_node_cases():
     generator = random.Random(0)
     for case in list(node_cases().values())[::20]:
-        text = to_text(case.model)
+        text = to_text(case_data(case)[0])
         assert format(text) == text
         assert_formats_soundly(*with_comments(text, generator, 0.1))
 
