@@ -47,8 +47,9 @@ _LAZY = {
     "inline": "modelkit.builder.inline",
     "NodeView": "modelkit.builder.node_view",
     "op": "modelkit.builder.operators",
-    "script": "modelkit.builder.script.convert",
-    "trace": "modelkit.builder.tracing",
+    "script": "modelkit.tracing.entry",
+    "implements": "modelkit.tracing.entry",
+    "trace": "modelkit.tracing.trace",
     "Value": "modelkit.builder.value",
     "diff": "modelkit.export.diff",
     "draw": "modelkit.export.draw",
@@ -73,8 +74,6 @@ if _typing.TYPE_CHECKING:
     from modelkit.builder.inline import inline
     from modelkit.builder.node_view import NodeView
     from modelkit.builder.operators import op
-    from modelkit.builder.script.convert import script
-    from modelkit.builder.tracing import trace
     from modelkit.builder.value import Value
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
@@ -83,6 +82,8 @@ if _typing.TYPE_CHECKING:
     from modelkit.rewriting.precision.convert import with_precision
     from modelkit.rewriting.rules import Rule, rewrite
     from modelkit.rewriting.simplifier.simplify import simplify
+    from modelkit.tracing.entry import implements, script
+    from modelkit.tracing.trace import trace
     from modelkit.verification.runtime import Onnxruntime
     from modelkit.verification.shrink import shrink
     from modelkit.verification.tracing import verify_trace
@@ -159,6 +160,7 @@ __all__ = [
     "diff",
     "draw",
     "function",
+    "implements",
     "infer_node",
     "inline",
     "load",

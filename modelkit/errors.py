@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import onnx.parser
@@ -33,9 +34,23 @@ class BuildError(ModelkitError):
     `AttributeError`.
     """
 
+    is_refusal = True
+    """Whether the Python might have gone on, so that no `except` in traced code may hide it."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if (raised := RAISED.get()) is not None:
+            raised.append(self)
+
+
+RAISED: ContextVar[list[BuildError] | None] = ContextVar("raised", default=None)
+"""The errors made while a function is traced."""
+
 
 class BuildValueError(BuildError, ValueError):
     """An argument has the right kind but a wrong value."""
+
+    is_refusal = False
 
 
 class BuildTypeError(BuildError, TypeError):
@@ -45,9 +60,13 @@ class BuildTypeError(BuildError, TypeError):
 class BuildIndexError(BuildError, IndexError):
     """An index or an axis is out of range."""
 
+    is_refusal = False
+
 
 class BuildKeyError(BuildError, KeyError):
     """There is nothing of that name."""
+
+    is_refusal = False
 
     def __str__(self) -> str:
         return str(self.args[0])  # A `KeyError` would put the message in quotes.
@@ -56,9 +75,34 @@ class BuildKeyError(BuildError, KeyError):
 class BuildAttributeError(BuildError, AttributeError):
     """There is no such operator or member. `hasattr` relies on this being an `AttributeError`."""
 
+    is_refusal = False
+
+
+class UnsupportedError(BuildTypeError, BuildValueError):
+    """NumPy or Python can do this, and a model cannot."""
+
+    is_refusal = True
+
+
+class ScalarError(BuildTypeError):
+    """A scalar has no length and no items, in NumPy too."""
+
+    is_refusal = False
+
 
 class DataDependenceError(BuildTypeError):
     """Python asked for the data of a value, which exists only when the model runs."""
+
+    remedy = ""
+
+    def advise(self, remedy: str) -> None:
+        """End the message with a remedy, unless it has one."""
+        if not self.remedy:
+            self.remedy, self.args = remedy, (f"{self.args[0]}; {remedy}",)
+
+
+class StateError(UnsupportedError):
+    """A traced function would not do the same in its next call."""
 
 
 class StorageError(ModelkitError):

@@ -5,27 +5,47 @@ NumPy's dispatch, `mk.xp` and the methods of `Value` all come here.
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.handles import Handle, has_slot
-from modelkit.errors import BuildError, BuildTypeError
+from modelkit.errors import BuildError, BuildTypeError, UnsupportedError
 from modelkit.graph.draft import Draft
 from modelkit.protos.types import TensorType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+class Registration(NamedTuple):
+    """How one of NumPy's functions works on values."""
+
+    implementation: Callable[..., Any]
+    view: bool = False
+    """Whether a result may be an argument or a view of one. Any other result is a new array."""
+    order: Literal["C", "K"] | None = None
+    """Whether a new array is in C order, or in that of the operands. That of a ufunc is `K`."""
+    zero_d: bool = False
+    """Whether a result of rank 0 is an array, and not a scalar."""
+    traced: bool = False
+    """Whether the implementation is ordinary Python, which the tracer converts."""
+
+
+IMPLEMENTATIONS: dict[Any, Registration] = {}
 """By function, by `(ufunc, method)`, or by full name for what may not be installed or imported."""
 
-ON_COMPLEX: dict[Any, Callable[..., Any]] = {}
+ON_COMPLEX: dict[Any, Registration] = {}
 """Likewise, for calls that have a complex argument."""
+
+_MODULES: defaultdict[str, set[str]] = defaultdict(set)
+"""For the last part of each full name in the tables, the modules that go before it."""
 
 # Mostly written as Python's operators, so their errors are clearer without a function's name.
 _SYNTAX = {operator.getitem, operator.setitem, np.add, np.subtract, np.multiply, np.divide}
@@ -35,65 +55,112 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "out": (None,),
     "dtype": (None,),
     "where": (True,),
-    "order": (None, "C", "K"),
+    "order": (None,),
     "subok": (True, False),
     "device": (None, "cpu"),
+    "like": (None,),
     "casting": ("same_kind", "unsafe"),
+    "overwrite_input": (False,),
 }
 
-_INSTEAD = {
-    name: advice
-    for names, advice in {
-        "histogram histogram2d histogramdd": "use np.digitize and np.bincount",
-        "apply_along_axis apply_over_axes": "use mk.scan, or the function's own axis argument",
-        "copyto place put putmask fill_diagonal": "assign by index, as in x[mask] = y",
-        "delete insert": "use indexing and np.concatenate",
-        "piecewise choose": "use np.select or np.where",
-        "lexsort": "use np.argsort, which is stable, once for each key",
-        "gradient ediff1d": "use np.diff",
-        "polyval": "write Horner's rule as a Python loop",
-        "resize": "use np.tile and a slice, or op.Resize for an image",
-        "packbits unpackbits": "use <<, >> and &",
-        "intersect1d setdiff1d union1d": "use np.unique and np.isin",
-        "svd svdvals eig eigh eigvals eigvalsh qr pinv lstsq cholesky matrix_rank cond": (
-            "ONNX has no operator for it, so compute it beforehand, on arrays"
-        ),
-    }.items()
-    for name in names.split()
-}
-
-_FILLS = {np.zeros, np.ones, np.full, np.empty}
-_FILLS |= {np.zeros_like, np.ones_like, np.full_like, np.empty_like}
-
+_NO_VALUE = vars(np)["_NoValue"]
 _COMPLEX_CLASSES = (complex, np.complexfloating)
 
 
-def implements(*functions: Any, table: dict[Any, Any] = IMPLEMENTATIONS) -> Callable[[_F], _F]:
+def implements(
+    *functions: Any, table: dict[Any, Registration] = IMPLEMENTATIONS, **fields: Any
+) -> Callable[[_F], _F]:
+    """Register an implementation. `fields` are those of `Registration`."""
+
     def register(implementation: _F) -> _F:
-        table.update(dict.fromkeys(functions, implementation))
+        for function in functions:
+            order: Any = {"order": "K"} if isinstance(function, np.ufunc) else {}
+            table[function] = Registration(implementation, **order | fields)
+            if isinstance(function, str):
+                module, _, name = function.rpartition(".")
+                _MODULES[name].add(module)
         return implementation
 
     return register
 
 
+def key_of(function: Any) -> Any:
+    """What the tables list a function under."""
+    if function in IMPLEMENTATIONS:
+        return function
+    importlib.import_module("modelkit.tracing.library")  # It lies above, and fills the table too.
+    name = getattr(function, "__name__", "")
+    for module in _MODULES.get(name, ()):
+        public = getattr(sys.modules.get(module), name, None)
+        if function is public or function is getattr(public, "__wrapped__", None):
+            return f"{module}.{name}"
+    return function
+
+
+def registration(function: Any, arguments: Sequence[Any]) -> Registration:
+    """How to make a call. A function that has no implementation is traced through its source."""
+    key = key_of(function)
+    found = IMPLEMENTATIONS.get(key)
+    if not (found and found.traced) and _is_complex_call(arguments):
+        if found and key not in ON_COMPLEX:
+            raise UnsupportedError(
+                f"{numpy_name(function)} is not supported on complex values; "
+                "use their .real and .imag, or abs"
+            )
+        found = ON_COMPLEX.get(key)
+    if found:
+        return found
+    if not inspect.isfunction(source := getattr(function, "_implementation", function)):
+        raise compiled_refusal(function)
+    return Registration(source, view=True, traced=True)
+
+
 def call_function(
-    draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], whole: bool = False
+    draft: Draft, function: Any, how: Registration, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    if kwargs and function is not np.can_cast:  # Its `casting` is the question.
-        kwargs = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
-    in_parts = not whole and _is_complex_call((*args, *kwargs.values()))
-    table = ON_COMPLEX if in_parts else IMPLEMENTATIONS
-    implementation = table.get(function) or table.get(_full_name(function))
-    if implementation is None:
-        raise _refusal(function)
+    """Run an implementation, and explain its errors in terms of the function."""
     try:
-        return draft.journal.attempt(draft.trace, implementation, args, kwargs)
+        if how.traced:
+            tracer = importlib.import_module("modelkit.tracing.entry")  # It lies above the builder.
+            return tracer.call_as_numpy(draft, how.implementation, args, kwargs)
+        return draft.lower(how.implementation, *args, **kwargs)
     except BuildError as error:
         _explain(error, function, could_promote=not draft.promotes)
         raise
     except TypeError:
-        _check_arguments(function, implementation, args, kwargs)
+        _check_arguments(function, how.implementation, args, kwargs)
         raise
+
+
+def by_keyword(
+    function: Any, how: Registration, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A call with names for the arguments that its implementation does not take by position.
+
+    The keywords that ask for nothing are left out.
+    """
+    named = dict(kwargs)
+    if isinstance(function, np.ufunc):
+        if len(args) > function.nin:
+            args, named["out"] = args[: function.nin], tuple(args[function.nin :])
+    elif len(args) > (count := _positional_count(how.implementation)):
+        try:
+            names = list(inspect.signature(function).parameters)
+        except (TypeError, ValueError):  # Older versions of NumPy give none for compiled code.
+            names = []
+        if len(args) <= len(names):
+            named |= zip(names[count:], args[count:], strict=False)
+            args = args[:count]
+    if named and function is not np.can_cast:  # Its `casting` is the question.
+        named = {key: value for key, value in named.items() if not _is_default(key, value)}
+    return args, named
+
+
+def compiled_refusal(function: Any) -> BuildError:
+    return UnsupportedError(
+        f"{numpy_name(function)} is compiled code, and is not supported on a graph's values; "
+        "write it in Python or with modelkit.op, and register that with mk.implements"
+    )
 
 
 def numpy_name(function: Any) -> str:
@@ -112,15 +179,6 @@ def is_complex(item: Any) -> bool:
     if isinstance(item, list | tuple):
         return any(map(is_complex, item))
     return issubclass(item if isinstance(item, type) else type(item), _COMPLEX_CLASSES)
-
-
-def fills_whole(function: Any, args: Sequence[Any]) -> bool:
-    """Whether NumPy is asked for a new tensor of ONNX's own complex type, not for two parts."""
-    return (
-        function in _FILLS
-        and any(map(is_complex, args))
-        and not any(isinstance(arg, Handle) and arg._has_parts for arg in args)
-    )
 
 
 def _is_complex_call(args: Sequence[Any]) -> bool:
@@ -143,37 +201,41 @@ def _full_name(function: Any) -> str:
         return function
     if isinstance(function, tuple):
         return f"{_full_name(function[0])}.{function[1]}"
-    name = function.__name__
-    special = getattr(sys.modules.get("scipy.special"), name, None)
-    if function is getattr(special, "__wrapped__", special):
-        return f"scipy.special.{name}"
-    return f"{getattr(function, '__module__', None) or 'numpy'}.{name}"
+    name = getattr(function, "__name__", type(function).__name__)
+    module = getattr(function, "__module__", None)
+    if isinstance(function, np.ufunc) and module is None:
+        module = "numpy" if getattr(np, name, None) is function else "scipy.special"
+    elif module is None or inspect.ismethod(function):
+        module = type(getattr(function, "__self__", function)).__module__
+    # A public function is imported from above the private modules that define it.
+    public = module.partition("._")[0]
+    if getattr(sys.modules.get(public), name, None) is function:
+        return f"{public}.{name}"
+    return f"{module}.{getattr(function, '__qualname__', name)}".removeprefix("builtins.")
 
 
-def _refusal(function: Any) -> BuildError:
-    name = numpy_name(function)
-    if function in IMPLEMENTATIONS or _full_name(function) in IMPLEMENTATIONS:
-        return BuildTypeError(
-            f"{name} is not supported on complex values; use their .real and .imag, or abs"
-        )
-    advice = _INSTEAD.get(name.rpartition(".")[2], "write it with the operators in modelkit.op")
-    return BuildTypeError(f"{name} is not supported on a graph's values; {advice}")
+def _positional_count(implementation: Any) -> int:
+    code = getattr(getattr(implementation, "__wrapped__", implementation), "__code__", None)
+    is_open = code is None or code.co_flags & inspect.CO_VARARGS
+    return sys.maxsize if code is None or is_open else int(code.co_argcount)
 
 
 def _is_default(keyword: str, value: Any) -> bool:
-    """Whether a keyword of NumPy's asks for nothing. A graph has no memory layout to choose."""
     is_simple = value is None or isinstance(value, str | bool)
-    return is_simple and value in _DEFAULTS.get(keyword, ())
+    return value is _NO_VALUE or (is_simple and value in _DEFAULTS.get(keyword, ()))
 
 
 def _explain(error: BuildError, function: Any, could_promote: bool) -> None:
     """Name the function that the user called, and none of those that it called in turn."""
+    if function is np.ufunc:  # It stands for the keywords of a call, which names itself.
+        return
     cause = error.__dict__.setdefault("_cause", str(error))
     summary, newline, operands = cause.partition("\n")
     is_about_mixing = "astype" in summary and (operands or "operand" in summary)
     if could_promote and is_about_mixing:
-        cause = f"{summary}, or pass promote=True to mk.Graph or mk.trace{newline}{operands}"
-    error.args = (cause if function in _SYNTAX else f"{numpy_name(function)}: {cause}",)
+        cause = f"{summary}, or pass promote=True{newline}{operands}"
+    is_syntax = function in _SYNTAX or _full_name(function).startswith("modelkit.")
+    error.args = (cause if is_syntax else f"{numpy_name(function)}: {cause}",)
 
 
 def _check_arguments(function: Any, implementation: Any, args: Any, kwargs: Any) -> None:

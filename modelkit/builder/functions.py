@@ -13,14 +13,15 @@ from onnx import AttributeProto, FunctionProto
 
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.attributes import is_reference, refer
+from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.calls.literals import dtype_beside
 from modelkit.builder.eager import as_data, as_eager
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import find_draft
+from modelkit.builder.memory import WATCHER
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.trees import leaf_names, leaves, map_leaves, refill
 from modelkit.builder.value import Value
-from modelkit.builder.writes import warn_of_lost_writes
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
@@ -82,7 +83,6 @@ def function(body: Any = None, /, *, domain: str = "local", name: str | None = N
             return definition.run(args, kwargs)
         return draft.journal.attempt(definition.add_call, draft, args, kwargs)
 
-    call._redecorate = function(domain=domain, name=name)  # type: ignore[attr-defined]  # For mk.script.
     return call
 
 
@@ -125,7 +125,9 @@ class _Definition:
         for key, proto in protos.items():
             bound.arguments[key] = refer(given[key], proto, inner)
 
-        result = inner.trace(self._body, bound.args, bound.kwargs)
+        watcher = WATCHER.get()
+        body = watcher.converted(self._body) if watcher else self._body
+        result = inner.trace(body, bound.args, bound.kwargs)
         definition, writer = self._write(inner, leaves(result))
         # Declarations would tie the body to this call's shapes, so the call's outputs get them.
         is_declared = bool(definition.value_info) or any(o.slot.info for o in inner.root.outputs)
@@ -198,7 +200,7 @@ class _Definition:
             slot = slot if slot.node and slot not in given else apply(inner, "Identity", slot)
             given.add(slot)
             inner.add_output(inner.root, slot)
-        warn_of_lost_writes(inner)
+        Tracer(inner, Value).tie_outputs(inner.root)
         doc = inspect.getdoc(self._body)
         proto = FunctionProto(name=self._name, domain=self._domain, doc_string=doc)
         writer = Writer.of_needed(inner.root)

@@ -9,14 +9,15 @@ from typing import Any
 
 from onnx import SparseTensorProto, TensorProto
 
+from modelkit.builder.assumptions import require_assumed
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
+from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.calls.literals import dtype_of, is_literal, literal_array
 from modelkit.builder.handles import Handle, find_draft, slot_of
 from modelkit.builder.node_view import FixedDict, NodeView
 from modelkit.builder.operators import Operators
 from modelkit.builder.value import Value
-from modelkit.builder.writes import warn_of_lost_writes
 from modelkit.errors import (
     BuildCheckError,
     BuildError,
@@ -60,8 +61,10 @@ class Graph:
         promote: Whether Python's operators and NumPy's functions promote operands of different
             types as NumPy 2 does, by Cast nodes. ONNX's own operators never do.
         assume: The least and greatest value of named sizes, as in `{"N": (1, None)}`. Python may
-            branch on a comparison that they decide. The model records them, and the engine
-            refuses feeds outside them.
+            branch on a comparison that they decide. The model records them, and a guard fails
+            the run outside them.
+        guards: Whether the run fails where the Python would raise. With False the model has no
+            guard nodes, and such a run is undefined.
         target: With `"onnxruntime"`, a call or an edit that the installed onnxruntime cannot load
             is an error at its line.
 
@@ -83,12 +86,13 @@ class Graph:
         doc: str = "",
         promote: bool = False,
         assume: Mapping[str, tuple[int | None, int | None]] | None = None,
+        guards: bool = True,
         target: str | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise BuildValueError(f"a graph needs a name, not {name!r}")
         draft = Draft(name, opset)
-        draft.promotes = bool(promote)
+        draft.promotes, draft.has_guards = bool(promote), bool(guards)
         draft.assumed.update(as_ranges({} if assume is None else assume))
         self._open(draft, _text("doc", doc))
         self._aim_at(target)
@@ -112,7 +116,7 @@ class Graph:
         """
         original = as_model(model)
         graph = cls.over(read_model(original.bundle, origins_of(original).table))
-        graph._comments = comments_of(original)
+        graph._comments, graph._draft.has_guards = comments_of(original), True
         graph._aim_at(target)
         return graph
 
@@ -170,7 +174,8 @@ class Graph:
                 )
         slot = self._draft.named_input(name, fact)
         slot.info, slot.tensor = declaration(type), stored.tensor if stored else None
-        return Value(slot)
+        require_assumed(value := Value(slot))
+        return value
 
     def initializer(self, name: str, value: Any) -> Value:
         """Add a named constant, and return its value. Changing the array later has no effect.
@@ -411,9 +416,12 @@ class Graph:
             raise BuildError(
                 f"graph {self.name!r} has no outputs; add one with g.output(name, value)"
             )
-        warn_of_lost_writes(draft)
         self._require_assumed_sizes()
-        proto, origins = write_model(draft)
+        with draft.journal.attempting():  # More guards may come after this build.
+            mark = draft.journal.mark()
+            self._tie_outputs()
+            proto, origins = write_model(draft)
+            draft.journal.undo(mark)
         if self._doc:
             proto.graph.doc_string = self._doc
         if draft.is_retyped and any(node.op_type == "If" for node in all_nodes(proto)):
@@ -445,6 +453,14 @@ class Graph:
         self._comments: Comments | None = None
         self.op = Operators(draft)
         """`op` for this graph, for calls that have no `Value` operand."""
+
+    def _tie_outputs(self) -> None:
+        """Make the outputs wait for the guards, those that an edit has put in a body too."""
+        draft = self._draft
+        bodies = [b for node in draft.root.all_nodes() for b in node.bodies] if draft.shell else []
+        for block in (*bodies, draft.root):
+            if block is draft.root or block.rest:
+                Tracer(draft, Value).tie_outputs(block)
 
     def _require_assumed_sizes(self) -> None:
         """A range for a size that no input has would never be checked."""

@@ -1,28 +1,42 @@
-"""Symbols: the dimensions in `x.shape` that are known only when the model runs."""
+"""Symbols: Python's numbers, such as sizes, where they are known only when the model runs."""
 
 from __future__ import annotations
 
 import math
 import numbers
+import operator
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from modelkit.builder.array_functions import implements
-from modelkit.builder.calls.append import apply, as_slot
-from modelkit.builder.calls.literals import literal_kind
-from modelkit.builder.handles import slot_of
-from modelkit.builder.value import COMPARISONS, Value
-from modelkit.errors import BuildIndexError, DataDependenceError
+from modelkit.builder.calls import guards
+from modelkit.builder.calls.append import apply, as_slot, cast_slot
+from modelkit.builder.calls.literals import DType, literal_kind
+from modelkit.builder.handles import Form, Stale, slot_of
+from modelkit.builder.value import COMPARISONS, Value, no_data
+from modelkit.errors import BuildIndexError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
 from modelkit.infer import dims, ranges
 from modelkit.infer.facts import Fact
+from modelkit.protos.assumptions import Range
 from modelkit.protos.elements import Array
 from modelkit.protos.types import Size, TensorType, has_kind
 
-_INT64 = TensorType(TensorProto.INT64)
+ANY_INT64 = 2**63
+COUNTED = 2**48
+"""What no count of iterations reaches. Small steps from here cannot overflow in a lifetime."""
+
+_MAX_STEP = 1024
+_MAX_SIZE, _MAX_ELEMENTS = 2**31, 2**40
+"""An axis and a tensor are taken to be below these, so arithmetic on sizes needs few guards."""
+_USUAL_SIZES = Range(0, 2**29)
+"""A sum of a few sizes goes into 32 bits unchecked, as ONNX's int32 indices expect."""
+
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+_INT64_TYPE = TensorType(TensorProto.INT64)
 
 _ARITHMETIC: dict[Any, Any] = {
     np.add: ("Add", dims.add),
@@ -33,20 +47,29 @@ _ARITHMETIC: dict[Any, Any] = {
     np.maximum: ("Max", dims.maximum),
 }
 
+_LOGICAL = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert}
+_DIVISIONS = {np.divide, np.floor_divide, np.remainder, np.divmod}
+_SHIFTS = {np.left_shift, np.right_shift}
 _KEEP_INTEGERS = {np.remainder, np.absolute, np.square, np.positive, np.sign, np.floor, np.ceil}
-_KEEP_INTEGERS |= set(COMPARISONS)
-_KEEP_INTEGERS |= {np.bitwise_and, np.bitwise_or, np.left_shift, np.right_shift, np.divmod}
+_KEEP_INTEGERS |= {np.divmod, *COMPARISONS, *_LOGICAL, *_SHIFTS}
 
 
 class Symbol(Value):
-    """A number computed from sizes. Like a Python number, it takes the type of what it meets."""
+    """A number that the model computes. Like Python's, it takes the type of what it meets."""
 
-    __slots__ = ()
+    __slots__ = ("_limit", "_may_be_integer")
     _is_weak = True
 
     def __new__(cls, slot: Any, *_: Any) -> Symbol:
         is_whole = cls is Symbol and has_kind(slot.fact.type, "biu")
         return object.__new__(_Integer if is_whole else cls)
+
+    def __init__(self, slot: Slot, limit: int = ANY_INT64, may_be_integer: bool = False) -> None:
+        super().__init__(slot)
+        self._limit = limit
+        """For an integer, a bound on its absolute value."""
+        self._may_be_integer = may_be_integer
+        """For a float, whether Python would have an int on some paths."""
 
     def as_size(self) -> Size:
         """The symbol as a dimension of a type."""
@@ -57,7 +80,7 @@ class Symbol(Value):
     def const_value(self) -> None:
         return None
 
-    def copy(self) -> Symbol:
+    def copy(self, order: str = "C") -> Symbol:
         return self
 
     def __eq__(self, other: Any) -> Any:
@@ -71,18 +94,42 @@ class Symbol(Value):
             return self.as_size() != other
         return False if self._is_certainly(other) else super().__ne__(other)
 
-    def __hash__(self) -> int:
-        key = self.as_size() or self._identity
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, list | tuple | str):
+            raise no_data(f"Python cannot repeat a {type(other).__name__} by {self._described}")
+        return super().__mul__(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self * other if isinstance(other, list | tuple | str) else super().__rmul__(other)
+
+    __hash__ = Value.__hash__
+
+    def _hash(self) -> int:
         # A library may cache by shapes, as einops does, and must not mix the symbols of two graphs.
-        return hash((self._draft, key) if self._draft.serves_libraries else key)
+        return hash((self._draft, self.as_size() or self._identity))
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        if self.dtype != bool:
+            return bool(self != 0)
+        draft, slot = self._draft, self._slot
+        if (answer := guards.decide(draft, slot)) is not None:
+            return answer
+        question = draft.questions.get(slot)
+        found = ranges.deciding_ranges(*question, draft.assumed) if question else {}
+        options = [
+            f"assume={ {name: tuple(bounds) for name, bounds in deciding.items()} } makes it {answer}"
+            for answer, deciding in found.items()
+            if deciding.keys() <= draft.size_sources.keys()
+        ]
+        asked = " ".join(map(str, question)) if options and question else "a comparison"
+        message = f"Python cannot branch on {asked}, which is not known until the model runs"
+        raise no_data(message, ", and ".join(options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        result = super().__array_ufunc__(ufunc, method, *args, **kwargs)
-        # NumPy makes a float64 of `np.sqrt(n)`, and that does not give way as Python's floats do.
-        return Value(result._slot) if self._draft.promotes and type(result) is Symbol else result
+        args = tuple(arg[()] if type(arg) is np.ndarray and not arg.ndim else arg for arg in args)
+        if method != "__call__" or kwargs or not _are_numbers(args):
+            return super().__array_ufunc__(ufunc, method, *args, **kwargs)
+        return self._with_numbers(ufunc, args, is_numpy=True)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         """An array of objects, so that `np.prod(x.shape)` multiplies symbols."""
@@ -97,7 +144,7 @@ class Symbol(Value):
 
     @property
     def _described(self) -> str:
-        return f"the size {self}"
+        return f"the size {self!r}" if self.as_size() else "this number"
 
     @property
     def _identity(self) -> object:
@@ -105,18 +152,37 @@ class Symbol(Value):
         return self._slot
 
     def _is_certainly(self, other: Any) -> bool:
-        if not isinstance(other, Symbol):
+        if not isinstance(other, _Integer) or not isinstance(self, _Integer):
             return False
         if self.as_size() is None:
             return self._identity == other._identity
         return repr(self) == repr(other)
 
+    def _as_slot(self, draft: Draft, dtype: DType) -> Slot:
+        if not symbol_fits(self, dtype):
+            info = np.iinfo(dtype)
+            reason = f"a Python integer is out of bounds for {dtype}"
+            guards.require(draft, self >= int(info.min), OverflowError, reason)
+            guards.require(draft, self <= min(int(info.max), ANY_INT64 - 1), OverflowError, reason)
+        return cast_slot(draft, slot_of(draft, self), dtype)
+
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        are_numbers = all(isinstance(arg, Symbol | int | float | np.integer) for arg in args)
-        if not isinstance(function, np.ufunc) or kwargs or not are_numbers:
+        if not isinstance(function, np.ufunc) or kwargs or not _are_numbers(args):
             return super()._numpy(function, *args, **kwargs)
-        plain = [int(arg) if isinstance(arg, np.integer) else arg for arg in args]
-        return self._draft.journal.attempt(_calculate, self._draft, function, plain)
+        is_numpy = any(isinstance(arg, np.generic) for arg in args)
+        return self._with_numbers(function, args, is_numpy)
+
+    def _with_numbers(self, ufunc: np.ufunc, args: tuple[Any, ...], is_numpy: bool) -> Any:
+        draft = self._draft
+        is_users = not draft.is_lowering
+        typed = [arg for arg in args if isinstance(arg, np.generic)]
+        if draft.promotes and is_users and any(x.dtype not in (_INT64, _FLOAT64) for x in typed):
+            return super()._numpy(ufunc, *args)
+        plain = [arg.item() if isinstance(arg, np.generic) else arg for arg in args]
+        result = draft.lower(_as_python if is_users and not is_numpy else calculate, ufunc, *plain)
+        # NumPy makes a float64 of `np.sqrt(n)`, and that does not give way as Python's floats do.
+        is_typed = is_numpy and is_users and draft.promotes and ufunc not in COMPARISONS
+        return Value(result._slot) if is_typed and isinstance(result, Symbol) else result
 
 
 class _Integer(Symbol):
@@ -135,16 +201,15 @@ class _Dimension(_Integer):
     __slots__ = ("_axis", "_size", "_source")
 
     def __init__(self, source: Value, axis: int, size: Size) -> None:
-        self._source, self._axis, self._size = source.copy(), axis, size
-        self._home = source._home
-
-    @property
-    def _draft(self) -> Draft:
-        return self._source._draft
+        slot = source._slot
+        self._source = Value(slot.before) if isinstance(slot, Stale) else source.copy()
+        self._axis, self._size, self._limit = axis, size, _MAX_SIZE
+        self._home, self._layout = source._home, self._source._layout
+        self._form, self._sharing, self._may_be_integer = Form.SCALAR, None, False
 
     @property
     def _fact(self) -> Fact:
-        return Fact(_INT64, (self._size,))
+        return Fact(_INT64_TYPE, (self._size,))
 
     @property
     def _slot(self) -> Slot:  # type: ignore[override]
@@ -162,32 +227,158 @@ class _Dimension(_Integer):
         return self._source._slot, self._axis
 
 
-class _Comparison(Value):
-    """Of symbols. NumPy and `max` branch on these where the user wrote no `if`."""
+@implements(np.shape)
+def shape(a: Any) -> tuple[Any, ...]:
+    if not isinstance(a, Value):
+        a = np.asarray(a, like=next(x for x in _flattened(a) if isinstance(x, Value)))
+    sizes = a._tensor_type.shape if a.ndim else ()
+    return tuple(
+        size if isinstance(size, int) else _Dimension(a, axis, size)
+        for axis, size in enumerate(sizes or ())
+    )
 
-    __slots__ = ("_question",)
 
-    def __init__(self, slot: Slot, a: Any, relation: str, b: Any) -> None:
-        super().__init__(slot)
-        self._question = a, relation, b
+@implements(np.ndim)
+def ndim(a: Any) -> int:
+    return len(shape(a))
 
-    def __bool__(self) -> bool:
-        (a, relation, b), assumed = self._question, self._draft.assumed
-        question = _between_sizes(a, relation, b)
-        if (answer := ranges.compare(*question, assumed)) is not None:
-            return answer
-        options = [
-            f"assume={ {name: tuple(bounds) for name, bounds in found.items()} } makes it {answer}"
-            for answer, found in ranges.deciding_ranges(*question, assumed).items()
-            if found.keys() <= self._draft.size_sources.keys()
-        ]
-        advice = f" In mk.trace or mk.Graph, {', and '.join(options)}." if options else ""
-        raise DataDependenceError(
-            f"Python cannot compare a size that is not known until the model runs: {a!r} "
-            f"{relation} {b!r}.{advice} To make a tensor of that size, pass like=x to np.arange or "
-            "np.tri; for max and min, use np.maximum and np.minimum; to branch on it, use "
-            "@mk.script or mk.cond"
-        )
+
+@implements(np.size)
+def size(a: Any, axis: int | None = None) -> Any:
+    if axis is not None:
+        if axis not in range(-ndim(a), ndim(a)):
+            raise BuildIndexError(f"axis {axis} is out of range for {a._described}")
+        return shape(a)[axis]
+    sizes = a._tensor_type.shape if isinstance(a, Value) else ()
+    if sizes is not None and len(sizes) < 2:
+        return math.prod(shape(a))
+    count = None if sizes is None else dims.product(sizes)
+    if isinstance(count, int):
+        return count
+    return _sized(apply(a._draft, "Size", a, once=True), count, _MAX_ELEMENTS)
+
+
+def _flattened(items: Any) -> list[Any]:
+    return [x for y in items for x in _flattened(y)] if isinstance(items, list | tuple) else [items]
+
+
+def is_measured_later(value: object) -> bool:
+    """Whether asking for its slot would add nodes."""
+    return isinstance(value, _Dimension)
+
+
+def symbol_fits(symbol: Value, dtype: DType) -> bool:
+    """Whether a symbol is certain not to wrap round in an element type."""
+    if dtype.kind not in "iu" or dtype == np.int64 or literal_kind(symbol) != "i":
+        return True
+    size = next((x for x in symbol._fact.values or () if not isinstance(x, float)), None)
+    usual = dict.fromkeys(dims.names_in(size), _USUAL_SIZES)
+    limits = Range(int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**62))
+    return ranges.is_within(size, limits, guards.known_ranges(symbol._draft)) or (
+        dtype.itemsize >= 4 and ranges.is_within(size, limits, usual)
+    )
+
+
+def limit_of(number: Any) -> int:
+    """A bound on the absolute value of an integer or a symbol."""
+    if not isinstance(number, Symbol):
+        return abs(int(number))
+    size = number.as_size()
+    return abs(size) if isinstance(size, int) else 1 if number.dtype == bool else number._limit
+
+
+def calculate(ufunc: np.ufunc, *args: Any) -> Any:
+    """What NumPy computes from Python's numbers: in int64 if that is an int, else in float64."""
+    draft = next(arg._draft for arg in args if isinstance(arg, Symbol))
+    kind = literal_kind(args)
+    if kind == "b" and ufunc in _LOGICAL:
+        return Symbol(ufunc(*(Value(as_slot(draft, arg)) for arg in args))._slot)
+    if kind in "bi" and ufunc is np.negative:
+        ufunc, args = np.subtract, (0, *args)
+    if kind in "bi" and ufunc in _ARITHMETIC:
+        return _arithmetic(draft, ufunc, *(_counted(arg) for arg in args))
+    is_whole_power = ufunc is np.power and not _is_negated(args[1])
+    dtype = _INT64 if kind in "bi" and (ufunc in _KEEP_INTEGERS or is_whole_power) else _FLOAT64
+    results = ufunc(*(Value(as_slot(draft, arg, dtype)) for arg in args))
+    if ufunc in COMPARISONS:
+        question = _between_sizes(args[0], COMPARISONS[ufunc], args[1])
+        draft.journal.put(draft.questions, results._slot, question)
+    limit = _limit(ufunc, *map(limit_of, args)) if dtype == _INT64 else 0
+    if ufunc is np.bitwise_and and type(args[1]) is int and args[1] >= 0:
+        limit = args[1]
+    if isinstance(results, tuple):
+        return tuple(Symbol(result._slot) for result in results)
+    return Symbol(results._slot, limit)
+
+
+def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
+    """One of Python's operators on its numbers, which raise where NumPy's give some result."""
+    draft = next(arg._draft for arg in args if isinstance(arg, Symbol))
+    is_integer = literal_kind(args) in "bi"
+    if ufunc in _DIVISIONS and isinstance(args[1], Symbol):
+        guards.require(draft, args[1] != 0, ZeroDivisionError, "division by zero")
+    elif ufunc in _DIVISIONS and args[1] == 0:
+        raise ZeroDivisionError("division by zero")
+    elif ufunc in _SHIFTS:
+        guards.require(draft, args[1] >= 0, ValueError, "negative shift count")
+    result = calculate(ufunc, *args)
+    if not isinstance(result, Symbol):
+        return result
+    if ufunc is np.power and result.dtype == _FLOAT64:
+        require_finite(result, args, ArithmeticError, "a power is not a finite real number")
+    elif is_integer and result.dtype == _INT64 and result._limit > ANY_INT64:
+        result._limit = ANY_INT64
+        wide = [Value(as_slot(draft, arg, _FLOAT64)) for arg in (result, *args)]
+        true = wide[1] * 2.0 ** wide[2] if ufunc is np.left_shift else ufunc(*wide[1:])
+        # Wrapping round changes a result by 2**64 or more, which no rounding does.
+        fits = (abs(wide[0] - true) < 2.0**62) | np.isnan(true)
+        guards.require(draft, fits, OverflowError, "a Python integer outgrows 64 bits")
+    return result
+
+
+def require_finite(result: Value, args: Any, error: type[Exception], reason: str) -> None:
+    """Python raises where finite numbers would give NaN or infinity."""
+    draft, holds = result._draft, np.isfinite(Value(result._slot))
+    for arg in args:
+        if isinstance(arg, Value) and arg.dtype.kind == "f":
+            holds = holds | ~np.isfinite(Value(arg._slot))
+        elif not isinstance(arg, Value) and not math.isfinite(arg):
+            return
+    guards.require(draft, holds, error, reason)
+
+
+def _are_numbers(args: Any) -> bool:
+    return all(isinstance(arg, Symbol | int | float | np.integer) for arg in args)
+
+
+def _counted(number: Any) -> Any:
+    """A bool as 0 or 1."""
+    if isinstance(number, Symbol) and number.dtype == bool:
+        return Symbol(as_slot(number._draft, number, _INT64), 1)
+    return number if isinstance(number, Symbol) else int(number)
+
+
+def _is_negated(number: Any) -> bool:
+    """Whether an exponent is written as a negative number, so that Python gives a float."""
+    if not isinstance(number, Symbol):
+        return bool(number < 0)
+    node = number._slot.node
+    first = node.inputs[0] if node and node.op_type == "Sub" else None
+    return dims.at_most(number.as_size(), -1) or (first is not None and first.fact.values == (0,))
+
+
+def _limit(ufunc: np.ufunc, a: int, b: int = 0) -> int:
+    """A bound on the absolute value of a result, from those of its operands."""
+    if ufunc in (np.add, np.subtract):
+        is_step = min(a, b) <= _MAX_STEP and COUNTED <= max(a, b) < ANY_INT64 // 2
+        return max(a, b) if is_step else a + b + (max(a, b) == ANY_INT64)
+    if ufunc in (np.multiply, np.power, np.left_shift):
+        grow: Any = {np.multiply: operator.mul, np.power: pow, np.left_shift: operator.lshift}
+        limit: int = grow[ufunc](a, b if ufunc is np.multiply else min(b, 64))
+        return limit + (limit == ANY_INT64 and max(a, b) < limit)
+    if ufunc is np.remainder:
+        return b
+    return min(2 * max(a, b) + 1, ANY_INT64) if ufunc in _LOGICAL else max(a, b)
 
 
 def _between_sizes(a: Any, relation: str, b: Any) -> tuple[Size, str, Size]:
@@ -199,78 +390,46 @@ def _between_sizes(a: Any, relation: str, b: Any) -> tuple[Size, str, Size]:
             return 0, relation, 1 if b > 0 else -1
         b = math.ceil(b) if relation in ("<", ">=") else math.floor(b)
 
-    def size(number: Any, stand_in: str) -> Size:
+    def size(number: Any) -> Size:
         if isinstance(number, _Dimension):
-            return number.as_size() or stand_in
+            return number.as_size() or f"size_{id(number._source._slot)}_{number._axis}"
         if isinstance(number, _Integer):
             return number.as_size()
         return int(number) if isinstance(number, int) else None
 
-    return size(a, "unnamed_left"), relation, size(b, "unnamed_right")
-
-
-@implements(np.shape)
-def shape(a: Value) -> tuple[Any, ...]:
-    sizes = a._tensor_type.shape if a.ndim else ()
-    return tuple(
-        size if isinstance(size, int) else _Dimension(a, axis, size)
-        for axis, size in enumerate(sizes or ())
-    )
-
-
-@implements(np.ndim)
-def ndim(a: Value) -> int:
-    return a.ndim
-
-
-@implements(np.size)
-def size(a: Value, axis: int | None = None) -> Any:
-    if axis is not None:
-        if axis not in range(-a.ndim, a.ndim):
-            raise BuildIndexError(f"axis {axis} is out of range for {a._described}")
-        return a.shape[axis]
-    sizes = a._tensor_type.shape
-    count = None if sizes is None else dims.product(sizes)
-    if isinstance(count, int):
-        return count
-    return _sized(apply(a._draft, "Size", a, once=True), count)
-
-
-def _calculate(draft: Draft, ufunc: np.ufunc, args: list[Any]) -> Any:
-    """What Python would compute from these numbers: in int64 if that is an int, else float64."""
-    is_integer = literal_kind(args) in "bi"
-    if is_integer and ufunc is np.negative:
-        ufunc, args = np.subtract, [0, *args]
-    if is_integer and ufunc in _ARITHMETIC:
-        return _arithmetic(draft, ufunc, *args)
-    is_natural_power = ufunc is np.power and isinstance(args[1], int) and args[1] >= 0
-    stays_integer = is_integer and (ufunc in _KEEP_INTEGERS or is_natural_power)
-    dtype = np.dtype(np.int64 if stays_integer else np.float64)
-    results = ufunc(*(Value(as_slot(draft, arg, dtype)) for arg in args))
-    if isinstance(results, tuple):
-        return tuple(Symbol(result._slot) for result in results)
-    if ufunc in COMPARISONS:
-        return _Comparison(results._slot, args[0], COMPARISONS[ufunc], args[1])
-    return Value(results._slot) if has_kind(results.type, "b") else Symbol(results._slot)
+    return size(a), relation, size(b)
 
 
 def _arithmetic(draft: Draft, ufunc: np.ufunc, a: Any, b: Any) -> Any:
     op_type, combine = _ARITHMETIC[ufunc]
-    sizes = [x.as_size() if isinstance(x, Symbol) else int(x) for x in (a, b)]
+    sizes = [x.as_size() if isinstance(x, Symbol) else x for x in (a, b)]
     if op_type == "Div" and sizes[1] == 0:
         raise ZeroDivisionError("a size cannot be divided by zero")
     result = combine(*sizes)
     if isinstance(result, int):
         return result
-    for operand, operand_size in zip((a, b), sizes, strict=True):
-        if result is not None and result == operand_size:
+    neutral = {"Add": 0, "Mul": 1}.get(op_type, ...)
+    for operand, own, other in zip((a, b), sizes, sizes[::-1], strict=True):
+        if (result is not None and result == own) or other == neutral:
             return operand
+    limit = min(_limit(ufunc, limit_of(a), limit_of(b)), _limit_by_inputs(draft, result))
     if op_type in ("Min", "Max") and draft.opset < 12:  # They took no integers.
-        return _sized(ufunc(*(Value(as_slot(draft, x)) for x in (a, b)))._slot, result)
-    if op_type == "Div" and not (_is_natural(a) and _is_natural(b)):
-        # Div rounds towards zero, so take away the remainder first.
-        a = apply(draft, "Sub", a, apply(draft, "Mod", a, b, once=True), once=True)
-    return _sized(apply(draft, op_type, a, b, once=True), result)
+        return _sized(ufunc(*(Value(as_slot(draft, x)) for x in (a, b)))._slot, result, limit)
+    if op_type == "Div" and not (isinstance(b, int) and b > 0 and _is_natural(a)):
+        whole = np.floor_divide(*(Value(as_slot(draft, x, _INT64)) for x in (a, b)))
+        return _sized(whole._slot, result, limit)
+    return _sized(apply(draft, op_type, a, b, once=True), result, limit)
+
+
+def _limit_by_inputs(draft: Draft, size: Size) -> int:
+    """A product of the sizes of one input is no more than the number of its elements."""
+    terms, sources = getattr(size, "terms", None), draft.size_sources
+    for factors in filter(None, terms or ()):
+        names = [atom.text for atom in factors]
+        inputs = (set(sources.get(name, ())) for name in names)
+        if len(set(names)) < len(names) or not set.intersection(*inputs):
+            return 2 * ANY_INT64
+    return sum(map(abs, terms.values())) * _MAX_ELEMENTS if terms else 2 * ANY_INT64
 
 
 def _is_natural(number: Any) -> bool:
@@ -279,7 +438,7 @@ def _is_natural(number: Any) -> bool:
     return bool(number >= 0)
 
 
-def _sized(slot: Slot, size: Size) -> Symbol:
+def _sized(slot: Slot, size: Size, limit: int) -> Symbol:
     if size is not None:
-        slot.block.draft.journal.set(slot, "fact", Fact(_INT64, (size,)))
-    return Symbol(slot)
+        slot.block.draft.journal.set(slot, "fact", Fact(_INT64_TYPE, (size,)))
+    return Symbol(slot, limit)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import operator
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,18 +12,20 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import numpy as np
 from onnx import TensorProto
 
-from modelkit.builder import writes
-from modelkit.builder.array_functions import call_function, fills_whole, is_complex, numpy_name
+from modelkit.builder import memory
+from modelkit.builder.array_functions import Registration, by_keyword, call_function, registration
 from modelkit.builder.calls.append import add_call
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
-from modelkit.builder.handles import Handle, slot_of
+from modelkit.builder.handles import Form, Handle, Layout, slot_of
+from modelkit.builder.memory import Flags
 from modelkit.builder.methods import Chained
 from modelkit.errors import (
     BuildAttributeError,
     BuildTypeError,
     BuildValueError,
     DataDependenceError,
+    ScalarError,
     printable,
 )
 from modelkit.graph.draft import Draft
@@ -40,6 +41,14 @@ if TYPE_CHECKING:
 
 COMPARISONS: dict[Any, str] = {np.equal: "==", np.not_equal: "!=", np.less: "<", np.greater: ">"}
 COMPARISONS |= {np.less_equal: "<=", np.greater_equal: ">="}
+
+_KEYWORDS = {"where", "dtype"}
+"""Those that every ufunc takes, beside `out`."""
+
+_NUMBER_OR_ARRAY = (
+    "may be a number or an array of rank 0, and += or its like changes only an array in place; "
+    "write a = a + b"
+)
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -63,6 +72,7 @@ def _unary(function: Any) -> Callable[[Value], Value]:
 
 
 _FLOAT32 = np.dtype(np.float32)
+_CONTIGUOUS, _SCALAR = Layout.CONTIGUOUS, Form.SCALAR
 
 
 def _binary(function: Any) -> Callable[[Value, Any], Value]:
@@ -75,7 +85,9 @@ def _arithmetic(function: Any, op_type: str) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Any:
         if not (_is_float32(self) and _is_float32(other)):
             return self._numpy(function, self, other)
-        draft = self._slot.block.draft
+        if op_type != "MatMul" and not (self._layout and memory.layout_of(other)):
+            return self._numpy(function, self, other)
+        draft = self._home.draft
         operator = draft.domains.operator("", op_type)
         return Value(draft.journal.attempt(add_call, draft, operator, (self, other), {}, 1)[0])
 
@@ -83,8 +95,8 @@ def _arithmetic(function: Any, op_type: str) -> Callable[[Value, Any], Value]:
 
 
 def _is_float32(operand: Any) -> bool:
-    if type(operand) is Value:
-        tensor = operand._slot.fact.type
+    if isinstance(operand, Value) and not operand._is_weak:
+        tensor = operand._fact.type
         return type(tensor) is TensorType and tensor.element == TensorProto.FLOAT
     return type(operand) is np.ndarray and operand.dtype == _FLOAT32
 
@@ -94,19 +106,7 @@ def _reflected(function: Any) -> Callable[[Value, Any], Value]:
 
 
 def _in_place(function: Any) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
-        result: Value = self._numpy(function, self, other)
-        is_users = not sys._getframe(1).f_globals.get("__name__", "").startswith("modelkit.")
-        if self._draft.promotes and not self._is_weak and getattr(self.type, "shape", ()) != ():
-            result = self._in_own_type(result)
-        if is_users and not self._is_weak and not is_complex(result):
-            if writes.WATCHER.get():
-                return self._update(result)
-            if getattr(self.type, "shape", None) != ():
-                writes.note_unseen(self, result._slot)
-        return result
-
-    return method
+    return lambda self, other: self._update(self._numpy(function, self, other))
 
 
 def _method(function: Any) -> Callable[..., Value]:
@@ -124,8 +124,8 @@ def _method(function: Any) -> Callable[..., Value]:
 class Value(Handle, Chained):
     """A value in a graph. CamelCase methods are ONNX's operators; the rest is as in NumPy.
 
-    There are no views: `a[0] = 2` makes `a` mean the updated value, and changes nothing that was
-    computed from it, or that it was computed from.
+    Slices, transposes and reshapes are views, and `a[0] = 2` or `a += 1` writes in place, as on an
+    array. In the model each write makes a new tensor.
 
     Values come from `Graph.input`, from `mk.trace`, and from calls on other values.
 
@@ -140,6 +140,7 @@ class Value(Handle, Chained):
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
         self._home = slot.block.draft.block
+        self._layout, self._form, self._sharing = _CONTIGUOUS, _SCALAR, None
 
     @property
     def name(self) -> str:
@@ -188,6 +189,21 @@ class Value(Handle, Chained):
     def size(self) -> Any:
         """The number of elements: an `int` or a symbol."""
         return self._numpy(np.size, self)
+
+    @property
+    def flags(self) -> Flags:
+        """As `numpy.ndarray.flags`, for the layout that NumPy would give the value."""
+        return Flags(self)
+
+    @property
+    def itemsize(self) -> int:
+        """The number of bytes in an element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        """The number of bytes in all the elements: an `int` or a symbol."""
+        return self.size * self.itemsize
 
     @property
     def T(self) -> Value:
@@ -293,7 +309,8 @@ class Value(Handle, Chained):
     def typed(self, type: TypeLike) -> Value:
         """Declare what inference cannot find of the value's type, and return the value.
 
-        The model records it, and later calls rely on it. Nothing checks it at run time.
+        The model records it, and later calls rely on it. A guard fails the run where a tensor has
+        another shape.
 
         Args:
             type: It adds to the inferred type, and must agree with it.
@@ -313,6 +330,8 @@ class Value(Handle, Chained):
         if merged is None:
             raise BuildTypeError(f"{self._described} cannot be declared as {declared}")
         if merged != self.type:
+            if draft.has_guards and isinstance(merged, TensorType) and merged.shape is not None:
+                self._slot = self._numpy(Value.typed, self, merged.shape)._slot
             slot = slot_of(draft, self)
             if slot.node is None and slot.block.parent:  # An input of a body.
                 draft.journal.set(slot, "info", declaration(merged))
@@ -358,7 +377,7 @@ class Value(Handle, Chained):
         return self._numpy(np.clip, self, min, max, **keywords)  # type: ignore[no-any-return]
 
     def sort(self, axis: int = -1, **keywords: Any) -> None:
-        """As `numpy.ndarray.sort`: the name then means the sorted value.
+        """As `numpy.ndarray.sort`, which sorts in place.
 
         Args:
             axis: The axis to sort along.
@@ -366,8 +385,20 @@ class Value(Handle, Chained):
         """
         self[...] = self._numpy(np.sort, self, axis, **keywords)
 
-    def copy(self) -> Value:
-        """The same value under a new Python name, to be assigned to apart from this one.
+    def fill(self, value: Any) -> None:
+        """As `numpy.ndarray.fill`.
+
+        Args:
+            value: The number that each element becomes.
+        """
+        self[...] = value
+
+    def copy(self, order: str = "C") -> Value:
+        """The same elements in memory of their own, to be written apart from this value's.
+
+        Args:
+            order: NumPy's layout for the copy, which decides only whether a later `reshape` of it
+                is a view.
 
         Example:
             >>> x = mk.Graph("g").input("x", mk.float32[3])
@@ -376,9 +407,12 @@ class Value(Handle, Chained):
             >>> x.name, y.producer.op_type
             ('x', 'ScatterND')
         """
-        copy = Value(self._slot)
-        if not self._slot.block.is_open:
+        copy = Value(slot := self._slot)
+        if not slot.block.is_open:
             copy._home = self._home
+        copy._form = self._form
+        if order != "C":
+            copy._layout = _layout_in(order, copy, self)
         return copy
 
     astype = _method(np.astype)
@@ -394,7 +428,13 @@ class Value(Handle, Chained):
     take, repeat = _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     searchsorted, argpartition = _method(np.searchsorted), _method(np.argpartition)
-    conj = conjugate = _method(np.conjugate)
+    choose, put = _method(np.choose), _method(np.put)
+
+    def conjugate(self) -> Value:
+        """As `numpy.ndarray.conjugate`, which gives a real array back as it is."""
+        return self._numpy(np.conjugate, self) if self.dtype.kind == "c" else self  # type: ignore[no-any-return]
+
+    conj = conjugate
 
     def flatten(self, /, *args: Any, **kwargs: Any) -> Value:
         """As `numpy.ndarray.flatten`."""
@@ -435,37 +475,50 @@ class Value(Handle, Chained):
     def __ne__(self, other: Any) -> Value:  # type: ignore[override]
         return NotImplemented if other is None else self._numpy(np.not_equal, self, other)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        if memory.WATCHER.get():
+            raise DataDependenceError(
+                f"{self._described} has no data until the model runs, so it cannot be a key of a "
+                "dict or a member of a set; index an array, or use np.unique or np.isin"
+            )
+        return self._hash()
+
+    def _hash(self) -> int:
+        return object.__hash__(self)
 
     def __setitem__(self, index: Any, update: Any) -> None:
-        writes.write(self, self._numpy(operator.setitem, self, index, update)._slot)
+        # Python ends `x[i] += 1` by assigning the view to the place that it has just written.
+        if not (isinstance(update, Value) and update._is_part(self, index)):
+            self._write(self._numpy(operator.setitem, self, index, update)._slot)
+
+    @property
+    def _is_writeable(self) -> bool:
+        return True
+
+    def _is_part(self, whole: Value, index: Any) -> bool:
+        """Whether it is the view `whole[index]`."""
+        return False
+
+    def _write(self, slot: Slot) -> None:
+        """Give it new elements, in place."""
+        memory.overwrite(self, slot)
 
     def _update(self, result: Value) -> Value:
-        """`+=` as NumPy means it, for `mk.script`: an array changes, and a number is replaced."""
-        watcher = writes.WATCHER.get()
-        if getattr(self.type, "shape", None) == () and watcher:
-            watcher.note_scalar_write(self)
+        """What `+=` leaves in a variable: an array is changed, and a number is replaced."""
+        if not memory.is_mutable(self):
             return result
-        writes.write(self, result.astype(self.dtype)._slot)
+        if self._form is Form.EITHER and getattr(self.type, "shape", None) == ():
+            memory.invalidate_others(self)
+            memory.invalidate(self, _NUMBER_OR_ARRAY)
+            return result
+        self._numpy(Value._update, self, result)
         return self
-
-    def _in_own_type(self, result: Value) -> Value:
-        """The result of `+=` and its kin, which keep an array's type."""
-        if result.dtype != self.dtype and not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            raise BuildTypeError(
-                f"a result in {result.dtype} cannot be stored in {self._described}; "
-                "write a = a + b in place of a += b"
-            )
-        return result if result.dtype == self.dtype else result.astype(self.dtype)
 
     def __len__(self) -> int:
         if self.ndim == 0:
-            raise BuildTypeError(f"{self._described} is a scalar, and has no length")
+            raise ScalarError(f"{self._described} is a scalar, and has no length")
         if not isinstance(length := self.shape[0], int):
-            raise DataDependenceError(
-                f"the length of {self._described} is not known until the model runs; "
-                "use shape[0] for it, and @mk.script, mk.scan or mk.loop to iterate"
-            )
+            raise no_data(f"the length of {self._described} is not known until the model runs")
         return length
 
     def __iter__(self) -> Iterator[Value]:
@@ -479,10 +532,8 @@ class Value(Handle, Chained):
 
     def __bool__(self) -> bool:
         if (data := self.const_value) is None:
-            raise DataDependenceError(
-                f"Python cannot branch on {self._described}, which has no data until the model "
-                "runs; decorate this function with @mk.script, or use mk.cond, mk.while_loop or "
-                "np.where, and &, | and ~ for and, or and not"
+            raise no_data(
+                f"Python cannot branch on {self._described}, which has no data until the model runs"
             )
         return bool(data)
 
@@ -517,28 +568,17 @@ class Value(Handle, Chained):
                 f"{self._described} is an input, so a run may replace its default; "
                 "g.drop_input makes it a constant"
             )
-        raise DataDependenceError(
+        raise no_data(
             f"{self._described} has no data until the model runs, so it cannot become a Python "
-            "number or a NumPy array. For np.array([a, b]), use np.stack; for np.float32(x), "
-            "astype; to index an array by it, op.Gather or g.constant(array); to make a tensor of "
-            "its size, np.zeros_like(x, shape=...), or like=x with np.full, np.ones or np.arange; "
-            "to repeat by it, mk.loop"
+            "number or a NumPy array"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs:
-            raise BuildTypeError(
-                f"{numpy_name(ufunc)} cannot write a graph's value into an array; "
-                "write a = a + x in place of a += x or out=a"
-            )
         if ufunc in COMPARISONS and type(first := args[0]) is np.ndarray and not first.ndim:
             args = (first[()], *args[1:])  # NumPy wraps the scalar of `np.float64(2) < x`.
         return self._numpy(ufunc if method == "__call__" else (ufunc, method), *args, **kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if fills_whole(func, (self, *args, *kwargs.values())):
-            filled = call_function(self._draft, func, args, kwargs, whole=True)
-            return _handed_out(filled, func, args)
         return self._numpy(func, *args, **kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -546,14 +586,13 @@ class Value(Handle, Chained):
             raise BuildValueError(
                 f"mk.xp follows the array API up to {API_VERSIONS[-1]}, not {api_version!r}"
             )
-        self._draft.serves_libraries = True
         return importlib.import_module("modelkit.xp")
 
     def __copy__(self) -> Value:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, memo: Any) -> Value:
-        return self.copy()
+        return self.copy("K")
 
     def __repr__(self) -> str:
         return f"<Value {printable(self.name)}: {self.type}>"
@@ -571,20 +610,66 @@ class Value(Handle, Chained):
         return call_operator(self._draft, Value, domain, name, (self, *args), keywords)
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _handed_out(call_function(self._draft, function, args, kwargs), function, args)
+        return call_numpy(self._draft, function, args, kwargs)
+
+
+def no_data(message: str, remedy: str = "") -> DataDependenceError:
+    """The error for Python that asks for data. Under the tracer, that knows the remedy best."""
+    error = DataDependenceError(message)
+    if remedy or not memory.WATCHER.get():
+        error.advise(remedy or "decorate this function with @mk.script")
+    return error
 
 
 def call_numpy(draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Add one of NumPy's functions to a graph."""
-    return _handed_out(call_function(draft, function, args, kwargs), function, args)
+    how = registration(function, (*args, *kwargs.values()))
+    is_as_given = how.traced and not isinstance(function, np.ufunc)
+    args, named = (args, dict(kwargs)) if is_as_given else by_keyword(function, how, args, kwargs)
+    order = how.order
+    if named and not is_as_given:
+        if "out" in named or (isinstance(function, np.ufunc) and not _KEYWORDS.isdisjoint(named)):
+            return call_numpy(draft, np.ufunc, (function, args, named), {})
+        if order and not how.view:
+            order = named.pop("order", order)
+    if (
+        how.view
+        and not how.traced
+        and not draft.is_lowering
+        and type(args[0] if args else None) is np.ndarray
+    ):
+        watcher = memory.WATCHER.get()
+        args = (watcher.mirror(draft, args[0]) if watcher else args[0], *args[1:])
+    result = call_function(draft, function, how, args, named)
+    if how.view:
+        return result
+    if type(result) in (tuple, list):
+        return type(result)(_as_new(part, how, order, args) for part in result)
+    return _as_new(result, how, order, args)
 
 
-def _handed_out(result: Any, function: Any, args: Sequence[Any]) -> Any:
-    """New handles, so that assigning to a result never reaches an operand."""
-    if type(result) is Value:
-        result = Value(result._slot)
-    elif type(result) in (tuple, list):
-        result = type(result)(x.copy() if type(x) is Value else x for x in result)
-    if function in writes.VIEWS and not is_complex((result, *args[:1])):
-        writes.mark_views(function, args, result)
-    return result
+def with_shape_of(slot: Slot, before: Slot) -> Slot:
+    """A write never changes a shape, though inference may lose it."""
+    merged = merge(slot.fact.type, before.fact.type)
+    if merged is not None and merged != slot.fact.type and slot.node:
+        slot.block.draft.declare(slot, merged)
+    return slot
+
+
+def _as_new(result: Any, how: Registration, order: str | None, operands: Sequence[Any]) -> Any:
+    """A new handle, so that a write to a result never reaches an operand."""
+    if not isinstance(result, Value) or result._is_weak:
+        return result
+    new = result.copy() if result._has_parts else Value(result._slot)
+    layout = _layout_in(order, new, operands)
+    for part in (new.real, new.imag, new) if new._has_parts else (new,):
+        part._layout, part._form = layout, Form.ARRAY if how.zero_d else _SCALAR
+    return new
+
+
+def _layout_in(order: str | None, new: Value, operands: Any) -> Layout:
+    """The layout of a new array that NumPy makes in this order."""
+    if order == "C" or len(getattr(new._fact.type, "shape", None) or ()) < 2:
+        return _CONTIGUOUS
+    is_kept = order in ("K", "A") and memory.layout_of(operands)
+    return _CONTIGUOUS if is_kept else Layout.UNKNOWN

@@ -137,6 +137,8 @@ class _Writer:
             first = [*node.input, ""].index("")
             self._omitted[callee_key(node)] = min(first, self._omitted.get(callee_key(node), first))
 
+    _declares = False
+
     def module(self) -> Iterator[str]:
         proto = self._model.bundle.proto
         for key, function in function_table(proto.functions).items():
@@ -145,7 +147,7 @@ class _Writer:
         opsets = self._model.opsets
         opset = plain_source(opsets[""] if list(opsets) == [""] else opsets)
         doc = [f"doc={quoted(graph.doc_string)}"] if graph.doc_string else []
-        lines = call_lines("g = mk.Graph", [quoted(graph.name or "main"), f"opset={opset}", *doc])
+        lines: list[str] = []
         stored = initializers(graph)
         declared = {value.name: value.type for value in graph.input}
         for name in self._model.inputs:
@@ -163,7 +165,10 @@ class _Writer:
         lines += call_lines(
             "return g.build", [f"{k}={plain_source(v)}" for k, v in header.items() if v]
         )
-        yield from ["def build():", *indented(lines), ""]
+        # The model has each node that it needs, so a declaration must add no guard.
+        options = [f"opset={opset}", *doc, *["guards=False"] * self._declares]
+        start = call_lines("g = mk.Graph", [quoted(graph.name or "main"), *options])
+        yield from ["def build():", *indented([*start, *lines]), ""]
 
     def _function(self, key: FunctionKey, function: FunctionProto) -> Iterator[str]:
         scope, name = _Scope(), self._identifier(function.name, lower=False)
@@ -210,7 +215,11 @@ class _Writer:
         if domain in NAMESPACES or callee_key(node) in self._functions:  # Others take `types=`.
             for name, own in zip(node.output, self._flow.node(node, facts).outputs, strict=False):
                 if name and _type(facts, name) not in (own.type, UNKNOWN):
-                    yield f"{scope[name]}.typed({type_source(_type(facts, name))})"
+                    yield self._declaration(scope[name], _type(facts, name))
+
+    def _declaration(self, variable: str, type: Type) -> str:
+        self._declares = True
+        return f"{variable}.typed({type_source(type)})"
 
     def _node(
         self,
@@ -282,7 +291,7 @@ class _Writer:
             self._define(scope, value.name) for value in graph.input if value.name not in stored
         ]
         lines = [
-            f"{scope[value.name]}.typed({type_source(type)})"
+            self._declaration(scope[value.name], type)
             for value in graph.input
             if value.name not in stored and (type := _input_type(node, value, found.facts))
         ]

@@ -19,8 +19,8 @@ from modelkit.infer.facts import Fact, fact_of
 from modelkit.protos.assumptions import Ranges
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import FunctionKey
-from modelkit.protos.origins import Table
-from modelkit.protos.types import TensorType, Type
+from modelkit.protos.origins import Line, Table
+from modelkit.protos.types import Size, TensorType, Type
 
 _T = TypeVar("_T")
 
@@ -45,8 +45,8 @@ class Draft:
     """Whether nodes that came from a model may have inputs of other types than they had there."""
     postpones_faults = False
     """Whether several edits are being made as one."""
-    serves_libraries = False
-    """Whether one of its values was asked for its array namespace."""
+    is_lowering = False
+    """Whether one of NumPy's functions is being written as nodes, so the code is modelkit's."""
     intercept: Callable[..., list[Slot] | None] | None = None
     """For the pattern of a rule: may add a call itself, as one whose attributes are not known."""
 
@@ -63,6 +63,16 @@ class Draft:
         self.assumed: Ranges = parent.assumed if parent else {}
         self.promotes: bool = parent.promotes if parent else False
         """Whether NumPy's functions promote operands of different types."""
+        self.has_guards: bool = parent.has_guards if parent else False
+        """Whether the run fails where the Python would raise."""
+        self.skips_libraries: bool = parent.skips_libraries if parent else False
+        """Whether nodes made by a library's code take the line of the user's call."""
+        self.handlers: list[tuple[Any, Line]] = parent.handlers if parent else []
+        """For each `try` around the traced code, what gives the errors it catches, and its line."""
+        self.questions: dict[Slot, tuple[Size, str, Size]] = {}
+        """The comparison of sizes that a condition stands for."""
+        self.labels: dict[str, tuple[Slot, int]] = {}
+        """For each size that `typed` has named, a value that has it and the axis."""
         self.target: str | None = parent.target if parent else None
         """The runtime that must be able to load each node."""
         self.names = NameTable(self.journal)
@@ -82,8 +92,6 @@ class Draft:
         """The greatest `Change` in the inputs of a call of each."""
         self.faults: dict[Node | Output, str] = {}
         """What edits have broken, and further edits may mend."""
-        self.unseen_writes: list[tuple[Slot, list[Slot], int, tuple[str, int]]] = []
-        """For each write in place: the new value, those that miss it, a serial, and its line."""
         self.inherited: set[tuple[Node | None, str]] = set()
         """The faults that came with the model, by their node in the main graph."""
 
@@ -146,7 +154,7 @@ class Draft:
 
         The outputs at the positions `omitted` are left out, of the node and of the result.
         """
-        node.origin = users_origin()
+        node.origin = users_origin(self.skips_libraries)
         for read in node.inputs:
             if read and not read.block.is_open:
                 self.place(node)
@@ -211,6 +219,23 @@ class Draft:
             return function(*args, **kwargs)
         finally:
             TRACING.reset(token)
+
+    def lower(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        """Call modelkit's own code for one of NumPy's functions. If it fails, nothing changes."""
+        was_lowering, self.is_lowering = self.is_lowering, True
+        try:
+            return self.journal.attempt(self.trace, function, args, kwargs)
+        finally:
+            self.is_lowering = was_lowering
+
+    @contextmanager
+    def promoting(self) -> Iterator[None]:
+        """Promote as NumPy does, for code that was written to its rules."""
+        promoted, self.promotes = self.promotes, True
+        try:
+            yield
+        finally:
+            self.promotes = promoted
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:

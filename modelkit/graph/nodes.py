@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from onnx import GraphProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from modelkit.infer.facts import Fact
+from modelkit.protos.assumptions import Ranges
 from modelkit.protos.functions import FunctionKey
 from modelkit.protos.origins import Origin
 from modelkit.protos.types import Type
@@ -34,6 +35,8 @@ class Block:
     """The attribute of the owner that holds it."""
     rest: GraphProto | None = None
     """The other fields of the proto that it was read from, `value_info` among them."""
+    token: Slot | None = None
+    """The result of its last guard."""
 
     def __init__(self, draft: Draft, name: str, parent: Block | None = None) -> None:
         self.draft = draft
@@ -49,6 +52,10 @@ class Block:
         """What came with the model unused, and is written back. A node has a stand-in output."""
         self.loaded: dict[str, Slot] = {}
         """The values by the names that `rest` has for them."""
+        self.known: dict[object, bool] = {}
+        """The conditions that its guards, or its being a branch, have settled."""
+        self.ranges: Ranges = {}
+        """What those conditions say of sizes."""
 
     def outward(self) -> Iterator[Block]:
         """This block, then each that it lies in."""

@@ -49,6 +49,15 @@ class Line(NamedTuple):
 Origin = Line | tuple[CodeType, int] | None
 """A line, or Python code and the offset of an instruction, which are quicker to note."""
 
+
+def line_of(origin: Origin) -> Line | None:
+    if origin is None or isinstance(origin, Line):
+        return origin
+    code, offset = origin
+    number = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return Line.read(code.co_filename, number or code.co_firstlineno)
+
+
 Scope = tuple[Any, ...]
 """Empty or a function's key, then for each subgraph its owner's first output and its attribute."""
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from modelkit.builder.eager import as_eager
 from modelkit.builder.graph import Graph
-from modelkit.builder.tracing import trace
 from modelkit.builder.trees import leaves, outline, refill
 from modelkit.builder.value import Value
 from modelkit.errors import (
@@ -24,6 +23,7 @@ from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array, element_code
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import TensorType, Type, type_of
+from modelkit.tracing.trace import trace
 from modelkit.verification import state
 from modelkit.verification.compare import Comparer
 from modelkit.verification.outline import constant_difference, structural_difference

@@ -21,20 +21,18 @@ from modelkit.builder.calls.literals import (
     dtype_of,
     is_literal,
     literal_array,
-    literal_kind,
     require_kind,
 )
-from modelkit.builder.handles import Handle, slot_of
+from modelkit.builder.handles import Handle, Stale, slot_of
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
 from modelkit.graph.draft import Draft
-from modelkit.graph.inference import require_sound, target_faults
+from modelkit.graph.inference import target_faults
 from modelkit.graph.nodes import Block, Node, Slot
-from modelkit.infer import dims, ranges
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
 from modelkit.protos.arrays import NUMERIC, as_array
-from modelkit.protos.assumptions import Range
 from modelkit.protos.elements import element_code
+from modelkit.protos.origins import line_of
 from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType
@@ -45,10 +43,6 @@ _CONSTANT_FIELDS = {
     AttributeProto.FLOATS: "value_floats",
     AttributeProto.INTS: "value_ints",
 }
-
-_INT64 = np.dtype(np.int64)
-_USUAL_SIZES = Range(0, 2**29)
-"""A sum of a few sizes goes into 32 bits unchecked, as ONNX's int32 indices expect."""
 
 
 def add_call(
@@ -80,13 +74,14 @@ def add_call(
             operator, tuple([slot.fact if slot else None for slot in slots]), encoded, outputs
         )
     except Conflict as conflict:
-        raise BuildError(f"{conflict}{list_operands(operator, inputs, slots)}") from None
+        operands = list_operands(operator, inputs, slots)
+        raise BuildError(f"{conflict}{operands}{_widening(draft, slots)}") from None
     node = Node(block, operator.domain, operator.name, slots, encoded)
     if written != encoded:
         node.references = written
     made = draft.add_node(node, facts, omitted)
-    if draft.target:
-        require_sound(node, target_faults(node))
+    if draft.target and (faults := target_faults(node)):
+        raise BuildError(faults[0].of_call(node.op_type) + _widening(draft, slots))
     if once:
         draft.journal.put(draft.shared, key, made[0])
     return made
@@ -124,6 +119,8 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
     """The slot for anything that a user can pass as a value. A literal takes `dtype`."""
     if type(operand) is Slot:
         return operand
+    if isinstance(operand, Stale):
+        raise operand.refusal()
     if type(operand) is np.ndarray:
         return draft.constant(as_array(operand))
     if isinstance(operand, TensorProto):
@@ -141,8 +138,7 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
     dtype = default_dtype(operand) if dtype is None else dtype
     require_kind(operand, dtype)
     if isinstance(operand, Handle):
-        slot = _cast(draft, slot_of(draft, operand), dtype)
-        return slot if symbol_fits(operand, dtype) else _unless_wrapped(draft, slot, operand._slot)
+        return operand._as_slot(draft, dtype)
     if isinstance(operand, list | tuple) and _holds_values(operand):
         return _pack(draft, operand, dtype)
     array = literal_array(operand, dtype)
@@ -150,28 +146,31 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
     if is_reference(operand, draft) and draft.opset >= 12 and dtype != np.float64:
         field = _CONSTANT_FIELDS.get(operand.attribute.type)
         if field:
-            return _cast(draft, apply(draft, "Constant", once=True, **{field: operand}), dtype)
+            return cast_slot(draft, apply(draft, "Constant", once=True, **{field: operand}), dtype)
     return draft.constant(array)
 
 
-def symbol_fits(symbol: Handle, dtype: DType) -> bool:
-    """Whether a symbol is certain not to wrap round in an element type."""
-    if dtype.kind not in "iu" or dtype == np.int64 or literal_kind(symbol) != "i":
-        return True
-    size = next((x for x in symbol._fact.values or () if not isinstance(x, float)), None)
-    usual = dict.fromkeys(dims.names_in(size), _USUAL_SIZES)
-    limits = Range(int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**62))
-    assumed = symbol._draft.assumed
-    return ranges.is_within(size, limits, assumed) or (
-        dtype.itemsize >= 4 and ranges.is_within(size, limits, usual)
-    )
+def _widening(draft: Draft, slots: Sequence[Slot | None]) -> str:
+    """The end of an error about float64 operands: the first line that promoted one of them."""
 
+    def is_double(slot: Slot | None) -> bool:
+        return slot is not None and getattr(slot.fact.type, "element", 0) == TensorProto.DOUBLE
 
-def _unless_wrapped(draft: Draft, narrow: Slot, wide: Slot) -> Slot:
-    """NumPy raises for a Python integer that does not fit. A model fails by a Gather's index."""
-    is_kept = apply(draft, "Equal", _cast(draft, narrow, _INT64), wide, once=True)
-    index = apply(draft, "Sub", 1, _cast(draft, is_kept, _INT64), once=True)
-    return apply(draft, "Gather", apply(draft, "Unsqueeze", narrow, axes=[0], once=True), index)
+    pending = [slot for slot in slots if slot and is_double(slot) and draft.promotes]
+    seen, starts = set(pending), []
+    for slot in pending:  # It grows on the way.
+        if slot.node:
+            computed = [read for read in slot.node.reads() if read.tensor is None]
+            wide = set(filter(is_double, computed))
+            if computed and not wide:
+                starts.append(slot.node)
+            pending += wide - seen
+            seen |= wide
+    first = min(starts, key=lambda node: node.serial, default=None)
+    line = line_of(first.origin) if first else None
+    if line is None:
+        return ""
+    return f"\nfloat64 came in at this line; convert there with astype\n  {line}"
 
 
 def list_operands(operator: Operator, inputs: Sequence[Any], slots: Sequence[Slot | None]) -> str:
@@ -211,7 +210,7 @@ def _holds_values(items: Sequence[Any]) -> bool:
     return any(isinstance(item, Handle) for item in items)
 
 
-def _cast(draft: Draft, slot: Slot, dtype: DType) -> Slot:
+def cast_slot(draft: Draft, slot: Slot, dtype: DType) -> Slot:
     code = element_code(dtype)
     if isinstance(slot.fact.type, TensorType) and slot.fact.type.element == code:
         return slot

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto
 
+from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal
@@ -49,8 +51,8 @@ class Tracer:
 
     def add_if(self, flag: Any, then_branch: Body, else_branch: Body) -> list[Slot]:
         condition = as_condition(self._draft, flag, "the condition of If")
-        then_block, first = self._trace("then_branch", then_branch, [])
-        else_block, second = self._trace("else_branch", else_branch, [])
+        then_block, first = self._trace("then_branch", then_branch, [], (condition, True))
+        else_block, second = self._trace("else_branch", else_branch, [], (condition, False))
         if len(first) != len(second) or not first:
             raise BuildError(
                 "the branches must return the same number of values, at least one, "
@@ -64,9 +66,34 @@ class Tracer:
         """Add the If of two blocks that have been traced, and that give these results."""
         self._close(blocks[0], first, list(map(_literal_dtype, first, second)))
         self._close(blocks[1], second, [dtype_of(output.slot) for output in blocks[0].outputs])
-        node, slots = self._add("If", [condition], {b.name: b for b in blocks}, {}, len(first))
+        is_guarded = any(block.token for block in blocks)
+        if is_guarded:
+            for block in blocks:
+                self._close(block, [block.token or guards.token(self._draft)], [])
+        bodies = {block.name: block for block in blocks}
+        node, slots = self._add("If", [condition], bodies, {}, len(first) + is_guarded)
         require_sound(node, infer_new(node))
+        if is_guarded:
+            self._draft.journal.set(node.block, "token", slots.pop())
         return slots
+
+    def tie_outputs(self, block: Block) -> None:
+        """Make the outputs of a block wait for its guards. They keep their names."""
+        draft, passed = self._draft, block.token
+        if passed is None:
+            return
+        with draft.inside(block):
+            for old in dict.fromkeys(output.slot for output in block.outputs if output.slot.node):
+                try:
+                    new = draft.journal.attempt(guards.after, draft, old, passed)
+                except BuildError:  # Gather takes no sequence, nor every element type.
+                    is_zero, same = apply(draft, "Equal", passed, 0), partial(self._wrap, old)
+                    [new] = self.add_if(is_zero, same, same)
+                new.fact = Fact(old.fact.type)
+                draft.names.hand_over(old, new)
+                for output in block.outputs:
+                    if output.slot is old:
+                        draft.journal.set(output, "slot", new)
 
     def open_block(self, name: str) -> Block:
         if len([*self._draft.block.outward()]) > MAX_NESTING:
@@ -98,20 +125,34 @@ class Tracer:
         count = None if trips is None else _as_count(draft, trips)
         condition = None if flag is None else as_condition(draft, flag, "the condition of Loop")
         initial = [as_slot(draft, item) for item in state]
+        passed = guards.token(draft)
+        if count is None and condition and passed.node:  # Bad data might keep it from ending.
+            condition = guards.after(draft, condition, passed)
+        inputs = [count, condition, *initial]
 
         def close(block: Block, results: list[Any]) -> int:
-            if len(results) <= max(len(initial), 1):
+            del inputs[2 + len(initial) :]
+            if len(results) <= max(len(initial), block.token is None):
                 raise BuildError(
                     f"the body must return a condition, then {len(initial)} state values and any "
                     f"items to stack, at least one of either; it returned {len(results)} values"
                 )
             with draft.inside(block):
                 results[0] = as_condition(draft, results[0], "the condition that the body returns")
-            self._close(block, results, [None, *map(dtype_of, initial)])
+            dtypes = [None, *map(dtype_of, initial)]
+            if block.token:  # It is carried as the last of the state.
+                inputs.append(passed)
+                self._add_input(block, Fact(_INT64), "guard")
+                results.insert(len(dtypes), block.token)
+            self._close(block, results, dtypes)
             return len(results) - 1
 
         facts = [Fact(_INT64), Fact(_BOOL), *(_entering(slot.fact) for slot in initial)]
-        return self._settle("Loop", [count, condition, *initial], {}, body, facts, close)
+        slots = self._settle("Loop", inputs, {}, body, facts, close)
+        if len(inputs) > 2 + len(initial):
+            passed = slots.pop(len(initial))
+            draft.journal.set(passed.block, "token", passed)
+        return slots
 
     def add_scan(
         self,
@@ -144,6 +185,7 @@ class Tracer:
             after = [output.slot.fact.type for output in block.outputs]
             if must_prove and after[:split] != types[:split]:
                 raise StateChanges
+            self.tie_outputs(block)
             return len(results)
 
         facts = list(map(Fact, types[:split] + scanned_types(types[split:], axes)))
@@ -157,6 +199,7 @@ class Tracer:
 
         def close(block: Block, results: list[Any]) -> int:
             self._close(block, results, [])
+            self.tie_outputs(block)
             return len(results)
 
         facts = [Fact(type.item if isinstance(type, SequenceType) else type) for type in types]
@@ -178,12 +221,11 @@ class Tracer:
         while True:
             mark = journal.mark()
             block, results = self._trace(name, body, facts)
-            node, slots = self._add(
-                op_type, inputs, {"body": block}, attributes, close(block, results)
-            )
+            count = close(block, results)
+            node, slots = self._add(op_type, list(inputs), {"body": block}, attributes, count)
             faults = infer_new(node)
             wider = [
-                _covering(fact, slot.fact) for fact, slot in zip(facts, block.inputs, strict=True)
+                _covering(fact, slot.fact) for fact, slot in zip(facts, block.inputs, strict=False)
             ]
             if wider == facts:
                 require_sound(node, faults)
@@ -191,16 +233,23 @@ class Tracer:
             facts = wider
             journal.undo(mark)
 
-    def _trace(self, name: str, body: Body, facts: Sequence[Fact]) -> tuple[Block, list[Any]]:
+    def _trace(
+        self, name: str, body: Body, facts: Sequence[Fact], *known: tuple[Slot, bool]
+    ) -> tuple[Block, list[Any]]:
         require_function(name, body, *(f"value_{i}" for i in range(len(facts))))
         draft, block = self._draft, self.open_block(name)
         for position, fact in enumerate(facts):
             is_control = name == "loop_body" and position < 2
-            slot = Slot(block, fact)
-            draft.names.generate(slot, ("trip", "going")[position] if is_control else "item")
-            draft.add_input(slot)
+            self._add_input(block, fact, ("trip", "going")[position] if is_control else "item")
         with draft.inside(block):
+            for condition, answer in known:
+                guards.learn(draft, condition, answer)
             return block, leaves(draft.trace(body, list(map(self._wrap, block.inputs)), {}))
+
+    def _add_input(self, block: Block, fact: Fact, stem: str) -> None:
+        slot = Slot(block, fact)
+        self._draft.names.generate(slot, stem)
+        self._draft.add_input(slot)
 
     def _close(self, block: Block, results: Sequence[Any], dtypes: Sequence[DType | None]) -> None:
         """Set a body's outputs. ONNX wants each to be a value of its own, made inside the body."""

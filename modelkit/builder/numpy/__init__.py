@@ -22,4 +22,5 @@ from modelkit.builder.numpy import (  # noqa: F401
     special,
     transcendental,
     windows,
+    writes,
 )

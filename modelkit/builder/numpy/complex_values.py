@@ -52,8 +52,9 @@ class Complex(Value):
     def __init__(self, real: Value, imag: Value) -> None:
         """The parts have one shape and one element type."""
         dtype = FLOAT64 if real.dtype == FLOAT64 else FLOAT32
-        self.real, self.imag = cast(real, dtype).copy(), cast(imag, dtype).copy()
-        self._home = real._home
+        self.real, self.imag = cast(real, dtype), cast(imag, dtype)
+        self._home, self._layout, self._form = real._home, real._layout, real._form
+        self._sharing = None
 
     @property
     def const_value(self) -> Array | None:
@@ -63,9 +64,13 @@ class Complex(Value):
         data.real, data.imag = self.real.const_value, self.imag.const_value
         return data
 
-    def copy(self) -> Complex:
+    def copy(self, order: str = "C") -> Complex:
+        return self._draft.lower(Complex, self.real.copy(order), self.imag.copy(order))
+
+    def __copy__(self) -> Complex:
         new = object.__new__(Complex)  # While a branch is traced, its parts may be placeholders.
-        new.real, new.imag, new._home = copy.copy(self.real), copy.copy(self.imag), self._home
+        new.real, new.imag = copy.copy(self.real), copy.copy(self.imag)
+        new._home, new._layout, new._form, new._sharing = self._home, self._layout, self._form, None
         return new
 
     def __setitem__(self, index: Any, update: Any) -> None:
@@ -73,9 +78,8 @@ class Complex(Value):
             self.real[index], self.imag[index] = _split(update, zero=0)
 
     def _update(self, result: Value) -> Value:
-        self.real._update(result.real)
-        self.imag._update(result.imag)
-        return self
+        real, _ = self.real._update(result.real), self.imag._update(result.imag)
+        return self if real is self.real else result
 
     def __repr__(self) -> str:
         return f"<Value: {self.type}>"
@@ -147,7 +151,9 @@ def _joined(real: Any, imag: Any) -> Any:
 def _by_parts(function: Any) -> Callable[..., Any]:
     """For a function that only moves or sums the elements of its first argument."""
 
-    @wraps(IMPLEMENTATIONS[function])
+    implementation = IMPLEMENTATIONS[function].implementation
+
+    @wraps(implementation)
     def apply(z: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(_part_dtype, args))
         kwargs = {key: _part_dtype(value) for key, value in kwargs.items()}
@@ -159,7 +165,7 @@ def _by_parts(function: Any) -> Callable[..., Any]:
             parts: Any = [x.real for x in items], [x.imag for x in items]
         else:
             parts = _split(*as_complex(z))
-        return _joined(*(IMPLEMENTATIONS[function](part, *args, **kwargs) for part in parts))
+        return _joined(*(implementation(part, *args, **kwargs) for part in parts))
 
     return apply
 
@@ -192,8 +198,20 @@ def _formula(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-@on_complex(np.asarray, np.asanyarray, np.ascontiguousarray, np.array, np.astype)
-def convert(a: Any, dtype: Any = None, *, copy: Any = None) -> Value:
+def _converter(copies: bool | None) -> Callable[..., Value]:
+    def apply(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = copies) -> Value:
+        result = convert(a, dtype)
+        is_same = isinstance(a, Complex) and result.dtype == a.dtype
+        return a if is_same and not copy and order is None else result.copy(order or "K")  # type: ignore[no-any-return]
+
+    return apply
+
+
+on_complex(np.asarray, np.asanyarray, np.ascontiguousarray, view=True)(_converter(None))
+on_complex(np.array, np.astype, view=True)(_converter(True))
+
+
+def convert(a: Any, dtype: Any = None) -> Value:
     wanted: DType | None = None if dtype is None else as_dtype(dtype)
     if wanted == BOOL:
         return as_complex(a)[0] != 0
@@ -213,7 +231,11 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
 @on_complex(np.full_like)
 def complex_full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     dtype = a.dtype if dtype is None else as_dtype(dtype)
-    make = full if dtype.kind == "c" or is_complex(fill_value) else IMPLEMENTATIONS[np.full]
+    make = (
+        full
+        if dtype.kind == "c" or is_complex(fill_value)
+        else IMPLEMENTATIONS[np.full].implementation
+    )
     return make(a.shape if shape is None else shape, fill_value, dtype)
 
 
@@ -279,13 +301,14 @@ def refuse_assignment(x: Value, index: Any, update: Any) -> NoReturn:
 
 
 def _register() -> None:
-    implements(np.real, np.conjugate)(require_real)
+    implements(np.real, view=True)(require_real)
+    implements(np.conjugate)(require_real)
+    on_complex(np.real, view=True)(lambda val: as_complex(val)[0].real)
+    on_complex(np.imag, view=True)(lambda val: as_complex(val)[0].imag)
     implements(np.imag)(lambda val: full_like(require_real(val), 0))
     implements(np.iscomplexobj)(lambda x: kind(x) == "c")
     implements(np.isrealobj)(lambda x: kind(x) != "c")
     formulas: dict[Any, Callable[..., Any]] = {
-        np.real: lambda z: z.real,
-        np.imag: lambda z: z.imag,
         np.iscomplexobj: lambda z: True,
         np.isrealobj: lambda z: False,
         np.shape: lambda z: z.real.shape,
@@ -327,7 +350,9 @@ def _register() -> None:
         array_split flip roll tile repeat pad take take_along_axis tril triu diagonal
     """
     for function in (operator.getitem, *(getattr(np, name) for name in linear.split())):
-        on_complex(function)(_by_parts(function))
+        ON_COMPLEX[function] = IMPLEMENTATIONS[function]._replace(
+            implementation=_by_parts(function)
+        )
 
 
 _register()

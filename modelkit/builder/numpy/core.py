@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal, literal_kind
+from modelkit.builder.handles import has_slot
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
-from modelkit.errors import BuildIndexError, BuildTypeError, BuildValueError
+from modelkit.errors import BuildIndexError, BuildTypeError, BuildValueError, UnsupportedError
 from modelkit.graph.draft import TRACING, Draft
-from modelkit.infer import dims
+from modelkit.infer import ranges
 from modelkit.infer.call import spell
 from modelkit.infer.shapes import broadcast_size, clash, either
 from modelkit.protos.elements import DTYPES, element_code, kind_of
@@ -35,10 +37,23 @@ def node(op_type: str, /, *inputs: Any, **attributes: Any) -> Value:
     return Value(apply(draft(), op_type, *inputs, **attributes))
 
 
+def require(holds: Any, error: type[Exception], reason: str) -> None:
+    """Fail where NumPy raises `error`: now if that is certain, and else when the model runs.
+
+    `holds` is a bool, a comparison of symbols, or bools that must all be true.
+    """
+    if isinstance(holds, Value) and not holds._is_weak:
+        known = holds.const_value
+        holds = (
+            np.all(holds if known is None else known) if known is not None or holds.ndim else holds
+        )
+    guards.require(draft(), holds, error, reason)
+
+
 def tensor(operand: Any, dtype: DType | None = None) -> Value:
     """An operand as a value. Only a literal or a symbol takes `dtype`."""
-    if type(operand) is Value:
-        return operand
+    if has_slot(operand) and not operand._is_weak:
+        return operand  # type: ignore[return-value]
     if operand is None:
         raise BuildTypeError("expected a value, an array or a number, not None")
     if isinstance(operand, list | tuple) and _is_nested(operand):
@@ -151,7 +166,7 @@ def size_of(length: Any) -> Size:
 
 
 def is_positive(length: Any) -> bool:
-    return dims.at_most(1, size_of(length))
+    return ranges.at_most(1, size_of(length), guards.known_ranges(draft()))
 
 
 def refine(x: Value, shape: Iterable[Size]) -> Value:
@@ -255,7 +270,7 @@ def require_rank(x: Value, least: int, most: float = np.inf) -> None:
 def require_choice(name: str, choice: Any, options: Sequence[Any]) -> None:
     if isinstance(choice, Value | np.ndarray) or choice not in options:
         supported = ", ".join(map(repr, options))
-        raise BuildValueError(f"{name}={choice!r} is not supported; it may be {supported}")
+        raise UnsupportedError(f"{name}={choice!r} is not supported; it may be {supported}")
 
 
 def _is_nested(items: Sequence[Any]) -> bool:

@@ -29,8 +29,9 @@ from modelkit.builder.numpy.logic import where
 from modelkit.builder.numpy.reductions import max_
 from modelkit.builder.numpy.shapes import broadcast_to, ravel, reshape
 from modelkit.builder.numpy.widening import in_full_precision
+from modelkit.builder.numpy.writes import not_writable
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildValueError
 
 _FIRST_OPSETS = {"add": 16, "mul": 16, "max": 18, "min": 18}
 
@@ -97,10 +98,7 @@ def _integers(x: Any) -> Value:
 
 def _flat_positions(x: Any) -> Value:
     if not isinstance(x, Value):
-        raise BuildTypeError(
-            "a graph's value cannot be written into an array; make the target with "
-            "np.zeros_like(x, shape=...) or mk.xp.zeros"
-        )
+        raise not_writable()
     return reshape(positions(x.size), x.shape)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.literals import DType, is_literal, literal_kind
+from modelkit.builder.handles import Form
+from modelkit.builder.memory import is_mutable
 from modelkit.builder.numpy.core import (
     FLOAT64,
     INT64,
@@ -28,14 +30,37 @@ from modelkit.builder.numpy.core import (
     tensor,
 )
 from modelkit.builder.numpy.logic import where
-from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, moveaxis, with_rank
+from modelkit.builder.numpy.shapes import broadcast_to, converted, expand_dims, moveaxis, with_rank
 from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import kind_of
 
 
-@implements(np.asarray, np.asanyarray, np.ascontiguousarray)
-def asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Value:
+@implements(np.asarray, np.asanyarray, view=True)
+def as_array(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Value:
+    source = a if isinstance(a, Value) and is_mutable(a) else asarray(a, dtype).copy()
+    result = converted(source, asarray(source, dtype), order, copy)
+    result._form = Form.ARRAY if result is not a else result._form
+    return result
+
+
+@implements(np.array, view=True)
+def array(
+    object: Any, dtype: Any = None, *, copy: Any = True, order: Any = None, ndmin: int = 0
+) -> Value:
+    x = as_array(object, dtype, order, copy=copy)
+    return with_rank(x, ndmin) if ndmin else x
+
+
+implements(np.ascontiguousarray, view=True)(
+    lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1)
+)
+implements(np.asfortranarray, view=True)(
+    lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1)
+)
+
+
+def asarray(a: Any, dtype: Any = None) -> Value:
     """Unlike an operand, what is given here takes NumPy's default types, and converts freely."""
     wanted = None if dtype is None else as_dtype(dtype)
     if not holds_values(a):
@@ -49,18 +74,12 @@ def asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Value:
     return x if wanted is None else cast(x, wanted)
 
 
-@implements(np.array)
-def array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0) -> Value:
-    x = asarray(object, dtype)
-    return with_rank(x, ndmin) if ndmin else x
-
-
-@implements(np.full)
+@implements(np.full, order="C", zero_d=True)
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
     return broadcast_to(asarray(fill_value, dtype), shape)
 
 
-@implements(np.full_like)
+@implements(np.full_like, order="K", zero_d=True)
 def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
     fill = asarray(fill_value, a.dtype if dtype is None else dtype)
     if shape is not None:
@@ -87,10 +106,10 @@ def zeros(shape: Any, dtype: DType) -> Any:
     return np.full(shape, "", object) if dtype.kind == "O" else np.zeros(shape, dtype)
 
 
-implements(np.zeros, np.empty)(_filler(zeros))
-implements(np.ones)(_filler(np.ones))
-implements(np.zeros_like, np.empty_like)(_filler_like(zeros))
-implements(np.ones_like)(_filler_like(np.ones))
+implements(np.zeros, np.empty, order="C", zero_d=True)(_filler(zeros))
+implements(np.ones, order="C", zero_d=True)(_filler(np.ones))
+implements(np.zeros_like, np.empty_like, order="K", zero_d=True)(_filler_like(zeros))
+implements(np.ones_like, order="K", zero_d=True)(_filler_like(np.ones))
 
 
 @implements(np.arange)
@@ -140,18 +159,18 @@ def linspace(
     return (result, where(steps > 0, step, np.nan)) if retstep else result
 
 
-@implements(np.eye)
+@implements(np.eye, order="C")
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Value:
     rows, columns = _grid(N, M, k)
     return cast(rows == columns, as_dtype(dtype))
 
 
-@implements(np.identity)
+@implements(np.identity, order="C")
 def identity(n: Any, dtype: Any = float) -> Value:
     return eye(n, dtype=dtype)
 
 
-@implements(np.tri)
+@implements(np.tri, order="C")
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Value:
     rows, columns = _grid(N, M, k)
     return cast(rows >= columns, as_dtype(dtype))

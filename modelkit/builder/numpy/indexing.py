@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 
 from modelkit.builder.array_functions import implements
+from modelkit.builder.handles import Form, Layout
+from modelkit.builder.memory import layout_of
 from modelkit.builder.numpy.core import (
     INT64,
     axes_in,
@@ -47,6 +50,7 @@ from modelkit.builder.numpy.shapes import (
     reshape,
 )
 from modelkit.builder.value import Value
+from modelkit.builder.views import View, view_or_copy
 from modelkit.errors import BuildIndexError
 from modelkit.infer import dims
 from modelkit.protos.types import SequenceType
@@ -54,12 +58,51 @@ from modelkit.protos.types import SequenceType
 _LAST, _FIRST = 2**63 - 1, -(2**63)
 
 
-@implements(operator.getitem)
+@implements(operator.getitem, view=True)
 def getitem(x: Value, index: Any) -> Value:
     x = tensor(x)
     if isinstance(x.type, SequenceType):
         return node("SequenceAt", x, length(index, "a position in a sequence"))
     parts = parse(x, index)
+    result = _select(x, parts)
+    keys = index if isinstance(index, tuple) else (index,)
+    forms = {_form_of(key) for key in keys}
+    is_scalar = has_rank(result) and not result.ndim and not any(key is ... for key in keys)
+    if is_scalar or Form.ARRAY in forms or any(part.kind in ("array", "mask") for part in parts):
+        # NumPy puts the axes of index arrays first in memory.
+        is_ordered = x._layout and not array_place(parts)
+        copy = result.copy("C" if is_ordered and layout_of(keys) else "F")
+        copy._form = Form.SCALAR
+        return copy
+    if Form.EITHER in forms:  # An index that is an array gives a copy, even at rank 0.
+        return view_or_copy(result, x)
+    view = _part_of(x, parts, result)
+    view._index = index
+    return view
+
+
+def _form_of(key: Any) -> Form:
+    if isinstance(key, Value):
+        return key._form
+    return Form.ARRAY if isinstance(key, np.ndarray) else Form.SCALAR
+
+
+def _part_of(x: Value, parts: list[Part], result: Value) -> View:
+    """The view for an index of integers and slices."""
+    index = tuple(... if part.kind == "gap" else part.key for part in parts)
+    inner = [*dropwhile(lambda p: p.kind == "scalar", (p for p in parts if p.key is not None))]
+    has_gaps = any(not p.is_whole for p in inner[1:]) or (inner and inner[0].key.step is not None)
+    layout = min(x._layout, Layout.ORDERED) if has_gaps else x._layout
+    if has_rank(result) and result.ndim < 2:
+        layout = max(layout, Layout.ORDERED)
+
+    def back(before: Value, new: Value) -> Any:
+        return before._numpy(operator.setitem, before, index, new)
+
+    return View(result, x, lambda parent: _select(parent, parts), back, layout)
+
+
+def _select(x: Value, parts: list[Part]) -> Value:
     arrays = [part for part in parts if part.kind in ("array", "mask")]
     if len(arrays) > 1 or (arrays and not _is_compressible(arrays[0])):
         x, parts = without_masks(x, parts)
@@ -111,7 +154,7 @@ def coordinates(keys: list[Any]) -> Value:
     return stack(broadcast_arrays(*keys) if len(keys) > 1 else [tensor(keys[0])], -1)
 
 
-@implements(np.take)
+@implements(np.take, order="C")
 def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Value:
     require_choice("mode", mode, ("raise", "wrap", "clip"))
     x, axis = flat_unless(tensor(a), axis)
@@ -151,14 +194,19 @@ def extract(condition: Any, arr: Any) -> Value:
     return compress(ravel(condition), arr)
 
 
-@implements(np.flip)
-def flip(m: Value, axis: Any = None) -> Value:
+@implements(np.flip, view=True)
+def flip(m: Any, axis: Any = None) -> Value:
+    m = tensor(m)
     axes = range(m.ndim) if axis is None else axes_in(m, axis)
-    return sliced(m, dict.fromkeys(axes, slice(None, None, -1)))
+
+    def forward(x: Value) -> Value:
+        return sliced(x, dict.fromkeys(axes, slice(None, None, -1)))
+
+    return View(forward(m), m, forward, lambda _, new: forward(new), min(m._layout, Layout.ORDERED))
 
 
-implements(np.flipud)(lambda m: flip(m, 0))
-implements(np.fliplr)(lambda m: flip(m, 1))
+implements(np.flipud, view=True)(lambda m: flip(m, 0))
+implements(np.fliplr, view=True)(lambda m: flip(m, 1))
 
 
 def flat_unless(x: Value, axis: Any) -> tuple[Value, int]:

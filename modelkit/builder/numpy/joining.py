@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from modelkit.builder.array_functions import implements
 from modelkit.builder.eager import call
+from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
     as_dtype,
     axis_in,
@@ -35,12 +37,13 @@ from modelkit.builder.numpy.shapes import (
     with_rank,
 )
 from modelkit.builder.value import Value
+from modelkit.builder.views import View
 from modelkit.errors import BuildValueError, DataDependenceError
 from modelkit.infer import dims
 from modelkit.protos.types import SequenceType
 
 
-@implements(np.concatenate)
+@implements(np.concatenate, order="K")
 def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Value:
     if is_sequence(arrays) and axis is not None and dtype is None:
         return node("ConcatFromSequence", arrays, axis=axis)
@@ -51,7 +54,7 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Value:
     return parts[0] if len(parts) == 1 else node("Concat", *parts, axis=axis)
 
 
-@implements(np.stack)
+@implements(np.stack, order="K")
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Value:
     if is_sequence(arrays) and dtype is None:
         return node("ConcatFromSequence", arrays, axis=axis, new_axis=1)
@@ -60,13 +63,13 @@ def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Value:
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
 
-@implements(np.hstack)
+@implements(np.hstack, order="K")
 def hstack(tup: Any, *, dtype: Any = None) -> Value:
     parts = [with_rank(part, 1) for part in _parts(tup, dtype)]
     return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
 
 
-@implements(np.vstack)
+@implements(np.vstack, order="K")
 def vstack(tup: Any, *, dtype: Any = None) -> Value:
     return concatenate([with_rank(part, 2) for part in _parts(tup, dtype)], 0)
 
@@ -102,12 +105,12 @@ def meshgrid(
     return tuple(lines) if sparse else broadcast_arrays(*lines)
 
 
-@implements(np.split)
+@implements(np.split, view=True)
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     return _split(tensor(ary), indices_or_sections, axis, evenly=True)
 
 
-@implements(np.array_split)
+@implements(np.array_split, view=True)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     return _split(tensor(ary), indices_or_sections, axis, evenly=False)
 
@@ -120,12 +123,12 @@ def _splitter(least_rank: int, axis: int) -> Callable[[Value, Any], list[Value]]
     return split_along
 
 
-implements(np.hsplit)(_splitter(1, 1))
-implements(np.vsplit)(_splitter(2, 0))
-implements(np.dsplit)(_splitter(3, 2))
+implements(np.hsplit, view=True)(_splitter(1, 1))
+implements(np.vsplit, view=True)(_splitter(2, 0))
+implements(np.dsplit, view=True)(_splitter(3, 2))
 
 
-@implements("numpy.unstack")
+@implements("numpy.unstack", view=True)
 def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
     require_rank(x, 1)
     count = sizes(x)[axis_in(x, axis)]
@@ -133,7 +136,8 @@ def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
         raise DataDependenceError(
             f"the size of axis {axis} of {x._described} is not known until the model runs"
         )
-    return tuple(squeeze(part, axis) for part in split(x, count, axis)) if count else ()
+    parts = [squeeze(part, axis) for part in split(x, count, axis)] if count else []
+    return tuple(parts if x.ndim > 1 else (Value(part._slot) for part in parts))
 
 
 def is_sequence(item: Any) -> bool:
@@ -174,8 +178,17 @@ def _split_by_sizes(x: Value, parts: list[Any], axis: int) -> list[Value]:
     if len(parts) == 1:
         return [x]
     is_known = all(isinstance(part, int) for part in parts)
+    edges = pairwise(accumulate(parts, initial=0))
+    indices = [(*[slice(None)] * axis, slice(a, b)) for a, b in edges]
     if not is_known and draft().opset < 13:  # The sizes were an attribute.
-        edges = [sum(parts[:i]) for i in range(len(parts) + 1)]
-        return [x[(*[slice(None)] * axis, slice(a, b))] for a, b in pairwise(edges)]
+        return [x[index] for index in indices]
     keywords = {"split": parts if is_known else vector(parts), "axis": axis}
-    return list(call(draft(), "", "Split", [x], keywords))
+    layout = x._layout if axis == 0 else min(x._layout, Layout.ORDERED)
+
+    def view(piece: Value, index: Any) -> Value:
+        def back(before: Value, new: Value) -> Any:
+            return before._numpy(operator.setitem, before, index, new)
+
+        return View(piece, x, operator.itemgetter(index), back, layout)
+
+    return list(map(view, call(draft(), "", "Split", [x], keywords), indices))

@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 
 from modelkit.builder.array_functions import implements
-from modelkit.builder.calls.append import symbol_fits
 from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.numpy.core import (
     BOOL,
@@ -25,7 +24,7 @@ from modelkit.builder.numpy.core import (
     truth,
 )
 from modelkit.builder.numpy.widening import compute, in_full_precision, widen
-from modelkit.builder.symbols import Symbol
+from modelkit.builder.symbols import Symbol, symbol_fits
 from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
 

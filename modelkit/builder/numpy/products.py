@@ -23,6 +23,7 @@ from modelkit.builder.numpy.reductions import count_nonzero, max_, min_, reduce,
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, permute, ravel, reshape
 from modelkit.builder.numpy.widening import compute, in_full_precision
 from modelkit.builder.value import Value
+from modelkit.builder.views import view_or_copy
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.infer.shapes import clash
 
@@ -32,7 +33,7 @@ def matmul(x1: Any, x2: Any, /) -> Value:
     return compute("MatMul", x1, x2)
 
 
-@implements(np.dot)
+@implements(np.dot, order="K")
 def dot(a: Any, b: Any) -> Value:
     x, y = operands(a, b)
     if x.ndim == 0 or y.ndim == 0:
@@ -94,11 +95,18 @@ def kron(a: Any, b: Any) -> Value:
     return reshape(blocks, [m * n for m, n in zip(x.shape, y.shape, strict=True)])
 
 
-@implements(np.einsum)
+@implements(np.einsum, view=True)
 def einsum(*arguments: Any, optimize: Any = False) -> Value:
     equation, *items = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
     equation = _explicit(equation.replace(" ", ""))
-    return compute("Einsum", *_with_equal_ellipses(equation, operands(*items)), equation=equation)
+    values = operands(*items)
+    result = compute("Einsum", *_with_equal_ellipses(equation, values), equation=equation)
+    inputs, _, output = equation.partition("->")
+    if len(values) == 1 and set(inputs) == set(output) and result.ndim:  # Nothing is summed.
+        if "." not in inputs and len(inputs) == len(output):
+            return permute(values[0], [inputs.index(label) for label in output])
+        return view_or_copy(result, values[0])
+    return result.copy("F")  # Its layout follows the equation.
 
 
 @implements(np.cross, np.linalg.cross)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ from modelkit.builder.numpy.shapes import (
     expand_dims,
     moveaxis,
     ravel,
+    read_only,
     reshape,
     swapaxes,
     with_rank,
@@ -53,14 +55,14 @@ from modelkit.errors import BuildValueError
 from modelkit.infer import dims
 
 
-@implements(np.tile)
+@implements(np.tile, order="K")
 def tile(A: Any, reps: Any) -> Value:
     counts = _counts(reps, "reps")
     x = with_rank(tensor(A), len(counts))
     return node("Tile", x, vector([1] * (x.ndim - len(counts)) + counts)) if counts else x
 
 
-@implements(np.repeat)
+@implements(np.repeat, order="C")
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
     x, axis = flat_unless(tensor(a), axis)
     counts = repeats if isinstance(repeats, Value) else as_positions(repeats)
@@ -81,7 +83,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
     return node("Gather", x, np.repeat(np.arange(len(counts)), counts), axis=axis)
 
 
-@implements(np.roll)
+@implements(np.roll, order="K")
 def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
@@ -100,7 +102,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     return refine(x, sizes(a))
 
 
-@implements(np.rot90)
+@implements(np.rot90, view=True)
 def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
     found = [axis_in(m, axis) for axis in listed(axes)]
     if len(found) != 2 or found[0] == found[1]:
@@ -110,7 +112,7 @@ def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
     return swapaxes(flipped, *found) if turns % 2 else flipped
 
 
-@implements(np.pad)
+@implements(np.pad, order="K")
 def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
     require_choice("mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     if isinstance(pad_width, dict):
@@ -146,10 +148,15 @@ def triu(m: Value, k: Any = 0) -> Value:
     return _triangle(m, length(k, "k"), is_upper=True)
 
 
-@implements(np.diagonal)
+@implements(np.diagonal, view=True)
 def diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    a = tensor(a)
+    forward = partial(_diagonal, offset=integer(offset, "offset"), axis1=axis1, axis2=axis2)
+    return read_only(forward(a), a, forward)
+
+
+def _diagonal(a: Value, offset: int, axis1: int, axis2: int) -> Value:
     require_rank(a, 2)
-    offset = integer(offset, "offset")
     x = moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, height, width = x.shape
     row, column = max(-offset, 0), max(offset, 0)
@@ -163,11 +170,11 @@ def trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any 
     return sum_(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
-implements(np.linalg.diagonal)(lambda x, /, *, offset=0: diagonal(x, offset, -2, -1))
+implements(np.linalg.diagonal, view=True)(lambda x, /, *, offset=0: diagonal(x, offset, -2, -1))
 implements(np.linalg.trace)(lambda x, /, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype))
 
 
-@implements(np.diag)
+@implements(np.diag, view=True)
 def diag(v: Value, k: int = 0) -> Value:
     require_rank(v, 1, 2)
     if v.ndim == 2:

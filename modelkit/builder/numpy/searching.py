@@ -52,7 +52,7 @@ def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _position("ArgMin", tensor(a), axis, keepdims)
 
 
-@implements(np.where)
+@implements(np.where, order="K", zero_d=True)
 def where(condition: Any, /, *choices: Any) -> Any:
     if len(choices) not in (0, 2):
         raise BuildValueError("give both x and y, or neither")

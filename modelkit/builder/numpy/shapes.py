@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from modelkit.builder.array_functions import ON_COMPLEX, implements
 from modelkit.builder.calls.literals import DType
+from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
     BOOL,
     INT64,
@@ -27,6 +29,7 @@ from modelkit.builder.numpy.core import (
     listed,
     node,
     refine,
+    require_choice,
     require_rank,
     size_of,
     sizes,
@@ -34,16 +37,36 @@ from modelkit.builder.numpy.core import (
     vector,
 )
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.builder.views import View, view_or_copy
+from modelkit.errors import BuildTypeError, BuildValueError, UnsupportedError
 from modelkit.infer import dims
 from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
 from modelkit.protos.types import Shape
 
 
-@implements(np.astype)
-def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
-    return cast(Value(x._slot), as_dtype(dtype))  # A symbol, too, then keeps its type.
+@implements(np.astype, view=True)
+def astype(x: Value, dtype: Any, *, order: str = "K", copy: bool = True) -> Value:
+    tensor_ = Value(x._slot) if x._is_weak else x  # A symbol, too, then keeps its type.
+    return converted(tensor_, cast(tensor_, as_dtype(dtype)), order, bool(copy) or None)
+
+
+def converted(source: Value, result: Value, order: str | None, copy: bool | None) -> Value:
+    """The result of a conversion, which is the array itself unless that needs or asks a copy."""
+    order = order or "K"
+    if result is source and not copy:
+        is_flat = has_rank(source) and source.ndim < 2
+        is_contiguous = source._layout is Layout.CONTIGUOUS and (order == "C" or is_flat)
+        if order in "KA" or is_contiguous:
+            return source
+        result = view_or_copy(result, source)
+        result._layout = Layout.CONTIGUOUS if order == "C" or is_flat else Layout.UNKNOWN
+        return result
+    if copy is False:
+        raise BuildValueError(f"copy=False cannot convert {source._described} to {result.dtype}")
+    result = result.copy("C")
+    result._layout, result._form = source.copy(order)._layout, source._form
+    return result
 
 
 @implements(np.result_type, table=ON_COMPLEX)
@@ -58,15 +81,40 @@ def can_cast(from_: Value, to: Any, casting: Any = "safe") -> bool:
     return np.can_cast(from_.dtype, to, casting)
 
 
-@implements(np.copy)
+@implements(np.copy, order="K", zero_d=True)
 def copy(a: Value) -> Value:
     return tensor(a)
 
 
-@implements(np.reshape)
-def reshape(a: Any, shape: Any = None, *, newshape: Any = None, copy: Any = None) -> Value:
+@implements(np.reshape, view=True)
+def reshape(
+    a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None
+) -> Value:
     a, shape = tensor(a), newshape if shape is None else shape
-    if type(shape) is Value and not (has_rank(shape) and shape.ndim == 0):
+    require_choice("order", order, ("C", "F"))
+    if order == "F":
+        return transpose(reshape(transpose(a), listed(shape)[::-1], copy=copy))
+    shape = shape.copy() if isinstance(shape, Value) else tuple(listed(shape))
+    result = _reshaped(a, shape)
+    if copy:
+        return result.copy()
+    is_same = has_rank(a) and sizes(a) == sizes(result) and None not in sizes(a)
+    if a._layout is Layout.CONTIGUOUS or is_same or (has_rank(a) and a.ndim < 2):
+        return _same_order(result, a, lambda x: _reshaped(x, shape))
+    return view_or_copy(result, a)
+
+
+def _same_order(result: Value, a: Value, forward: Callable[[Value], Value]) -> Value:
+    """A view that has the elements of `a` in their order."""
+
+    def back(before: Value, new: Value) -> Value:
+        return _reshaped(new, before.shape if has_rank(before) else node("Shape", before))
+
+    return View(result, a, forward, back, a._layout)
+
+
+def _reshaped(a: Value, shape: Any) -> Value:
+    if _is_tensor(shape) and not (has_rank(shape) and shape.ndim == 0):
         return _reshape_by_vector(a, _shape_vector(shape))
     target = lengths(shape, "a size")
     wanted = [size_of(size) for size in target]
@@ -88,44 +136,67 @@ def reshape(a: Any, shape: Any = None, *, newshape: Any = None, copy: Any = None
     return refine(result, (size if dims.at_most(0, size) else None for size in wanted))
 
 
-@implements(np.ravel)
-def ravel(a: Any) -> Value:
+@implements(np.ravel, view=True)
+def ravel(a: Any, order: str = "C") -> Value:
     a = tensor(a)
-    return a if has_rank(a) and a.ndim == 1 else node("Reshape", a, [-1])
+    if order == "F":
+        return ravel(transpose(a))
+    if order != "C" and a._layout is not Layout.CONTIGUOUS:
+        raise UnsupportedError(f"the memory layout of {a._described} is not known; use order='C'")
+
+    def flat(x: Value) -> Value:
+        return x if has_rank(x) and x.ndim == 1 else node("Reshape", x, [-1])
+
+    if a._layout is Layout.CONTIGUOUS:
+        return _same_order(flat(a), a, flat)
+    result = view_or_copy(flat(a), a)
+    result._layout = Layout.CONTIGUOUS
+    return result
 
 
-@implements(np.transpose)
+@implements(np.transpose, view=True)
 def transpose(a: Any, axes: Any = None) -> Value:
     a = tensor(a)
     if axes is None:
-        return permute(a, range(a.ndim)[::-1]) if has_rank(a) else node("Transpose", a)
+        return permute(a, range(a.ndim)[::-1] if has_rank(a) else None)
     if not has_rank(a):
         order = axes_in(a, axes)
-        return node("Transpose", a, perm=[axis + len(order) * (axis < 0) for axis in order])
+        return permute(a, [axis + len(order) * (axis < 0) for axis in order])
     order = axes_in(a, axes)
     if len(order) != a.ndim:
         raise BuildValueError(f"the axes {axes} must list all {a.ndim} of {a._described}")
     return permute(a, order)
 
 
-def permute(a: Value, order: Sequence[int]) -> Value:
-    return a if list(order) == sorted(order) else node("Transpose", a, perm=list(order))
+def permute(a: Value, order: Sequence[int] | None) -> Value:
+    """The axes in another order or, without one, reversed."""
+    perm = None if order is None else list(order)
+    if perm is not None and perm == sorted(perm):
+        return a
+
+    def forward(x: Value) -> Value:
+        return node("Transpose", x, perm=perm)
+
+    def back(_: Value, new: Value) -> Value:
+        return node("Transpose", new, perm=perm and np.argsort(perm).tolist())
+
+    return View(forward(a), a, forward, back, Layout.UNKNOWN)
 
 
-@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+@implements(np.matrix_transpose, np.linalg.matrix_transpose, view=True)
 def matrix_transpose(x: Value, /) -> Value:
     require_rank(x, 2)
     return swapaxes(x, -1, -2)
 
 
-@implements(np.swapaxes)
+@implements(np.swapaxes, view=True)
 def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
     order, i, j = list(range(a.ndim)), axis_in(a, axis1), axis_in(a, axis2)
     order[i], order[j] = j, i
     return permute(a, order)
 
 
-@implements(np.moveaxis)
+@implements(np.moveaxis, view=True)
 def moveaxis(a: Value, source: Any, destination: Any) -> Value:
     sources, destinations = axes_in(a, source), axes_in(a, destination)
     if len(sources) != len(destinations):
@@ -136,25 +207,34 @@ def moveaxis(a: Value, source: Any, destination: Any) -> Value:
     return permute(a, order)
 
 
-@implements(np.squeeze)
+@implements(np.squeeze, view=True)
 def squeeze(a: Value, axis: Any = None) -> Value:
     if axis is None:
         if not has_rank(a) or not all(isinstance(size, int) for size in sizes(a)):
-            raise BuildValueError(
+            raise UnsupportedError(
                 f"which sizes of {a._described} are 1 is not known until the model runs; pass axis"
             )
         axis = [i for i, size in enumerate(sizes(a)) if size == 1]
     axes = sorted(axes_in(a, axis))
     if has_rank(a) and any(clash(sizes(a)[i], 1) for i in axes):
         raise BuildValueError(f"axis {axis} of {a._described} cannot go, as its size is not 1")
-    return node("Squeeze", a, axes=axes) if axes else a
+    return _with_unit_axes(a, axes, "Squeeze", "Unsqueeze")
 
 
-@implements(np.expand_dims)
+@implements(np.expand_dims, view=True)
 def expand_dims(a: Any, axis: Any) -> Value:
     a = tensor(a)
     axes = sorted(axes_in(a, axis, added=len(listed(axis))))
-    return node("Unsqueeze", a, axes=axes) if axes else a
+    return _with_unit_axes(a, axes, "Unsqueeze", "Squeeze")
+
+
+def _with_unit_axes(a: Value, axes: list[int], there: str, back: str) -> Value:
+    def forward(x: Value) -> Value:
+        return node(there, x, axes=axes)
+
+    if not axes:
+        return a
+    return View(forward(a), a, forward, lambda _, new: node(back, new, axes=axes), a._layout)
 
 
 def with_rank(a: Value, rank: int) -> Value:
@@ -174,15 +254,26 @@ def _each(change: Callable[[Value], Value]) -> Callable[..., Any]:
     return change_each
 
 
-implements(np.atleast_1d)(_each(lambda a: with_rank(a, 1)))
-implements(np.atleast_2d)(_each(lambda a: with_rank(a, 2)))
-implements(np.atleast_3d)(_each(at_least_3d))
+implements(np.atleast_1d, view=True)(_each(lambda a: with_rank(a, 1)))
+implements(np.atleast_2d, view=True)(_each(lambda a: with_rank(a, 2)))
+implements(np.atleast_3d, view=True)(_each(at_least_3d))
 
 
-@implements(np.broadcast_to)
+@implements(np.broadcast_to, view=True)
+def broadcast_view(array: Value, shape: Any) -> Value:
+    array = tensor(array)
+    shape = shape.copy() if isinstance(shape, Value) else tuple(listed(shape))
+    return read_only(broadcast_to(array, shape), array, lambda x: broadcast_to(x, shape))
+
+
+def read_only(result: Value, source: Value, forward: Callable[[Value], Value]) -> Value:
+    """A view that follows its source, and cannot be written."""
+    return View(result, source, forward, None, Layout.UNKNOWN)
+
+
 def broadcast_to(array: Value, shape: Any) -> Value:
     array = tensor(array)
-    if type(shape) is Value and has_rank(shape) and shape.ndim and type(sizes(shape)[0]) is not int:
+    if _is_tensor(shape) and has_rank(shape) and shape.ndim and type(sizes(shape)[0]) is not int:
         return node("Expand", array, _shape_vector(shape))
     target = lengths(shape, "a size")
     wanted = tuple(map(size_of, target))
@@ -193,7 +284,16 @@ def broadcast_to(array: Value, shape: Any) -> Value:
     return refine(expand(array, target), wanted)
 
 
-@implements(np.broadcast_arrays)
+@implements(np.broadcast_arrays, view=True)
+def broadcast_views(*args: Any) -> tuple[Value, ...]:
+    values = [tensor(arg) for arg in args]
+    pairs = zip(values, broadcast_arrays(*values), strict=True)
+    return tuple(
+        x if full is x else read_only(full, x, partial(expand, shape=full.shape))
+        for x, full in pairs
+    )
+
+
 def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     values = [tensor(arg) for arg in args]
     shape = broadcast_sizes(*map(sizes, values))
@@ -222,6 +322,10 @@ def require_broadcast(x: Value, shape: Shape) -> None:
     is_negative = any(isinstance(size, int) and size < 0 for size in shape)
     if is_negative or x.ndim > len(shape) or any(a != 1 and clash(a, b) for a, b in pairs):
         raise BuildValueError(f"{x._described} cannot be broadcast to the shape {spell(shape)}")
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, Value) and not item._is_weak
 
 
 def _is_own_size(a: Value, axis: int, size: Any) -> bool:

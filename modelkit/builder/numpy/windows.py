@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from modelkit.builder import writes
 from modelkit.builder.array_functions import implements
+from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
     FLOAT32,
     axis_in,
@@ -24,32 +25,30 @@ from modelkit.builder.numpy.core import (
     tensor,
 )
 from modelkit.builder.numpy.creation import positions
-from modelkit.builder.numpy.indexing import along, flip
+from modelkit.builder.numpy.indexing import along, flip, getitem
 from modelkit.builder.numpy.keys import WHOLE, parse
 from modelkit.builder.numpy.rearranging import pad
 from modelkit.builder.numpy.shapes import moveaxis, with_rank
 from modelkit.builder.value import Value
-from modelkit.errors import BuildValueError
+from modelkit.builder.views import View
+from modelkit.errors import BuildValueError, UnsupportedError
 
 _Axis = tuple[int, Value, Any]
 """An axis, where each of the windows along it starts, and their width."""
 
 
-class _Windows(Value):
+class _Windows(View):
     """Every window. In NumPy they cost nothing, so `[::hop]` must not gather them all first."""
 
-    __slots__ = ("_axes", "_gathered", "_source")
+    __slots__ = ("_axes",)
 
     def __init__(self, source: Value, axes: list[_Axis]) -> None:
-        super().__init__(_gather(source, axes)._slot)
-        self._source, self._axes, self._gathered = source.copy(), axes, self._slot
+        forward = partial(_gather, axes=axes)
+        super().__init__(forward(source), source, forward, None, Layout.UNKNOWN)
+        self._axes = axes
 
     def __getitem__(self, index: Any) -> Value:
-        if self._slot is not self._gathered:
-            return super().__getitem__(index)
-        result: Value = self._draft.journal.attempt(self._draft.trace, self._select, [index], {})
-        writes.share(result, self)
-        return result
+        return self._draft.lower(self._select, index)
 
     def _select(self, index: Any) -> Value:
         parts = parse(self, index)
@@ -61,16 +60,16 @@ class _Windows(Value):
             for p in parts
         )
         if all(key is ... or key is WHOLE for key in rest):
-            return _Windows(self._source, axes)
-        return _gather(self._source, axes)[rest]
+            return _Windows(self._parent, axes)
+        return getitem(_Windows(self._parent, axes), rest)
 
 
-@implements(np.lib.stride_tricks.sliding_window_view)
+@implements(np.lib.stride_tricks.sliding_window_view, view=True)
 def sliding_window_view(
     x: Value, window_shape: Any, axis: Any = None, *, writeable: bool = False
 ) -> Value:
     if writeable:
-        raise BuildValueError("writeable=True is not supported, since values have no views")
+        raise UnsupportedError("writeable=True is not supported, since the windows overlap")
     x, widths = tensor(x), lengths(window_shape, "a window's size")
     axes = list(range(x.ndim)) if axis is None else [axis_in(x, at) for at in listed(axis)]
     if len(axes) != len(widths):
@@ -78,7 +77,7 @@ def sliding_window_view(
     pending: list[_Axis] = []
     for at, width in zip(axes, widths, strict=True):
         if any(at == other for other, _, _ in pending):
-            x, pending = _gather(x, pending), []
+            x, pending = _Windows(x, pending), []
         count = x.shape[at] - width + 1
         if (isinstance(count, int) and count < 1) or (isinstance(width, int) and width < 0):
             raise BuildValueError(f"a window of {width} does not fit axis {at} of {x._described}")

@@ -7,26 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.builder import memory
+from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.numpy.joining import is_sequence
-from modelkit.builder.symbols import Symbol
+from modelkit.builder.symbols import COUNTED, Symbol, calculate
 from modelkit.builder.value import Value
-from modelkit.builder.writes import WATCHER, bases, share
-from modelkit.errors import BuildTypeError, DataDependenceError
+from modelkit.errors import BuildTypeError, DataDependenceError, UnsupportedError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
+from modelkit.infer.facts import Fact
 from modelkit.protos.types import TensorType
 
 
 class ListValue(Value):
     """A sequence with a list's methods. NumPy's functions see it stacked, as they do a list."""
 
-    __slots__ = ()
+    __slots__ = ("holds_numbers",)
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, holds_numbers: bool = False) -> None:
         super().__init__(slot)
-        self._bases = self, object()  # The list itself, and the memory of its items.
+        self.holds_numbers = holds_numbers
+        """Whether its items are Python's numbers."""
+        memory.hold(self, [memory.Buffer(is_list=True)])
 
     def append(self, item: Any) -> None:
         self._insert(item)
@@ -34,17 +38,18 @@ class ListValue(Value):
     def insert(self, position: Any, item: Any) -> None:
         size = length(self)
         is_first = type(position) is int and position == 0
-        self._insert(item, 0 if is_first else np.maximum(np.minimum(size, position), -size))
+        self._insert(item, 0 if is_first else np.clip(position, -size, size))
 
     def extend(self, items: Any) -> None:
         if isinstance(items, Value):
             self._become(_extended(self, length(items), items.copy().__getitem__))
-            share(self, self, *_memory(items))
+            memory.hold(self, _item_buffers(items))
         else:
             for item in items:
                 self.append(item)
 
     def pop(self, position: Any = -1) -> Value:
+        guards.require(self._draft, length(self) > 0, IndexError, "pop from empty list")
         item: Value = self[position]
         del self[position]
         return item
@@ -55,9 +60,9 @@ class ListValue(Value):
     def reverse(self) -> None:
         self._become(self[::-1])
 
-    def copy(self) -> ListValue:
-        copy = ListValue(self._slot)
-        share(copy, copy, *_memory(self))
+    def copy(self, order: str = "C") -> ListValue:
+        copy = ListValue(self._slot, self.holds_numbers)
+        memory.hold(copy, _item_buffers(self))
         return copy
 
     def sort(self, *args: Any, **keywords: Any) -> None:
@@ -71,18 +76,18 @@ class ListValue(Value):
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             item = Value(self._slot)[index]
-            if getattr(item.type, "shape", None) != ():
-                share(item, *_memory(self))
-            return item
+            if memory.is_mutable(item):
+                memory.hold(item, _item_buffers(self))
+            return Symbol(item._slot) if self.holds_numbers else item
         positions = self._numpy(np.arange, length(self))[index]
         part = _extended(self._empty(), length(positions), lambda i: self[positions[i]])
-        share(part, part, *_memory(self))
+        memory.hold(part, _item_buffers(self))
         return part
 
     def __setitem__(self, position: Any, item: Any) -> None:
-        position = _one_position(position) % length(self)
+        size = length(self)
         del self[position]
-        self._insert(item, position)
+        self._insert(item, calculate(np.remainder, position, size))
 
     def __delitem__(self, position: Any) -> None:
         self._become(self.SequenceErase(_one_position(position)))
@@ -105,7 +110,13 @@ class ListValue(Value):
         return joined
 
     def __mul__(self, times: Any) -> Any:
-        raise BuildTypeError("a list whose length depends on the data cannot be repeated with *")
+        size, count = length(self), Symbol(as_slot(self._draft, times, np.dtype(np.int64)))
+        result = _extended(self._empty(), size * count, lambda i: self[i % size])
+        if buffers := _item_buffers(self) if item_type(self).shape != () else ():
+            memory.hold(result, buffers)
+        return result
+
+    __rmul__ = __mul__
 
     def __iter__(self) -> Iterator[Value]:
         raise DataDependenceError(
@@ -123,18 +134,18 @@ class ListValue(Value):
         return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
 
     def _become(self, sequence: Value) -> None:
-        if watcher := WATCHER.get():
-            lists = [base for base in self._bases if isinstance(base, ListValue)]
-            watcher.forbid_aliases(lists, spared=[self])
-        self._slot = sequence._slot
+        memory.overwrite(self, sequence._slot, is_list=True)
 
     def _insert(self, item: Any, *position: Any) -> None:
         tensor = Value(as_slot(self._draft, item, item_type(self).dtype))
         self._become(self.SequenceInsert(tensor, *position))
-        share(self, self, *([item] if getattr(item, "ndim", 0) else []))
+        if isinstance(item, np.ndarray) and (watcher := memory.WATCHER.get()):
+            item = watcher.mirror(self._draft, item)
+        memory.hold(self, memory.buffers([item] if isinstance(item, Value) else []))
 
     def _empty(self) -> ListValue:
-        return ListValue(apply(self._draft, "SequenceEmpty", dtype=item_type(self).dtype))
+        empty = apply(self._draft, "SequenceEmpty", dtype=item_type(self).dtype)
+        return ListValue(empty, self.holds_numbers)
 
 
 def item_type(sequence: Any) -> TensorType:
@@ -143,7 +154,7 @@ def item_type(sequence: Any) -> TensorType:
 
 def length(item: Any) -> Any:
     if is_sequence(item):
-        return Symbol(item.SequenceLength()._slot)
+        return Symbol(apply(item._draft, "SequenceLength", item), COUNTED // 2**16)
     return item.shape[0] if isinstance(item, Value) and item.ndim else len(item)
 
 
@@ -170,17 +181,34 @@ def zeros(draft: Draft, dtype: Any, shape: Any) -> Slot:
     return apply(draft, "Expand", zero, list(map(measured, shape))) if shape else zero
 
 
-def _memory(items: Value) -> list[object]:
-    return [base for base in bases(items) if not isinstance(base, ListValue)]
+def collected(draft: Draft, count: Any, item: Callable[[Any], Any]) -> ListValue:
+    """The list of `item(i)` for each `i` below a count."""
+    with draft.journal.attempting():  # The first item is made only to learn its type.
+        mark = draft.journal.mark()
+        unknown = apply(draft, "Abs", count)
+        unknown.fact = Fact(unknown.fact.type)
+        first = item(Symbol(unknown, COUNTED))
+        if not isinstance(first, Value) or first._has_parts or is_sequence(first):
+            raise UnsupportedError(
+                "a list whose length depends on the data holds tensors or numbers; use one list "
+                "for each field"
+            )
+        dtype, is_number = first.dtype, first._is_weak
+        draft.journal.undo(mark)
+    return _extended(ListValue(apply(draft, "SequenceEmpty", dtype=dtype), is_number), count, item)
 
 
-def _extended(start: Value, count: Any, item: Callable[[Any], Value]) -> ListValue:
+def _item_buffers(items: Value) -> list[memory.Buffer]:
+    return [buffer for buffer in memory.buffers([items]) if not buffer.is_list]
+
+
+def _extended(start: ListValue, count: Any, item: Callable[[Any], Value]) -> ListValue:
     def body(iteration: Value, going: Value, items: Value) -> list[Value]:
-        return [going, items.SequenceInsert(item(iteration))]
+        return [going, items.SequenceInsert(item(Symbol(iteration._slot, COUNTED)))]
 
     draft = start._draft
     [slot] = draft.journal.attempt(Tracer(draft, Value).add_loop, count, None, [start], body)
-    return ListValue(slot)
+    return ListValue(slot, start.holds_numbers)
 
 
 def _one_position(index: Any) -> Any:

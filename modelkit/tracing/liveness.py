@@ -47,6 +47,20 @@ def bound(nodes: Iterable[ast.AST]) -> Names:
     return Names(filter(None, names))
 
 
+def parameters(function: ast.FunctionDef) -> list[ast.arg]:
+    args = function.args
+    return [
+        *args.posonlyargs,
+        *args.args,
+        *filter(None, [args.vararg, args.kwarg]),
+        *args.kwonlyargs,
+    ]
+
+
+def yields(nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in in_scope(nodes))
+
+
 def only_updated(loop: ast.stmt) -> Names:
     """The variables that are set by `+=` and its kin alone, and so may stay the same objects."""
     nodes = list(in_scope([loop]))
@@ -97,12 +111,14 @@ def always_leaves(statements: Sequence[ast.stmt]) -> bool:
                 return True
             case ast.If(_, body, other) if always_leaves(body) and always_leaves(other):
                 return True
-            case ast.With(_, body) if always_leaves(body) and jumps(body):
-                return True
             case ast.While() | ast.For() if ast.Break not in jumps(statement.body):
                 if is_endless(statement) or always_leaves(statement.orelse):
                     return True
     return False
+
+
+def always_raises(statements: Sequence[ast.stmt]) -> bool:
+    return always_leaves(statements) and not jumps(statements)
 
 
 def is_endless(loop: ast.While | ast.For) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from modelkit.builder.script.liveness import bound, read
+from modelkit.tracing.liveness import bound, read
 
 _TEMPLATES = {
     "list": ("{name} = []", "{name}.append(_)", "{name}"),
@@ -22,8 +22,8 @@ Comprehension = ast.ListComp | ast.GeneratorExp
 
 
 def can_be_function(node: Comprehension) -> bool:
-    has_effects = any(isinstance(part, ast.NamedExpr | ast.Await) for part in ast.walk(node))
-    return not has_effects and not read([node]) & {"super", "locals", "eval"}
+    has_effects = any(isinstance(part, ast.NamedExpr | ast.Yield) for part in ast.walk(node))
+    return not has_effects and "super" not in read([node])
 
 
 def as_function(node: Comprehension, template: str, name: str) -> ast.FunctionDef:
@@ -39,9 +39,6 @@ def as_function(node: Comprehension, template: str, name: str) -> ast.FunctionDe
             body = ast.If(test, [body], [])
         is_first = clause is node.generators[0]
         iterable = _parsed("_mk_source()").value if is_first else clause.iter
-        if template in ("list", "sum"):
-            whole = _parsed("_mk_Frame.unrolled(_)").value
-            iterable = _Element(iterable).visit(whole)
         body = ast.For(clause.target, iterable, [body], [])
     function.body.insert(1, body)
     return function  # type: ignore[no-any-return]

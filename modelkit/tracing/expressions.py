@@ -7,29 +7,27 @@ import itertools
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from modelkit.builder.script.comprehensions import (
-    CONSUMERS,
-    Comprehension,
-    as_function,
-    can_be_function,
-)
+from modelkit.tracing.comprehensions import CONSUMERS, Comprehension, as_function, can_be_function
+from modelkit.tracing.liveness import yields
 
 _N = TypeVar("_N", bound=ast.AST)
-
-_DECIDED_BY_PYTHON = ast.Eq | ast.NotEq | ast.In | ast.NotIn | ast.Is | ast.IsNot
 
 FRAME, FRAME_CLASS = "_mk_frame", "_mk_Frame"
 
 
 def at(node: _N, source: Any) -> _N:
     """Give the new parts of a tree the first line of the source that they stand for."""
-    for part in ast.walk(node):
-        if "lineno" in part._attributes and not hasattr(part, "lineno"):
-            new: Any = part
-            new.lineno = new.end_lineno = source.lineno
+    pending: list[Any] = [node]
+    while pending:
+        part = pending.pop()
+        if "lineno" in part._attributes:
+            if hasattr(part, "lineno"):
+                continue
+            part.lineno = part.end_lineno = source.lineno
             is_one_line = source.end_lineno == source.lineno
-            new.col_offset = source.col_offset
-            new.end_col_offset = source.end_col_offset if is_one_line else source.col_offset
+            part.col_offset = source.col_offset
+            part.end_col_offset = source.end_col_offset if is_one_line else source.col_offset
+        pending += ast.iter_child_nodes(part)
     return node
 
 
@@ -42,6 +40,11 @@ def frame_call(method: str, *args: Any, **keywords: Any) -> ast.Call:
 
 def delayed(expression: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), expression)
+
+
+def is_private(name: str) -> bool:
+    """Whether the compiler would put the name of the class before an attribute."""
+    return name.startswith("__") and not name.endswith("__")
 
 
 def _as_key(node: ast.expr) -> ast.expr:
@@ -58,21 +61,24 @@ class Expressions(ast.NodeTransformer):
         self._first_parameter = first_parameter
         self.functions: list[ast.FunctionDef] = []
         """Those that stand for comprehensions, to be defined before the statement."""
+        self.is_generator = False
         self._numbers = itertools.count()
         self._inner_scopes = 0
 
     def visit(self, node: Any) -> Any:
-        is_scope = isinstance(node, ast.Lambda | ast.GeneratorExp | ast.SetComp | ast.DictComp)
+        is_scope = isinstance(node, ast.GeneratorExp | ast.SetComp | ast.DictComp)
         is_scope |= isinstance(node, ast.ListComp) and not self._is_movable(node)
         self._inner_scopes += is_scope
-        new = super().visit(node)
+        # A part that Python may skip becomes a lambda, which cannot yield for the function.
+        is_lazy = isinstance(node, ast.BoolOp | ast.IfExp | ast.Compare)
+        new = node if is_lazy and self._yields(node) else super().visit(node)
         self._inner_scopes -= is_scope
         return new if new is node else at(new, node)
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters, so that its parts may differ in type."""
         match node:
-            case ast.BoolOp(operation, values):
+            case ast.BoolOp(operation, values) if not self._yields(node):
                 parts = [delayed(self.test(value)) for value in values]
                 return at(frame_call("either", isinstance(operation, ast.Or), *parts), node)
             case ast.UnaryOp(ast.Not(), operand):
@@ -92,29 +98,38 @@ class Expressions(ast.NodeTransformer):
                 return self.visit(node)  # type: ignore[no-any-return]
         return at(frame_call("followed", self.visit(node)), node)
 
+    def _yields(self, node: ast.AST) -> bool:
+        return self.is_generator and yields([node])
+
     def _is_movable(self, node: Comprehension) -> bool:
         return not self._inner_scopes and can_be_function(node)
 
     def _moved(self, node: Comprehension, template: str) -> ast.expr:
         name = f"_mk_comprehension_{next(self._numbers)}"
         self.functions.append(at(as_function(node, template, name), node))
-        source = delayed(self.visit(node.generators[0].iter))
+        source = delayed(self.iterable(node.generators[0].iter))
         return at(ast.Call(ast.Name(name, ast.Load()), [source], []), node)
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         return self._moved(node, "list") if self._is_movable(node) else self.generic_visit(node)
 
-    def visit_BinOp(self, node: ast.BinOp) -> Any:
-        self.generic_visit(node)
-        if isinstance(node.op, ast.Add | ast.Sub | ast.Mult):
-            return frame_call("calculate", type(node.op).__name__, node.left, node.right)
-        if isinstance(node.op, ast.Mod):
-            return frame_call("remainder", node.left, node.right)
+    def visit_comprehension(self, node: ast.comprehension) -> Any:
+        node.iter, node.target = self.visit(node.iter), self.visit(node.target)
+        node.ifs = [at(frame_call("plain", self.test(x), _IN_COMPREHENSION), x) for x in node.ifs]
         return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        left, right = self.visit(node.left), self.visit(node.right)
+        return frame_call("binary", type(node.op).__name__, left, right)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         is_variable = isinstance(node.ctx, ast.Load) and node.id in self._variables
         return frame_call("get", node) if is_variable else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        node.value = self.visit(node.value)
+        is_read = isinstance(node.ctx, ast.Load) and not is_private(node.attr)
+        return frame_call("attribute", node.value, node.attr) if is_read else node
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
         if node.target.id not in self._variables:
@@ -130,14 +145,18 @@ class Expressions(ast.NodeTransformer):
         return frame_call("either", isinstance(node.op, ast.Or), *parts)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return self.test(node) if isinstance(node.op, ast.Not) else self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            return self.test(node)
+        if isinstance(node.operand, ast.Constant):
+            return node
+        return frame_call("unary", type(node.op).__name__, self.visit(node.operand))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
-        if len(node.ops) == 1 and not isinstance(node.ops[0], _DECIDED_BY_PYTHON):
-            return self.generic_visit(node)
         operations = tuple(type(operation).__name__ for operation in node.ops)
-        others = (delayed(self.visit(other)) for other in node.comparators)
-        return frame_call("compare", operations, self.visit(node.left), *others)
+        left, others = self.visit(node.left), list(map(self.visit, node.comparators))
+        if len(others) == 1:
+            return frame_call("compare", operations[0], left, others[0])
+        return frame_call("chain", operations, left, *map(delayed, others))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
@@ -145,8 +164,6 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        if getattr(node.func, "id", "") == "print":  # It shows values as they are while tracing.
-            return node
         match node:
             case ast.Call(ast.Name(name), [ast.GeneratorExp() as items], []) if (
                 name in CONSUMERS and name not in self._variables and self._is_movable(items)
@@ -164,22 +181,13 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
-        node.value = at(frame_call("as_text", self.visit(node.value)), node)
-        return node
-
-    def visit_Set(self, node: ast.Set) -> ast.expr:
-        self.generic_visit(node)
-        node.elts = [x if isinstance(x, ast.Starred) else _as_key(x) for x in node.elts]
-        return node
+        spec = self.visit(node.format_spec) if node.format_spec else ""
+        text = frame_call("formatted", self.visit(node.value), node.conversion, spec)
+        return ast.FormattedValue(text, -1, None)
 
     def visit_Dict(self, node: ast.Dict) -> ast.expr:
         self.generic_visit(node)
         node.keys = [key and _as_key(key) for key in node.keys]
-        return node
-
-    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
-        self.generic_visit(node)
-        node.elt = _as_key(node.elt)
         return node
 
     def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
@@ -187,13 +195,21 @@ class Expressions(ast.NodeTransformer):
         node.key = _as_key(node.key)
         return node
 
-    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        node.test = at(frame_call("plain", self.test(node.test), "assert"), node)
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        node.elts = [x if isinstance(x, ast.Starred) else _as_key(x) for x in node.elts]
         return node
 
-    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
-        has_own_variables = any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
-        return node if has_own_variables else self.generic_visit(node)  # type: ignore[return-value]
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
+    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+        self.generic_visit(node)
+        node.elt = _as_key(node.elt)
         return node
+
+    def visit_Lambda(self, node: Any) -> Any:
+        """What a function or a class holds is converted when it is called."""
+        return node
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = visit_TypeAlias = visit_Lambda
+
+
+_IN_COMPREHENSION = "a filter of a generator, a set or a dict"

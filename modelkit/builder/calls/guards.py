@@ -1,0 +1,145 @@
+"""Guards: nodes that fail the run where the Python would raise, and what is known after them.
+
+A guard is a Gather, named for its cause, whose index is out of range unless a condition holds. Its
+result is a token, always 0. Each guard reads the token before it, bodies pass theirs out, and each
+output of the model is gathered at the last. Guards thus run in order, and no optimizer drops one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from modelkit.builder.calls.append import apply
+from modelkit.builder.handles import Handle, slot_of
+from modelkit.errors import BuildIndexError, BuildValueError, UnsupportedError, printable
+from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Slot
+from modelkit.infer import dims, ranges
+from modelkit.protos.assumptions import Range, Ranges
+from modelkit.protos.types import Size
+
+_MAX_REASON = 200
+
+
+def require(draft: Draft, holds: Handle | Slot | bool, error: type[Exception], reason: str) -> None:
+    """Fail the run, as the Python raises `error`, unless a condition of one bool holds."""
+    condition = slot_of(draft, holds) if isinstance(holds, Handle) else holds
+    answer = decide(draft, condition) if isinstance(condition, Slot) else bool(condition)
+    if answer is False:
+        raise (BuildIndexError if issubclass(error, IndexError) else BuildValueError)(reason)
+    if answer is None:
+        assert isinstance(condition, Slot)
+        may_raise(draft, error, reason)
+        add_guard(draft, condition, True, f"{error.__name__}: {reason}")
+
+
+def may_raise(draft: Draft, error: type[BaseException], reason: str) -> None:
+    """Refuse a failure on some data that the Python would catch, since a run cannot go on."""
+    for classes, line in reversed(draft.handlers):
+        if issubclass(error, classes()):
+            raise UnsupportedError(
+                f"this `try` would catch the {error.__name__} that is raised on some data "
+                f"({printable(reason)}), and a model cannot catch a failure; test for that case "
+                f"with `if`\n  {line}"
+            )
+
+
+def add_guard(draft: Draft, condition: Slot, wanted: bool, reason: str) -> None:
+    """Fail the run unless a condition is as wanted. From here on it is known to be."""
+    learn(draft, condition, wanted)
+    if not draft.has_guards:
+        return
+    condition, wanted = _without_negation(condition, wanted)
+    indices = token(draft), draft.constant(np.array(1))
+    index = apply(draft, "Where", condition, *(indices if wanted else indices[::-1]))
+    passed = apply(draft, "Gather", np.zeros(1, np.int64), index)
+    assert passed.node is not None
+    passed.node.name = draft.names.reserve(f"guard: {printable(reason[:_MAX_REASON])}".strip(": "))
+    draft.journal.put(draft.node_names, (passed.node.block, passed.node.name), passed.node)
+    draft.names.generate(passed, "guard")
+    draft.journal.set(passed.block, "token", passed)
+
+
+def token(draft: Draft) -> Slot:
+    """A 0 that exists only once every guard so far has passed."""
+    found = next((block.token for block in draft.block.outward() if block.token), None)
+    return found or draft.constant(np.array(0))
+
+
+def after(draft: Draft, tensor: Slot, passed: Slot) -> Slot:
+    """A copy of a tensor that cannot be computed before a token is."""
+    return apply(draft, "Gather", apply(draft, "Unsqueeze", tensor, axes=[0]), passed)
+
+
+def decide(draft: Draft, condition: Slot) -> bool | None:
+    """The truth of a condition where inference, a guard or a branch around has settled it."""
+    condition, is_plain = _without_negation(condition, True)
+    values, answer = condition.fact.values, None
+    if values and values[0] is not None:
+        answer = bool(values[0])
+    keys = condition, draft.questions.get(condition)
+    for block in draft.block.outward() if answer is None else ():
+        answer = next((block.known[key] for key in keys if key in block.known), answer)
+    if answer is None and condition in draft.questions:
+        answer = ranges.compare(*draft.questions[condition], known_ranges(draft))
+    return None if answer is None else answer == is_plain
+
+
+def learn(draft: Draft, condition: Slot, answer: bool) -> None:
+    """Note the truth of a condition, for the rest of the current body."""
+    block = draft.block
+    for part, is_true in _implied(condition, answer):
+        draft.journal.put(block.known, part, is_true)
+        question = draft.questions.get(part)
+        if question and None not in question:
+            draft.journal.put(block.known, question, is_true)
+            for name, bounds in _narrowed(question, is_true, known_ranges(draft)).items():
+                draft.journal.put(block.ranges, name, bounds)
+
+
+def known_ranges(draft: Draft) -> Ranges:
+    """The ranges of the sizes here: those assumed, narrowed by guards and by branches."""
+    found = dict(draft.assumed)
+    for block in reversed([*draft.block.outward()]):
+        found |= block.ranges
+    return found
+
+
+def _without_negation(condition: Slot, answer: bool) -> tuple[Slot, bool]:
+    while condition.node and condition.node.key == ("", "Not", "") and condition.node.inputs[0]:
+        condition, answer = condition.node.inputs[0], not answer
+    return condition, answer
+
+
+def _implied(condition: Slot, answer: bool) -> Iterator[tuple[Slot, bool]]:
+    pending = [(condition, answer)]
+    while pending:
+        condition, answer = _without_negation(*pending.pop())
+        yield condition, answer
+        if condition.node and condition.node.key == ("", "And" if answer else "Or", ""):
+            pending += ((part, answer) for part in condition.node.inputs if part)
+
+
+def _narrowed(question: tuple[Size, str, Size], answer: bool, known: Ranges) -> Ranges:
+    """The ranges without the sizes for which a comparison would have the other answer."""
+    gap, found = dims.subtract(question[0], question[2]), Ranges()
+    for name in dims.names_in(gap):
+        bounds = known.get(name, Range())
+        # A comparison that is linear in the name changes its answer where the gap is 0.
+        at_zero, at_one = (dims.substitute(gap, {name: size}) for size in (0, 1))
+        edges = {bounds.low}
+        if isinstance(at_zero, int) and isinstance(at_one, int) and at_zero != at_one:
+            root = max(at_zero // (at_zero - at_one), 0)
+            edges |= {max(root - 1, 0), root, root + 1}
+        for edge in sorted(edges):
+            for cut, rest in ((Range(0, edge), Range(edge + 1)), (Range(edge + 1), Range(0, edge))):
+                part, kept = bounds.overlap(cut), bounds.overlap(rest)
+                if (
+                    part
+                    and kept
+                    and ranges.compare(*question, known | {name: part}) is (not answer)
+                ):
+                    bounds = found[name] = kept
+    return found

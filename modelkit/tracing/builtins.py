@@ -1,0 +1,289 @@
+"""Python's functions on values, and NumPy's on lists whose length depends on the data."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder import memory
+from modelkit.builder.calls import guards
+from modelkit.builder.numpy.joining import is_sequence
+from modelkit.builder.symbols import calculate
+from modelkit.builder.value import Value
+from modelkit.errors import BuildTypeError, UnsupportedError
+from modelkit.protos.types import has_kind
+from modelkit.tracing import classes, joining, operators, steps, text
+from modelkit.tracing.conditions import all_of, any_of, truth
+from modelkit.tracing.items import item_of, look_up, set_item
+from modelkit.tracing.joining import Mismatch
+from modelkit.tracing.lists import ListValue, collected, length, stacked
+from modelkit.tracing.numbers import as_number, is_number
+from modelkit.tracing.places import MISSING
+from modelkit.tracing.run import current_run
+from modelkit.tracing.steps import Steps
+
+
+def _length(item: Any) -> Any:
+    run = current_run()
+    if isinstance(item := run.operand(item), Steps):
+        return steps.count_of(item)
+    text.require_known(run, item if isinstance(item, str) else "")
+    method = operators.special_method(item, "len")
+    return run.converted(method)(item) if method else length(item)
+
+
+def _attribute(item: Any, name: str, default: Any = MISSING) -> Any:
+    if not isinstance(item, Value):
+        return getattr(item, name) if default is MISSING else getattr(item, name, default)
+    is_absent = default is not MISSING and not classes.has_attribute(item, name)
+    return default if is_absent else classes.value_attribute(item, name)
+
+
+def _any(items: Any) -> Any:
+    items = _as_tensor(items)
+    return truth(np.any(items)) if isinstance(items, Value) else any_of(map(truth, items))
+
+
+def _all(items: Any) -> Any:
+    items = _as_tensor(items)
+    return truth(np.all(items)) if isinstance(items, Value) else all_of(map(truth, items))
+
+
+def _as_tensor(items: Any) -> Any:
+    """Items whose number depends on the data as one tensor, and others as they are."""
+    items = as_list(items) if isinstance(items, Steps) else items
+    return stacked(items) if is_sequence(items) else items
+
+
+def _extreme(builtin: Any, is_beyond: Any, *items: Any, key: Any = None, **default: Any) -> Any:
+    """`max` or `min`. As in Python, a NaN wins only if it comes first."""
+    run = current_run()
+    given = tuple(map(run.operand, items)) if items[1:] else items[0]
+    given = as_list(given) if isinstance(given, Steps) else given
+    if isinstance(given, Value) and not key and not default:
+        numbers = _as_tensor(given)
+        reason = f"{builtin.__name__}() arg is an empty sequence"
+        guards.require(run.draft, length(numbers) > 0, ValueError, reason)
+        first = numbers[0]
+        best = getattr(np.where(is_beyond(numbers, first), numbers, first), builtin.__name__)(0)
+        return as_number(best) if getattr(given, "holds_numbers", False) else best
+    given, key = list(given), key and run.converted(key)
+    if not given:
+        return builtin(given, **default)
+    best, *others = given
+    score = key(best) if key else best
+    for other in others:
+        rival = key(other) if key else other
+        pair = (best, other)
+        if not key and any(isinstance(x, Value) for x in pair) and all(map(_is_integer, pair)):
+            best = score = calculate(np.maximum if builtin is max else np.minimum, *pair)
+        elif isinstance(wins := truth(is_beyond(rival, score)), Value):
+            best = _where(wins, other, best)
+            score = _where(wins, rival, score) if key else best
+        elif wins:
+            best, score = other, rival
+    return best
+
+
+def _is_integer(item: Any) -> bool:
+    return is_number(item) and np.dtype(getattr(item, "dtype", type(item))).kind == "i"
+
+
+def _where(flag: Value, a: Any, b: Any) -> Any:
+    run = current_run()
+
+    def choose(x: Any, y: Any) -> Value:
+        kind = joining.common_kind(x, y)
+        chosen: Any = np.where(Value(flag._slot), *(Value(kind.slot(run.draft, z)) for z in (x, y)))
+        joining.link(run, [(value := kind.wrap(chosen._slot), (x, y))])
+        return value
+
+    try:
+        return joining.join(a, b, choose)
+    except Mismatch as mismatch:
+        raise BuildTypeError(f"the result of min or max {mismatch}") from None
+
+
+def _round(number: Any, ndigits: Any = None) -> Any:
+    if ndigits is None:
+        return to_integer(np.rint, number)
+    if not number._is_weak:
+        return np.round(number, ndigits)
+    tensor = Value(number._slot)
+    rounded = np.round(tensor, ndigits)
+    if not has_kind(number.type, "f"):
+        return as_number(rounded)
+    # Python rounds the exact value, which scaling may have turned into a tie.
+    scale = 10.0 ** abs(ndigits)
+    scaled = tensor * scale if ndigits >= 0 else tensor / scale
+    excess = _product_error(tensor, scale, scaled) if ndigits >= 0 else tensor - scaled * scale
+    is_false_tie = (scaled - np.floor(scaled) == 0.5) & (excess != 0)
+    whole = np.floor(scaled) + (excess > 0).astype(np.float64)
+    rounded = np.where(is_false_tie, whole / scale if ndigits >= 0 else whole * scale, rounded)
+    return as_number(np.where(abs(scaled) < 2.0**52, rounded, tensor))
+
+
+def _product_error(a: Any, b: Any, product: Any) -> Any:
+    """What rounding took from `a * b`, found by splitting each factor into two short halves."""
+    a_high, b_high = (x * 134217729.0 - (x * 134217729.0 - x) for x in (a, b))
+    a_low, b_low = a - a_high, b - b_high
+    return a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def to_integer(function: Any, number: Value) -> Any:
+    is_float = has_kind(number.type, "f")
+    return as_number(function(Value(number._slot)) if is_float else number, np.int64)
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    run = current_run()
+    items = as_list(items) if isinstance(items, Steps) else items
+    if not isinstance(items, Value):
+        return functools.reduce(partial(operators.binary, run, "Add"), items, start)
+    tensor = _as_tensor(items)
+    total = np.sum(tensor, axis=0, dtype=np.int64 if tensor.dtype == bool else tensor.dtype)
+    if getattr(items, "holds_numbers", False):
+        if tensor.dtype == np.int64:
+            fits = (
+                abs(np.sum(tensor, axis=0, dtype=np.float64) - total.astype(np.float64)) < 2.0**62
+            )
+            guards.require(run.draft, fits, OverflowError, "a Python integer outgrows 64 bits")
+        total = as_number(total)
+    return (
+        total if type(start) is int and start == 0 else operators.binary(run, "Add", start, total)
+    )
+
+
+def as_list(items: Any) -> Any:
+    if isinstance(items, ListValue):
+        return items.copy()
+    found = steps.as_steps(items)
+    if found is None or not isinstance(found.count, Value):
+        return list(items)
+    found.use_up()
+    result = collected(current_run().draft, found.count, found.item)
+    arrays = (cell.cell_contents for cell in found.cells)
+    memory.hold(result, memory.buffers(x for x in arrays if getattr(x, "ndim", 0) > 1))
+    return result
+
+
+def to_list(value: Value) -> Any:
+    """`ndarray.tolist`."""
+    if (known := value.const_value) is not None:
+        return known.tolist()
+    if value.ndim == 0:
+        return value if has_kind(value.type, "O") else as_number(value)
+    if isinstance(value.shape[0], int):
+        return [to_list(row) for row in value]
+    if value.ndim > 1:
+        raise UnsupportedError("a list of lists cannot have a length that depends on the data")
+    return collected(value._draft, value.shape[0], lambda i: to_list(value[i]))
+
+
+def _item(value: Value, *index: Any) -> Any:
+    if index:
+        value = (
+            value.ravel()[index[0]] if len(index) == 1 and np.ndim(index[0]) == 0 else value[index]
+        )
+    return value.reshape(()).copy() if has_kind(value.type, "O") else as_number(value)
+
+
+def _joined(function: Any, new_axis: int, items: Any, axis: Any = 0, **keywords: Any) -> Any:
+    reason = "need at least one array to concatenate"
+    guards.require(items._draft, length(items) > 0, ValueError, reason)
+    joined = items.ConcatFromSequence(axis=axis, new_axis=new_axis)
+    return joined.astype(keywords["dtype"]) if keywords.get("dtype") else joined
+
+
+def _side_by_side(function: Any, items: Any, **keywords: Any) -> Any:
+    """`np.vstack`, `np.hstack` or `np.column_stack`."""
+    rank = items[0].ndim
+    if function is np.vstack or not rank:
+        rows = _joined(function, int(rank < 2), items, **keywords)
+        return (
+            rows
+            if rank or function is np.hstack
+            else rows[:, None]
+            if function is np.vstack
+            else rows[None]
+        )
+    is_new = rank == 1 and function is np.column_stack
+    return _joined(function, int(is_new), items, int(rank > 1 or is_new), **keywords)
+
+
+def _print(*items: Any, **keywords: Any) -> None:
+    run = current_run()
+    print(*(text.unmarked(run, x) if isinstance(x, str) else x for x in items), **keywords)
+
+
+def _calling_back(function: Any, callback: Any, *args: Any, **kwargs: Any) -> Any:
+    """A function whose first argument is one that it calls."""
+    callback = current_run().converted(callback) if callable(callback) else callback
+    return (steps.mapped if function is map and not kwargs else function)(callback, *args, **kwargs)
+
+
+def _with_run(function: Any, *fixed: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(current_run(), *fixed, *args, **kwargs)
+
+
+def _by_identity(pairs: list[tuple[Any, Any]]) -> dict[int, Callable[..., Any]]:
+    return {id(function): twin for function, twin in pairs}
+
+
+ALWAYS = _by_identity(
+    [
+        (len, _length),
+        (isinstance, classes.is_instance),
+        (type, classes.type_of),
+        (hasattr, classes.has_attribute),
+        (getattr, _attribute),
+        (np.isscalar, partial(classes.ask, np.isscalar)),
+        (bool, lambda item=False: truth(item)),
+        (range, lambda *bounds: steps.range_(*map(current_run().operand, bounds))),
+        (enumerate, steps.enumerate_),
+        (zip, steps.zip_),
+        (any, _any),
+        (all, _all),
+        (print, _print),
+        (operator.getitem, _with_run(item_of)),
+        (operator.setitem, _with_run(set_item)),
+        (max, partial(_extreme, max, operator.gt)),
+        (min, partial(_extreme, min, operator.lt)),
+        *((f, _with_run(text.made_by, f)) for f in (str, repr, format)),
+        *(
+            (f, partial(_calling_back, f))
+            for f in (map, filter, functools.reduce, itertools.starmap)
+        ),
+    ]
+)
+"""What stands for a function in every call, since values may come of it that are not in sight."""
+
+ON_VALUES = _by_identity(
+    [
+        (reversed, steps.reversed_),
+        (int, lambda x: as_number(x, np.int64)),
+        (float, lambda x: as_number(x, np.float64)),
+        (operator.index, steps.as_index),
+        (sum, _sum),
+        (list, as_list),
+        (round, _round),
+        (Value.item, _item),
+        (Value.tolist, to_list),
+        (dict.get, lambda table, key, default=None: look_up(current_run(), table, key, default)),
+    ]
+)
+"""What stands for a function where the argument that it works on is a value."""
+
+ON_SEQUENCES = _by_identity(
+    [
+        (np.stack, partial(_joined, np.stack, 1)),
+        (np.concatenate, partial(_joined, np.concatenate, 0)),
+        *((f, partial(_side_by_side, f)) for f in (np.vstack, np.hstack, np.column_stack)),
+    ]
+)

@@ -1,0 +1,272 @@
+"""A call in converted code: to a stand-in, to the table of functions, or to the callee's twin."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from contextlib import nullcontext
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.array_functions import IMPLEMENTATIONS, compiled_refusal, key_of, numpy_name
+from modelkit.builder.numpy.joining import is_sequence
+from modelkit.builder.value import Value, call_numpy
+from modelkit.errors import DataDependenceError, ModelkitError, UnsupportedError
+from modelkit.tracing import builtins, draws, source, text
+from modelkit.tracing.classes import impersonating
+from modelkit.tracing.items import as_operand, holds_values, is_written_in_body
+from modelkit.tracing.lists import ListValue
+from modelkit.tracing.places import find, is_users
+from modelkit.tracing.run import Run
+from modelkit.tracing.steps import Steps
+from modelkit.tracing.variables import Maybe
+
+_NEED_THEIR_CALLER = {id(f) for f in (super, globals, vars, dir, sys._getframe)}
+
+_REPORTING = {"logging", "warnings", "_warnings", "tqdm", "loguru", "pprint"}
+"""The packages whose functions only show what they are given."""
+
+_PYTHONS_OWN = {"builtins", "_operator", "itertools", "_functools", "_collections", "_abc"}
+"""The compiled modules that handle any object, so their errors are the Python's own."""
+
+_COMPOSING = {"format", "join", "strip", "append", "extend", "write", "__init__", "__new__"}
+"""The methods that pass text on, and decide nothing by it."""
+
+_TAKE_BODIES = ("modelkit.builder.control", "modelkit.builder.methods")
+_CONVERTED_PACKAGE = "modelkit.tracing.library."
+
+
+def callee(run: Run, function: Any) -> Any:
+    """What to call in place of a function."""
+    if stand_in := builtins.ALWAYS.get(id(function)):
+        return stand_in
+    if id(function) in _NEED_THEIR_CALLER:
+        return function
+    if _package_of(function) in _REPORTING:
+        # A warning in a body on data would be given now, whether or not the body ever runs.
+        return (lambda *_, **__: None) if run.bodies and function.__name__ == "warn" else function
+    return functools.partial(call, run, function)
+
+
+def call(run: Run, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    owner = getattr(function, "__self__", None) if isinstance(function, _METHODS) else None
+    if owner is not None and draws.is_generator(owner):
+        if draw := draws.stand_in(run, owner, function.__name__):
+            with run.draft.promoting():
+                return call_python(run, draw, args, kwargs)
+        return _call_plain(run, function, args, kwargs)
+    if type(function) is MethodType and type(function.__func__) is FunctionType:
+        function, args = function.__func__, (owner, *args)
+    if type(function) is FunctionType:
+        return _call_function(run, function, args, kwargs)
+    if type(function) is functools.partial:
+        return callee(run, function.func)(*function.args, *args, **function.keywords | kwargs)
+    if isinstance(function, type) and _has_python_initializer(function):
+        return _construct(run, function, args, kwargs)
+    if not isinstance(function, type) and type(type(function).__call__) is FunctionType:
+        is_listed = type(function).__hash__ is object.__hash__ and function in IMPLEMENTATIONS
+        if not is_listed:
+            return _call_function(run, type(function).__call__, (function, *args), kwargs)
+    return _call_compiled(run, function, owner, args, kwargs)
+
+
+def call_python(run: Run, function: FunctionType, args: Any, kwargs: Any) -> Any:
+    """Run the twin of a function or, if it can have none, the function itself."""
+    converted = source.twin(function, run.make_frame)
+    if not isinstance(converted, str):
+        return converted(*args, **kwargs)
+    if not _reaches_values(run, function, *args, *kwargs.values()):
+        return _call_plain(run, function, args, kwargs)
+    why = f"{function.__name__} cannot be converted, since {converted}"
+    steps = {(step.opname, step.argval) for step in _instructions(function.__code__)}
+    if ("LOAD_GLOBAL", "type") in steps:
+        raise UnsupportedError(f"`type` would not take a value for an array, and {why}")
+    has_handler = ("CHECK_EXC_MATCH", None) in steps
+    catching = run.catching(lambda: Exception) if has_handler else nullcontext()
+    try:
+        with impersonating(), catching:
+            return _call_plain(run, function, _current(run, args), kwargs)
+    except DataDependenceError as error:
+        error.advise(why)
+        raise
+
+
+def _call_function(run: Run, function: FunctionType, args: Any, kwargs: Any) -> Any:
+    module = function.__globals__.get("__name__") or ""
+    if module.startswith("modelkit.") and not module.startswith(_CONVERTED_PACKAGE):
+        return _call_ours(run, function, module, args, kwargs)
+    is_always_converted = is_users(function) or module.startswith(_CONVERTED_PACKAGE)
+    if is_always_converted and function not in IMPLEMENTATIONS:
+        return call_python(run, function, args, kwargs)
+    if _reaches_values(run, function, *args, *kwargs.values()):
+        if key_of(function) in IMPLEMENTATIONS:
+            return _call_numpy(run, function, args, kwargs)
+        return call_python(run, function, args, kwargs)
+    return _call_plain(run, function, args, kwargs)
+
+
+def _call_ours(run: Run, function: FunctionType, module: str, args: Any, kwargs: Any) -> Any:
+    if stand_in := builtins.ON_VALUES.get(id(function)):
+        return stand_in(*args, **kwargs)
+    if run.texts:
+        text.require_known(run, *args, *kwargs.values())
+
+    def given(item: Any) -> Any:
+        if type(item) is FunctionType and module in _TAKE_BODIES and is_users(item):
+            converted = source.twin(item, run.make_frame)
+            return item if isinstance(converted, str) else converted
+        if isinstance(item, Steps):
+            return builtins.as_list(item)
+        return _current(run, run.operand(item))
+
+    return function(*map(given, args), **{key: given(item) for key, item in kwargs.items()})
+
+
+def _call_compiled(run: Run, function: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+    is_method = owner is not None and not isinstance(owner, ModuleType | type)
+    unbound = getattr(type(owner), function.__name__, None) if is_method else function
+    first = args[0] if args else None
+    if isinstance(first, Value | Steps | Maybe) and (twin := builtins.ON_VALUES.get(id(unbound))):
+        return twin(*[owner] * is_method, *map(run.operand, args), **kwargs)
+    if function is sum:
+        return builtins.ON_VALUES[id(sum)](*args, **kwargs)
+    if isinstance(owner, str) and function.__name__ == "format":
+        return text.made_by(run, function, *args, **kwargs)
+    if type(owner) is list and function.__name__ == "extend" and isinstance(first, Value | Steps):
+        return _extend(run, owner, builtins.as_list(first))
+    if _package_of(function) in _PYTHONS_OWN and not hasattr(function, "cache_info"):
+        return _call_plain(run, function, args, kwargs)
+    owner = run.operand(owner)
+    given = (owner, *args, *kwargs.values())
+    if not holds_values(run, *given) and not any(isinstance(item, Steps) for item in given):
+        if hasattr(function, "cache_info") and _reaches_values(run, *given):
+            return call(run, function.__wrapped__, *args, **kwargs)
+        return _call_plain(run, function, args, kwargs)
+    if hasattr(function, "cache_info"):  # A value cannot be a key of its cache.
+        return call(run, function.__wrapped__, *args, **kwargs)
+    if isinstance(owner, np.ufunc):
+        return _call_numpy(run, (owner, function.__name__), args, kwargs)
+    if isinstance(owner, np.ndarray | np.generic | Value):
+        value = owner if isinstance(owner, Value) else run.mirror(run.draft, np.asarray(owner))
+        return call(run, getattr(value, function.__name__), *args, **kwargs)
+    if isinstance(function, type) and issubclass(function, np.generic):
+        return _call_numpy(run, np.array, (*args, function), kwargs)[()]
+    if function is np.ndarray:
+        return _call_numpy(run, np.empty, args, kwargs)
+    if is_method and unbound is not None and unbound in IMPLEMENTATIONS:
+        return _call_numpy(run, unbound, (owner, *args), kwargs)
+    is_numpys = isinstance(function, np.ufunc) or hasattr(function, "_implementation")
+    if is_numpys or key_of(function) in IMPLEMENTATIONS:
+        return _call_numpy(run, function, args, kwargs)
+    return _call_plain(run, function, _current(run, args), kwargs, is_foreign=True)
+
+
+def _call_numpy(run: Run, function: Any, args: Any, kwargs: Any) -> Any:
+    args = [builtins.as_list(item) if isinstance(item, Steps) else item for item in args]
+    if args and is_sequence(args[0]) and (join := builtins.ON_SEQUENCES.get(id(function))):
+        return join(*args, **kwargs)
+    args = [as_operand(run, item) for item in args]
+    kwargs = {key: as_operand(run, item) for key, item in kwargs.items() if key != "like"}
+    if isinstance(function, np.ufunc) and (values := [x for x in args if isinstance(x, Value)]):
+        # A symbol beside numbers has arithmetic of its own.
+        return values[0].__array_ufunc__(function, "__call__", *args, **kwargs)
+    return call_numpy(run.draft, function, args, kwargs)
+
+
+def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: bool = False) -> Any:
+    """A call that the tracer cannot follow, so it watches what goes in and what comes out."""
+    name = getattr(function, "__name__", "")
+    given = (getattr(function, "__self__", None), *args, *kwargs.values())
+    is_error = isinstance(function, type) and issubclass(function, BaseException)
+    if run.texts and name not in _COMPOSING and not is_error:
+        text.require_known(run, *given)
+    arrays = [item for item in given if isinstance(item, np.ndarray)]
+    if run.bodies:
+        run.require_unread(given)
+    watched = [(a, a.copy()) for a in arrays if a.flags.writeable and is_written_in_body(run, a)]
+    try:
+        result = function(*args, **kwargs)
+    except Exception as error:
+        if is_foreign and (
+            isinstance(error, DataDependenceError) or not isinstance(error, ModelkitError)
+        ):
+            raise compiled_refusal(function) from error
+        if isinstance(error, DataDependenceError) and type(function) is not FunctionType:
+            error.advise(f"{numpy_name(function)} needs its data; use NumPy's function for it")
+        raise
+    for array, before in watched:
+        if array.tobytes() != before.tobytes():  # The data decides whether this write is made.
+            array[...] = before
+            run.promote(array)
+    for array in arrays:
+        run.mirrors.follow(array)
+    if name in draws.NAMES:
+        draws.note_call(run, function, args, kwargs, result)
+    return run.usable(result) if type(result) is np.ndarray else result
+
+
+def _construct(run: Run, kind: Any, args: Any, kwargs: Any) -> Any:
+    if not is_users(kind) and not _reaches_values(run, *args, *kwargs.values()):
+        return _call_plain(run, kind, args, kwargs)
+    if kind in IMPLEMENTATIONS:
+        return _call_numpy(run, kind, args, kwargs)
+    new = (
+        kind.__new__(kind, *args, **kwargs)
+        if kind.__new__ is not object.__new__
+        else kind.__new__(kind)
+    )
+    if isinstance(new, kind):
+        call(run, new.__init__, *args, **kwargs)
+    return new
+
+
+def _has_python_initializer(kind: Any) -> bool:
+    is_ours = str(kind.__module__).startswith("modelkit.")
+    is_ordinary = type(kind).__call__ is type.__call__ and not issubclass(kind, BaseException)
+    return is_ordinary and not is_ours and type(kind.__init__) is FunctionType
+
+
+def _extend(run: Run, items: list[Any], more: Any) -> None:
+    if isinstance(more, ListValue):
+        run.substitute(items, items + more)
+    else:
+        items.extend(more)
+
+
+def _reaches_values(run: Run, *items: Any) -> bool:
+    if any(isinstance(item, Value) for item in items):
+        return True
+    wanted = Value | Steps | np.ndarray if run.mirrors.promoted else Value | Steps
+    return any(not isinstance(run.mirrors.current(x), np.ndarray) for x in find(wanted, items))
+
+
+def _current(run: Run, item: Any) -> Any:
+    """An argument with each promoted array in it as its value."""
+    if run.mirrors.promoted and type(item) in (list, tuple) and holds_values(run, item):
+        parts = [_current(run, part) for part in item]
+        return item if all(map(lambda a, b: a is b, parts, item)) else type(item)(parts)
+    return run.mirrors.current(item)
+
+
+def _package_of(function: Any) -> str:
+    function = function.__func__ if type(function) is MethodType else function
+    module = getattr(function, "__module__", None) if isinstance(function, _NAMED) else None
+    if module is None and type(function) is BuiltinFunctionType:
+        module = type(function.__self__).__module__ if function.__self__ is not None else None
+        module = "builtins" if isinstance(function.__self__, _CONTAINERS) else module
+    return str(module).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    inner = (step for x in code.co_consts if isinstance(x, CodeType) for step in _instructions(x))
+    steps = (step for step in dis.get_instructions(code) if step.opcode not in dis.hasconst)
+    return [*steps, *inner]
+
+
+_METHODS = (MethodType, BuiltinFunctionType)
+_NAMED = (FunctionType, BuiltinFunctionType, type)
+_CONTAINERS = (list, tuple, dict, set, str)

@@ -1,0 +1,251 @@
+"""Starting the tracer: `mk.script`, `mk.implements`, and the outermost call of a function."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+from modelkit.builder import array_functions
+from modelkit.builder.eager import EagerArray
+from modelkit.builder.memory import WATCHER
+from modelkit.builder.value import Value
+from modelkit.errors import (
+    RAISED,
+    BuildAttributeError,
+    BuildError,
+    BuildIndexError,
+    BuildTypeError,
+    BuildValueError,
+    UnsupportedError,
+)
+from modelkit.graph.draft import TRACING, Draft
+from modelkit.graph.journal import is_library, is_ours
+from modelkit.protos.origins import Line
+from modelkit.tracing import calls, source, text
+from modelkit.tracing.frame import Frame
+from modelkit.tracing.joining import each_tensor, tensors
+from modelkit.tracing.lists import ListValue
+from modelkit.tracing.places import Snapshot, find
+from modelkit.tracing.run import Run
+from modelkit.tracing.variables import Maybe
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_RECURSION_LIMIT = 12_000
+"""Converted code takes about ten frames where Python takes one."""
+
+_MOST_UNROLLED = 200_000
+"""A loop of more nodes stays a Loop, even if something after it needs it unrolled."""
+
+_KINDS = {
+    ValueError: BuildValueError,
+    TypeError: BuildTypeError,
+    IndexError: BuildIndexError,
+    AttributeError: BuildAttributeError,
+}
+
+
+def script(function: _F, /) -> _F:
+    """Have the tracer run a function where it is called on the values of a plain `Graph`.
+
+    `mk.trace` does this by itself. The function, and each that it calls, may then branch and loop
+    on values as Python does on arrays. Called on arrays, it is the function as written.
+
+    Args:
+        function: A function, a method or a lambda.
+
+    Returns:
+        A function with the same signature.
+
+    Raises:
+        BuildError: When it is called: a model cannot do what the Python does.
+
+    Example:
+        >>> @mk.script
+        ... def halve(x):
+        ...     while x.max() > 1:
+        ...         x = x / 2
+        ...     return x
+        >>> g = mk.Graph("g")
+        >>> model = g.output("y", halve(g.input("x", mk.float32[2]))).build()
+        >>> model.run({"x": [1, 4]})["y"].tolist()
+        [0.25, 1.0]
+    """
+    given: Any = function
+    if isinstance(given, staticmethod | classmethod):
+        return type(given)(script(given.__func__))  # type: ignore[return-value]
+    if isinstance(given, MethodType):
+        return MethodType(script(given.__func__), given.__self__)  # type: ignore[return-value]
+    if not isinstance(given, FunctionType):
+        raise BuildTypeError(f"mk.script decorates a function written in Python, not {given!r}")
+    source.remember(given)
+
+    @functools.wraps(given)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(run := WATCHER.get(), Run):
+            return calls.call(run, given, *args, **kwargs)
+        draft = _graph_of(given, args, kwargs)
+        return run_traced(draft, given, args, kwargs)[0] if draft else given(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def implements(function: Callable[..., Any], /) -> Callable[[_F], _F]:
+    """Register what the tracer runs in place of a function that it cannot follow.
+
+    The stand-in is ordinary Python, and is traced like any other. It serves only the calls that
+    meet a value, so it may itself call `function` on arrays.
+
+    Args:
+        function: The function to stand in for, which is usually compiled code.
+
+    Returns:
+        A decorator, which gives back the stand-in as it is.
+
+    Example:
+        >>> import scipy.special
+        >>> @mk.implements(scipy.special.exp10)
+        ... def exp10(x):
+        ...     return 10.0**x
+        >>> mk.trace(lambda x: scipy.special.exp10(x), mk.float64).run({"x": 2})["output"].item()
+        100.0
+    """
+    if not callable(function):
+        raise BuildTypeError(f"mk.implements takes the function to stand in for, not {function!r}")
+    if isinstance(function, MethodType):
+        raise BuildTypeError("mk.implements takes a method from its class, as in Tree.predict")
+
+    def register(stand_in: _F) -> _F:
+        if not callable(stand_in):
+            raise BuildTypeError(f"mk.implements decorates a function, not {stand_in!r}")
+        return array_functions.implements(function, view=True, traced=True)(stand_in)
+
+    return register
+
+
+def call_as_numpy(
+    draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Run Python that stands for one of NumPy's functions, and so follows NumPy's rules."""
+
+    def call(run: Run) -> Any:
+        if isinstance(function, FunctionType):
+            return calls.call_python(run, function, args, kwargs)
+        return calls.call(run, function, *args, **kwargs)
+
+    was_lowering, draft.is_lowering = draft.is_lowering, False
+    try:
+        with draft.promoting():
+            if isinstance(run := WATCHER.get(), Run):
+                return draft.trace(call, [run], {})
+            return _outermost(draft, [("an argument", (args, kwargs))], call)[0]
+    finally:
+        draft.is_lowering = was_lowering
+
+
+def run_traced(
+    draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, Run]:
+    """Call a function on values, as the outermost call. If it fails, the graph is as it was."""
+    roots = [(getattr(function, "__name__", "self"), function), ("an argument", (args, kwargs))]
+    owner = getattr(function, "__self__", None)
+    return _outermost(
+        draft, [("self", owner), *roots], lambda run: calls.callee(run, function)(*args, **kwargs)
+    )
+
+
+def _outermost(draft: Draft, roots: Any, call: Callable[[Run], Any]) -> tuple[Any, Run]:
+    """A Loop that could have been unrolled must not be the cause of a refusal, so try both."""
+    for unrolled_limit in (None, _MOST_UNROLLED):
+        run = Run(draft, roots)
+        run.converted = functools.partial(calls.callee, run)
+        run.make_frame = functools.partial(Frame, run)
+        run.unrolled_limit = unrolled_limit or run.unrolled_limit
+        try:
+            with _watching(run, draft):
+                return draft.journal.attempt(draft.trace, _finished, [run, call], {}), run
+        except Exception as error:
+            run.outside.restore(run.outside.changes())
+            if unrolled_limit or not run.has_optional_loop:
+                explained = _explained(run, error)
+                raise explained from explained.__cause__
+    raise AssertionError
+
+
+def _finished(run: Run, call: Callable[[Run], Any]) -> Any:
+    try:
+        result = call(run)
+    finally:
+        for error in RAISED.get() or ():
+            # A traceback starts where its error was caught.
+            caught = error.__traceback__
+            if error.is_refusal and caught and not is_ours(caught.tb_frame):
+                raise error
+    run.finish()
+    result = each_tensor(run.usable(result), run.usable)
+    if any(True for _ in find(Maybe, [result], in_objects=False)):
+        raise UnsupportedError(
+            "the result is a tensor on one path and None on another; return a tensor on each"
+        )
+    text.require_known(run, *find(str, [result], in_objects=False))
+    is_resized = any(isinstance(item, ListValue) for item in tensors(result))
+    if is_resized and run.has_optional_loop and run.unrolled_limit < _MOST_UNROLLED:
+        raise UnsupportedError("a list of a known length has one output for each item")
+    return result
+
+
+@contextmanager
+def _watching(run: Run, draft: Draft) -> Iterator[None]:
+    tokens, skipped = (WATCHER.set(run), RAISED.set([])), draft.skips_libraries
+    limit, draft.skips_libraries = sys.getrecursionlimit(), True
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+        draft.skips_libraries = skipped
+        WATCHER.reset(tokens[0])
+        RAISED.reset(tokens[1])
+
+
+def _explained(run: Run, error: Exception) -> Exception:
+    """An error with the user's line and then the library's, if it is ours or a library's."""
+    frames = [entry for entry in traceback.walk_tb(error.__traceback__) if not is_ours(entry[0])]
+    lines = [Line.read(frame.f_code.co_filename, number) for frame, number in frames]
+    own = [line for line in lines if not is_library(line.file)][-1:]
+    foreign = [line for line in lines[-1:] if is_library(line.file)]
+    if isinstance(error, RecursionError):
+        message = f"the calls or the expressions lie more than {_RECURSION_LIMIT // 10:,} deep"
+        error = UnsupportedError(f"{message}; use a loop")
+    elif not isinstance(error, BuildError):
+        if not foreign:
+            return error
+        kind = next((new for old, new in _KINDS.items() if isinstance(error, old)), BuildError)
+        cause, error = error, kind(f"{type(error).__name__}: {text.unmarked(run, str(error))}")
+        error.__cause__, error.__traceback__ = cause, cause.__traceback__
+    if foreign and "sklearn" in sys.modules:
+        from modelkit.tracing.library import estimators
+
+        estimators.advise(error, [frame for frame, _ in frames])
+    shown = "".join(f"\n  {line}" for line in (*own, *foreign) if str(line) not in str(error))
+    if shown and len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (error.args[0] + shown,)
+    return error
+
+
+def _graph_of(function: FunctionType, args: Any, kwargs: Any) -> Draft | None:
+    """The graph that a call is meant for, or None if it is a call on arrays."""
+    given = list(find(Value | EagerArray, [args, kwargs]))
+    values = [item for item in given if isinstance(item, Value)]
+    if values or given:
+        return values[0]._draft if values else None
+    if draft := TRACING.get():
+        return draft
+    held = Snapshot([("function", function), ("arguments", (args, kwargs))]).holders()
+    ours = (item for item in held if type(item).__module__.startswith("modelkit."))
+    return next((item._draft for item in ours if hasattr(item, "_draft")), None)

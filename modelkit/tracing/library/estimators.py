@@ -1,0 +1,37 @@
+"""What scikit-learn's estimators need beside their own source."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.array_functions import implements
+from modelkit.errors import BuildError
+
+
+@implements("sklearn.utils.validation._assert_all_finite", traced=True)
+def assert_all_finite(X: Any, allow_nan: bool = False, *_: Any, **__: Any) -> None:
+    if sys.modules["sklearn"].get_config()["assume_finite"] or X.dtype.kind != "f":
+        return
+    if allow_nan and np.isinf(X).any():
+        raise ValueError("the input contains infinity")
+    if not allow_nan and not np.isfinite(X).all():
+        raise ValueError("the input contains NaN or infinity")
+
+
+def advise(error: BuildError, frames: Sequence[FrameType]) -> None:
+    """Name the estimator in whose code a refusal was met, and give the other way to convert it."""
+    base = getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ())
+    owners = [owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), base)]
+    if owners and error.is_refusal:
+        # The first that is no pipeline is the one that the user chose, such as a whole forest.
+        named = next((x for x in owners if not hasattr(x, "_iter")), owners[-1])
+        cause = str(error).partition(";")[0].partition("\n")[0]
+        error.args = (
+            f"{type(named).__name__} cannot be traced, since {cause}; convert it with "
+            "skl2onnx.to_onnx(estimator, example), and call mk.inline(converted, x)",
+        )

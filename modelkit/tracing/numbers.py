@@ -1,0 +1,82 @@
+"""Between tensors of one element and Python's numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from modelkit.builder.calls import guards
+from modelkit.builder.calls.append import as_slot, cast_slot
+from modelkit.builder.calls.literals import DType
+from modelkit.builder.symbols import ANY_INT64, Symbol, limit_of
+from modelkit.builder.value import Value
+from modelkit.errors import BuildTypeError, UnsupportedError
+from modelkit.graph.nodes import Slot
+from modelkit.protos.elements import kind_of
+
+
+class NumberOrScalar(Value):
+    """A Python number on some paths, and a scalar of a narrower type on the others.
+
+    Beside a tensor it is the scalar. Beside a number it is computed wide, as Python would.
+    """
+
+    __slots__ = ("wide",)
+
+    def __init__(self, wide: Slot, dtype: DType) -> None:
+        super().__init__(cast_slot(wide.block.draft, wide, dtype))
+        self.wide = wide
+
+
+def wide_dtype(dtype: Any) -> DType:
+    """The element type in which a model holds Python's numbers of the same kind."""
+    return np.dtype({"b": np.bool_, "i": np.int64, "u": np.int64}.get(kind_of(dtype), np.float64))
+
+
+def is_number(item: Any) -> bool:
+    return isinstance(item, Symbol) or type(item) in (bool, int, float)
+
+
+def combine(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """An operator, one of whose operands is a `NumberOrScalar`."""
+    typed = {x.dtype for x in (a, b) if isinstance(x, NumberOrScalar)}
+    if len(typed) > 1 or not all(is_number(x) or isinstance(x, NumberOrScalar) for x in (a, b)):
+        return operation(a, b)
+    [dtype], draft = typed, (a if isinstance(a, NumberOrScalar) else b)._draft
+    wide = [Value(x.wide) if isinstance(x, NumberOrScalar) else x for x in (a, b)]
+    with draft.promoting():
+        result = operation(*wide)
+    if result.dtype != wide_dtype(dtype):
+        return result
+    if dtype.kind in "iu":  # Only one of the two would wrap round, so neither may.
+        as_slot(draft, Symbol(result._slot), dtype)
+    return NumberOrScalar(result._slot, dtype)
+
+
+def as_number(value: Any, dtype: Any = None) -> Any:
+    """A value of one element as a Python number would be: with no type of its own."""
+    if isinstance(value, NumberOrScalar):
+        value = Value(value.wide)
+    if kind_of(value.dtype) in "cO":
+        raise UnsupportedError(f"{value._described} cannot become a Python number in a model")
+    draft, dtype = value._draft, np.dtype(dtype or wide_dtype(value.dtype))
+    if value._is_weak and value.dtype == dtype:
+        return value
+    if (known := value.const_value) is not None and known.size == 1:
+        return {"b": bool, "i": int, "f": float}[dtype.kind](known.item())
+    tensor = Value(as_slot(draft, value, value.dtype))
+    if tensor.ndim:
+        if any(isinstance(size, int) and size != 1 for size in tensor.shape):
+            raise BuildTypeError(f"{value._described} has not one element, so it is no number")
+        tensor = tensor.reshape(())
+    limit = limit_of(value) if value._is_weak else ANY_INT64
+    if dtype.kind == "i" and (kind_of(tensor.dtype) == "f" or tensor.dtype == np.uint64):
+        wide = tensor.astype(np.float64)
+        guards.require(draft, ~np.isnan(wide), ValueError, "cannot convert NaN to an integer")
+        fits = abs(wide) < float(ANY_INT64)
+        guards.require(draft, fits, OverflowError, "a Python integer outgrows 64 bits")
+    elif dtype.kind == "i" and tensor.itemsize < 8:
+        limit = 1 if tensor.dtype == bool else 256**tensor.itemsize
+    return Symbol(tensor.astype(dtype)._slot, limit)
