@@ -3,4 +3,4 @@
 Importing this registers them. What a library's own source can supply is not here.
 """
 
-from modelkit.tracing.library import estimators, scalars  # noqa: F401
+from modelkit.tracing.library import arrays, digits, estimators, mapping, samples, scalars  # noqa: F401

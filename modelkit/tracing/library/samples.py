@@ -1,0 +1,105 @@
+"""NumPy's functions of samples whose own source chooses a rank or a type by the data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from modelkit.errors import UnsupportedError
+from modelkit.tracing.library.scalars import stands_for
+
+_ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+
+
+@stands_for(np.nanmedian)
+def nanmedian(
+    a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False
+) -> Any:
+    ordered, last = _ranked(a, axis, keepdims)
+    low, high = _at(ordered, last // 2), _at(ordered, (last + 1) // 2)
+    return np.where(last % 2, (low + high) / 2, low)
+
+
+@stands_for(np.nanpercentile)
+def nanpercentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Any:
+    return nanquantile(a, q / 100 if np.isscalar(q) else np.divide(q, 100), axis, **options)
+
+
+@stands_for(np.nanquantile)
+def nanquantile(
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    *,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Any:
+    if np.asarray(a).dtype.kind != "f":
+        return np.quantile(a, q, axis, method=method, keepdims=keepdims)
+    shares = np.asarray(q)
+    if not ((shares >= 0) & (shares <= 1)).all():
+        raise ValueError("quantiles lie between 0 and 1, and percentiles between 0 and 100")
+    ordered, last = _ranked(a, axis, keepdims)
+    place = np.multiply.outer(shares, last)
+    if method in _ROUNDINGS:
+        return _at(ordered, _ROUNDINGS[method](place))
+    if method not in ("linear", "midpoint"):
+        raise UnsupportedError(f"method={method!r} is not supported; use 'linear'")
+    below, above = np.floor(place), np.ceil(place)
+    weight = place - below if method == "linear" else (above - below) / 2
+    weight = weight.astype(np.result_type(ordered, q if np.isscalar(q) else shares))
+    low, high = _at(ordered, below), _at(ordered, above)
+    return np.where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
+
+
+def _ranked(a: Any, axis: Any, keepdims: bool) -> tuple[Any, Any]:
+    """Each sample sorted along a first axis, and the position of its last number."""
+    a = np.asarray(a)
+    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    kept = [1 if i in axes else n for i, n in enumerate(a.shape) if keepdims or i not in axes]
+    count = math.prod([a.shape[i] for i in axes])
+    rows = np.moveaxis(a, axes, range(len(axes))).reshape(count, *kept)
+    blank = np.full((1, *kept), np.nan, np.result_type(a, 1.0))  # It serves an empty sample.
+    ordered = np.sort(np.concatenate([rows, blank]), axis=0)
+    return ordered, np.maximum((~np.isnan(rows)).sum(axis=0) - 1, 0)
+
+
+def _at(ordered: Any, place: Any) -> Any:
+    return ordered[(place.astype(np.intp), *np.indices(ordered.shape[1:], sparse=True))]
+
+
+@stands_for(np.gradient)
+def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    """NumPy's own source serves, unless it would ask whether coordinates are evenly spaced."""
+    own, f = vars(np.gradient)["__wrapped__"], np.asarray(f)
+    axes = normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
+    if len(spacings) != len(axes) or edge_order > 2:
+        return own(f, *spacings, axis=axis, edge_order=edge_order)
+    results = [
+        _slopes(f, np.asarray(spacing), along, edge_order)
+        if np.ndim(spacing) == 1
+        else own(f, spacing, axis=along, edge_order=edge_order)
+        for along, spacing in zip(axes, spacings, strict=True)
+    ]
+    return tuple(results) if results[1:] else results[0]
+
+
+def _slopes(f: Any, coordinates: Any, axis: int, edge_order: int) -> Any:
+    """The slope at each point of the parabola through it and its neighbours."""
+    heights = np.moveaxis(f, axis, -1).astype(np.result_type(f, 1.0))
+    if len(coordinates) != heights.shape[-1] or len(coordinates) <= edge_order:
+        raise ValueError("each point needs a coordinate, and there must be edge_order + 1 or more")
+    steps = np.diff(coordinates.astype(np.result_type(coordinates, 1.0)))
+    chords, spans = np.diff(heights) / steps, steps[:-1] + steps[1:]
+    bends = np.diff(chords) / spans
+    across = (heights[..., 2:] - heights[..., :-2]) / spans  # It does not read a NaN in the middle.
+    inner = np.where((steps == steps[0]).all(), across, chords[..., :-1] + bends * steps[:-1])
+    first, last = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:
+        first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
+    slopes = np.concatenate([first, inner, last], axis=-1)
+    return np.moveaxis(slopes.astype(heights.dtype), -1, axis)
