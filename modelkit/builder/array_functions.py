@@ -5,6 +5,7 @@ NumPy's dispatch, `mk.xp` and the methods of `Value` all come here.
 
 from __future__ import annotations
 
+import enum
 import importlib
 import inspect
 import operator
@@ -52,7 +53,7 @@ _SYNTAX = {operator.getitem, operator.setitem, np.add, np.subtract, np.multiply,
 _SYNTAX |= {np.matmul, np.shape}
 
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
-    "out": (None,),
+    "out": (None, ...),
     "dtype": (None,),
     "where": (True,),
     "order": (None,),
@@ -60,7 +61,7 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "device": (None, "cpu"),
     "like": (None,),
     "casting": ("same_kind", "unsafe"),
-    "overwrite_input": (False,),
+    "overwrite_input": (False, True),
 }
 
 _NO_VALUE = vars(np)["_NoValue"]
@@ -151,6 +152,8 @@ def by_keyword(
         if len(args) <= len(names):
             named |= zip(names[count:], args[count:], strict=False)
             args = args[:count]
+    if isinstance(mode := named.get("copy"), enum.Enum):
+        named["copy"] = {"ALWAYS": True, "NEVER": False}.get(mode.name)
     if named and function is not np.can_cast:  # Its `casting` is the question.
         named = {key: value for key, value in named.items() if not _is_default(key, value)}
     return args, named
@@ -204,14 +207,18 @@ def _full_name(function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     module = getattr(function, "__module__", None)
     if isinstance(function, np.ufunc) and module is None:
-        module = "numpy" if getattr(np, name, None) is function else "scipy.special"
+        is_scipys = hasattr(sys.modules.get("scipy.special"), name)
+        module = "scipy.special" if is_scipys and not hasattr(np, name) else "numpy"
     elif module is None or inspect.ismethod(function):
         module = type(getattr(function, "__self__", function)).__module__
     # A public function is imported from above the private modules that define it.
     public = module.partition("._")[0]
     if getattr(sys.modules.get(public), name, None) is function:
-        return f"{public}.{name}"
-    return f"{module}.{getattr(function, '__qualname__', name)}".removeprefix("builtins.")
+        return f"{public}.{name}".removeprefix("builtins.")
+    owner = getattr(function, "__self__", None)
+    qualified = getattr(function, "__qualname__", name)
+    is_method = owner is not None and hasattr(type(owner), name)
+    return f"{type(owner).__name__}.{name}" if is_method else f"{public}.{qualified}"
 
 
 def _positional_count(implementation: Any) -> int:
@@ -221,7 +228,7 @@ def _positional_count(implementation: Any) -> int:
 
 
 def _is_default(keyword: str, value: Any) -> bool:
-    is_simple = value is None or isinstance(value, str | bool)
+    is_simple = value is None or value is ... or isinstance(value, str | bool)
     return value is _NO_VALUE or (is_simple and value in _DEFAULTS.get(keyword, ()))
 
 

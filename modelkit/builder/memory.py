@@ -123,6 +123,10 @@ class Flags:
         is_known = self._value._layout and all(isinstance(size, int) and size for size in long)
         return not is_known and self._unknown()
 
+    @property
+    def fnc(self) -> bool:
+        return self.f_contiguous and not self.c_contiguous
+
     contiguous, fortran = c_contiguous, f_contiguous
 
     def __getitem__(self, name: str) -> Any:

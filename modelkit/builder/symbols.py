@@ -114,7 +114,7 @@ class Symbol(Value):
         draft, slot = self._draft, self._slot
         if (answer := guards.decide(draft, slot)) is not None:
             return answer
-        question = draft.questions.get(slot)
+        question = guards.question_of(draft, slot)
         found = ranges.deciding_ranges(*question, draft.assumed) if question else {}
         options = [
             f"assume={ {name: tuple(bounds) for name, bounds in deciding.items()} } makes it {answer}"
@@ -302,7 +302,7 @@ def calculate(ufunc: np.ufunc, *args: Any) -> Any:
     results = ufunc(*(Value(as_slot(draft, arg, dtype)) for arg in args))
     if ufunc in COMPARISONS:
         question = _between_sizes(args[0], COMPARISONS[ufunc], args[1])
-        draft.journal.put(draft.questions, results._slot, question)
+        guards.note_question(draft, results._slot, question)
     limit = _limit(ufunc, *map(limit_of, args)) if dtype == _INT64 else 0
     if ufunc is np.bitwise_and and type(args[1]) is int and args[1] >= 0:
         limit = args[1]
@@ -325,26 +325,35 @@ def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
     if not isinstance(result, Symbol):
         return result
     if ufunc is np.power and result.dtype == _FLOAT64:
-        require_finite(result, args, ArithmeticError, "a power is not a finite real number")
+        _require_real_power(result, args)
     elif is_integer and result.dtype == _INT64 and result._limit > ANY_INT64:
         result._limit = ANY_INT64
         wide = [Value(as_slot(draft, arg, _FLOAT64)) for arg in (result, *args)]
         true = wide[1] * 2.0 ** wide[2] if ufunc is np.left_shift else ufunc(*wide[1:])
         # Wrapping round changes a result by 2**64 or more, which no rounding does.
         fits = (abs(wide[0] - true) < 2.0**62) | np.isnan(true)
-        guards.require(draft, fits, OverflowError, "a Python integer outgrows 64 bits")
+        require_64_bits(fits)
     return result
 
 
-def require_finite(result: Value, args: Any, error: type[Exception], reason: str) -> None:
-    """Python raises where finite numbers would give NaN or infinity."""
+def require_64_bits(fits: Any) -> None:
+    """Python would go on, so this is no error that it could catch."""
+    if guards.decide(fits._draft, fits._slot) is not True:
+        guards.add_guard(fits._draft, fits._slot, True, "a Python integer outgrows 64 bits")
+
+
+def _require_real_power(result: Value, args: Any) -> None:
+    """Where NumPy makes NaN or infinity of finite numbers, Python raises or gives a complex."""
     draft, holds = result._draft, np.isfinite(Value(result._slot))
     for arg in args:
         if isinstance(arg, Value) and arg.dtype.kind == "f":
             holds = holds | ~np.isfinite(Value(arg._slot))
         elif not isinstance(arg, Value) and not math.isfinite(arg):
             return
-    guards.require(draft, holds, error, reason)
+    reason = "a power of Python's numbers is not a finite real number"
+    guards.may_raise(draft, OverflowError, reason)
+    guards.may_raise(draft, ZeroDivisionError, reason)
+    guards.add_guard(draft, holds._slot, True, reason)
 
 
 def _are_numbers(args: Any) -> bool:

@@ -25,11 +25,13 @@ from modelkit.errors import (
     BuildTypeError,
     BuildValueError,
     DataDependenceError,
+    ModelkitError,
     ScalarError,
     printable,
 )
 from modelkit.graph.draft import Draft
 from modelkit.graph.evaluate import constant_data
+from modelkit.graph.journal import users_frames
 from modelkit.graph.nodes import Node, Slot, owners
 from modelkit.infer.shapes import merge
 from modelkit.protos.elements import Array
@@ -196,6 +198,11 @@ class Value(Handle, Chained):
         return Flags(self)
 
     @property
+    def flat(self) -> Any:
+        """As `numpy.ndarray.flat`: the elements in C order, to index, assign to or go over."""
+        return self._numpy(np.flatiter, self)
+
+    @property
     def itemsize(self) -> int:
         """The number of bytes in an element."""
         return self.dtype.itemsize
@@ -246,7 +253,7 @@ class Value(Handle, Chained):
         Raises:
             BuildError: It is another device. A value cannot leave its graph.
         """
-        if device != self.device:
+        if device not in (self.device, "cpu"):
             raise BuildValueError(f"{self._described} cannot move from {self.device} to {device!r}")
         return self
 
@@ -477,9 +484,10 @@ class Value(Handle, Chained):
 
     def __hash__(self) -> int:
         if memory.WATCHER.get():
-            raise DataDependenceError(
+            raise no_data(
                 f"{self._described} has no data until the model runs, so it cannot be a key of a "
-                "dict or a member of a set; index an array, or use np.unique or np.isin"
+                "dict or a member of a set",
+                "index an array, or use np.unique or np.isin",
             )
         return self._hash()
 
@@ -522,7 +530,10 @@ class Value(Handle, Chained):
         return length
 
     def __iter__(self) -> Iterator[Value]:
-        return map(self.__getitem__, range(len(self)))  # Lazy, as `np.iterable` asks and drops it.
+        if self.ndim == 0:
+            raise ScalarError(f"{self._described} is a scalar, and has no items")
+        # The length is asked for late, since `np.iterable` drops the iterator unread.
+        return (self[i] for length in map(len, [self]) for i in range(length))
 
     def __contains__(self, item: Any) -> NoReturn:
         raise DataDependenceError(
@@ -610,7 +621,11 @@ class Value(Handle, Chained):
         return call_operator(self._draft, Value, domain, name, (self, *args), keywords)
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return call_numpy(self._draft, function, args, kwargs)
+        try:
+            return call_numpy(self._draft, function, args, kwargs)
+        except ModelkitError as error:
+            error.__traceback__ = users_frames(error.__traceback__)
+            raise
 
 
 def no_data(message: str, remedy: str = "") -> DataDependenceError:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from modelkit.builder import memory
+from modelkit.builder.array_functions import implements
 from modelkit.builder.handles import Form, Handle, Layout, Stale
 from modelkit.builder.value import Value, with_shape_of
 from modelkit.errors import BuildValueError
@@ -83,6 +86,32 @@ class View(Value):
 
     def _is_part(self, whole: Value, index: Any) -> bool:
         return self._parent is whole and self._index is index
+
+
+class Flat(View):
+    """`x.flat`. It is written through whatever the layout, and what is read from it is a copy."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Value:
+        return Value(self._slot)[index].copy()
+
+    def __setitem__(self, index: Any, update: Any) -> None:
+        if np.ndim(update):  # NumPy repeats it as often as it takes, where it would broadcast.
+            update = np.asarray(update, like=self).ravel()
+            update = update[np.arange(self[index].size, like=self) % update.size]
+        super().__setitem__(index, update)
+
+
+@implements(np.flatiter, view=True)
+def flat(array: Value) -> Value:
+    def forward(whole: Value) -> Value:
+        return whole.reshape(-1)
+
+    def back(before: Value, new: Value) -> Value:
+        return new.reshape(before.shape)
+
+    return Flat(forward(array), array, forward, back, Layout.ORDERED)
 
 
 def view_or_copy(result: Value, source: Value) -> Value:

@@ -19,7 +19,7 @@ from modelkit.infer.facts import Fact, fact_of
 from modelkit.protos.assumptions import Ranges
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import FunctionKey
-from modelkit.protos.origins import Line, Table
+from modelkit.protos.origins import Table
 from modelkit.protos.types import Size, TensorType, Type
 
 _T = TypeVar("_T")
@@ -67,8 +67,8 @@ class Draft:
         """Whether the run fails where the Python would raise."""
         self.skips_libraries: bool = parent.skips_libraries if parent else False
         """Whether nodes made by a library's code take the line of the user's call."""
-        self.handlers: list[tuple[Any, Line]] = parent.handlers if parent else []
-        """For each `try` around the traced code, what gives the errors it catches, and its line."""
+        self.handlers: list[Any] = parent.handlers if parent else []
+        """The `try` statements around the code that is being traced."""
         self.questions: dict[Slot, tuple[Size, str, Size]] = {}
         """The comparison of sizes that a condition stands for."""
         self.labels: dict[str, tuple[Slot, int]] = {}

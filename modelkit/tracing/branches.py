@@ -60,12 +60,10 @@ def run_body(run: Run, body: Callable[[], Any], side: int = 0) -> Any:
         raise Raises(*run.thrown, side) from None
 
 
-def guard_against(run: Run, raises: Raises, condition: Slot, wanted: bool) -> None:
-    """Fail the run, in the words of a `raise`, unless a condition is as wanted."""
-    kind = type(raises.error)
+def guard_against(run: Run, raises: Raises, condition: Slot, wanted: bool) -> bool:
+    """Guard a condition in the words of a `raise`. False where a `try` is to catch that."""
     reason = " ".join(text.unmarked(run, str(raises.error)).split()) or raises.line.text
-    guards.may_raise(run.draft, kind, reason)
-    guards.add_guard(run.draft, condition, wanted, f"{kind.__name__}: {reason}")
+    return guards.passes(run.draft, condition, wanted, type(raises.error), reason)
 
 
 def turn_lists_into_sequences(
@@ -129,9 +127,9 @@ def branch(
     try:
         return until_settled(run, lambda: _Branch(run, condition, line).add(bodies, dead))
     except Raises as raises:
-        failing = raises.side
-        guard_against(run, raises, condition._slot, wanted=failing == 1)
-    bodies[1 - failing]()
+        failure = raises
+    passes = guard_against(run, failure, condition._slot, wanted=failure.side == 1)
+    return bodies[1 - failure.side if passes else failure.side]()  # type: ignore[no-any-return]
 
 
 class _Output(Unset):

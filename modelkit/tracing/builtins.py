@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder import memory
+from modelkit.builder.array_functions import is_complex
 from modelkit.builder.calls import guards
 from modelkit.builder.numpy.joining import is_sequence
-from modelkit.builder.symbols import calculate
+from modelkit.builder.symbols import calculate, require_64_bits
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, UnsupportedError
 from modelkit.protos.types import has_kind
-from modelkit.tracing import classes, joining, operators, steps, text
+from modelkit.tracing import classes, joining, operators, sets, steps, text
 from modelkit.tracing.conditions import all_of, any_of, truth
 from modelkit.tracing.items import item_of, look_up, set_item
 from modelkit.tracing.joining import Mismatch
@@ -33,6 +34,8 @@ def _length(item: Any) -> Any:
     run = current_run()
     if isinstance(item := run.operand(item), Steps):
         return steps.count_of(item)
+    if isinstance(item, sets.ValueSet):
+        return item.count()
     text.require_known(run, item if isinstance(item, str) else "")
     method = operators.special_method(item, "len")
     return run.converted(method)(item) if method else length(item)
@@ -110,6 +113,10 @@ def _where(flag: Value, a: Any, b: Any) -> Any:
         raise BuildTypeError(f"the result of min or max {mismatch}") from None
 
 
+def _float(number: Any) -> Any:
+    return as_number(number, np.float64) if isinstance(number, Value) else float(number)
+
+
 def _round(number: Any, ndigits: Any = None) -> Any:
     if ndigits is None:
         return to_integer(np.rint, number)
@@ -153,7 +160,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
             fits = (
                 abs(np.sum(tensor, axis=0, dtype=np.float64) - total.astype(np.float64)) < 2.0**62
             )
-            guards.require(run.draft, fits, OverflowError, "a Python integer outgrows 64 bits")
+            require_64_bits(fits)
         total = as_number(total)
     return (
         total if type(start) is int and start == 0 else operators.binary(run, "Add", start, total)
@@ -251,6 +258,7 @@ ALWAYS = _by_identity(
         (any, _any),
         (all, _all),
         (print, _print),
+        *((kind, partial(sets.as_set, kind)) for kind in (set, frozenset)),
         (operator.getitem, _with_run(item_of)),
         (operator.setitem, _with_run(set_item)),
         (max, partial(_extreme, max, operator.gt)),
@@ -268,7 +276,11 @@ ON_VALUES = _by_identity(
     [
         (reversed, steps.reversed_),
         (int, lambda x: as_number(x, np.int64)),
-        (float, lambda x: as_number(x, np.float64)),
+        (float, _float),
+        (
+            complex,
+            lambda real, imag=0.0: real if is_complex(real) else _float(real) + _float(imag) * 1j,
+        ),
         (operator.index, steps.as_index),
         (sum, _sum),
         (list, as_list),

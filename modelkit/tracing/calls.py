@@ -6,7 +6,16 @@ import dis
 import functools
 import sys
 from contextlib import nullcontext
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import numpy as np
@@ -29,7 +38,8 @@ _NEED_THEIR_CALLER = {id(f) for f in (super, globals, vars, dir, sys._getframe)}
 _REPORTING = {"logging", "warnings", "_warnings", "tqdm", "loguru", "pprint"}
 """The packages whose functions only show what they are given."""
 
-_PYTHONS_OWN = {"builtins", "_operator", "itertools", "_functools", "_collections", "_abc"}
+_PYTHONS_OWN = {"builtins", "_operator", "operator", "itertools", "_functools", "collections"}
+_PYTHONS_OWN |= {"_collections", "_abc", "_contextvars", "_thread", "_weakref", "_io"}
 """The compiled modules that handle any object, so their errors are the Python's own."""
 
 _COMPOSING = {"format", "join", "strip", "append", "extend", "write", "__init__", "__new__"}
@@ -101,11 +111,15 @@ def _call_function(run: Run, function: FunctionType, args: Any, kwargs: Any) -> 
     is_always_converted = is_users(function) or module.startswith(_CONVERTED_PACKAGE)
     if is_always_converted and function not in IMPLEMENTATIONS:
         return call_python(run, function, args, kwargs)
-    if _reaches_values(run, function, *args, *kwargs.values()):
+    try:
+        if not _reaches_values(run, function, *args, *kwargs.values()):
+            return _call_plain(run, function, args, kwargs)
         if key_of(function) in IMPLEMENTATIONS:
             return _call_numpy(run, function, args, kwargs)
         return call_python(run, function, args, kwargs)
-    return _call_plain(run, function, args, kwargs)
+    except Exception as error:
+        run.failed = error, function
+        raise
 
 
 def _call_ours(run: Run, function: FunctionType, module: str, args: Any, kwargs: Any) -> Any:
@@ -129,7 +143,10 @@ def _call_compiled(run: Run, function: Any, owner: Any, args: Any, kwargs: Any) 
     is_method = owner is not None and not isinstance(owner, ModuleType | type)
     unbound = getattr(type(owner), function.__name__, None) if is_method else function
     first = args[0] if args else None
-    if isinstance(first, Value | Steps | Maybe) and (twin := builtins.ON_VALUES.get(id(unbound))):
+    is_on_data = any(
+        isinstance(x, Value | Steps | Maybe) for x in args[: 1 + (function is complex)]
+    )
+    if is_on_data and (twin := builtins.ON_VALUES.get(id(unbound))):
         return twin(*[owner] * is_method, *map(run.operand, args), **kwargs)
     if function is sum:
         return builtins.ON_VALUES[id(sum)](*args, **kwargs)
@@ -137,7 +154,7 @@ def _call_compiled(run: Run, function: Any, owner: Any, args: Any, kwargs: Any) 
         return text.made_by(run, function, *args, **kwargs)
     if type(owner) is list and function.__name__ == "extend" and isinstance(first, Value | Steps):
         return _extend(run, owner, builtins.as_list(first))
-    if _package_of(function) in _PYTHONS_OWN and not hasattr(function, "cache_info"):
+    if _package_of(function) in _PYTHONS_OWN:
         return _call_plain(run, function, args, kwargs)
     owner = run.operand(owner)
     given = (owner, *args, *kwargs.values())
@@ -253,11 +270,14 @@ def _current(run: Run, item: Any) -> Any:
 
 def _package_of(function: Any) -> str:
     function = function.__func__ if type(function) is MethodType else function
-    module = getattr(function, "__module__", None) if isinstance(function, _NAMED) else None
-    if module is None and type(function) is BuiltinFunctionType:
-        module = type(function.__self__).__module__ if function.__self__ is not None else None
-        module = "builtins" if isinstance(function.__self__, _CONTAINERS) else module
-    return str(module).partition(".")[0]
+    if isinstance(function, _DESCRIPTORS):
+        function = function.__objclass__
+    elif type(function) is BuiltinFunctionType and function.__module__ is None:
+        owner = function.__self__
+        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+        function = next((kind for kind in classes if function.__name__ in vars(kind)), None)
+    named = function if isinstance(function, _NAMED) else type(function)
+    return str(named.__module__).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=256)
@@ -269,4 +289,4 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 _METHODS = (MethodType, BuiltinFunctionType)
 _NAMED = (FunctionType, BuiltinFunctionType, type)
-_CONTAINERS = (list, tuple, dict, set, str)
+_DESCRIPTORS = (MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)

@@ -6,7 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from modelkit.builder.handles import Form
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
-from modelkit.errors import BuildAttributeError, DataDependenceError
+from modelkit.errors import BuildAttributeError, DataDependenceError, UnsupportedError
 from modelkit.graph.journal import is_ours
 from modelkit.protos.types import TensorType
 from modelkit.tracing.numbers import NumberOrScalar
@@ -73,8 +74,10 @@ def has_attribute(item: Any, name: str) -> Any:
 def value_attribute(value: Value, name: str) -> Any:
     if name == "__class__":
         return ask(type, value)
-    if value._is_weak and name == "is_integer":
-        return lambda: Symbol((np.floor(value) == value)._slot) & np.isfinite(value)
+    if name == "device":  # As an array's. For `mk.xp` it means the graph that is being traced.
+        return "cpu"
+    if name in _STAND_INS:
+        return partial(_STAND_INS[name], value)
     try:
         return getattr(value, name)
     except BuildAttributeError as error:
@@ -82,6 +85,24 @@ def value_attribute(value: Value, name: str) -> Any:
             error.is_refusal = True
             error.args = (f"{name} is not supported on a graph's values, which have no memory",)
         raise
+
+
+def _is_integer(number: Value) -> Any:
+    tensor = Value(number._slot)
+    return Symbol((np.isfinite(tensor) & (np.floor(tensor) == tensor))._slot)
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "is_integer": _is_integer,
+    "__array_wrap__": lambda value, array, *_, **__: array,
+    "setflags": lambda value, *_, **__: None,
+    "view": lambda value, *kinds: value[...] if kinds in ((), (np.ndarray,)) else _no_bytes(value),
+}
+"""The methods of arrays and numbers that are about classes and memory."""
+
+
+def _no_bytes(value: Value) -> NoReturn:
+    raise UnsupportedError(f"view cannot read {value._described} as another type; use astype")
 
 
 class _Impersonation:

@@ -15,8 +15,11 @@ _TEMPLATES = {
 }
 """The first statement, the one for each element `_`, and the result."""
 
-CONSUMERS = {"sum": "sum", "any": "any", "all": "all", "min": "list", "max": "list", "list": "list"}
-"""The builtins that take a generator expression, and the template that stands in for each."""
+CONSUMERS = {"sum", "any", "all"}
+"""The builtins whose call on a generator expression a template stands in for."""
+
+READ_TO_THE_END = {"min", "max", "sum", "list", "extend", "fromiter", "fsum", "prod"}
+"""The functions to which a generator expression is as good as a list."""
 
 Comprehension = ast.ListComp | ast.GeneratorExp
 

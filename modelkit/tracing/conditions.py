@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable
 from functools import reduce
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,8 @@ def contains(item: Any, container: Any) -> Any:
     is_searched = isinstance(container, list | tuple) and _holds_values(container)
     if not is_searched and not _holds_values(item):
         return item in container
+    if type(method := getattr(type(container), "__contains__", None)) is FunctionType:
+        return truth(current_run().converted(method)(container, item))
     if isinstance(container, str | bytes):
         raise UnsupportedError("`in` cannot search a string for a value; compare it with ==")
     if isinstance(item, Value) and item.ndim == 0 and not is_searched:

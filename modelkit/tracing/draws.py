@@ -72,5 +72,6 @@ def stand_in(run: Run, generator: Any, name: str) -> Any:
 
 def random_tensor(op_type: str, shape: Any, dtype: Any) -> Value:
     """A new draw in each run. Its sizes may be symbols."""
-    draft = current_run().draft
+    run = current_run()
+    draft, run.draws = run.draft, run.draws + 1
     return Value(apply(draft, op_type, call_numpy(draft, np.zeros, [shape, dtype], {})))

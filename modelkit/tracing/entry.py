@@ -7,10 +7,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FunctionType, MethodType
+from itertools import dropwhile
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from modelkit.builder import array_functions
+from modelkit.builder.array_functions import numpy_name
 from modelkit.builder.eager import EagerArray
 from modelkit.builder.memory import WATCHER
 from modelkit.builder.value import Value
@@ -31,13 +33,16 @@ from modelkit.tracing.frame import Frame
 from modelkit.tracing.joining import each_tensor, tensors
 from modelkit.tracing.lists import ListValue
 from modelkit.tracing.places import Snapshot, find
-from modelkit.tracing.run import Run
+from modelkit.tracing.run import Restart, Run
 from modelkit.tracing.variables import Maybe
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _RECURSION_LIMIT = 12_000
 """Converted code takes about ten frames where Python takes one."""
+
+_WORTH_A_LOOP = 1000
+"""A loop that would unroll into more nodes becomes a Loop, if its body allows."""
 
 _MOST_UNROLLED = 200_000
 """A loop of more nodes stays a Loop, even if something after it needs it unrolled."""
@@ -160,21 +165,29 @@ def run_traced(
 
 
 def _outermost(draft: Draft, roots: Any, call: Callable[[Run], Any]) -> tuple[Any, Run]:
-    """A Loop that could have been unrolled must not be the cause of a refusal, so try both."""
-    for unrolled_limit in (None, _MOST_UNROLLED):
+    recovering: set[CodeType] = set()
+    unrolls = False
+    while True:
         run = Run(draft, roots)
         run.converted = functools.partial(calls.callee, run)
         run.make_frame = functools.partial(Frame, run)
-        run.unrolled_limit = unrolled_limit or run.unrolled_limit
+        run.recovering, run.unrolled_limit = (
+            recovering,
+            _MOST_UNROLLED if unrolls else _WORTH_A_LOOP,
+        )
         try:
             with _watching(run, draft):
                 return draft.journal.attempt(draft.trace, _finished, [run, call], {}), run
+        except Restart:
+            pass
         except Exception as error:
-            run.outside.restore(run.outside.changes())
-            if unrolled_limit or not run.has_optional_loop:
+            # A Loop that could have been unrolled must not be the cause of a refusal.
+            if unrolls or not run.has_optional_loop:
                 explained = _explained(run, error)
+                run.outside.restore(run.outside.changes())
                 raise explained from explained.__cause__
-    raise AssertionError
+            unrolls = True
+        run.outside.restore(run.outside.changes())
 
 
 def _finished(run: Run, call: Callable[[Run], Any]) -> Any:
@@ -214,11 +227,11 @@ def _watching(run: Run, draft: Draft) -> Iterator[None]:
 
 
 def _explained(run: Run, error: Exception) -> Exception:
-    """An error with the user's line and then the library's, if it is ours or a library's."""
+    """An error of ours or of a library, with the user's line and then the library's."""
     frames = [entry for entry in traceback.walk_tb(error.__traceback__) if not is_ours(entry[0])]
-    lines = [Line.read(frame.f_code.co_filename, number) for frame, number in frames]
-    own = [line for line in lines if not is_library(line.file)][-1:]
-    foreign = [line for line in lines[-1:] if is_library(line.file)]
+    own = [*dropwhile(lambda entry: is_library(entry[0].f_code.co_filename), reversed(frames))]
+    foreign = frames[len(own) :]
+    name = numpy_name(run.failed[1]) if run.failed and run.failed[0] is error else ""
     if isinstance(error, RecursionError):
         message = f"the calls or the expressions lie more than {_RECURSION_LIMIT // 10:,} deep"
         error = UnsupportedError(f"{message}; use a loop")
@@ -228,13 +241,18 @@ def _explained(run: Run, error: Exception) -> Exception:
         kind = next((new for old, new in _KINDS.items() if isinstance(error, old)), BuildError)
         cause, error = error, kind(f"{type(error).__name__}: {text.unmarked(run, str(error))}")
         error.__cause__, error.__traceback__ = cause, cause.__traceback__
-    if foreign and "sklearn" in sys.modules:
-        from modelkit.tracing.library import estimators
+    if len(error.args) != 1 or not isinstance(message := error.args[0], str):
+        return error
+    if foreign:
+        from modelkit.tracing.library import estimators  # Most traces need none of the library.
 
-        estimators.advise(error, [frame for frame, _ in frames])
-    shown = "".join(f"\n  {line}" for line in (*own, *foreign) if str(line) not in str(error))
-    if shown and len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (error.args[0] + shown,)
+        message = message if message.startswith(name) else f"{name}: {message}"
+        if error.is_refusal:
+            message = estimators.advice(str(error), [frame for frame, _ in foreign]) or message
+    lines = (
+        Line.read(frame.f_code.co_filename, number) for frame, number in own[:1] + foreign[-1:]
+    )
+    error.args = (message + "".join(f"\n  {line}" for line in lines if str(line) not in message),)
     return error
 
 

@@ -7,7 +7,13 @@ import itertools
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from modelkit.tracing.comprehensions import CONSUMERS, Comprehension, as_function, can_be_function
+from modelkit.tracing.comprehensions import (
+    CONSUMERS,
+    READ_TO_THE_END,
+    Comprehension,
+    as_function,
+    can_be_function,
+)
 from modelkit.tracing.liveness import yields
 
 _N = TypeVar("_N", bound=ast.AST)
@@ -168,10 +174,11 @@ class Expressions(ast.NodeTransformer):
             case ast.Call(ast.Name(name), [ast.GeneratorExp() as items], []) if (
                 name in CONSUMERS and name not in self._variables and self._is_movable(items)
             ):
-                result = self._moved(items, CONSUMERS[name])
-                if CONSUMERS[name] == name:
-                    return result
-                return ast.Call(frame_call("callee", node.func), [result], [])
+                return self._moved(items, name)
+            case ast.Call(
+                ast.Name(name) | ast.Attribute(_, name), [ast.GeneratorExp() as items, *_]
+            ) if name in READ_TO_THE_END and name not in self._variables:
+                node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)
         is_bare_super = getattr(node.func, "id", "") == "super" and not node.args
         if is_bare_super and self._first_parameter:  # It would look in the frame of a body.
             names = ("__class__", self._first_parameter)
@@ -196,14 +203,11 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Set(self, node: ast.Set) -> ast.expr:
-        self.generic_visit(node)
-        node.elts = [x if isinstance(x, ast.Starred) else _as_key(x) for x in node.elts]
-        return node
+        return frame_call("as_set", ast.List(list(map(self.visit, node.elts)), ast.Load()))
 
     def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
         self.generic_visit(node)
-        node.elt = _as_key(node.elt)
-        return node
+        return frame_call("as_set", ast.ListComp(node.elt, node.generators))
 
     def visit_Lambda(self, node: Any) -> Any:
         """What a function or a class holds is converted when it is called."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -14,12 +14,12 @@ import numpy as np
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError
 from modelkit.graph.journal import users_line
-from modelkit.tracing import calls, classes, items, joining, operators, steps, text
+from modelkit.tracing import calls, classes, items, joining, operators, recovery, sets, steps, text
 from modelkit.tracing.branches import Raises, branch
 from modelkit.tracing.conditions import any_of, negate, truth
 from modelkit.tracing.iteration import Body, LoopStatement, Names
 from modelkit.tracing.places import Globals, Place, find, is_users
-from modelkit.tracing.run import Retrace, Run
+from modelkit.tracing.run import Restart, Retrace, Run
 from modelkit.tracing.variables import RESULT, RETURNED, Idle, Unusable, Variables, awake, refusal
 
 
@@ -112,6 +112,9 @@ class Frame:
         text.require_known(self.run, item)
         return item
 
+    def as_set(self, members: list[Any]) -> Any:
+        return sets.as_set(set, members)
+
     def followed(self, iterable: Any) -> Any:
         iterable = self.run.operand(iterable)
         if isinstance(iterable, str):
@@ -127,8 +130,11 @@ class Frame:
             self.run.thrown = error, users_line()
         return error
 
-    def catching(self, classes: Callable[[], Any]) -> Any:
-        return self.run.catching(classes)
+    def attempt(self, statement: Body, live: Names) -> None:
+        recovery.follow(self.run, statement, partial(self.branch, live=live))
+
+    def catching(self, classes: Callable[[], Any], passes: Any) -> Any:
+        return self.run.catching(classes, passes)
 
     def entered(self, context: Any) -> Any:
         """What a `with` statement enters."""
@@ -259,6 +265,6 @@ class _Subscripted:
 
 
 def _is_tracers(error: BaseException | None) -> bool:
-    return isinstance(error, Retrace | Raises) or (
+    return isinstance(error, Retrace | Restart | Raises) or (
         isinstance(error, BuildError) and error.is_refusal
     )

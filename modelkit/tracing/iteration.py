@@ -77,10 +77,14 @@ class LoopStatement(NamedTuple):
         with run.holding("what the loop goes over", steps.cells):
             if isinstance(steps.count, Value):
                 self._add_counted_loop(steps)
-            else:
-                self._run_known(steps, reads_item)
+                return
+            outer, run.repeats = run.repeats, run.repeats * max(steps.count, 1)
+            try:
+                self._run_known(steps, reads_item, outer)
+            finally:
+                run.repeats = outer
 
-    def _run_known(self, steps: Steps, reads_item: bool) -> None:
+    def _run_known(self, steps: Steps, reads_item: bool, repeats: int) -> None:
         run, count, done = self.frame.run, steps.count, 0
         steps.use_up()
         if (
@@ -98,7 +102,8 @@ class LoopStatement(NamedTuple):
         while done < count and (flag := self._has_stopped()) is not True:
             latest = _size(nodes[first:]) if len(nodes) > first else 0
             total, first = total + latest, len(nodes)
-            is_large = total + latest * (count - done) > run.unrolled_limit
+            expected = total + latest * (count - done)
+            is_large = expected > max(run.unrolled_limit / repeats, run.unrolled_limit / 10)
             if is_large and not is_tried and count - done >= _FEWEST_ITERATIONS:
                 is_tried = True
                 if self._try_loop(steps.after(done)):

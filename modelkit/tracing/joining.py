@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modelkit.builder import memory
+from modelkit.builder.array_functions import is_complex
 from modelkit.builder.calls.append import apply, as_slot, cast_slot
 from modelkit.builder.calls.literals import DType, dtype_of, is_literal, literal_kind
 from modelkit.builder.handles import Form, Handle, Layout, Stale, has_slot
+from modelkit.builder.numpy.complex_values import Complex
 from modelkit.builder.symbols import Symbol, is_measured_later, limit_of
 from modelkit.builder.trees import parts_of, with_parts
 from modelkit.builder.value import Value
@@ -22,9 +24,10 @@ from modelkit.infer.shapes import merge, shapeless
 from modelkit.protos.elements import kind_of
 from modelkit.protos.types import SequenceType, TensorType, Type, type_of
 from modelkit.tracing.lists import ListValue, item_type, zeros
+from modelkit.tracing.mirrors import parts as value_parts
 from modelkit.tracing.numbers import NumberOrScalar, wide_dtype
 from modelkit.tracing.places import MISSING
-from modelkit.tracing.run import Run
+from modelkit.tracing.run import Run, current_run
 from modelkit.tracing.variables import RESULT, Idle, Maybe, Unusable
 
 _WEAK = {"b": np.dtype(np.bool_), "i": np.dtype(np.int64), "f": np.dtype(np.float64)}
@@ -67,6 +70,8 @@ class Kind(NamedTuple):
         if isinstance(item, Unset):
             dtype = wide_dtype(self.dtype) if self.may_be_number else self.dtype
             return filler(draft, item.type, dtype)
+        if isinstance(item, Slot):  # It may be a constant that an undone try has let go of.
+            item = Value(item)
         if not self.may_be_number:
             return as_slot(draft, item, self.dtype)
         if isinstance(item, NumberOrScalar):
@@ -136,7 +141,8 @@ def type_of_item(item: Any) -> Type:
     return item.type if isinstance(item, Unset) else type_of(np.asarray(item))
 
 
-def common_kind(a: Any, b: Any) -> Kind:
+def common_kind(a: Any, b: Any, *, is_start: bool = False) -> Kind:
+    """If `a` `is_start` of a loop, an int may stand for a float, as in `total = 0`."""
     first, second = kind_of_item(a), kind_of_item(b)
     difference = f"is {_describe(a)} on one path and {_describe(b)} on another"
     if first.dtype is None or second.dtype is None:
@@ -150,7 +156,9 @@ def common_kind(a: Any, b: Any) -> Kind:
         raise Mismatch(message) from None
     if first.is_weak != second.is_weak:
         number, typed = (a, b) if first.is_weak else (b, a)
-        if getattr(type_of_item(typed), "shape", None) == () and not _serves(kind.dtype, number):
+        is_int_for_float = kind_of_item(number).dtype != wide_dtype(kind.dtype) and not is_start
+        is_served = _serves(kind.dtype, number) and not is_int_for_float
+        if getattr(type_of_item(typed), "shape", None) == () and not is_served:
             return kind._replace(may_be_number=True)
     return kind
 
@@ -202,6 +210,8 @@ def join(a: Any, b: Any, leaf: Leaf, parts: Sequence[Any] = (parts_of, parts_of)
         if isinstance(item, Idle):
             return item
         return each_tensor(item, lambda x: leaf(idle, x) if side else leaf(x, idle), parts[side])
+    if all(map(is_tensor, map(_real_part, (a, b)))) and (is_complex(a) or is_complex(b)):
+        a, b = (_in_parts(item, a if isinstance(a, Complex) else b) for item in (a, b))
     if is_tensor(a) and is_tensor(b):
         is_equal = type(a) is type(b) and type(a) in (bool, int, float) and repr(a) == repr(b)
         return a if is_equal else leaf(a, b)
@@ -247,7 +257,8 @@ def tensors(item: Any) -> list[Any]:
 def handles(run: Run, items: Iterable[Any]) -> list[Handle]:
     """The values that have the memory of those items that are arrays or lists."""
     found = (run.mirror(run.draft, x) if isinstance(x, np.ndarray) else x for x in items)
-    return [item for item in found if has_slot(item) and memory.is_mutable(item)]
+    whole = (part for item in found if isinstance(item, Value) for part in value_parts(item))
+    return [item for item in whole if memory.is_mutable(item)]
 
 
 def link(run: Run, joined: Sequence[tuple[Value, Sequence[Any]]]) -> None:
@@ -295,7 +306,7 @@ def filler(draft: Draft, type: Type, dtype: DType | None) -> Slot:
 
 def label(value: Any, name: str) -> None:
     """Name a value after its variable, unless it has a name of its own already."""
-    if not has_slot(value) or is_measured_later(value):
+    if not has_slot(value) or is_measured_later(value) or " " in name:
         return
     slot = value._slot
     made = slot.node.op_type if slot.node else "item"
@@ -309,6 +320,26 @@ def _frozen(value: Any) -> Any:
     if isinstance(value, NumberOrScalar):
         return value
     return kind_of_item(value).wrap(value._slot)
+
+
+def _real_part(item: Any) -> Any:
+    return item.real if isinstance(item, Complex | complex) else item
+
+
+def _in_parts(item: Any, other: Any) -> Any:
+    """A complex number or array, or a Python number beside one, as the two parts of a value."""
+    if isinstance(item, Handle | Slot | Unset) or not (is_complex(item) or is_literal(item)):
+        return item
+    like = other if isinstance(other, Complex) else Complex.__new__(Complex)
+    if like is not other:
+        like.real = like.imag = like._sharing = None  # type: ignore[assignment]
+        like._home, like._layout, like._form = (
+            current_run().draft.block,
+            Layout.UNKNOWN,
+            Form.SCALAR,
+        )
+    number = complex(item) if type(item) in (bool, int, float) else item
+    return with_parts(like, {"real": number.real, "imag": number.imag})
 
 
 def _as_maybe(item: Any) -> Maybe:

@@ -204,7 +204,8 @@ def _item_buffers(items: Value) -> list[memory.Buffer]:
 
 def _extended(start: ListValue, count: Any, item: Callable[[Any], Value]) -> ListValue:
     def body(iteration: Value, going: Value, items: Value) -> list[Value]:
-        return [going, items.SequenceInsert(item(Symbol(iteration._slot, COUNTED)))]
+        made = as_slot(draft, item(Symbol(iteration._slot, COUNTED)), item_type(start).dtype)
+        return [going, items.SequenceInsert(Value(made))]
 
     draft = start._draft
     [slot] = draft.journal.attempt(Tracer(draft, Value).add_loop, count, None, [start], body)

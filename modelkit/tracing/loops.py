@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modelkit.builder import memory
+from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.handles import Handle, Stale, has_slot
@@ -59,6 +60,7 @@ def loop(run: Run, plan: Plan) -> None:
     try:
         until_settled(run, _Loop(run, plan).add)
     except Raises as raises:
+        guards.may_raise(run.draft, type(raises.error), "in the first iteration of a loop")
         if plan.runs_once:
             raise raises.error from None
         runs = plan.count > 0 if isinstance(plan.count, Value) else plan.starts
@@ -313,7 +315,7 @@ def _next_kind(leaf: _Leaf, end: Any) -> Kind:
     """A kind for the input of a body that holds for what the body gives, too."""
     is_first_type = leaf.kind.is_weak and not joining.kind_of_item(end).is_weak
     start = leaf.start if is_first_type and not isinstance(leaf.start, Slot) else leaf.input
-    return _counting(joining.common_kind(start, end))
+    return _counting(joining.common_kind(start, end, is_start=True))
 
 
 def _is_resized(place: Place, before: Snapshot) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import as_slot, cast_slot
 from modelkit.builder.calls.literals import DType
-from modelkit.builder.symbols import ANY_INT64, Symbol, limit_of
+from modelkit.builder.symbols import ANY_INT64, Symbol, limit_of, require_64_bits
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, UnsupportedError
 from modelkit.graph.nodes import Slot
@@ -63,7 +63,7 @@ def as_number(value: Any, dtype: Any = None) -> Any:
         raise UnsupportedError(f"{value._described} cannot become a Python number in a model")
     draft, dtype = value._draft, np.dtype(dtype or wide_dtype(value.dtype))
     if value._is_weak and value.dtype == dtype:
-        return value
+        return Symbol(value._slot) if value._may_be_integer else value
     if (known := value.const_value) is not None and known.size == 1:
         return {"b": bool, "i": int, "f": float}[dtype.kind](known.item())
     tensor = Value(as_slot(draft, value, value.dtype))
@@ -75,8 +75,9 @@ def as_number(value: Any, dtype: Any = None) -> Any:
     if dtype.kind == "i" and (kind_of(tensor.dtype) == "f" or tensor.dtype == np.uint64):
         wide = tensor.astype(np.float64)
         guards.require(draft, ~np.isnan(wide), ValueError, "cannot convert NaN to an integer")
-        fits = abs(wide) < float(ANY_INT64)
-        guards.require(draft, fits, OverflowError, "a Python integer outgrows 64 bits")
+        if draft.handlers:  # Otherwise the next guard serves for this too.
+            guards.require(draft, ~np.isinf(wide), OverflowError, "cannot convert infinity")
+        require_64_bits(abs(wide) < float(ANY_INT64))
     elif dtype.kind == "i" and tensor.itemsize < 8:
         limit = 1 if tensor.dtype == bool else 256**tensor.itemsize
     return Symbol(tensor.astype(dtype)._slot, limit)

@@ -21,6 +21,7 @@ from modelkit.tracing.lists import ListValue
 from modelkit.tracing.numbers import NumberOrScalar, combine, is_number
 from modelkit.tracing.places import is_users
 from modelkit.tracing.run import Run
+from modelkit.tracing.sets import ValueSet
 
 _NAMES = {name: name.lower() for name in ("Add", "Sub", "FloorDiv", "Mod", "Pow", "Lt", "Gt")}
 _NAMES |= {"Mult": "mul", "Div": "truediv", "MatMult": "matmul", "LShift": "lshift"}
@@ -35,8 +36,8 @@ _DECIDED_BY_PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "NotEq": conditions.is_unequal,
     "Is": conditions.is_same,
     "IsNot": lambda a, b: negate(conditions.is_same(a, b)),
-    "In": conditions.contains,
-    "NotIn": lambda item, container: negate(conditions.contains(item, container)),
+    "In": lambda item, container: _contains(item, container),
+    "NotIn": lambda item, container: negate(_contains(item, container)),
 }
 
 _ORDINARY = {int, float, bool, Value}
@@ -122,6 +123,11 @@ def special_method(item: Any, name: str) -> FunctionType | None:
     """The method that Python would call for an operator, if it is a user's."""
     method = getattr(type(item), f"__{name}__", None)
     return method if type(method) is FunctionType and is_users(method) else None
+
+
+def _contains(item: Any, container: Any) -> Any:
+    is_set = isinstance(container, ValueSet)
+    return container.has(item) if is_set else conditions.contains(item, container)
 
 
 def _is_count(item: Any) -> bool:

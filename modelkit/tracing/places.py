@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import inspect
 import logging
 import operator
@@ -11,7 +12,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,7 +168,7 @@ class Snapshot:
                 holder.clear()
                 for key, item in old.items():
                     holder.add(key) if isinstance(holder, set) else holder.__setitem__(key, item)
-            elif not isinstance(holder, GeneratorType):
+            else:
                 place.set(before)
 
 
@@ -198,8 +199,8 @@ def find(wanted: Any, roots: Iterable[Any], *, in_objects: bool = True) -> Itera
             pending += (item.start, item.stop, item.step)
         elif in_objects and isinstance(item, FunctionType):
             pending += item.__closure__ or ()
-        elif in_objects and isinstance(item, GeneratorType):
-            pending += item.gi_frame.f_locals.values() if item.gi_frame else ()
+        elif in_objects and isinstance(item, Iterator):
+            pending += gc.get_referents(item)
         elif in_objects and not isinstance(item, type | ModuleType | np.ndarray):
             pending += contents(item).values()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from types import CellType
+from types import CellType, CodeType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,10 +15,10 @@ from modelkit.builder.memory import WATCHER
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, printable
 from modelkit.graph.draft import TRACING, Draft
-from modelkit.graph.journal import users_line
+from modelkit.graph.journal import users_line, users_origin
 from modelkit.graph.nodes import Block, Slot
 from modelkit.protos.origins import Line
-from modelkit.tracing.mirrors import Mirrors, base_of
+from modelkit.tracing.mirrors import Mirrors, base_of, parts
 from modelkit.tracing.places import (
     MISSING,
     Place,
@@ -39,6 +39,10 @@ class Retrace(BaseException):
     def __init__(self, prepare: Callable[[], None] = lambda: None) -> None:
         self.prepare = prepare
         """Changes the state, once the nodes of this try are undone."""
+
+
+class Restart(BaseException):
+    """Something was found out that the whole call should have known, so it must start again."""
 
 
 class _Framed(Protocol):
@@ -74,6 +78,8 @@ class Run:
         """Where each place was last assigned to, in a body."""
         self.thrown: tuple[BaseException, Line] | None = None
         """What the last `raise` statement raised, and where."""
+        self.failed: tuple[Exception, Any] | None = None
+        """The last error that left a library's function, and that function."""
         self.entangled: list[tuple[Snapshot, str, Line]] = []
         """Containers that are one object on some paths and two on others, so must not change."""
         self.texts: set[str] = set()
@@ -82,11 +88,16 @@ class Run:
         """Random generators, and whether the call gave each a seed or left it to chance."""
         self.is_suspect = False
         """Whether the call has read something, such as a clock, that another would not find."""
-        self.writes = 0
-        self.unrolled_limit = 1000
+        self.writes = self.draws = 0
+        """How many writes in place, and how many random nodes, have been made."""
+        self.recovering: set[CodeType] = set()
+        """The `try` statements whose handlers the data can reach."""
+        self.unrolled_limit = 0
         """A loop that would unroll into more nodes than this becomes a Loop if it can."""
+        self.repeats = 1
+        """How often the loops of known length around the current statement repeat it."""
         self.optional_loops = 0
-        """How many of those are being traced."""
+        """How many Loops that could have been unrolled are being traced."""
         self.has_optional_loop = False
         self.mirrors = Mirrors()
 
@@ -199,10 +210,10 @@ class Run:
             raise refusal(message, self.bodies[-1].line)
 
     @contextmanager
-    def catching(self, classes: Callable[[], Any]) -> Iterator[None]:
+    def catching(self, classes: Callable[[], Any], passes: Any = None) -> Iterator[None]:
         """Run the body of a `try` that recovers from some errors."""
         handlers = self.draft.handlers
-        handlers.append((classes, users_line()))
+        handlers.append(guards.Handler(classes, passes, users_origin(skips_libraries=True)))
         try:
             yield
         finally:
@@ -231,7 +242,7 @@ class Run:
     def promote(self, array: np.ndarray[Any, Any]) -> Value:
         """An array that data is about to be written to, as a value from here on."""
         value = self.mirror(self.draft, array)
-        self.note_write(value._root)
+        self.note_write(parts(value)[0]._root)
         return value
 
     def _promote(self, array: np.ndarray[Any, Any], handle: Any) -> None:
@@ -244,7 +255,7 @@ class Run:
         if self.predates_body(array) or self.predates_body(handle):
             raise Retrace(lambda: self._promote(array, handle))
         now = self.snapshot()
-        self.mirrors.promote(array, handle)
+        self.mirrors.promote(handle._draft, array)
         for held in now.holders():
             if type(held) is np.ndarray and base_of(held) is array:
                 value = self.mirrors.current(held)

@@ -49,7 +49,7 @@ def remember(function: FunctionType) -> None:
 def _converted_code(function: FunctionType) -> CodeType | str:
     code = function.__code__
     linecache.lazycache(code.co_filename, function.__globals__)
-    shadowed = frozenset(CONSUMERS.keys() & function.__globals__.keys())
+    shadowed = frozenset(name for name in CONSUMERS if name in function.__globals__)
     return _convert(code, code.co_filename, shadowed)
 
 
@@ -66,7 +66,7 @@ def _convert(code: CodeType, file: str, shadowed: frozenset[str]) -> CodeType | 
         return "its source cannot be found; define it in a file or a notebook"
     if isinstance(node, ast.AsyncFunctionDef):
         return "it is async; move the computation to a plain function"
-    if used := _INTROSPECTION & liveness.read(node.body):
+    if used := _INTROSPECTION & liveness.read(node.body) - {*code.co_varnames, *code.co_cellvars}:
         return f"it uses {min(used)}; move the computation to a function that does not"
     is_named = not is_library(file)
     return _compiled(convert_function(node, {*code.co_freevars, *shadowed}, is_named), code)
@@ -74,33 +74,33 @@ def _convert(code: CodeType, file: str, shadowed: frozenset[str]) -> CodeType | 
 
 def _definition(code: CodeType) -> Any:
     """A syntax tree of its own for a function, if the file still has the one that gives its code."""
-    text = "".join(linecache.getlines(code.co_filename))
-    for found in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
-        node = _as_function(_copied(found))
-        # pytest compiles other code for `assert`, on the same lines.
-        is_rewritten = any("@pytest_ar" in inner.co_names for inner in _nested(code))
+    definitions, imported = _parsed("".join(linecache.getlines(code.co_filename)))
+    # pytest compiles other code for `assert`, on the same lines.
+    is_rewritten = any("@pytest_ar" in inner.co_names for inner in _nested(code))
+    for node in definitions.get((code.co_name, code.co_firstlineno), ()):
         asserts = [x for x in ast.walk(node) if isinstance(x, ast.Assert)] if is_rewritten else []
         skipped = {n for x in asserts for n in range(x.lineno, (x.end_lineno or x.lineno) + 1)}
-        if _does_the_same(_compiled(found, code), code, skipped):
-            return node
+        if _does_the_same(_compiled(node, code, imported), code, skipped):
+            return _as_function(_copied(node))
     return None
 
 
-@functools.lru_cache(maxsize=32)
-def _definitions(text: str) -> _Definitions:
-    """The functions and lambdas of a file, by name and first line."""
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> tuple[_Definitions, set[str]]:
+    """The functions and lambdas of a file, by name and first line, and the names that it imports."""
     found: _Definitions = {}
     try:
         tree = ast.parse(text)
     except SyntaxError:
-        return found
+        return found, set()
     for node in ast.walk(tree):
         if isinstance(node, liveness.FUNCTIONS):
             first = min(part.lineno for part in (node, *node.decorator_list))
             found.setdefault((node.name, first), []).append(node)
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
-    return found
+    aliases = (node for node in liveness.in_scope(tree.body) if isinstance(node, ast.alias))
+    return found, set(liveness.bound(aliases)) - {"*"}
 
 
 def _copied(node: Any) -> Any:
@@ -128,21 +128,26 @@ def _as_function(node: Any) -> Any:
     return node
 
 
-def _compiled(definition: Any, code: CodeType) -> CodeType:
-    """The code of a definition that has the same variables around it as `code` has."""
-    # The class gives private names their prefix, and hides the function's name from its body.
+def _compiled(definition: Any, code: CodeType, imported: Collection[str] = ()) -> CodeType:
+    """The code of a definition that has the same variables around it as `code` has.
+
+    Python compiles a call of a module's function differently, so the imports matter too.
+    """
     path = code.co_qualname.split(".")[:-1]
     classes = [n for n, after in zip(path, [*path[1:], ""], strict=False) if "<" not in n + after]
     free = sorted({*code.co_freevars, FRAME_CLASS} - {"__class__"})
-    module: Any = ast.parse(f"def _({', '.join(free)}):\n class {(classes or ['_'])[-1]}: pass")
+    # A class gives private names their prefix. What is defined here must not hide a global.
+    scope, defined = (f"class {classes[-1]}:", classes[-1]) if classes else ("if 1:", code.co_name)
+    hidden = f"global {defined}" if defined.isidentifier() and defined not in free else "pass"
+    module: Any = ast.parse(f"def _({', '.join(free)}):\n {hidden}\n {scope} pass")
     is_lambda = isinstance(definition, ast.Lambda)
     statement = ast.copy_location(ast.Expr(definition), definition) if is_lambda else definition
-    module.body[0].body[0].body = [statement]
-    if classes and classes[-1] not in free:
-        module.body[0].body.insert(0, ast.copy_location(ast.Global([classes[-1]]), definition))
+    module.body[0].body[1].body = [statement]
+    names = {name for inner in _nested(code) for name in inner.co_names if name in imported}
+    module.body += ast.parse("".join(f"import {name}\n" for name in names)).body
     flags = code.co_flags & __future__.annotations.compiler_flag
     compiled = compile(module, code.co_filename, "exec", flags, True)
-    return [*_outermost(compiled, code.co_name, 2)][-1]
+    return [*_outermost(compiled, code.co_name, 1 + bool(classes))][-1]
 
 
 def _outermost(code: CodeType, name: str, skipped: int) -> Iterator[CodeType]:
@@ -181,11 +186,13 @@ def _steps(code: CodeType, skipped: Collection[int]) -> list[tuple[Any, ...]]:
         is_loose = skipped and (step.opname.startswith(("RETURN", "JUMP")) or operand is None)
         if step.opname in _PLUMBING or line is None or line in skipped or is_loose:
             continue
-        if step.opcode in _JUMPS:
+        if operand == code.co_qualname and step.opcode in dis.hasconst:
+            operand = None  # The body of a class notes where it is.
+        elif step.opcode in _JUMPS:
             operand = None if skipped else lines.get(operand)
         elif isinstance(operand, CodeType):
             operand = _steps(operand, skipped)
         elif step.opcode in dis.hasconst and not isinstance(operand, frozenset):
             operand = repr(operand)  # 1 is not 1.0.
-        steps.append((line, step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand))
+        steps.append((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand))
     return steps

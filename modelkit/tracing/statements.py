@@ -17,7 +17,7 @@ from modelkit.tracing.expressions import FRAME, FRAME_CLASS, Expressions, at, de
 from modelkit.tracing.liveness import Exits, Names, always_leaves, always_raises, in_scope, jumps
 from modelkit.tracing.variables import RESULT, RETURNED
 
-_ITEM, _HOLDER = "_mk_item", "_mk_holder"
+_ITEM, _HOLDER, _PASSES = "_mk_item", "_mk_holder", "_mk_passes"
 
 
 def convert_function(function: ast.FunctionDef, outer: set[str], is_named: bool) -> ast.FunctionDef:
@@ -203,7 +203,7 @@ class _Function:
                 statement.exc = at(frame_call("raised", visit(error)), statement)
                 return [statement]
             case ast.Try() | ast.TryStar():
-                return [self._try(statement, context)]
+                return self._try(statement, context)
             case ast.With(items, body):
                 for item in map(visit, items):
                     item.context_expr = at(frame_call("entered", item.context_expr), statement)
@@ -282,14 +282,15 @@ class _Function:
             converted += self._guarded(loop.orelse, stops, if_stopped | exits.after, context)
         return converted
 
-    def _try(self, statement: ast.Try | ast.TryStar, context: _Context) -> ast.stmt:
+    def _try(self, statement: ast.Try | ast.TryStar, context: _Context) -> list[ast.stmt]:
         kinds, nothing = jumps(statement.body), _statements("pass", statement)
+        live = context.exits.after | context.live_at(jumps([statement]))
         flags = Names(map(context.flag, kinds))
         wide = context.after(context.exits.after | liveness.read([statement]) | flags)
         statement.body = self._block(statement.body, wide) or nothing
         if caught := [h.type for h in statement.handlers if not always_raises(h.body)]:
             classes = ast.Tuple([kind or _load("BaseException") for kind in caught], ast.Load())
-            catching = ast.withitem(frame_call("catching", delayed(classes)))
+            catching = ast.withitem(frame_call("catching", delayed(classes), _load(_PASSES)))
             statement.body = [at(ast.With([catching], statement.body), statement)]
         for handler in statement.handlers:
             check = at(ast.Expr(frame_call("handle")), handler)
@@ -299,7 +300,10 @@ class _Function:
         if statement.finalbody:
             exits = wide.exits.after | context.live_at(jumps([statement]) | kinds)
             statement.finalbody = self._block(statement.finalbody, wide.after(exits)) or nothing
-        return statement
+        if not caught:
+            return [statement]
+        whole = self._body([statement], statement, _PASSES)
+        return [whole, ast.Expr(frame_call("attempt", _name(whole), _listed(live)))]
 
     def _body(
         self, statements: list[ast.stmt], source: ast.stmt, item: str = ""

@@ -260,8 +260,8 @@ def test_hasattr_is_false_for_what_a_type_does_not_say():
 
 @parameterized.expand(
     [
-        (lambda x: np.arange(x.shape[0]), "pass like=x to np.arange"),
-        (lambda x: max(x.shape[0], 1), "use np.maximum"),
+        (lambda x: np.arange(x.shape[0]), "assume={'N': (1, None)} makes it True"),
+        (lambda x: max(x.shape[0], 1), "N < 1"),
         (lambda x: op.Relu([x, x]), "use np.stack"),
         (lambda x: x[0, 0] + [x[0], x[1]], "use np.stack"),
         (lambda x: op.Concat(axis=0), "takes one or more"),

@@ -7,7 +7,8 @@ output of the model is gathered at the last. Guards thus run in order, and no op
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,35 +16,70 @@ from modelkit.builder.calls.append import apply
 from modelkit.builder.handles import Handle, slot_of
 from modelkit.errors import BuildIndexError, BuildValueError, UnsupportedError, printable
 from modelkit.graph.draft import Draft
-from modelkit.graph.nodes import Slot
+from modelkit.graph.nodes import Block, Slot
 from modelkit.infer import dims, ranges
 from modelkit.protos.assumptions import Range, Ranges
+from modelkit.protos.origins import Origin, line_of
 from modelkit.protos.types import Size
 
 _MAX_REASON = 200
+
+_Question = tuple[Size, str, Size]
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+
+
+class Handler(NamedTuple):
+    """A `try` that recovers from some errors."""
+
+    classes: Callable[[], Any]
+    passes: Callable[[Block, Slot, bool], bool | None] | None
+    """Settles whether a guard passes, where the tracer can follow both outcomes."""
+    origin: Origin
 
 
 def require(draft: Draft, holds: Handle | Slot | bool, error: type[Exception], reason: str) -> None:
     """Fail the run, as the Python raises `error`, unless a condition of one bool holds."""
     condition = slot_of(draft, holds) if isinstance(holds, Handle) else holds
     answer = decide(draft, condition) if isinstance(condition, Slot) else bool(condition)
-    if answer is False:
+    if answer is False and not _handler(draft, error):
         raise (BuildIndexError if issubclass(error, IndexError) else BuildValueError)(reason)
-    if answer is None:
-        assert isinstance(condition, Slot)
-        may_raise(draft, error, reason)
-        add_guard(draft, condition, True, f"{error.__name__}: {reason}")
+    if isinstance(condition, Slot) and answer is None:
+        answer = passes(draft, condition, True, error, reason)
+    if not answer:
+        raise error(reason)
+
+
+def passes(
+    draft: Draft, condition: Slot, wanted: bool, error: type[BaseException], reason: str
+) -> bool:
+    """Guard a condition. False on the path where it fails, if the tracer follows a `try` there."""
+    handler = _handler(draft, error)
+    if handler is None:
+        add_guard(draft, condition, wanted, f"{error.__name__}: {reason}")
+        return True
+    outcome = handler.passes(draft.block, condition, wanted) if handler.passes else None
+    if outcome is None:
+        raise _uncatchable(handler, error, reason)
+    learn(draft, condition, wanted == outcome)
+    return outcome
 
 
 def may_raise(draft: Draft, error: type[BaseException], reason: str) -> None:
-    """Refuse a failure on some data that the Python would catch, since a run cannot go on."""
-    for classes, line in reversed(draft.handlers):
-        if issubclass(error, classes()):
-            raise UnsupportedError(
-                f"this `try` would catch the {error.__name__} that is raised on some data "
-                f"({printable(reason)}), and a model cannot catch a failure; test for that case "
-                f"with `if`\n  {line}"
-            )
+    """Refuse an operator that fails on some data where the Python would catch that."""
+    if handler := _handler(draft, error):
+        raise _uncatchable(handler, error, reason)
+
+
+def _handler(draft: Draft, error: type[BaseException]) -> Handler | None:
+    return next((h for h in reversed(draft.handlers) if issubclass(error, h.classes())), None)
+
+
+def _uncatchable(handler: Handler, error: type[BaseException], reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"this `try` would catch the {error.__name__} that is raised on some data "
+        f"({printable(reason)}), and a model cannot catch a failure; test for that case with `if`"
+        f"\n  {line_of(handler.origin)}"
+    )
 
 
 def add_guard(draft: Draft, condition: Slot, wanted: bool, reason: str) -> None:
@@ -71,6 +107,18 @@ def token(draft: Draft) -> Slot:
 def after(draft: Draft, tensor: Slot, passed: Slot) -> Slot:
     """A copy of a tensor that cannot be computed before a token is."""
     return apply(draft, "Gather", apply(draft, "Unsqueeze", tensor, axes=[0]), passed)
+
+
+def note_question(draft: Draft, condition: Slot, question: _Question) -> None:
+    """Note that a condition is a comparison of sizes."""
+    inner, is_plain = _without_negation(condition, True)
+    draft.journal.put(draft.questions, inner, question if is_plain else _opposite(question))
+
+
+def question_of(draft: Draft, condition: Slot) -> _Question | None:
+    inner, is_plain = _without_negation(condition, True)
+    question = draft.questions.get(inner)
+    return question if is_plain or not question else _opposite(question)
 
 
 def decide(draft: Draft, condition: Slot) -> bool | None:
@@ -113,6 +161,10 @@ def _without_negation(condition: Slot, answer: bool) -> tuple[Slot, bool]:
     return condition, answer
 
 
+def _opposite(question: _Question) -> _Question:
+    return question[0], _OPPOSITES[question[1]], question[2]
+
+
 def _implied(condition: Slot, answer: bool) -> Iterator[tuple[Slot, bool]]:
     pending = [(condition, answer)]
     while pending:
@@ -122,7 +174,7 @@ def _implied(condition: Slot, answer: bool) -> Iterator[tuple[Slot, bool]]:
             pending += ((part, answer) for part in condition.node.inputs if part)
 
 
-def _narrowed(question: tuple[Size, str, Size], answer: bool, known: Ranges) -> Ranges:
+def _narrowed(question: _Question, answer: bool, known: Ranges) -> Ranges:
     """The ranges without the sizes for which a comparison would have the other answer."""
     gap, found = dims.subtract(question[0], question[2]), Ranges()
     for name in dims.names_in(gap):

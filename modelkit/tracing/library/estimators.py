@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.array_functions import implements
-from modelkit.errors import BuildError
 
 
 @implements("sklearn.utils.validation._assert_all_finite", traced=True)
@@ -23,15 +22,16 @@ def assert_all_finite(X: Any, allow_nan: bool = False, *_: Any, **__: Any) -> No
         raise ValueError("the input contains NaN or infinity")
 
 
-def advise(error: BuildError, frames: Sequence[FrameType]) -> None:
-    """Name the estimator in whose code a refusal was met, and give the other way to convert it."""
+def advice(message: str, frames: Sequence[FrameType]) -> str | None:
+    """A refusal that was met in an estimator's code, with its name and the other way to convert it."""
     base = getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ())
     owners = [owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), base)]
-    if owners and error.is_refusal:
-        # The first that is no pipeline is the one that the user chose, such as a whole forest.
-        named = next((x for x in owners if not hasattr(x, "_iter")), owners[-1])
-        cause = str(error).partition(";")[0].partition("\n")[0]
-        error.args = (
-            f"{type(named).__name__} cannot be traced, since {cause}; convert it with "
-            "skl2onnx.to_onnx(estimator, example), and call mk.inline(converted, x)",
-        )
+    if not owners:
+        return None
+    # The first that is no pipeline is the one that the user chose, such as a whole forest.
+    named = next((x for x in owners if not hasattr(x, "_iter")), owners[-1])
+    cause = message.partition(";")[0].partition("\n")[0]
+    return (
+        f"{type(named).__name__} cannot be traced, since {cause}; convert it with "
+        "skl2onnx.to_onnx(estimator, example), and call mk.inline(converted, x)"
+    )

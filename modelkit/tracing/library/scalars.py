@@ -15,21 +15,31 @@ from modelkit.builder.array_functions import implements
 stands_for = partial(implements, traced=True)
 
 
-def _checked(result: Any, *numbers: Any) -> float:
+def _checked(result: Any, *numbers: Any, overflows: bool = False) -> float:
     """Finite numbers must give a finite result, and only NaN may give NaN."""
     are_finite = are_numbers = np.True_
     for number in numbers:
         are_finite, are_numbers = are_finite & np.isfinite(number), are_numbers & ~np.isnan(number)
-    if (np.isnan(result) & are_numbers) | (np.isinf(result) & are_finite):
-        raise ValueError("math domain or range error")
+    is_infinite = np.isinf(result) & are_finite
+    if overflows:  # At 0 it is a pole, as in `pow(0, -1)`.
+        if is_infinite & (numbers[0] != 0):
+            raise OverflowError("math range error")
+    if (np.isnan(result) & are_numbers) | is_infinite:
+        raise ValueError("math domain error")
     return float(result)
 
 
-def _on_floats(function: Callable[..., Any], is_total: bool) -> Callable[..., Any]:
+def _on_floats(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def apply(*numbers: Any) -> Any:
+        if name.startswith("is") and np.result_type(*numbers).kind in "biu":
+            return name == "isfinite"
         floats = [np.float64(float(number)) for number in numbers]
         result = function(*floats)
-        return result.item() if is_total else _checked(result, *floats)
+        return (
+            result.item()
+            if name in _TOTAL
+            else _checked(result, *floats, overflows=name in _OVERFLOWING)
+        )
 
     return apply
 
@@ -47,19 +57,20 @@ def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], int]:
     return lambda x: int(rounding(x) if np.result_type(x).kind == "f" else x)
 
 
-_TOTAL = "atan atan2 asinh tanh cbrt fabs copysign degrees radians nextafter isnan isinf isfinite"
-_PARTIAL = (
-    "sqrt exp exp2 expm1 log2 log10 log1p pow fmod sin cos tan asin acos sinh cosh acosh atanh"
-)
+_TOTAL = {"atan", "atan2", "asinh", "tanh", "cbrt", "fabs", "copysign", "degrees", "radians"}
+_TOTAL |= {"nextafter", "isnan", "isinf", "isfinite", "erf", "erfc"}
+_OVERFLOWING = {"exp", "exp2", "expm1", "pow", "sinh", "cosh", "gamma"}
+_PARTIAL = {"sqrt", "log2", "log10", "log1p", "fmod", "sin", "cos", "tan", "asin", "acos", "acosh"}
+_PARTIAL |= {"atanh", "lgamma"}
+_SCIPYS = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
 
-for _name in (*_TOTAL.split(), *_PARTIAL.split()):
-    stands_for(getattr(math, _name))(_on_floats(getattr(np, _name), _name in _TOTAL.split()))
-for _name, _theirs in {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}.items():
-    stands_for(getattr(math, _name))(_on_floats(_special(_theirs), _name.startswith("erf")))
+for _name in _TOTAL | _OVERFLOWING | _PARTIAL:
+    _function = _special(_SCIPYS[_name]) if _name in _SCIPYS else getattr(np, _name)
+    stands_for(getattr(math, _name))(_on_floats(_function, _name))
 for _name in ("floor", "ceil", "trunc"):
     stands_for(getattr(math, _name))(_whole(getattr(np, _name)))
 
-_log = _on_floats(np.log, False)
+_log = _on_floats(np.log, "log")
 
 
 @stands_for(math.log)
@@ -128,7 +139,9 @@ def frexp(x: Any) -> tuple[float, int]:
 
 @stands_for(math.ldexp)
 def ldexp(x: Any, i: Any) -> float:
-    return _checked(np.ldexp(np.float64(float(x)), np.int64(operator.index(i))), float(x))
+    return _checked(
+        np.ldexp(np.float64(float(x)), np.int64(operator.index(i))), float(x), overflows=True
+    )
 
 
 @stands_for(math.ulp)
