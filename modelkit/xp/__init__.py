@@ -1,7 +1,8 @@
 """The Python array API standard, for values: what `value.__array_namespace__()` gives.
 
-Each function is NumPy's function of the same meaning. It adds nodes to the graph of its arguments
-or, if they have none, to the graph that is being traced. Outside any graph, NumPy computes it.
+Each function is NumPy's function of the same meaning, and promotes as that does. It adds nodes to
+the graph of its arguments or, if they have none, to the graph that is being traced. Outside any
+graph, NumPy computes it.
 
 Example:
     >>> def softmax(x):
@@ -12,335 +13,49 @@ Example:
     {'output': float[N,10]}
 """
 
-import typing as _typing
+# ruff: noqa: F401
 from math import e, inf, nan, pi
 
 import numpy as _np
 
 from modelkit.builder.value import API_VERSIONS as _API_VERSIONS
-from modelkit.xp import fft, linalg, special
-from modelkit.xp._calling import refusing as _refusing
-from modelkit.xp._creation import (
-    arange,
-    asarray,
-    empty,
-    empty_like,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
-    meshgrid,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from modelkit.xp._dtypes import Info as __array_namespace_info__
-from modelkit.xp._dtypes import astype, can_cast, finfo, iinfo, isdtype, result_type
-from modelkit.xp._elementwise import (
-    abs,
-    acos,
-    acosh,
-    add,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    conj,
-    copysign,
-    cos,
-    cosh,
-    divide,
-    equal,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    hypot,
-    imag,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    nextafter,
-    not_equal,
-    positive,
-    pow,
-    real,
-    reciprocal,
-    remainder,
-    round,
-    sign,
-    signbit,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    where,
-)
-from modelkit.xp._manipulation import (
-    broadcast_arrays,
-    broadcast_shapes,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    moveaxis,
-    permute_dims,
-    repeat,
-    reshape,
-    roll,
-    squeeze,
-    stack,
-    take,
-    take_along_axis,
-    tile,
-    unstack,
-)
-from modelkit.xp._searching import (
-    argmax,
-    argmin,
+from modelkit.xp import _calling, fft, linalg, special
+from modelkit.xp._differing import (
     argsort,
-    isin,
-    nonzero,
-    searchsorted,
+    asarray,
+    clip,
+    diff,
+    expand_dims,
+    from_dlpack,
+    reshape,
     sort,
-    unique_all,
-    unique_counts,
-    unique_inverse,
+    take_along_axis,
     unique_values,
 )
-from modelkit.xp._statistics import (
-    all,
-    any,
-    count_nonzero,
-    cumulative_prod,
-    cumulative_sum,
-    diff,
-    max,
-    mean,
-    min,
-    prod,
-    std,
-    sum,
-    var,
-)
-from modelkit.xp.linalg import matmul, matrix_transpose, tensordot, vecdot
+from modelkit.xp._dtypes import STANDARD as _STANDARD
+from modelkit.xp._dtypes import Info as __array_namespace_info__
+from modelkit.xp._dtypes import can_cast, finfo, iinfo, isdtype
 
 __array_api_version__ = _API_VERSIONS[-1]
 
 newaxis = None
 
-bool = _np.dtype(_np.bool)
-int8 = _np.dtype(_np.int8)
-int16 = _np.dtype(_np.int16)
-int32 = _np.dtype(_np.int32)
-int64 = _np.dtype(_np.int64)
-uint8 = _np.dtype(_np.uint8)
-uint16 = _np.dtype(_np.uint16)
-uint32 = _np.dtype(_np.uint32)
-uint64 = _np.dtype(_np.uint64)
-float16 = _np.dtype(_np.float16)
-float32 = _np.dtype(_np.float32)
-float64 = _np.dtype(_np.float64)
-complex64 = _np.dtype(_np.complex64)
-complex128 = _np.dtype(_np.complex128)
+globals().update({name: _np.dtype(name) for name in (*_STANDARD, "float16")})
 
-# fmt: off
-__all__ = [
-    "__array_api_version__",
-    "__array_namespace_info__",
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "can_cast",
-    "ceil",
-    "clip",
-    "complex64",
-    "complex128",
-    "concat",
-    "conj",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cumulative_prod",
-    "cumulative_sum",
-    "diff",
-    "divide",
-    "e",
-    "empty",
-    "empty_like",
-    "equal",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "fft",
-    "finfo",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "iinfo",
-    "imag",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "isdtype",
-    "isfinite",
-    "isin",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "linalg",
-    "linspace",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "nonzero",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "permute_dims",
-    "pi",
-    "positive",
-    "pow",
-    "prod",
-    "real",
-    "reciprocal",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "roll",
-    "round",
-    "searchsorted",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "sort",
-    "special",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "tril",
-    "triu",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unstack",
-    "var",
-    "vecdot",
-    "where",
-    "zeros",
-    "zeros_like",
-]
-# fmt: on
-
-if not _typing.TYPE_CHECKING:
-    __getattr__ = _refusing("mk.xp", __all__, {})
+_calling.complete(
+    globals(),
+    _np,
+    """
+    abs acos acosh add all any arange argmax argmin asin asinh astype atan atan2 atanh bitwise_and
+    bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor broadcast_arrays
+    broadcast_shapes broadcast_to ceil concat conj copysign cos cosh count_nonzero cumulative_prod
+    cumulative_sum divide empty empty_like equal exp expm1 eye flip floor floor_divide
+    full full_like greater greater_equal hypot imag isfinite isin isinf isnan less less_equal
+    linspace log log1p log2 log10 logaddexp logical_and logical_not logical_or logical_xor matmul
+    matrix_transpose max maximum mean meshgrid min minimum moveaxis multiply negative nextafter
+    nonzero not_equal ones ones_like permute_dims positive pow prod real reciprocal remainder repeat
+    result_type roll round searchsorted sign signbit sin sinh sqrt square squeeze stack std subtract
+    sum take tan tanh tensordot tile tril triu trunc unique_all unique_counts unique_inverse unstack
+    var vecdot where zeros zeros_like
+    """,
+)

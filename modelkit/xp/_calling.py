@@ -3,103 +3,80 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 import modelkit.builder.numpy  # noqa: F401  # It fills the table of functions.
-from modelkit.builder.array_functions import numpy_name
 from modelkit.builder.eager import EagerArray
 from modelkit.builder.handles import find_draft
+from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Device, Value, call_numpy
 from modelkit.errors import BuildAttributeError, BuildTypeError, BuildValueError, did_you_mean
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.protos.types import TensorType
-
-_F = TypeVar("_F", bound=Callable[..., Any])
+from modelkit.tracing.lists import stacked
 
 Array: TypeAlias = Value | NDArray[Any]
 Operand: TypeAlias = Array | complex | np.generic
 DType: TypeAlias = np.dtype[Any] | type | TensorType
 Length: TypeAlias = int | Value
 Shape: TypeAlias = Length | Sequence[Length]
-Axes: TypeAlias = int | Sequence[int]
 
 
-class Unary(Protocol):
-    def __call__(self, x: Operand, /) -> Value: ...
+def call(function: Any, /, *args: Any, device: Device | None = None, **kwargs: Any) -> Value:
+    """Add a function to the graph of `device`, or of its arguments, or the one under way.
 
-
-class Binary(Protocol):
-    def __call__(self, x1: Operand, x2: Operand, /) -> Value: ...
-
-
-def call(function: Any, /, *args: Any, **kwargs: Any) -> Value:
-    """A function of arrays, in their graph or the one under way. With neither, NumPy runs it."""
-    result: Value = call_any(function, *args, **kwargs)
-    return result
-
-
-def call_any(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    With none of those it is computed now.
+    """
+    given = (*args, *kwargs.values())
     # `verify_trace` calls a function on eager arrays, and must get NumPy's own results.
-    is_eager = any(isinstance(arg, EagerArray) for arg in args)
-    draft = find_draft(args) or (None if is_eager else TRACING.get())
+    is_eager = any(isinstance(item, EagerArray) for item in given)
+    draft = _draft_of(device) or find_draft(given) or (None if is_eager else TRACING.get())
     if draft is None:
-        return _on_data(function)(*args, **kwargs)
-    first, *rest = args
-    is_lone_number = isinstance(first, int | float | complex | np.generic) and not rest
-    if isinstance(first, np.ndarray) or is_lone_number:
-        first = call_numpy(draft, np.asarray, [first], {})
-    if isinstance(first, Value):  # A symbol beside numbers stays a symbol.
-        return first._numpy(function, first, *rest, **kwargs)
+        function = pkgutil.resolve_name(function) if isinstance(function, str) else function
+        return cast(Value, function(*args, **kwargs))
+    with draft.promoting():
+        return cast(Value, _add(draft, function, args, kwargs))
+
+
+def complete(namespace: dict[str, Any], source: Any, names: str) -> None:
+    """Give a module the functions of `source`, its `__all__`, and a refusal of other names.
+
+    `source` is a module or, if that may not be installed, its name.
+    """
+    for name in names.split():
+        path = f"{getattr(source, '__name__', source)}.{name}"
+        namespace[name] = _offered(getattr(source, name, path), path)
+    offered = sorted(name for name in namespace if name[0] != "_" or name.startswith("__array"))
+
+    def refuse(name: str) -> NoReturn:
+        """Libraries ask `hasattr`, so this is an AttributeError."""
+        title = namespace["__name__"].replace("modelkit", "mk")
+        raise BuildAttributeError(f"{title} has no {name!r}{did_you_mean(name, offered)}")
+
+    namespace.update(__all__=offered, __getattr__=refuse)
+
+
+def _add(draft: Draft, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if function not in (np.stack, np.concatenate):  # Those take a sequence as it is.
+        args = [stacked(item) if is_sequence(item) else item for item in args]
+    if args and isinstance(args[0], np.ndarray) and function not in (np.asarray, np.array):
+        args = [call_numpy(draft, np.asarray, args[:1], {}), *args[1:]]
+    if args and isinstance(args[0], Value):  # A symbol beside numbers stays a symbol.
+        return args[0]._numpy(function, *args, **kwargs)
     return call_numpy(draft, function, args, kwargs)
 
 
-def create(function: Any, device: Device | None, /, *args: Any, **kwargs: Any) -> Value:
-    """A new array: on a device, or beside its arguments, or in the graph under way."""
-    draft = _draft_of(device) or find_draft((*args, *kwargs.values())) or TRACING.get()
-    result: Value = (
-        call_numpy(draft, function, args, kwargs) if draft else function(*args, **kwargs)
-    )
-    return result
+def _offered(function: Any, path: str) -> Callable[..., Value]:
+    def apply(*args: Any, **kwargs: Any) -> Value:
+        return call(function, *args, **kwargs)
 
-
-def unary(function: Any) -> Unary:
-    def apply(x: Operand, /) -> Value:
-        return call(function, x)
-
-    return described(apply, function)
-
-
-def binary(function: Any) -> Binary:
-    def apply(x1: Operand, x2: Operand, /) -> Value:
-        return call(function, x1, x2)
-
-    return described(apply, function)
-
-
-def described(apply: _F, function: Any) -> _F:
-    apply.__name__ = apply.__qualname__ = numpy_name(function).rpartition(".")[2]
-    apply.__doc__ = f"As `{numpy_name(function)}`."
+    apply.__name__ = apply.__qualname__ = path.rpartition(".")[2]
+    apply.__doc__ = f"As `{path}`."
     return apply
-
-
-def refusing(
-    namespace: str, offered: Sequence[str], left_out: Mapping[str, str]
-) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`. Libraries ask `hasattr`, so it raises an AttributeError."""
-
-    def refuse(name: str) -> NoReturn:
-        hint = f": {left_out[name]}" if name in left_out else did_you_mean(name, offered)
-        raise BuildAttributeError(f"{namespace} has no {name!r}{hint}")
-
-    return refuse
-
-
-def _on_data(function: Any) -> Any:
-    return pkgutil.resolve_name(function) if isinstance(function, str) else function
 
 
 def _draft_of(device: object) -> Draft | None:

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from modelkit.builder.numpy import shapes
 from modelkit.builder.numpy.core import as_dtype
 from modelkit.builder.value import Device, Value
 from modelkit.errors import BuildValueError
 from modelkit.graph.draft import TRACING
 from modelkit.protos.elements import kind_of
-from modelkit.xp._calling import Array, DType, Operand, create
+from modelkit.xp._calling import Array, DType
 
 _KINDS = {
     "bool": "b",
@@ -25,8 +24,8 @@ _KINDS = {
     "numeric": "iufc",
 }
 
-_STANDARD = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
-_STANDARD += ["float32", "float64", "complex64", "complex128"]
+STANDARD = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+STANDARD += ["float32", "float64", "complex64", "complex128"]
 
 _Kind = DType | str | tuple[DType | str, ...]
 
@@ -57,13 +56,13 @@ class Info:
     def capabilities(self) -> dict[str, Any]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
-    def default_device(self) -> Device | None:
-        """The graph under way, if there is one."""
+    def default_device(self) -> Device | str:
+        """The graph under way or, where NumPy computes, its own device."""
         draft = TRACING.get()
-        return Device(draft) if draft else None
+        return Device(draft) if draft else "cpu"
 
-    def devices(self) -> tuple[Device, ...]:
-        return tuple(filter(None, [self.default_device()]))
+    def devices(self) -> tuple[Device | str, ...]:
+        return (self.default_device(),)
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, np.dtype[Any]]:
         names = {"real floating": float, "complex floating": complex}
@@ -72,15 +71,8 @@ class Info:
     def dtypes(
         self, *, device: Device | None = None, kind: _Kind | None = None
     ) -> dict[str, np.dtype[Any]]:
-        every = {name: np.dtype(name) for name in _STANDARD}
+        every = {name: np.dtype(name) for name in STANDARD}
         return {k: dtype for k, dtype in every.items() if kind is None or isdtype(dtype, kind)}
-
-
-def astype(x: Array, dtype: DType, /, *, copy: bool = True, device: Device | None = None) -> Value:
-    """Convert to another element type."""
-    if not copy and device is None and isinstance(x, Value) and x.dtype == as_dtype(dtype):
-        return x
-    return create(np.array, device, x, dtype)
 
 
 def can_cast(from_: DType | Array, to: DType, /) -> bool:
@@ -110,11 +102,6 @@ def isdtype(dtype: DType, kind: _Kind) -> bool:
     if kind not in _KINDS:
         raise BuildValueError(f"a kind is one of {', '.join(map(repr, _KINDS))}, not {kind!r}")
     return kind_of(np.dtype(dtype)) in _KINDS[kind]
-
-
-def result_type(*arrays_and_dtypes: Operand | DType) -> np.dtype[Any]:
-    """The element type that NumPy 2 promotes these to. A symbol counts as a Python number."""
-    return shapes.result_type(*arrays_and_dtypes)
 
 
 def _dtype_in(item: DType | Array) -> np.dtype[Any]:

@@ -51,10 +51,52 @@ def test_a_list_that_grows_in_a_script_is_joined(join):
     np.testing.assert_array_equal(run_both(model, x=data), function(data), strict=True)
 
 
+def test_a_list_whose_length_is_free_is_an_array_to_any_function():
+    model = mk.trace(lambda x: xp.sum([v * 2 for v in x if v > 0]), mk.float64["N"])
+    assert run_both(model, x=np.array([1.0, -2, 3])) == 8
+    assert run_both(model, x=np.array([-1.0])) == 0
+
+
+def test_it_promotes_in_a_plain_graph():
+    g = mk.Graph("g")
+    x, i = g.input("x", mk.float32["N"]), g.input("i", mk.int64["N"])
+    assert xp.add(x, i).dtype == xp.concat([x, i]).dtype == np.float64
+    with pytest.raises(mk.BuildError, match="promote"):
+        x + i
+
+
+def test_numbers_and_arrays_become_values_in_a_trace():
+    def function(x):
+        made = [xp.sqrt(4.0), xp.sum(3), xp.round(2.5), xp.special.erf(0.0), xp.flip(np.ones(1))[0]]
+        assert all(isinstance(item, mk.Value) for item in made)
+        return xp.stack([*made, xp.asarray([x[0], len(x)])[1]])
+
+    model = mk.trace(function, mk.float64["N"])
+    assert run_both(model, x=np.ones(4)).tolist() == [2, 3, 2, 0, 1, 4]
+
+
+def test_views_are_numpys():
+    def function(x):
+        views = [xp.reshape(x, (-1,), copy=False), xp.flip(x), xp.asarray(x), xp.unstack(x)[0]]
+        copies = [xp.reshape(x, (-1,), copy=True), xp.asarray(x, copy=True), xp.astype(x, x.dtype)]
+        x[0] = 9
+        return xp.concat([*views, *copies], axis=None)
+
+    data = np.arange(6.0).reshape(2, 3)
+    expected = np.concatenate(
+        [[9, 9, 9, 3, 4, 5, 5, 4, 3, 9, 9, 9, 9, 9, 9, 3, 4, 5, 9, 9, 9], *[data.ravel()] * 3]
+    )
+    np.testing.assert_array_equal(run_both(mk.trace(function, data), x=data), expected)
+    with pytest.raises(mk.BuildError, match="without a copy"):
+        mk.trace(lambda x: xp.reshape(x.T, (-1,), copy=False), data)
+
+
+def test_outside_a_graph_the_device_is_numpys():
+    assert xp.__array_namespace_info__().devices() == (xp.zeros(1).device,)
+
+
 def test_what_is_left_out_is_refused_by_name():
-    assert not hasattr(xp.linalg, "svd") and not hasattr(xp.special, "gamma")
-    with pytest.raises(mk.BuildError, match="linalg has no 'svd': ONNX has no operator"):
-        xp.linalg.svd  # noqa: B018
+    assert not hasattr(xp.linalg, "eig") and not hasattr(xp.special, "jv")
     with pytest.raises(mk.BuildError, match=r"has no 'concatenate'.*concat"):
         xp.concatenate  # noqa: B018
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import runpy
 import warnings
 from operator import attrgetter
@@ -13,9 +14,11 @@ import numpy as np
 import pytest
 
 import modelkit as mk
+from modelkit.builder.array_functions import registration
 from tests.support.numpy_face import assert_model_gives
 
-TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "array_api_table.py"))
+TOOLS = Path(__file__).parents[2] / "tools"
+TOOL, STUB = (runpy.run_path(str(TOOLS / name)) for name in ("array_api_table.py", "xp_stub.py"))
 NAMES = [name for name in TOOL["standard_functions"]() if TOOL["is_offered"](name)]
 
 FLOATS = ["float32", "float64"]
@@ -84,12 +87,27 @@ def keywords(d, function):
     }
     parameters = inspect.signature(function).parameters
     if "axis" in parameters:
-        options["axis"] = d.axes() if "Axes" in parameters["axis"].annotation else d.axis()
+        is_several = "tuple" in str(parameters["axis"].annotation)
+        options["axis"] = d.axes() if is_several else d.axis()
     return {name: option for name, option in options.items() if name in parameters}
 
 
 def plain(*arrays, **more):
     return lambda f, xp, given, *xs: f(*xs, **given | more), *arrays
+
+
+def unsigned(matrices, **more):
+    """The signs of the vectors in a decomposition are arbitrary."""
+
+    def call(f, xp, given, x):
+        found = f(x, **more)
+        return (
+            [abs(getattr(found, key)) for key in found._fields]
+            if isinstance(found, tuple)
+            else found
+        )
+
+    return call, matrices
 
 
 def to_complex(xp, x):
@@ -180,6 +198,13 @@ def case(name, d):
             return plain(d.array([*d.shape, 3]), d.array([3]), axis=-1)
         case "det" | "inv" | "slogdet":
             return plain(d.matrices())
+        case "cholesky" | "eigvalsh" | "eigh":
+            a = d.matrices()
+            upper = {"upper": d.flag()} if "cholesky" in name else {}
+            return unsigned(a @ a.mT + np.diag(10 * np.arange(a.shape[-1], dtype=a.dtype)), **upper)
+        case "qr" | "svd" | "svdvals" | "pinv" | "matrix_rank":
+            a = d.matrices()
+            return unsigned(a * 3 ** np.arange(a.shape[-1], dtype=a.dtype))
         case "solve":
             a = d.matrices()
             return plain(a, d.array([a.shape[-1], 2], a.dtype))
@@ -202,7 +227,7 @@ def case(name, d):
             return lambda f, xp, k, x: f(to_complex(xp, x), n=n, **k), d.signal()
         case "real" | "imag" | "conj":
             return lambda f, xp, k, x: f(to_complex(xp, x)), d.signal()
-    is_binary = "x2" in inspect.signature(attrgetter(name)(mk.xp)).parameters
+    is_binary = "x2" in inspect.signature(attrgetter(name)(strict)).parameters
     second = [d.array(d.pick(d.shape, d.shape[1:], []), special=True)] * is_binary
     return plain(d.array(special=True), *second)
 
@@ -220,7 +245,7 @@ def example(name, random, is_empty):
     for _ in range(200):
         d = Draw(random, is_empty)
         call, *arrays = case(name, d)
-        given = keywords(d, attrgetter(name)(mk.xp))
+        given = keywords(d, attrgetter(name)(strict))
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
@@ -275,12 +300,31 @@ def test_questions_about_types():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_function_has_the_standards_parameters(name):
-    def parameters(xp):
-        listed = inspect.signature(attrgetter(name)(xp)).parameters.values()
-        return [p.name if p.kind is not p.POSITIONAL_ONLY else "" for p in listed]
+def test_a_function_takes_the_standards_keywords(name):
+    """NumPy's compiled functions may have no signature, so this asks what implements them."""
+    ours = attrgetter(name)(mk.xp)
+    if ours.__module__ == mk.xp._calling.__name__:
+        found = registration(inspect.getclosurevars(ours).nonlocals["function"], [])
+        ours = found.implementation
+    taken = inspect.signature(ours).parameters
+    standard = inspect.signature(attrgetter(name)(strict)).parameters.values()
+    wanted = {p.name for p in standard if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    is_open = any(p.kind is p.VAR_KEYWORD for p in taken.values())
+    assert is_open or wanted <= {*taken, "device"}
 
-    assert set(parameters(strict)) <= set(parameters(mk.xp))
+
+def test_the_stubs_are_fresh():
+    for path, text in STUB["stubs"]().items():
+        stored = path.read_text(encoding="utf-8")
+        assert declared(stored) == declared(text)
+        if (
+            f"array-api-strict {strict.__version__} " in stored
+        ):  # Its annotations differ by version.
+            assert stored == text
+
+
+def declared(stub):
+    return re.findall(r"^(?:def |from .* import )?(\w+)", stub, re.MULTILINE)
 
 
 def test_the_table_in_the_manual_is_fresh():

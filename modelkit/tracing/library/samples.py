@@ -25,7 +25,8 @@ def nanmedian(
 
 @stands_for(np.nanpercentile)
 def nanpercentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Any:
-    return nanquantile(a, q / 100 if np.isscalar(q) else np.divide(q, 100), axis, **options)
+    shares = np.divide(q, 100) if isinstance(q, list | tuple | range) else q / 100
+    return nanquantile(a, shares, axis, **options)
 
 
 @stands_for(np.nanquantile)
@@ -35,8 +36,8 @@ def nanquantile(
     axis: Any = None,
     *,
     overwrite_input: bool = False,
-    method: str = "linear",
-    keepdims: bool = False,
+    method: Any = "linear",
+    keepdims: Any = False,
 ) -> Any:
     if np.asarray(a).dtype.kind != "f":
         return np.quantile(a, q, axis, method=method, keepdims=keepdims)
