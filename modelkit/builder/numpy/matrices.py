@@ -1,4 +1,4 @@
-"""Square matrices: determinants, inverses, powers and linear systems."""
+"""Square matrices: determinants, inverses and linear systems."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from modelkit.builder.numpy.arithmetic import sign
 from modelkit.builder.numpy.core import (
     FLOAT64,
     cast,
-    integer,
     node,
     operands,
     refine,
+    require,
     require_rank,
     sizes,
     tensor,
@@ -26,7 +26,7 @@ from modelkit.builder.numpy.joining import concatenate
 from modelkit.builder.numpy.logic import where
 from modelkit.builder.numpy.products import as_double
 from modelkit.builder.numpy.reductions import prod, sum_
-from modelkit.builder.numpy.shapes import broadcast_arrays, broadcast_to, expand
+from modelkit.builder.numpy.shapes import broadcast_arrays, expand
 from modelkit.builder.numpy.transcendental import log
 from modelkit.builder.numpy.widening import compute, in_full_precision
 from modelkit.builder.value import Value
@@ -58,18 +58,9 @@ def slogdet(a: Value) -> SlogdetResult:
 
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Value:
-    x, y = map(as_double, operands(a, b))
-    n, right = _square(x).shape[-1], y[:, None] if y.ndim == 1 else y
-    require_rank(right, 2)
-    if clash(sizes(x)[-1], sizes(right)[-2]):
-        raise BuildValueError(f"{x._described} and {y._described} must have equally many rows")
-    batch = broadcast_arrays(x[..., :0, :0], right[..., :0, :0])[0].shape[:-2]
-    system = concatenate([expand(part, [*batch, 1, 1]) for part in (x, right)], -1)
-    reduced, pivots = _eliminate(system, n)
-    is_singular = (pivots == 0).any(-1)[..., None, None]
-    result = where(is_singular, np.nan, reduced[..., n:])
-    result = refine(result, [*sizes(result)[:-2], sizes(x)[-1], sizes(right)[-1]])
-    return result[..., 0] if y.ndim == 1 else result
+    result, pivots = _solve(a, b)
+    require(pivots != 0, np.linalg.LinAlgError, "Singular matrix")
+    return result
 
 
 @implements(np.linalg.inv)
@@ -78,15 +69,26 @@ def inv(a: Value) -> Value:
     return solve(x, eye(x.shape[-1], dtype=x.dtype))
 
 
-@implements(np.linalg.matrix_power)
-def matrix_power(a: Value, n: int) -> Value:
-    a, n = _square(a), integer(n, "n")
-    if n < 0:
-        return matrix_power(inv(a), -n)
-    if n <= 1:
-        return a if n else broadcast_to(eye(a.shape[-1], dtype=a.dtype), a.shape)
-    half = matrix_power(a, n // 2)
-    return half @ half @ a if n % 2 else half @ half
+@implements("numpy.linalg._umath_linalg.inv")
+def inv_or_nan(a: Value, signature: str) -> Value:
+    """What `np.linalg.cond` calls, since a singular matrix is no error to it."""
+    result, pivots = _solve(cast(a, FLOAT64), eye(a.shape[-1]))
+    return where((pivots == 0).any(-1)[..., None, None], np.nan, result)
+
+
+def _solve(a: Any, b: Any) -> tuple[Value, Value]:
+    """The solution, which means nothing if a pivot is 0, and the pivots."""
+    x, y = map(as_double, operands(a, b))
+    n, right = _square(x).shape[-1], y[:, None] if y.ndim == 1 else y
+    require_rank(right, 2)
+    if clash(sizes(x)[-1], sizes(right)[-2]):
+        raise BuildValueError(f"{x._described} and {y._described} must have equally many rows")
+    batch = broadcast_arrays(x[..., :0, :0], right[..., :0, :0])[0].shape[:-2]
+    system = concatenate([expand(part, [*batch, 1, 1]) for part in (x, right)], -1)
+    reduced, pivots = _eliminate(cast(system, FLOAT64), n)  # NumPy's float32 has those digits too.
+    result = cast(reduced[..., n:], x.dtype)
+    result = refine(result, [*sizes(result)[:-2], sizes(x)[-1], sizes(right)[-1]])
+    return result[..., 0] if y.ndim == 1 else result, pivots
 
 
 def _square(a: Any) -> Value:
@@ -94,6 +96,7 @@ def _square(a: Any) -> Value:
     require_rank(x, 2)
     if clash(*sizes(x)[-2:]):
         raise BuildValueError(f"the last two sizes of {x._described} must be equal")
+    require(x.shape[-2] == x.shape[-1], np.linalg.LinAlgError, "the matrix must be square")
     return x
 
 
@@ -112,8 +115,9 @@ def _eliminate(system: Value, n: Any) -> tuple[Value, Value]:
         matrix = take_along_axis(matrix, order[..., None], -2)
         row, column = matrix[..., k, :][..., None, :], matrix[..., k][..., None]
         pivot = row[..., k]
-        row = row / where(pivot == 0, 1, pivot)[..., None]
-        matrix = where((rows == k)[:, None], row, matrix - column * row)
+        divisor = where(pivot == 0, 1, pivot)[..., None]
+        # Dividing the column, and not the row, makes equal rows cancel exactly.
+        matrix = where((rows == k)[:, None], row / divisor, matrix - column / divisor * row)
         pivots = where(rows == k, where(best == k, pivot, -pivot), pivots)
         return (refine(matrix, sizes(x)), refine(pivots, sizes(x)[:-1])), None
 
