@@ -3,4 +3,16 @@
 Importing this registers them. What a library's own source can supply is not here.
 """
 
-from modelkit.tracing.library import arrays, digits, estimators, mapping, samples, scalars  # noqa: F401
+from modelkit.tracing.library import (  # noqa: F401
+    arrays,
+    decompositions,
+    digits,
+    distances,
+    estimators,
+    images,
+    linear_systems,
+    mapping,
+    samples,
+    scalars,
+    signals,
+)
