@@ -27,7 +27,7 @@ from modelkit.tracing.joining import Ending, Kind, Mismatch, Unset, each_tensor,
 from modelkit.tracing.lists import ListValue, item_type, zeros
 from modelkit.tracing.places import MISSING, Place, Snapshot, contents
 from modelkit.tracing.run import Retrace, Run
-from modelkit.tracing.variables import Idle, awake, refusal
+from modelkit.tracing.variables import Idle, as_build_error, awake, refusal
 
 
 class Raises(Exception):
@@ -48,16 +48,24 @@ def until_settled(run: Run, work: Callable[[], None]) -> None:
 
 
 def run_body(run: Run, body: Callable[[], Any], side: int = 0) -> Any:
-    """Only a `raise` statement is certain to be the Python's own failure, and not the tracer's."""
+    """A `raise` is meant, and so is an error that a `try` catches. Any other is a mistake."""
     try:
         return body()
     except NameError as error:
         message = f"a variable is used before it is set: {error}"
         raise refusal(message, users_line()).with_traceback(error.__traceback__) from None
     except BaseException as error:
-        if run.thrown is None or error is not run.thrown[0]:
+        if run.thrown and error is run.thrown[0]:
+            raise Raises(*run.thrown, side) from None
+        if not isinstance(error, Exception) or getattr(
+            error, "is_refusal", isinstance(error, Raises)
+        ):
             raise
-        raise Raises(*run.thrown, side) from None
+        if guards.is_caught(run.draft, type(error)):
+            raise Raises(error, users_line(), side) from None
+        mistake = as_build_error(error, f"{type(error).__name__} on some data: {error}")
+        mistake.is_refusal = True
+        raise mistake from mistake.__cause__
 
 
 def guard_against(run: Run, raises: Raises, condition: Slot, wanted: bool) -> bool:

@@ -207,8 +207,11 @@ def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: boo
     try:
         result = function(*args, **kwargs)
     except Exception as error:
-        if is_foreign and (
-            isinstance(error, DataDependenceError) or not isinstance(error, ModelkitError)
+        is_pythons = not isinstance(error, ModelkitError) and type(function) is not FunctionType
+        # Compiled code that objects to the class of an argument might have taken an array.
+        is_about_class = isinstance(error, TypeError) and holds_values(run, *args)
+        if (is_pythons and (is_foreign or is_about_class)) or (
+            is_foreign and isinstance(error, DataDependenceError)
         ):
             raise compiled_refusal(function) from error
         if isinstance(error, DataDependenceError) and type(function) is not FunctionType:
@@ -228,7 +231,7 @@ def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: boo
 def _construct(run: Run, kind: Any, args: Any, kwargs: Any) -> Any:
     if not is_users(kind) and not _reaches_values(run, *args, *kwargs.values()):
         return _call_plain(run, kind, args, kwargs)
-    if kind in IMPLEMENTATIONS:
+    if (kind if is_users(kind) else key_of(kind)) in IMPLEMENTATIONS:
         return _call_numpy(run, kind, args, kwargs)
     new = (
         kind.__new__(kind, *args, **kwargs)

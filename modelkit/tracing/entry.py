@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import dropwhile
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from modelkit.builder import array_functions
@@ -18,23 +18,20 @@ from modelkit.builder.memory import WATCHER
 from modelkit.builder.value import Value
 from modelkit.errors import (
     RAISED,
-    BuildAttributeError,
     BuildError,
-    BuildIndexError,
     BuildTypeError,
-    BuildValueError,
     UnsupportedError,
 )
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.graph.journal import is_library, is_ours
 from modelkit.protos.origins import Line
-from modelkit.tracing import calls, source, text
+from modelkit.tracing import calls, source, text, unread
 from modelkit.tracing.frame import Frame
 from modelkit.tracing.joining import each_tensor, tensors
 from modelkit.tracing.lists import ListValue
 from modelkit.tracing.places import Snapshot, find
 from modelkit.tracing.run import Restart, Run
-from modelkit.tracing.variables import Maybe
+from modelkit.tracing.variables import Maybe, as_build_error
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -46,13 +43,6 @@ _WORTH_A_LOOP = 1000
 
 _MOST_UNROLLED = 200_000
 """A loop of more nodes stays a Loop, even if something after it needs it unrolled."""
-
-_KINDS = {
-    ValueError: BuildValueError,
-    TypeError: BuildTypeError,
-    IndexError: BuildIndexError,
-    AttributeError: BuildAttributeError,
-}
 
 
 def script(function: _F, /) -> _F:
@@ -165,14 +155,14 @@ def run_traced(
 
 
 def _outermost(draft: Draft, roots: Any, call: Callable[[Run], Any]) -> tuple[Any, Run]:
-    recovering: set[CodeType] = set()
+    learnt: set[object] = set()
     unrolls = False
     while True:
         run = Run(draft, roots)
         run.converted = functools.partial(calls.callee, run)
         run.make_frame = functools.partial(Frame, run)
-        run.recovering, run.unrolled_limit = (
-            recovering,
+        run.learnt, run.unrolled_limit = (
+            learnt,
             _MOST_UNROLLED if unrolls else _WORTH_A_LOOP,
         )
         try:
@@ -209,6 +199,9 @@ def _finished(run: Run, call: Callable[[Run], Any]) -> Any:
     is_resized = any(isinstance(item, ListValue) for item in tensors(result))
     if is_resized and run.has_optional_loop and run.unrolled_limit < _MOST_UNROLLED:
         raise UnsupportedError("a list of a known length has one output for each item")
+    kept = (holder for holder in run.outside.holders() if isinstance(holder, Value))
+    left = [result, *kept, *run.outside.changes().values()] if run.subscripts else []
+    unread.require_all_read(run, (x for x in find(Value, left) if x._draft is run.draft))
     return result
 
 
@@ -238,9 +231,7 @@ def _explained(run: Run, error: Exception) -> Exception:
     elif not isinstance(error, BuildError):
         if not foreign:
             return error
-        kind = next((new for old, new in _KINDS.items() if isinstance(error, old)), BuildError)
-        cause, error = error, kind(f"{type(error).__name__}: {text.unmarked(run, str(error))}")
-        error.__cause__, error.__traceback__ = cause, cause.__traceback__
+        error = as_build_error(error, f"{type(error).__name__}: {text.unmarked(run, str(error))}")
     if len(error.args) != 1 or not isinstance(message := error.args[0], str):
         return error
     if foreign:

@@ -14,7 +14,18 @@ import numpy as np
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError
 from modelkit.graph.journal import users_line
-from modelkit.tracing import calls, classes, items, joining, operators, recovery, sets, steps, text
+from modelkit.tracing import (
+    calls,
+    classes,
+    items,
+    joining,
+    operators,
+    recovery,
+    sets,
+    steps,
+    text,
+    unread,
+)
 from modelkit.tracing.branches import Raises, branch
 from modelkit.tracing.conditions import any_of, negate, truth
 from modelkit.tracing.iteration import Body, LoopStatement, Names
@@ -100,7 +111,10 @@ class Frame:
         return operators.update(self.run, operation, old, operand)
 
     def update_item(self, operation: str, holder: Any, index: Any, operand: Body) -> None:
-        operators.update_item(self.run, operation, self.run.operand(holder), index, operand)
+        run = self.run
+        unread.watched(
+            run, operators.update_item, run, operation, run.operand(holder), index, operand
+        )
 
     def keys(self) -> Any:
         return np.s_

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from modelkit.builder.value import Value
 from modelkit.errors import UnsupportedError
 from modelkit.graph.journal import users_line
 from modelkit.protos.types import has_kind
-from modelkit.tracing import text
+from modelkit.tracing import text, unread
 from modelkit.tracing.joining import Mismatch, as_list_value, is_tensor
 from modelkit.tracing.lists import ListValue, stacked
 from modelkit.tracing.mirrors import base_of
@@ -33,13 +34,13 @@ class Indexed:
         self._run, self._holder = run, holder
 
     def __getitem__(self, index: Any) -> Any:
-        return item_of(self._run, self._holder, index)
+        return unread.watched(self._run, item_of, self._run, self._holder, index)
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        set_item(self._run, self._holder, index, item)
+        unread.watched(self._run, set_item, self._run, self._holder, index, item)
 
     def __delitem__(self, index: Any) -> None:
-        del self._holder[index]
+        unread.watched(self._run, operator.delitem, self._holder, index)
 
 
 def holds_values(run: Run, *items: Any) -> bool:

@@ -43,11 +43,11 @@ def follow(
 ) -> None:
     """Run a `try` statement, which takes the function that settles its guards."""
     site = statement.__code__
-    if site not in run.recovering:  # Most never meet a guard, and must not pay for a snapshot.
+    if site not in run.learnt:  # Most never meet a guard, and must not pay for a snapshot.
 
         def first_guard(block: Any, *_: Any) -> None:
             if block is start:
-                run.recovering.add(site)
+                run.learnt.add(site)
                 raise Restart
 
         start = run.draft.block

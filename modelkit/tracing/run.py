@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from types import CellType, CodeType
+from types import CellType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from modelkit.builder.value import Value
 from modelkit.errors import BuildError, printable
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.graph.journal import users_line, users_origin
-from modelkit.graph.nodes import Block, Slot
+from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.protos.origins import Line
 from modelkit.tracing.mirrors import Mirrors, base_of, parts
 from modelkit.tracing.places import (
@@ -90,8 +90,9 @@ class Run:
         """Whether the call has read something, such as a clock, that another would not find."""
         self.writes = self.draws = 0
         """How many writes in place, and how many random nodes, have been made."""
-        self.recovering: set[CodeType] = set()
-        """The `try` statements whose handlers the data can reach."""
+        self.learnt: set[object] = set()
+        """From earlier starts: the `try` statements that meet a guard, and unread subscripts."""
+        self.subscripts: list[tuple[object, Node]] = []
         self.unrolled_limit = 0
         """A loop that would unroll into more nodes than this becomes a Loop if it can."""
         self.repeats = 1

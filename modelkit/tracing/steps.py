@@ -6,14 +6,14 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from types import CellType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from modelkit.builder.calls import guards
 from modelkit.builder.symbols import calculate
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, DataDependenceError
+from modelkit.errors import BuildTypeError, DataDependenceError, UnsupportedError
 from modelkit.protos.types import has_kind
 from modelkit.tracing.items import item_of
 from modelkit.tracing.joining import is_tensor
@@ -51,6 +51,9 @@ class Steps:
             current_run().use_up(self)
         for part in self.parts:
             part.use_up()
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise UnsupportedError("a range that depends on the data cannot be indexed; use np.arange")
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.count, Value):

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from types import CellType
 from typing import Any
 
-from modelkit.errors import BuildError, UnsupportedError
+from modelkit.errors import (
+    BuildAttributeError,
+    BuildError,
+    BuildIndexError,
+    BuildKeyError,
+    BuildTypeError,
+    BuildValueError,
+    UnsupportedError,
+)
 from modelkit.protos.origins import Line
 from modelkit.tracing.places import MISSING, Globals, Place
 
@@ -18,6 +26,16 @@ RESULT, RETURNED = "_mk_result", "_mk_returned"
 def refusal(message: str, *lines: Line | None) -> BuildError:
     shown = sorted({*filter(None, lines)})
     return UnsupportedError(message + "".join(f"\n  {line}" for line in shown))
+
+
+def as_build_error(error: Exception, message: str) -> BuildError:
+    """An error of Python's or of a library's as ours, of the same kind where there is one."""
+    if isinstance(error, BuildError):
+        return error
+    kinds = (BuildValueError, BuildTypeError, BuildIndexError, BuildKeyError, BuildAttributeError)
+    new = next((x for x in kinds if isinstance(error, x.__bases__[-1])), BuildError)(message)
+    new.__cause__ = error
+    return new.with_traceback(error.__traceback__)
 
 
 class Unusable:

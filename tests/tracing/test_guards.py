@@ -107,11 +107,22 @@ def test_no_pass_drops_a_guard():
         return x * 2, x[:, :1] + 1
 
     model = mk.trace(limited, mk.float32[1, 2])
-    changed = [mk.with_batch(model), mk.simplify(model.with_inputs(x=mk.float32["N", 2]))]
+    changed = [mk.simplify(model.with_inputs(x=mk.float32["N", 2]))]
     changed += [model.extract(["x"], ["output_1"]), mk.with_precision(model, mk.float16)]
     changed += [mk.trace(lambda x: mk.inline(model, x), mk.float32[1, 2])]
     for kept in changed:
         assert_fails(kept, np.float32([[1, 1000]]), match="too large")
+    with pytest.raises(mk.VerificationError, match="mixes the samples"):
+        mk.with_batch(model)
+
+
+def test_an_index_is_checked_though_nothing_reads_the_result():
+    def probes(x):
+        _ = x[2]
+        return x * 2
+
+    assert_fails(check(probes, [1.0, 2.0, 3.0]), [1.0], match="out of")
+    assert not guard_names(check(lambda x: x[2] * x, [1.0, 2.0, 3.0]))
 
 
 def test_a_sequence_waits_for_guards_too():

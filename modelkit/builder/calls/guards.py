@@ -41,7 +41,7 @@ def require(draft: Draft, holds: Handle | Slot | bool, error: type[Exception], r
     """Fail the run, as the Python raises `error`, unless a condition of one bool holds."""
     condition = slot_of(draft, holds) if isinstance(holds, Handle) else holds
     answer = decide(draft, condition) if isinstance(condition, Slot) else bool(condition)
-    if answer is False and not _handler(draft, error):
+    if answer is False and not is_caught(draft, error):
         raise (BuildIndexError if issubclass(error, IndexError) else BuildValueError)(reason)
     if isinstance(condition, Slot) and answer is None:
         answer = passes(draft, condition, True, error, reason)
@@ -68,6 +68,10 @@ def may_raise(draft: Draft, error: type[BaseException], reason: str) -> None:
     """Refuse an operator that fails on some data where the Python would catch that."""
     if handler := _handler(draft, error):
         raise _uncatchable(handler, error, reason)
+
+
+def is_caught(draft: Draft, error: type[BaseException]) -> bool:
+    return _handler(draft, error) is not None
 
 
 def _handler(draft: Draft, error: type[BaseException]) -> Handler | None:

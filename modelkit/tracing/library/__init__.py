@@ -15,4 +15,5 @@ from modelkit.tracing.library import (  # noqa: F401
     samples,
     scalars,
     signals,
+    sparse,
 )

@@ -1,0 +1,78 @@
+"""Indexing whose result nothing reads. It would be dropped, and with it the Python's IndexError.
+
+An index that is out of range fails by itself, so most indexing needs no guard. Where a result turns
+out to be unread, the call is traced again, and a guard then reads it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from modelkit.builder.calls import guards
+from modelkit.builder.handles import Stale
+from modelkit.builder.numpy.joining import is_sequence
+from modelkit.builder.value import Value
+from modelkit.graph.journal import is_library, is_ours
+from modelkit.graph.nodes import Node, is_in_graph
+from modelkit.graph.write import needed
+from modelkit.tracing.mirrors import parts
+from modelkit.tracing.run import Restart, Run
+
+_BY_POSITION = {"Gather", "GatherND", "ScatterND", "ScatterElements", "SequenceAt", "SequenceErase"}
+
+
+def watched(run: Run, subscript: Callable[..., Any], /, *args: Any) -> Any:
+    """Call what indexes for the user, and note the nodes of it that may fail."""
+    nodes = run.draft.block.nodes
+    first = len(nodes)
+    result = subscript(*args)
+    if len(nodes) > first:
+        _note(run, [node for node in nodes[first:] if _may_fail(node)])
+    return result
+
+
+def _note(run: Run, nodes: list[Node]) -> None:
+    draft, frame = run.draft, sys._getframe(1)
+    while nodes and is_ours(frame) and frame.f_back:
+        frame = frame.f_back
+    if not nodes or not draft.has_guards or draft.parent or is_library(frame.f_code.co_filename):
+        return
+    site = frame.f_code, frame.f_lasti
+    for node in nodes:
+        if site in run.learnt and node.outputs[0]:
+            holds = draft.lower(_always_true, Value(node.outputs[0]))
+            guards.add_guard(draft, holds._slot, True, "IndexError: an index is out of range")
+        run.subscripts.append((site, node))
+
+
+def require_all_read(run: Run, values: Iterable[Value]) -> None:
+    """Start again if a subscript is read by none of the values that the call leaves."""
+    if not run.subscripts:
+        return
+    slots = (part._slot for value in values for part in parts(value))
+    ends = [slot.before if isinstance(slot, Stale) else slot for slot in slots]
+    read = needed([*ends, guards.token(run.draft)])[0]
+    unread = {site for site, node in run.subscripts if node not in read and is_in_graph(node)}
+    if unread - run.learnt:
+        run.learnt |= unread
+        raise Restart
+
+
+def _may_fail(node: Any) -> bool:
+    if node.op_type not in _BY_POSITION or node.name:
+        return False
+    data, *index = node.inputs[:2]
+    is_fixed = all(
+        isinstance(size, int) for size in getattr(data.fact.type, "shape", None) or [None]
+    )
+    is_size = data.node is not None and data.node.op_type == "Shape"
+    return not is_size and not (is_fixed and index[0].tensor is not None)
+
+
+def _always_true(value: Value) -> Any:
+    """No optimizer knows that, so the value must be computed."""
+    if is_sequence(value):
+        return value.SequenceLength() >= 0
+    return (value != value).sum() >= 0
