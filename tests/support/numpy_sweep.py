@@ -59,7 +59,7 @@ def public_functions():
 
 _OTHERS = """
     r_ c_ mgrid ogrid vectorize ndindex ndenumerate broadcast nditer poly1d
-    add.reduce add.accumulate add.outer add.at add.reduceat maximum.reduceat
+    add.reduce add.accumulate add.outer add.at add.reduceat maximum.reduceat logaddexp.reduce
 """
 
 TAKE_NO_ARRAY = {
@@ -177,7 +177,7 @@ each("histogramdd", lambda f, m: f(m[:, :3], (2, 3, 2), density=True))
 each("diff ediff1d", lambda f, x: f(x), lambda f, m: f(m))
 each("gradient", lambda f, m: f(m), lambda f, x, rising: f(x, rising, edge_order=2))
 each("trapezoid trapz", lambda f, x, rising: f(x, rising), lambda f, m: f(m, dx=0.5, axis=0))
-each("add.reduce add.accumulate", lambda f, m: f(m))
+each("add.reduce add.accumulate logaddexp.reduce", lambda f, m: f(m))
 each("add.outer", lambda f, x, few: f(x, few))
 each("add.at", lambda f, x, i, y: written(f, x, i, y))
 each("add.reduceat maximum.reduceat", lambda f, x: f(x, [0, 2, 5]), lambda f, m, i: f(m, i))

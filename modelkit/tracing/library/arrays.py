@@ -86,6 +86,8 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     array, axis = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), axis)
     count, shape = array.shape[axis], list(array.shape)
     places = np.arange(count)[obj] if isinstance(obj, slice) else np.asarray(obj)
+    if places.dtype.kind == "f" and places.size == 0:  # An empty list.
+        places = places.astype(np.intp)
     if places.ndim > 1 or places.dtype == bool:
         raise UnsupportedError("the places must be an integer, a slice or a vector of integers")
     new = np.array(values, array.dtype, ndmin=array.ndim)
@@ -185,6 +187,19 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
     if np.size(vals) == 0 and positions.size > 0:
         raise ValueError("cannot insert from an empty array")
     put(arr, positions, vals)
+
+
+@stands_for(np.fill_diagonal)
+def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    if a.ndim < 2 or (a.ndim > 2 and min(a.shape) != max(a.shape)):
+        raise ValueError("the array must be a matrix, or have more axes, all equally long")
+    end = a.size if wrap or a.ndim > 2 else min(a.size, a.shape[1] ** 2)
+    put(a, np.arange(0, end, sum(a.shape[1] ** k for k in range(a.ndim))), val)
+
+
+@stands_for(np.diagflat)
+def diagflat(v: Any, k: int = 0) -> Any:
+    return np.diag(np.ravel(v), k)
 
 
 def _within(index: Any, count: Any, mode: str) -> Any:

@@ -55,7 +55,7 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
     if len(outer) != 1:
         rows = rows.reshape(math.prod(outer), rows.shape[-1])
     results = np.array([np.array(_of_one_type(func1d(row, *args, **kwargs))) for row in rows])
-    results = results.reshape(*outer, *results.shape[1:])
+    results = results.reshape(outer + results.shape[1:])
     added = np.arange(results.ndim - len(outer))
     return np.moveaxis(results, list(added + len(outer)), list(added + axis % (len(outer) + 1)))
 
@@ -97,13 +97,47 @@ def _several(result: Any) -> Any:
 
 
 def reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Any:
-    rows, starts = np.moveaxis(array, axis, 0), np.asarray(indices, np.intp)
+    rows, starts = np.moveaxis(np.asarray(array, dtype), axis, 0), np.asarray(indices, np.intp)
     if ((starts < 0) | (starts >= len(rows))).any():
         raise IndexError("an index of reduceat is out of bounds")
     stops = np.maximum(np.append(starts[1:], len(rows)), starts + 1)
-    parts = [ufunc.reduce(rows[starts[i] : stops[i]], dtype=dtype) for i in range(len(starts))]
-    return np.moveaxis(np.array(parts), 0, axis)
+    parts = [ufunc.reduce(rows[starts[i] : stops[i]]) for i in range(len(starts))]
+    return np.moveaxis(np.array(parts, dtype), 0, axis)
 
 
-for _ufunc in (np.add, np.multiply, np.maximum, np.minimum, np.logical_and, np.logical_or):
-    stands_for((_ufunc, "reduceat"))(partial(reduceat, _ufunc))
+def accumulate(ufunc: Any, array: Any, axis: int = 0) -> Any:
+    rows = np.moveaxis(array, axis, 0)
+    totals = rows.astype(ufunc(rows[:0], rows[:0]).dtype)
+    for i in range(1, len(totals)):
+        totals[i] = ufunc(totals[i - 1], totals[i])
+    return np.moveaxis(totals, 0, axis)
+
+
+def reduce(ufunc: Any, array: Any, axis: Any = 0, *, keepdims: bool = False) -> Any:
+    rows = np.ravel(array) if axis is None else np.moveaxis(array, axis, 0)
+    identity = ufunc.reduce(np.zeros(0, rows.dtype))
+    total = np.full(rows.shape[1:], identity)
+    for row in rows:
+        total = ufunc(total, row)
+    axes = tuple(range(np.ndim(array))) if axis is None else axis
+    return np.expand_dims(total, axes) if keepdims else total
+
+
+# ONNX has no reduction for these.
+_FOLDED = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot, np.logaddexp)
+
+for _method, _ufuncs in {
+    reduce: _FOLDED,
+    accumulate: (*_FOLDED, np.lcm, np.fmax, np.fmin, np.subtract, np.divide),
+    reduceat: (
+        *_FOLDED,
+        np.add,
+        np.multiply,
+        np.maximum,
+        np.minimum,
+        np.logical_and,
+        np.logical_or,
+    ),
+}.items():
+    for _ufunc in _ufuncs:
+        stands_for((_ufunc, _method.__name__))(partial(_method, _ufunc))

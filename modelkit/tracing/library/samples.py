@@ -24,20 +24,16 @@ def nanmedian(
 
 
 @stands_for(np.nanpercentile)
-def nanpercentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Any:
+def nanpercentile(
+    a: Any, q: Any, axis: Any = None, *, method: Any = "linear", keepdims: Any = False
+) -> Any:
     shares = np.divide(q, 100) if isinstance(q, list | tuple | range) else q / 100
-    return nanquantile(a, shares, axis, **options)
+    return nanquantile(a, shares, axis, method=method, keepdims=keepdims)
 
 
 @stands_for(np.nanquantile)
 def nanquantile(
-    a: Any,
-    q: Any,
-    axis: Any = None,
-    *,
-    overwrite_input: bool = False,
-    method: Any = "linear",
-    keepdims: Any = False,
+    a: Any, q: Any, axis: Any = None, *, method: Any = "linear", keepdims: Any = False
 ) -> Any:
     if np.asarray(a).dtype.kind != "f":
         return np.quantile(a, q, axis, method=method, keepdims=keepdims)

@@ -97,6 +97,11 @@ ON_VECTORS = {
     "vectorize with keywords": lambda x: np.vectorize(lambda v, p: v * p[1], excluded="p")(
         x, p=[1, 2]
     ),
+    "reduce": lambda x: [np.logaddexp.reduce(x), np.bitwise_and.reduce(x.astype(np.int8) - 1)],
+    "accumulate": lambda x: [np.subtract.accumulate(x), np.hypot.accumulate(x.astype(int))],
+    "insert nothing": lambda x: np.insert(x, [], []),
+    "apply along the only axis": lambda x: np.apply_along_axis(np.sum, 0, x),
+    "fill_diagonal of an array": lambda x: written(np.fill_diagonal, np.ones((3, 3, 3)), x),
     "reduceat": lambda x: np.multiply.reduceat(x, [1, 1, 0, 3]),
     "gradient": lambda x: np.gradient(x, np.cumsum(abs(x) + 1)),
     "gradient of integers": lambda x: np.gradient(
@@ -116,6 +121,8 @@ ON_MATRICES = {
     "apply along a free axis": lambda m: np.apply_along_axis(np.cumsum, 0, m[:, None]),
     "insert a column": lambda m: np.insert(m, 0, 1, axis=1),
     "delete a column": lambda m: np.delete(m, 1, axis=1),
+    "fill_diagonal": lambda m: written(np.fill_diagonal, np.tile(m, (2, 1)), [7, 8], wrap=True),
+    "reduce": lambda m: [np.gcd.reduce((m > 1) * 4 + 6, k, keepdims=True) for k in (None, 0, -1)],
     "block": lambda m: np.block([[[m]], [[-m]]]),
     "gradient": lambda m: np.gradient(m.clip(max=9), 2, [0, 1, 2]),
     "packbits": lambda m: np.unpackbits(np.packbits(m > 1, 0), 0, bitorder="little"),
