@@ -1,6 +1,7 @@
 """NumPy's functions, operators and indexing on graph values. Importing this registers them."""
 
 from modelkit.builder.numpy import (  # noqa: F401
+    arguments,
     arithmetic,
     assignment,
     bits,
@@ -24,3 +25,5 @@ from modelkit.builder.numpy import (  # noqa: F401
     windows,
     writes,
 )
+
+arguments.accept_arrays()

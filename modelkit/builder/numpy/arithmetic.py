@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.array_functions import implements
-from modelkit.builder.calls.literals import DType, dtype_of, is_literal
+from modelkit.builder.calls.literals import dtype_of, is_literal, literal_kind
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,
-    INT64,
     cast,
     common_dtype,
-    draft,
+    for_promotion,
     integer,
     kind,
     known_values,
@@ -22,10 +21,11 @@ from modelkit.builder.numpy.core import (
     operands,
     tensor,
 )
+from modelkit.builder.numpy.integers import integer_power
 from modelkit.builder.numpy.logic import isinf, isnan, signbit, where
-from modelkit.builder.numpy.widening import compute, in_full_precision, widen
+from modelkit.builder.numpy.widening import compute, in_full_precision, is_typed, widen
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildTypeError, UnsupportedError
 from modelkit.protos.elements import kind_of
 
 _INT8 = np.dtype(np.int8)
@@ -52,11 +52,10 @@ def subtract(x1: Any, x2: Any, /) -> Value:
 
 @implements(np.divide)
 def divide(x1: Any, x2: Any, /) -> Value:
-    dtype = _leading_dtype(x1, x2)
-    if dtype is None or kind_of(dtype) not in "biu":
+    typed = [x for x in (x1, x2) if not is_literal(x)]
+    if not all(map(is_typed, typed)) or (typed and kind_of(common_dtype(typed)) not in "biu"):
         return compute("Div", x1, x2)
-    common_dtype([x for x in (x1, x2) if not is_literal(x)])
-    return node("Div", *(cast(tensor(x, FLOAT64), FLOAT64) for x in (x1, x2)))
+    return compute("Div", *(cast(tensor(x, FLOAT64), FLOAT64) for x in (x1, x2)))
 
 
 @implements(np.floor_divide)
@@ -101,12 +100,7 @@ def power(x1: Any, x2: Any, /) -> Value:
     base, exponent = _numbers(x1, x2)
     if kind(base) not in "iu":
         return compute("Pow", base, exponent)
-    known = known_values(exponent)
-    if known and min(known) < 0:
-        raise BuildValueError("an integer cannot be raised to a negative power; use astype first")
-    if known and exponent.ndim == 0:
-        return _repeated_product(base, known[0])
-    return cast(node("Pow", widen(base, INT64), widen(exponent, INT64)), base.dtype)
+    return integer_power(base, exponent)
 
 
 @implements(np.float_power)
@@ -162,9 +156,7 @@ def nextafter(x1: Any, x2: Any, /) -> Value:
     """A step of just over half a unit in the last place rounds to the neighbour."""
     x, goal = float_operands(x1, x2)
     if x.dtype.itemsize < 4:
-        raise BuildTypeError(
-            "runtimes compute half precision in float32, which would lose the step"
-        )
+        raise UnsupportedError("runtimes lose a step of half precision; convert to float32")
     info = np.finfo(x.dtype)
     unit, tiny, largest = float(info.eps) / 2, float(info.tiny), float(info.max)
     way = cast(goal > x, x.dtype) - cast(goal < x, x.dtype)
@@ -236,21 +228,17 @@ def as_float(x: Value) -> Value:
 
 
 def float_operands(*items: Any) -> list[Value]:
-    """Operands of a ufunc that has loops for floats alone."""
-    if draft().promotes and not any(map(is_literal, items)):
-        items = tuple(as_float(tensor(x)) for x in items)
-    return [as_float(x) for x in operands(*items)]
-
-
-def _leading_dtype(*items: Any) -> DType | None:
-    """The type that decides how to compute. The operator refuses operands that differ from it."""
-    return (
-        common_dtype(items) if draft().promotes else next(filter(None, map(dtype_of, items)), None)
-    )
+    """Operands of a ufunc that has loops for floats alone. It takes the first that holds each."""
+    dtype = common_dtype(items)
+    if kind_of(dtype) not in "biu" or literal_kind(items) == "f":
+        return operands(*items)
+    typed = [x for x in map(for_promotion, items) if isinstance(x, np.dtype)] or [dtype]
+    dtype = np.result_type(*(np.result_type(x, np.float16) for x in typed))
+    return [widen(tensor(x, dtype), dtype) for x in items]
 
 
 def _are_bool(*items: Any) -> bool:
-    return _leading_dtype(*items) == BOOL
+    return all(is_typed(x) and literal_kind(x) == "b" for x in items)
 
 
 def _refuse_bool(x: Value) -> None:
@@ -287,11 +275,3 @@ def _floor_divide_floats(a: Value, b: Value) -> Value:
     quotient = whole + cast(near - whole > 0.5, a.dtype)
     known = known_values(b)
     return quotient if known and all(known) else where(b == 0, a / b, quotient)
-
-
-def _repeated_product(base: Value, count: int) -> Value:
-    """An integer power that is exact, and wraps round. Runtimes take Pow through floats."""
-    if count <= 1:
-        return base if count else base * 0 + 1
-    half = _repeated_product(base, count // 2)
-    return half * half * base if count % 2 else half * half

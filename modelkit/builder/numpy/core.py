@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import zip_longest
 from typing import Any
 
@@ -37,17 +39,23 @@ def node(op_type: str, /, *inputs: Any, **attributes: Any) -> Value:
     return Value(apply(draft(), op_type, *inputs, **attributes))
 
 
-def require(holds: Any, error: type[Exception], reason: str) -> None:
+def require(holds: Any, error: type[Exception], reason: str, *, unless: Any = False) -> None:
     """Fail where NumPy raises `error`: now if that is certain, and else when the model runs.
 
     `holds` is a bool, a comparison of symbols, or bools that must all be true.
     """
+    if unless is not False and _answer(unless) is not False:
+        holds = _answer(holds) or _answer(unless) or holds | unless
     if isinstance(holds, Value) and not holds._is_weak:
         known = holds.const_value
-        holds = (
-            np.all(holds if known is None else known) if known is not None or holds.ndim else holds
-        )
+        is_single = known is None and has_rank(holds) and not holds.ndim
+        holds = holds if is_single else np.all(holds if known is None else known)
     guards.require(draft(), holds, error, reason)
+
+
+def require_natural(number: Any, name: str) -> None:
+    if not is_at_most(0, number):
+        require(number >= 0, ValueError, f"{name} cannot be negative")
 
 
 def tensor(operand: Any, dtype: DType | None = None) -> Value:
@@ -56,38 +64,65 @@ def tensor(operand: Any, dtype: DType | None = None) -> Value:
         return operand  # type: ignore[return-value]
     if operand is None:
         raise BuildTypeError("expected a value, an array or a number, not None")
-    if isinstance(operand, list | tuple) and _is_nested(operand):
-        rows = [node("Unsqueeze", row, axes=[0]) for row in operands(*operand, default=dtype)]
-        return node("Concat", *rows, axis=0)
+    if isinstance(operand, list | tuple) and holds_values(operand):
+        dtype = common_dtype([operand], dtype)
+        if any(map(is_several, operand)):
+            rows = [node("Unsqueeze", _in_dtype(row, dtype), axes=[0]) for row in operand]
+            return node("Concat", *rows, axis=0)
+        operand = [x if is_literal(x) else _in_dtype(x, dtype) for x in operand]
+    elif dtype is None and is_literal(operand):
+        dtype = common_dtype([operand])
     return Value(as_slot(draft(), operand, dtype))
 
 
 def operands(*items: Any, default: DType | None = None) -> list[Value]:
-    """Operands as values of one element type."""
+    """Operands as values of one element type. Python's numbers give way, as in a ufunc."""
     dtype = common_dtype(items, default)
-    if draft().promotes:
-        return [tensor(x, dtype) if is_literal(x) else cast(tensor(x), dtype) for x in items]
-    return [tensor(item, dtype) for item in items]
+    return [_in_dtype(item, dtype) for item in items]
+
+
+def array_operands(*items: Any) -> list[Value]:
+    """Likewise, for a function that first makes an array of each, so that an `int` is int64."""
+    dtype = common_dtype([[item] if is_literal(item) else item for item in items])
+    return [_in_dtype(item, dtype) for item in items]
+
+
+def compared(*items: Any) -> list[Value]:
+    """Likewise, for a function that only compares them, and so may widen integers unasked."""
+    is_whole = any(map(is_literal, items)) and literal_kind(items) == "i"
+    with draft().promoting() if is_whole else nullcontext():
+        return array_operands(*items)
 
 
 def common_dtype(items: Sequence[Any], default: DType | None = None) -> DType:
-    """The element type that operands share. Without `promote`, only literals give way."""
-    if draft().promotes and (promoted := _promoted_dtype(items, default)) is not None:
+    """The element type that operands share, which is `default` if they are all literals.
+
+    Without `promote` only literals give way, and only where no integer could then wrap round.
+    """
+    leaves = list(_leaves(items))
+    typed = [dtype_of(leaf) or tensor(leaf).dtype for leaf in leaves if not is_literal(leaf)]
+    if len(typed) == len(leaves) and len(set(typed)) == 1:
+        return typed[0]
+    if default is not None and not typed:
+        return default
+    if draft().promotes and (promoted := _promoted_dtype(leaves)) is not None:
         return promoted
-    typed = [dtype_of(item) or tensor(item).dtype for item in items if not is_literal(item)]
     if not typed:
-        return default or default_dtype(items)
-    for other in typed:
-        if other != typed[0]:
-            raise BuildTypeError(
-                f"the operands are {typed[0]} and {other}, and neither is promoted silently; "
-                "convert one with astype"
-            )
-    if typed[0] == BOOL and any(is_literal(x) and literal_kind(x) in "if" for x in items):
-        raise BuildTypeError(
+        return default_dtype(items)
+    kinds = {literal_kind(leaf) for leaf in leaves if is_literal(leaf)}
+    if typed[0] == BOOL and kinds & {"i", "f"}:
+        raise UnsupportedError(
             "a number cannot be used as bool; write True or False, "
             "or convert the other operand with astype"
         )
+    if typed[0].kind in "iu" and kinds == {"i"} and _promoted_dtype(leaves) != typed[0]:
+        typed.append(INT64)
+    for other in typed:
+        if other != typed[0]:
+            raise UnsupportedError(
+                f"the operands are {typed[0]} and {other}, and neither is promoted silently; "
+                "convert one with astype"
+            )
     return typed[0]
 
 
@@ -95,22 +130,25 @@ def for_promotion(item: Any) -> Any:
     """What `np.result_type` takes in place of an operand: a dtype, or a number that gives way."""
     if isinstance(item, Symbol):
         return np.zeros((), item.dtype).item()
-    if isinstance(item, list | tuple | range) and is_literal(item):
-        return np.dtype(
-            {"b": bool, "i": int, "f": float, "c": complex}.get(literal_kind(item), "O")
-        )
+    if isinstance(item, list | tuple) and holds_values(item):
+        return np.result_type(*(np.result_type(for_promotion(part)) for part in item))
+    if isinstance(item, list | tuple | range):
+        return np.dtype(object) if literal_kind(item) == "O" else np.asarray(item).dtype
     return item.dtype if isinstance(item, Value | np.ndarray | np.generic) else item
 
 
-def _promoted_dtype(items: Sequence[Any], default: DType | None) -> DType | None:
+def _leaves(items: Sequence[Any], is_listed: bool = False) -> Iterator[Any]:
+    """The operands, with lists of values opened. A number from one stays in a list of its own."""
+    for item in items:
+        if isinstance(item, list | tuple) and (holds_values(item) or not is_literal(item)):
+            yield from _leaves(item, is_listed=True)
+        else:
+            yield [item] if is_listed and is_literal(item) else item
+
+
+def _promoted_dtype(leaves: Sequence[Any]) -> DType | None:
     """NumPy's result type, or None where it has none, as for strings beside numbers."""
-    are_literals = list(map(is_literal, items))
-    if default and all(are_literals):
-        return default
-    given = [
-        for_promotion(item) if is_weak else dtype_of(item) or tensor(item).dtype
-        for item, is_weak in zip(items, are_literals, strict=True)
-    ]
+    given = [for_promotion(x) if is_literal(x) else dtype_of(x) or tensor(x).dtype for x in leaves]
     typed = {x for x in given if isinstance(x, np.dtype)}
     if any(isinstance(x, str | bytes) for x in given) or any(x.kind == "O" for x in typed):
         return None
@@ -125,17 +163,50 @@ def _promoted_dtype(items: Sequence[Any], default: DType | None) -> DType | None
         ) from None
 
 
+def _in_dtype(item: Any, dtype: DType) -> Value:
+    return cast(tensor(item, dtype), dtype)
+
+
+def _answer(condition: Any) -> bool | None:
+    return guards.decide(draft(), condition._slot) if isinstance(condition, Value) else condition
+
+
 def kind(x: Value) -> str:
     return kind_of(x.dtype)
 
 
 def as_dtype(spec: Any) -> DType:
-    return DTYPES[element_code(spec)]
+    dtype = DTYPES[element_code(spec)]
+    named = np.dtype(spec) if isinstance(spec, str | np.dtype) else dtype
+    if named.kind in "US" and named.itemsize:
+        raise UnsupportedError(f"ONNX cannot cut strings to the length of {spec}; use str")
+    return dtype
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    is_done = getattr(x.type, "element", None) == element_code(dtype)
-    return tensor(x, dtype) if is_done else node("Cast", x, to=dtype)
+    if getattr(x.type, "element", None) == element_code(dtype):
+        return tensor(x, dtype)
+    # ONNX's default turns what overflows a float8 into its largest number.
+    is_float8 = dtype.itemsize == 1 and dtype.name.startswith("float8")
+    return node("Cast", x, to=dtype, **{"saturate": 0} if is_float8 else {})
+
+
+def convert(x: Value, spec: Any, casting: Any = "unsafe") -> Value:
+    """`cast` to a type that the user names. Runtimes have their own ways to spell and to parse."""
+    dtype, own = as_dtype(spec), dtype_of(x)
+    if own is None or own == dtype:
+        return cast(x, dtype)
+    if casting != "unsafe" and not np.can_cast(own, dtype, casting):
+        raise BuildTypeError(f"casting={casting!r} cannot convert {x._described} to {dtype}")
+    is_text = dtype.kind == "O" and (isinstance(spec, TensorType) or np.dtype(spec).kind in "UT")
+    if is_text and own == BOOL:
+        return node("Where", x, "True", "False")
+    if "O" in (own.kind, dtype.kind) and not (is_text and own.kind in "iu"):
+        raise UnsupportedError(
+            f"ONNX does not convert {x._described} to {np.dtype(spec).name} as NumPy does; "
+            "x.Cast converts in the runtime's own way"
+        )
+    return cast(x, dtype)
 
 
 def truth(operand: Any) -> Value:
@@ -165,8 +236,18 @@ def size_of(length: Any) -> Size:
     return length.as_size() if isinstance(length, Symbol) else int(length)
 
 
+def is_at_most(a: Any, b: Any) -> bool:
+    """Whether that is certain here of two integers or symbols."""
+    return ranges.at_most(size_of(a), size_of(b), guards.known_ranges(draft()))
+
+
 def is_positive(length: Any) -> bool:
-    return ranges.at_most(1, size_of(length), guards.known_ranges(draft()))
+    return is_at_most(1, length)
+
+
+def length_at(x: Value, axis: int) -> Any:
+    """`x.shape[axis]`, also where the rank is not known."""
+    return x.shape[axis] if has_rank(x) else length(node("Shape", x)[axis], "a size")
 
 
 def refine(x: Value, shape: Iterable[Size]) -> Value:
@@ -196,13 +277,12 @@ def broadcast_sizes(*shapes: Shape) -> Shape:
 
 def integer(number: Any, name: str) -> int:
     """An argument that decides the form of the graph."""
-    if isinstance(number, Value):
-        raise BuildTypeError(f"{name} must be known now, not computed by the graph")
-    if not isinstance(number, int | np.integer) and not (
-        isinstance(number, np.ndarray) and number.shape == () and number.dtype.kind in "iu"
-    ):
-        raise BuildTypeError(f"{name} must be an integer, not {number!r}")
-    return int(number)
+    if isinstance(number, Value) and number.const_value is None:
+        raise UnsupportedError(f"{name} must be known now, not computed by the graph")
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise BuildTypeError(f"{name} must be an integer, not {number!r}") from None
 
 
 def length(number: Any, name: str) -> Any:
@@ -271,11 +351,6 @@ def require_choice(name: str, choice: Any, options: Sequence[Any]) -> None:
     if isinstance(choice, Value | np.ndarray) or choice not in options:
         supported = ", ".join(map(repr, options))
         raise UnsupportedError(f"{name}={choice!r} is not supported; it may be {supported}")
-
-
-def _is_nested(items: Sequence[Any]) -> bool:
-    """Whether a list holds values in rows, and so is more than a vector of scalars."""
-    return any(map(is_several, items)) and holds_values(items)
 
 
 def holds_values(item: Any) -> bool:

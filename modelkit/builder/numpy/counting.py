@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.array_functions import implements
+from modelkit.builder.calls.literals import literal_kind
+from modelkit.builder.numpy.assignment import as_update
 from modelkit.builder.numpy.core import (
     FLOAT64,
     INT64,
@@ -18,20 +20,20 @@ from modelkit.builder.numpy.core import (
     length,
     lengths,
     node,
-    operands,
+    require,
+    require_natural,
     require_rank,
     tensor,
 )
 from modelkit.builder.numpy.creation import asarray, full, positions
 from modelkit.builder.numpy.indexing import take_along_axis
 from modelkit.builder.numpy.keys import as_positions
-from modelkit.builder.numpy.logic import where
 from modelkit.builder.numpy.reductions import max_
 from modelkit.builder.numpy.shapes import broadcast_to, ravel, reshape
 from modelkit.builder.numpy.widening import in_full_precision
 from modelkit.builder.numpy.writes import not_writable
 from modelkit.builder.value import Value
-from modelkit.errors import BuildValueError
+from modelkit.errors import BuildValueError, UnsupportedError
 
 _FIRST_OPSETS = {"add": 16, "mul": 16, "max": 18, "min": 18}
 
@@ -40,22 +42,28 @@ _FIRST_OPSETS = {"add": 16, "mul": 16, "max": 18, "min": 18}
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Value:
     bins = _integers(x)
     require_rank(bins, 1, 1)
-    count = np.maximum(length(max_(bins, initial=-1) + 1, "a size"), length(minlength, "minlength"))
+    require(bins >= 0, ValueError, "a bin cannot be negative")
+    require_natural(minlength := length(minlength, "minlength"), "minlength")
+    count = np.maximum(length(max_(bins, initial=-1) + 1, "a size"), minlength)
     amounts = asarray(1) if weights is None else asarray(weights, FLOAT64)
-    # A negative bin is an error in NumPy, and would count from the end here.
-    bins = where(bins < 0, count, bins)
+    if weights is not None:
+        require_rank(amounts, 1, 1)
+        require(amounts.shape[0] == bins.shape[0], ValueError, "each element needs one weight")
     return _scatter(full([count], 0, amounts.dtype), bins, amounts, "add")
 
 
 @implements(np.put_along_axis)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     places = take_along_axis(_flat_positions(arr), indices, axis)
-    arr[...] = _scatter(arr, places, _as_update(arr, values), None)
+    arr[...] = _scatter(arr, places, as_update(arr, values), None)
 
 
 def _at(reduction: str, *, is_negated: bool = False) -> Callable[[Any, Any, Any], None]:
     def update(a: Any, indices: Any, b: Any, /) -> None:
-        places, amounts = _flat_positions(a)[indices], _as_update(a, b)
+        places = _flat_positions(a)[indices]
+        if kind(a) != "f" and literal_kind(b) == "f":
+            raise UnsupportedError(f"{a._described} cannot be updated by floats; use astype")
+        amounts = as_update(a, b)
         a[...] = _scatter(a, places, -amounts if is_negated else amounts, reduction)
 
     return update
@@ -71,9 +79,7 @@ implements((np.minimum, "at"))(_at("min"))
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> tuple[Value, ...]:
     rest, sizes = _integers(indices), lengths(shape, "a size")
-    known, total = rest.const_value, math.prod(sizes)
-    if known is not None and isinstance(total, int) and np.any((known < 0) | (known >= total)):
-        raise BuildValueError(f"an index is out of range for {total} elements")
+    _require_below(rest, math.prod(sizes))
     found = []
     for size in reversed(sizes[1:]):
         found.append(rest % size)
@@ -88,8 +94,13 @@ def ravel_multi_index(multi_index: Any, dims: Any) -> Value:
         raise BuildValueError(f"{len(multi_index)} indices do not match {len(sizes)} sizes")
     flat = tensor(0)
     for index, size in zip(multi_index, sizes, strict=True):
-        flat = flat * size + _integers(index)
+        _require_below(index := _integers(index), size)
+        flat = flat * size + index
     return flat
+
+
+def _require_below(indices: Value, size: Any) -> None:
+    require((indices >= 0) & (indices < size), ValueError, f"an index is out of range for {size}")
 
 
 def _integers(x: Any) -> Value:
@@ -102,14 +113,10 @@ def _flat_positions(x: Any) -> Value:
     return reshape(positions(x.size), x.shape)
 
 
-def _as_update(target: Value, update: Any) -> Value:
-    return asarray(update, target.dtype) if draft().promotes else operands(target, update)[1]
-
-
 def _scatter(x: Value, places: Value, update: Value, reduction: str | None) -> Value:
     """`x` with an update at flat positions. Unlike ScatterND, no runtime splits this by threads."""
     if reduction and draft().opset < _FIRST_OPSETS[reduction]:
-        raise BuildValueError(
+        raise UnsupportedError(
             f"it needs opset {_FIRST_OPSETS[reduction]} or later, where ScatterElements can "
             f"combine updates, and the graph has opset {draft().opset}"
         )

@@ -16,6 +16,7 @@ from modelkit.builder.numpy.core import (
     INT64,
     as_dtype,
     cast,
+    convert,
     has_rank,
     holds_values,
     kind,
@@ -24,6 +25,8 @@ from modelkit.builder.numpy.core import (
     node,
     operands,
     refine,
+    require,
+    require_natural,
     require_rank,
     size_of,
     sizes,
@@ -32,8 +35,11 @@ from modelkit.builder.numpy.core import (
 from modelkit.builder.numpy.logic import where
 from modelkit.builder.numpy.shapes import broadcast_to, converted, expand_dims, moveaxis, with_rank
 from modelkit.builder.value import Value
-from modelkit.errors import BuildValueError
+from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.protos.elements import kind_of
+
+LISTED_POSITIONS = 1024
+"""A range of more numbers is computed by the graph, not stored in it."""
 
 
 @implements(np.asarray, np.asanyarray, view=True)
@@ -65,13 +71,17 @@ def asarray(a: Any, dtype: Any = None) -> Value:
     wanted = None if dtype is None else as_dtype(dtype)
     if not holds_values(a):
         try:
-            return tensor(np.asarray(a, wanted))
-        except (TypeError, ValueError, OverflowError) as error:
+            return tensor(np.asarray(a, dtype if dtype is str else wanted))
+        except ValueError as error:
             raise BuildValueError(str(error)) from None
+        except (TypeError, OverflowError) as error:
+            raise BuildTypeError(str(error)) from None
+    if wanted is not None and isinstance(a, list | tuple):
+        return tensor([asarray(item, dtype) for item in a])
     is_float = is_literal(a) and literal_kind(a) == "f"
     is_checked = wanted is not None and wanted.kind in "iu"  # A symbol must not wrap round.
     x = tensor(a, FLOAT64 if is_float else wanted if is_checked else None)
-    return x if wanted is None else cast(x, wanted)
+    return x if wanted is None else convert(x, dtype)
 
 
 @implements(np.full, order="C", zero_d=True)
@@ -117,16 +127,20 @@ def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = N
     if stop is None:
         start, stop = None, start
     bounds = [0 if start is None else start, stop, 1 if step is None else step]
-    if not isinstance(step, Value) and bounds[2] == 0:
-        raise BuildValueError("the step cannot be zero")
-    if not holds_values(bounds):
+    require(bounds[2] != 0, ZeroDivisionError, "the step cannot be zero")
+    if not holds_values(bounds) and (stop - bounds[0]) / bounds[2] <= LISTED_POSITIONS:
         return asarray(np.arange(*bounds, dtype=None if dtype is None else as_dtype(dtype)))
     is_float = any(literal_kind(bound) == "f" for bound in bounds)
     wide = FLOAT64 if is_float else INT64
     limits = [cast(tensor(bound, wide), wide) for bound in bounds]
     for limit in limits:
         require_rank(limit, 0, 0)
-    result = node("Range", *limits)
+    first, last, stride = limits
+    if is_float:  # Range adds its step again and again, and so gathers errors.
+        count = cast(node("Ceil", (last - first) / stride), INT64)
+        result = cast(node("Range", 0, count, 1), wide) * (first + stride - first) + first
+    else:
+        result = node("Range", *limits)
     return result if dtype is None else cast(result, as_dtype(dtype))
 
 
@@ -144,8 +158,7 @@ def linspace(
         x if kind(x) == "f" else cast(x, FLOAT64) for x in operands(start, stop, default=FLOAT64)
     )
     num, span = length(num, "num"), last - first
-    if isinstance(num, int) and num < 0:
-        raise BuildValueError(f"num cannot be negative, and is {num}")
+    require_natural(num, "num")
     places = expand_dims(arange(num), range(1, 1 + span.ndim))
     steps = tensor(num - bool(endpoint), INT64)
     step = span / cast(np.maximum(steps, 1), span.dtype)  # type: ignore[arg-type]
@@ -172,7 +185,8 @@ def identity(n: Any, dtype: Any = float) -> Value:
 
 @implements(np.tri, order="C")
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Value:
-    rows, columns = _grid(N, M, k)
+    shape = lengths([N, N if M is None else M], "a size")
+    rows, columns = _grid(*(np.maximum(size, 0) for size in shape), k)
     return cast(rows >= columns, as_dtype(dtype))
 
 
@@ -184,6 +198,6 @@ def positions(count: Any, first: Any = 0) -> Value:
 def _grid(height: Any, width: Any, offset: Any) -> tuple[Value, Value]:
     """A column and a row of numbers that are equal on the diagonal at an offset."""
     height, width = lengths([height, height if width is None else width], "a size")
-    if any(isinstance(size, int) and size < 0 for size in (height, width)):
-        raise BuildValueError(f"a matrix cannot have {height} rows and {width} columns")
+    for size in (height, width):
+        require_natural(size, "a size")
     return expand_dims(positions(height, length(offset, "k")), 1), positions(width)

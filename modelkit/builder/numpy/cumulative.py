@@ -11,11 +11,11 @@ from modelkit.builder.array_functions import implements
 from modelkit.builder.control import scan
 from modelkit.builder.numpy import reductions
 from modelkit.builder.numpy.core import (
+    array_operands,
     axis_in,
     draft,
     integer,
     kind,
-    operands,
     refine,
     require_rank,
     sizes,
@@ -78,7 +78,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         return x
     require_rank(x, 1)
     axis = axis_in(x, axis)
-    parts = operands(*(part for part in (prepend, x, append) if part is not None))
+    parts = array_operands(*(part for part in (prepend, x, append) if part is not None))
     edge = _one_thick(x, axis)
     x = concatenate([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     for _ in range(n):
@@ -114,9 +114,10 @@ def _parity(a: Value, axis: Any, *, keepdims: bool = False) -> Value:
 
 
 def _reducer(reduce: Callable[..., Value]) -> Callable[..., Value]:
-    def reduce_first_axis(array: Value, axis: Any = 0, **keywords: Any) -> Value:
+    def reduce_first_axis(array: Any, axis: Any = 0, *args: Any, **keywords: Any) -> Value:
+        array = tensor(array)
         is_scalar = array.ndim == 0 and axis in (0, -1)
-        return reduce(array, None if is_scalar else axis, **keywords)
+        return reduce(array, None if is_scalar else axis, *args, **keywords)
 
     reduce_first_axis.__wrapped__ = reduce  # type: ignore[attr-defined]
     return reduce_first_axis
@@ -132,7 +133,7 @@ def _accumulator(accumulate: Callable[[Value, int], Value]) -> Callable[..., Val
 
 def _outer(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     def outer(a: Any, b: Any, /) -> Any:
-        x, y = operands(a, b)
+        x, y = array_operands(a, b)
         return ufunc(expand_dims(x, range(x.ndim, x.ndim + y.ndim)), y)
 
     return outer
@@ -169,7 +170,7 @@ def _register_methods() -> None:
 
 
 def _along_first_axis(total: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda array, axis=0, dtype=None: total(array, axis_in(array, axis), dtype)
+    return lambda array, axis=0, dtype=None: total(array, axis_in(tensor(array), axis), dtype)
 
 
 _register_methods()

@@ -23,6 +23,7 @@ from modelkit.builder.numpy.core import (
     listed,
     node,
     refine,
+    require,
     require_choice,
     require_rank,
     size_of,
@@ -176,8 +177,7 @@ def _as_signal(a: Any) -> Value:
 
 
 def _checked(n: Any) -> Any:
-    if isinstance(n, int) and n < 1:
-        raise BuildValueError(f"a transform needs at least 1 point, not {n}")
+    require(n > 0, ValueError, "a transform needs at least 1 point")
     return n
 
 

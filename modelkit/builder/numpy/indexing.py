@@ -18,9 +18,12 @@ from modelkit.builder.numpy.core import (
     axis_in,
     broadcast_sizes,
     has_rank,
+    is_at_most,
     kind,
     length,
+    length_at,
     node,
+    require,
     require_choice,
     require_rank,
     size_of,
@@ -59,7 +62,7 @@ _LAST, _FIRST = 2**63 - 1, -(2**63)
 
 
 @implements(operator.getitem, view=True)
-def getitem(x: Value, index: Any) -> Value:
+def getitem(x: Any, index: Any) -> Value:
     x = tensor(x)
     if isinstance(x.type, SequenceType):
         return node("SequenceAt", x, length(index, "a position in a sequence"))
@@ -186,6 +189,8 @@ def compress(condition: Any, a: Any, axis: Any = None) -> Value:
     mask = truth(condition)
     require_rank(mask, 1, 1)
     x, axis = flat_unless(tensor(a), axis)
+    if not is_at_most(mask.shape[0], size := length_at(x, axis)):
+        require(~mask[size:], IndexError, "a condition is true beyond the end of its axis")
     return node("Compress", x, mask, axis=axis)
 
 
@@ -238,8 +243,7 @@ def _bounds(x: Value, axis: int, key: slice) -> tuple[Any, Any, Any]:
     if isinstance(start, int) and isinstance(size, int) and isinstance(step, int):
         return 0, 0, 1
     # Going backwards from before the front, NumPy takes nothing, and ONNX the first element.
-    measured = x.shape[axis] if has_rank(x) else length(node("Shape", x)[axis], "a size")
-    is_empty = tensor(start) < -measured
+    is_empty = tensor(start) < -length_at(x, axis)
     return (
         start,
         _choose(is_empty if isinstance(step, int) else is_empty & (step < 0), 0, stop),

@@ -13,21 +13,22 @@ from modelkit.builder.array_functions import implements
 from modelkit.builder.eager import call
 from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
-    as_dtype,
+    array_operands,
     axis_in,
-    cast,
+    convert,
     draft,
     integer,
     is_several,
     lengths,
     node,
-    operands,
+    require,
     require_rank,
     size_of,
     sizes,
     tensor,
     vector,
 )
+from modelkit.builder.numpy.creation import asarray
 from modelkit.builder.numpy.shapes import (
     at_least_3d,
     broadcast_arrays,
@@ -44,10 +45,12 @@ from modelkit.protos.types import SequenceType
 
 
 @implements(np.concatenate, order="K")
-def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Value:
+def concatenate(
+    arrays: Any, /, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Value:
     if is_sequence(arrays) and axis is not None and dtype is None:
         return node("ConcatFromSequence", arrays, axis=axis)
-    parts = _parts(arrays, dtype)
+    parts = _parts(arrays, dtype, casting)
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
     axis = axis_in(parts[0], axis)
@@ -55,23 +58,23 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Value:
 
 
 @implements(np.stack, order="K")
-def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Value:
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Value:
     if is_sequence(arrays) and dtype is None:
         return node("ConcatFromSequence", arrays, axis=axis, new_axis=1)
-    parts = _parts(arrays, dtype)
+    parts = _parts(arrays, dtype, casting)
     axis = axis_in(parts[0], axis, added=1)
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
 
 @implements(np.hstack, order="K")
-def hstack(tup: Any, *, dtype: Any = None) -> Value:
-    parts = [with_rank(part, 1) for part in _parts(tup, dtype)]
+def hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Value:
+    parts = [with_rank(part, 1) for part in _parts(tup, dtype, casting)]
     return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
 
 
 @implements(np.vstack, order="K")
-def vstack(tup: Any, *, dtype: Any = None) -> Value:
-    return concatenate([with_rank(part, 2) for part in _parts(tup, dtype)], 0)
+def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Value:
+    return concatenate([with_rank(part, 2) for part in _parts(tup, dtype, casting)], 0)
 
 
 @implements(np.dstack)
@@ -144,12 +147,12 @@ def is_sequence(item: Any) -> bool:
     return isinstance(item, Value) and isinstance(item.type, SequenceType)
 
 
-def _parts(arrays: Any, dtype: Any = None) -> list[Value]:
+def _parts(arrays: Any, dtype: Any = None, casting: Any = "same_kind") -> list[Value]:
     if not len(arrays):
         raise BuildValueError("there is nothing to join")
     if dtype is None:
-        return operands(*arrays)
-    return [cast(tensor(part, as_dtype(dtype)), as_dtype(dtype)) for part in arrays]
+        return array_operands(*arrays)
+    return [convert(asarray(part), dtype, casting) for part in arrays]
 
 
 def _split(x: Value, cuts: Any, axis: int, evenly: bool) -> list[Value]:
@@ -165,11 +168,9 @@ def _split(x: Value, cuts: Any, axis: int, evenly: bool) -> list[Value]:
     count = integer(cuts, "the number of sections")
     if count < 1:
         raise BuildValueError(f"the number of sections must be positive, not {count}")
-    if evenly and isinstance(total, int) and total % count:
-        raise BuildValueError(
-            f"axis {axis} of {x._described} does not divide into {count} equal parts; "
-            "np.array_split allows unequal ones"
-        )
+    if evenly:
+        reason = f"the size {total} does not divide into {count} equal parts; use np.array_split"
+        require(total // count * count == total, ValueError, reason)
     parts = [(total + (0 if evenly else count - 1 - i)) // count for i in range(count)]
     return _split_by_sizes(x, parts, axis)
 

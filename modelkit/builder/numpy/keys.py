@@ -6,23 +6,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelkit.builder.calls import guards
 from modelkit.builder.numpy.core import (
     INT64,
     broadcast_sizes,
     cast,
+    draft,
     has_rank,
     holds_values,
+    integer,
     kind,
     known_values,
     length,
+    length_at,
     node,
+    require,
     size_of,
     sizes,
     tensor,
 )
+from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import BuildIndexError, BuildValueError
-from modelkit.infer import dims
+from modelkit.infer import dims, ranges
 from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
 from modelkit.protos.types import Shape, Size, has_kind
@@ -110,10 +116,13 @@ def array_place(parts: list[Part]) -> int:
 def as_positions(key: Any) -> Any:
     """Integers in an array or a list, as int64: a NumPy array unless the graph computes them."""
     if holds_values(key):
-        key = tensor(key)
+        with draft().promoting():  # Positions are all widened, so a list may mix their types.
+            key = tensor(key)
         if kind(key) not in "biu":
             raise BuildIndexError(f"an index holds integers or bools, not {key._described}")
         return key if kind(key) == "b" else cast(key, INT64)
+    if hasattr(key, "__index__") and not isinstance(key, int | np.ndarray | np.generic):
+        key = integer(key, "an index")
     try:
         array = np.asarray(key)
     except ValueError:
@@ -127,14 +136,26 @@ def as_positions(key: Any) -> Any:
 
 
 def require_in_range(x: Value, key: Any, axis: int) -> None:
+    """Refuse a position that is certain to be out of range. On any other the operator fails."""
     size = size_at(x, axis)
     known = known_values(key) if isinstance(key, Value) else np.ravel(key)
-    if isinstance(size, int) and known is not None and len(known):
-        for index in (np.min(known), np.max(known)):
-            if not -size <= index < size:
-                raise BuildIndexError(
-                    f"index {index} is out of range for axis {axis} of {x._described}"
-                )
+    if known is None:
+        ends = [key.as_size() if isinstance(key, Symbol) else None]
+    else:
+        ends = [int(np.min(known)), int(np.max(known))] if len(known) else []
+    for index in ends:
+        if isinstance(size, int) and isinstance(index, int) and not -size <= index < size:
+            raise BuildIndexError(
+                f"index {index} is out of range for axis {axis} of {x._described}"
+            )
+        if draft().handlers and not _is_in_range(index, size):
+            guards.may_raise(draft(), IndexError, "an index is out of range")
+
+
+def _is_in_range(index: Size, size: Size) -> bool:
+    known = guards.known_ranges(draft())
+    pairs = (dims.subtract(0, size), index), (index, dims.subtract(size, 1))
+    return all(ranges.at_most(a, b, known) for a, b in pairs)
 
 
 def size_at(x: Value, axis: int) -> Size:
@@ -147,8 +168,8 @@ def _classify(item: Any) -> tuple[str, Any]:
     if isinstance(item, slice):
         bounds = (item.start, item.stop, item.step)
         start, stop, step = (b if b is None else length(b, "a slice's bound") for b in bounds)
-        if isinstance(step, int) and step == 0:
-            raise BuildValueError("a slice's step cannot be zero")
+        if step is not None:
+            require(step != 0, ValueError, "a slice's step cannot be zero")
         return "slice", slice(start, stop, None if isinstance(step, int) and step == 1 else step)
     if type(item) is int and abs(item) < 2**63:
         return "scalar", item
@@ -170,6 +191,8 @@ def _checked(x: Value, part: Part) -> Part:
                 f"a mask of shape {spell(shape)} does not match {x._described} "
                 f"from axis {part.axis}"
             )
+        for axis, size in enumerate(part.key.shape, part.axis):
+            require(size == length_at(x, axis), IndexError, "a mask does not match its axis")
     elif part.kind == "slice" and _covers(part.key, size_at(x, part.axis)):
         return part._replace(key=WHOLE)
     return part

@@ -9,13 +9,17 @@ import ml_dtypes
 import numpy as np
 
 from modelkit.builder.array_functions import implements
-from modelkit.builder.calls.literals import dtype_of
+from modelkit.builder.calls.literals import dtype_of, literal_kind
+from modelkit.builder.memory import is_mutable
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,
     INT64,
     cast,
+    common_dtype,
     draft,
+    has_rank,
+    is_several,
     kind,
     known_values,
     node,
@@ -48,25 +52,21 @@ def _comparable(x1: Any, x2: Any) -> tuple[Any, Any]:
     if dtype is None or dtype.kind not in "iu":
         return x1, x2
     if first and second:
-        is_signed_with_widest = {first.kind, second.kind} == {"i", "u"} and _UINT64 in (
-            first,
-            second,
-        )
-        if not (is_signed_with_widest and draft().promotes):
+        if {first.kind, second.kind} != {"i", "u"} or common_dtype((x1, x2)).kind != "f":
             return x1, x2
     elif isinstance(number, Symbol):
         if symbol_fits(number, dtype):
             return x1, x2
-    elif type(number) is int and draft().promotes:
+    elif type(number) is int:
         info = np.iinfo(dtype)
         if info.min <= number <= info.max:
             return x1, x2
         zeros, side = cast(_never(tensor(x1 if first else x2)), INT64), 1 if number > 0 else -1
         return (zeros, side) if first else (side, zeros)
-    else:
+    elif not is_several(number) or literal_kind(number) != "i":
         return x1, x2
     a, b = tensor(x1), tensor(x2)
-    if _UINT64 not in (first, second):
+    if _UINT64 not in (a.dtype, b.dtype):
         return cast(a, INT64), cast(b, INT64)
     # A negative number is less than any uint64, as 0 is less than 1.
     is_negative = (b if a.dtype == _UINT64 else a) < 0
@@ -137,9 +137,9 @@ def fmin(x1: Any, x2: Any, /) -> Value:
     return minimum(*_without_nan(x1, x2))
 
 
-@implements(np.clip)
+@implements(np.clip, order="K")
 def clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    a: Value, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Value:
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise BuildValueError("give a_min and a_max, or min and max, but not both")
@@ -160,7 +160,7 @@ def clip(
         if is_plain and draft().opset >= (11 if kind(a) == "f" else 12):
             return compute("Clip", a, low, high)
     result = a if low is None else maximum(a, low)
-    return tensor(result) if high is None else minimum(result, high)
+    return result if high is None else minimum(result, high)
 
 
 @implements(np.isnan)
@@ -197,18 +197,17 @@ def signbit(x: Any, /) -> Value:
     return compute("Less", x + node("Reciprocal", x) if kind(x) == "f" else x, 0)
 
 
-@implements(np.nan_to_num)
+@implements(np.nan_to_num, view=True)
 def nan_to_num(
     x: Value, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Value:
-    if not copy:
-        raise BuildValueError("copy=False cannot change a graph's value; use the result")
-    if kind(x) != "f":
-        return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)
-    result = where(isposinf(x), largest if posinf is None else posinf, x)
-    result = where(isneginf(x), -largest if neginf is None else neginf, result)
-    return cast(where(isnan(x), nan, result), x.dtype)
+    target = x if not copy and is_mutable(x) else x.copy("K")
+    if kind(x) == "f":
+        largest = float(ml_dtypes.finfo(x.dtype).max)
+        result = where(isposinf(x), largest if posinf is None else posinf, x)
+        result = where(isneginf(x), -largest if neginf is None else neginf, result)
+        target._write(cast(where(isnan(x), nan, result), x.dtype)._slot)
+    return target[()] if has_rank(x) and not x.ndim else target
 
 
 @implements(np.isclose)

@@ -12,11 +12,15 @@ import numpy as np
 from modelkit.builder.array_functions import implements
 from modelkit.builder.numpy.core import (
     FLOAT64,
+    array_operands,
     axes_in,
     cast,
+    has_rank,
     integer,
     kind,
+    node,
     operands,
+    require,
     sizes,
 )
 from modelkit.builder.numpy.reductions import count_nonzero, max_, min_, reduce, sum_
@@ -24,18 +28,27 @@ from modelkit.builder.numpy.shapes import expand_dims, moveaxis, permute, ravel,
 from modelkit.builder.numpy.widening import compute, in_full_precision
 from modelkit.builder.value import Value
 from modelkit.builder.views import view_or_copy
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildValueError, UnsupportedError
 from modelkit.infer.shapes import clash
+
+_KEEP_TRANSPOSES_OUT = {"MatMul", "Gemm", "Conv", "Einsum"}
+_SEARCHED = 200
+"""How many of the nodes before a product are searched for a Transpose."""
 
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any, /) -> Value:
+    is_vector = (not isinstance(x2, Value) or has_rank(x2)) and np.ndim(x2) == 1
+    # onnxruntime fuses a Transpose into MatMul, and then forgets it if a vector follows.
+    if is_vector and isinstance(x1, Value) and _may_be_transposed(x1):
+        x, y = operands(x1, x2)
+        return node("Squeeze", compute("MatMul", x, expand_dims(y, 1)), axes=[-1])
     return compute("MatMul", x1, x2)
 
 
 @implements(np.dot, order="K")
 def dot(a: Any, b: Any) -> Value:
-    x, y = operands(a, b)
+    x, y = array_operands(a, b)
     if x.ndim == 0 or y.ndim == 0:
         return x * y
     return matmul(x, y) if y.ndim <= 2 else tensordot(x, y, (-1, -2))
@@ -43,18 +56,18 @@ def dot(a: Any, b: Any) -> Value:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any, /) -> Value:
-    return matmul(*map(ravel, operands(a, b)))
+    return matmul(*map(ravel, array_operands(a, b)))
 
 
 @implements(np.inner)
 def inner(a: Any, b: Any, /) -> Value:
-    x, y = operands(a, b)
+    x, y = array_operands(a, b)
     return x * y if x.ndim == 0 or y.ndim == 0 else tensordot(x, y, (-1, -1))
 
 
 @implements(np.outer, np.linalg.outer)
 def outer(a: Any, b: Any) -> Value:
-    x, y = map(ravel, operands(a, b))
+    x, y = map(ravel, array_operands(a, b))
     return expand_dims(x, 1) * y
 
 
@@ -67,7 +80,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Value:
 
 @implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
-    x, y = operands(a, b)
+    x, y = array_operands(a, b)
     if not isinstance(axes, list | tuple):
         count = integer(axes, "axes")
         axes = range(-count, 0), range(count)
@@ -88,7 +101,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
 
 @implements(np.kron)
 def kron(a: Any, b: Any) -> Value:
-    x, y = operands(a, b)
+    x, y = array_operands(a, b)
     rank = max(x.ndim, y.ndim)
     x, y = (expand_dims(value, range(rank - value.ndim)) for value in (x, y))
     blocks = expand_dims(x, range(1, 2 * rank, 2)) * expand_dims(y, range(0, 2 * rank, 2))
@@ -99,7 +112,7 @@ def kron(a: Any, b: Any) -> Value:
 def einsum(*arguments: Any, optimize: Any = False) -> Value:
     equation, *items = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
     equation = _explicit(equation.replace(" ", ""))
-    values = operands(*items)
+    values = array_operands(*items)
     result = compute("Einsum", *_with_equal_ellipses(equation, values), equation=equation)
     inputs, _, output = equation.partition("->")
     if len(values) == 1 and set(inputs) == set(output) and result.ndim:  # Nothing is summed.
@@ -111,12 +124,11 @@ def einsum(*arguments: Any, optimize: Any = False) -> Value:
 
 @implements(np.cross, np.linalg.cross)
 def cross(a: Any, b: Any, *, axis: int = -1) -> Value:
-    x, y = (moveaxis(value, axis, -1) for value in operands(a, b))
+    x, y = (moveaxis(value, axis, -1) for value in array_operands(a, b))
     for value in (x, y):
-        if clash(sizes(value)[-1], 3):
-            raise BuildValueError(
-                f"axis {axis} must have size 3, unlike that of {value._described}"
-            )
+        if sizes(value)[-1] == 2:
+            raise UnsupportedError("vectors of size 2 are not supported; append a 0 to each")
+        require(value.shape[-1] == 3, ValueError, "a cross product needs vectors of size 3")
     after, before = (..., [1, 2, 0]), (..., [2, 0, 1])
     return moveaxis(x[after] * y[before] - x[before] * y[after], -1, axis)
 
@@ -129,10 +141,16 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
         return vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
         raise BuildValueError(f"a norm is over one axis or two, not {len(axes)} of {x._described}")
-    if ord in (None, "fro"):
+    if ord in (None, "fro", "f"):
         return vector_norm(x, axis=axes, keepdims=keepdims)
+    if ord in (2, -2, "nuc"):
+        values: Any = np.linalg.svd(moveaxis(x, axes, (-2, -1)), compute_uv=False)
+        result = (
+            min_(values, -1) if ord == -2 else (max_ if ord == 2 else sum_)(values, -1, initial=0)
+        )
+        return expand_dims(result, axes) if keepdims else result
     if ord not in (1, -1, np.inf, -np.inf):
-        raise BuildValueError(f"the matrix norm ord={ord!r} is not supported; ONNX has no SVD")
+        raise BuildValueError(f"there is no matrix norm ord={ord!r}")
     sums = sum_(abs(x), axes[abs(ord) != 1], keepdims=True)
     if ord > 0:
         return max_(sums, axes, keepdims=keepdims, initial=0)
@@ -148,7 +166,7 @@ def matrix_norm(x: Value, /, *, keepdims: bool = False, ord: Any = "fro") -> Val
 def vector_norm(x: Value, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Value:
     x = as_double(x)
     if not isinstance(ord, int | float | np.number):
-        raise BuildTypeError(f"ord must be a number for a vector, not {ord!r}")
+        raise UnsupportedError(f"ord must be a known number for a vector, not {ord!r}")
     if ord == np.inf:
         return max_(abs(x), axis, keepdims=keepdims, initial=0)
     if ord == -np.inf:
@@ -167,6 +185,22 @@ def as_double(x: Value) -> Value:
     return cast(x, FLOAT64) if kind(x) in "biu" else x
 
 
+def _may_be_transposed(x: Value) -> bool:
+    """Whether an optimizer could bring a Transpose up to a matrix, as it does past most nodes."""
+    pending = [] if has_rank(x) and x.ndim < 2 else [x._slot]
+    for slot in pending:  # It grows on the way.
+        made = slot.node
+        if made is None and slot.tensor is None and slot.block.draft.parent:
+            return True  # A function's caller decides.
+        if made and made.op_type not in _KEEP_TRANSPOSES_OUT:
+            if made.op_type == "Transpose" or made.domain or made.bodies:
+                return True
+            pending += (read for read in made.reads() if read not in pending)
+        if len(pending) > _SEARCHED:
+            return True
+    return False
+
+
 def _require_equal_sizes(x: Value, axes_x: list[int], y: Value, axes_y: list[int]) -> None:
     left, right = [sizes(x)[i] for i in axes_x], [sizes(y)[i] for i in axes_y]
     if len(left) != len(right) or any(map(clash, left, right)):
@@ -174,6 +208,8 @@ def _require_equal_sizes(x: Value, axes_x: list[int], y: Value, axes_y: list[int
             f"the axes {axes_x} of {x._described} and {axes_y} of {y._described} are summed "
             "together, so their sizes must be equal"
         )
+    for i, j in zip(axes_x, axes_y, strict=True):
+        require(x.shape[i] == y.shape[j], ValueError, "axes that are summed together must be equal")
 
 
 def _from_sublists(arguments: tuple[Any, ...]) -> list[Any]:

@@ -15,26 +15,24 @@ from modelkit.builder.numpy.core import (
     INT64,
     axes_in,
     cast,
-    draft,
+    common_dtype,
+    compared,
     holds_values,
     kind,
+    lengths,
     node,
-    operands,
+    require,
     require_choice,
     require_rank,
-    sizes,
     tensor,
 )
 from modelkit.builder.numpy.creation import asarray
 from modelkit.builder.numpy.indexing import flat_unless, flip
-from modelkit.builder.numpy.keys import as_positions, require_in_range
 from modelkit.builder.numpy.logic import isnan, maximum, minimum, where
-from modelkit.builder.numpy.reductions import all_, any_, require_elements
+from modelkit.builder.numpy.reductions import any_, require_elements
 from modelkit.builder.numpy.searching import argsort, searchsorted, sort
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, reshape
 from modelkit.builder.value import Value
-from modelkit.errors import BuildValueError
-from modelkit.infer.shapes import clash
 
 _ROUNDINGS = {"lower": floor, "higher": ceil, "nearest": rint}
 
@@ -54,7 +52,11 @@ def argpartition(a: Value, kth: Any, axis: Any = -1, kind: Any = None) -> Value:
 def percentile(
     a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Value:
-    share = q / 100 if isinstance(q, Value | int | float) else np.divide(q, 100)
+    share = (
+        q / 100
+        if isinstance(q, Value | int | float)
+        else (tensor(q, FLOAT64) / 100 if holds_values(q) else np.divide(q, 100))
+    )
     return quantile(a, share, axis, method=method, keepdims=keepdims)
 
 
@@ -63,11 +65,11 @@ def quantile(
     a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Value:
     require_choice("method", method, ("linear", "midpoint", *_ROUNDINGS))
-    if not holds_values(q) and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
-        raise BuildValueError("quantiles lie between 0 and 1, and percentiles between 0 and 100")
     x, shares = tensor(a), asarray(q)
+    reason = "quantiles lie between 0 and 1, and percentiles between 0 and 100"
+    require((cast(shares, FLOAT64) >= 0) & (cast(shares, FLOAT64) <= 1), ValueError, reason)
     axes = list(range(x.ndim)) if axis is None else axes_in(x, axis)
-    require_elements(x, axes)
+    require_elements(x, axes, IndexError)
     kept = [size for i, size in enumerate(x.shape) if i not in axes]
     count = math.prod(x.shape[i] for i in axes)
     rows = reshape(moveaxis(x, axes, range(len(axes))), [count, *kept])
@@ -79,8 +81,7 @@ def quantile(
     if method in _ROUNDINGS:
         result = at(_ROUNDINGS[method](place))
     else:
-        is_weak = type(q) in (int, float) or (is_literal(q) and not draft().promotes)
-        dtype = x.dtype if is_weak else np.result_type(x.dtype, shares.dtype)
+        dtype = common_dtype([x, q]) if is_literal(q) else np.result_type(x.dtype, shares.dtype)
         dtype = dtype if kind(x) == "f" else FLOAT64
         low, high = cast(at(floor(place)), dtype), cast(at(ceil(place)), dtype)
         weight = place - floor(place) if method == "linear" else (ceil(place) - floor(place)) / 2
@@ -94,14 +95,14 @@ def quantile(
 
 @implements(np.digitize)
 def digitize(x: Any, bins: Any, right: bool = False) -> Value:
-    values, edges = operands(x, bins)
+    values, edges = compared(x, bins)
     require_rank(edges, 1, 1)
     side, known = "left" if right else "right", edges.const_value
     if known is not None and np.all(known[:-1] <= known[1:]):
         return searchsorted(edges, values, side)
-    if known is not None and not np.all(known[:-1] >= known[1:]):
-        raise BuildValueError("the bins must rise or fall throughout")
-    rises = all_(edges[:1] <= edges[-1:])
+    rises = ~any_(edges[:-1] > edges[1:])
+    is_monotonic = rises | ~any_(edges[:-1] < edges[1:])
+    require(is_monotonic, ValueError, "the bins must rise or fall throughout")
     found = searchsorted(where(rises, edges, flip(edges)), values, side)
     return where(rises, found, edges.shape[0] - found)
 
@@ -112,8 +113,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Val
     for line in (knots, heights):
         require_rank(line, 1, 1)
         require_elements(line, 0)
-    if clash(sizes(knots)[0], sizes(heights)[0]):
-        raise BuildValueError(f"xp is {knots.type} and fp {heights.type}, and must be equally long")
+    require(knots.shape[0] == heights.shape[0], ValueError, "xp and fp must be equally long")
     after = searchsorted(knots, x, "right")
     low, high = maximum(after - 1, 0), minimum(after, knots.shape[0] - 1)
     slope = (heights[high] - heights[low]) / (knots[high] - knots[low])
@@ -128,5 +128,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Val
 
 def _partitioned_axis(a: Value, kth: Any, axis: Any) -> tuple[Value, int]:
     x, at = flat_unless(tensor(a), axis)
-    require_in_range(x, as_positions(kth), at)
+    for k in lengths(kth, "kth"):
+        for holds in (k < x.shape[at], k >= -x.shape[at]):
+            require(holds, ValueError, f"kth={k} is out of range", unless=x.size == 0)
     return x, at

@@ -24,7 +24,9 @@ from modelkit.builder.numpy.core import (
     listed,
     node,
     refine,
+    require,
     require_choice,
+    require_natural,
     require_rank,
     size_of,
     sizes,
@@ -75,11 +77,13 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
         return reshape(copies, shape)
     if isinstance(counts, Value):
         counts = broadcast_to(cast(counts, INT64), x.shape[axis])
+        require(counts >= 0, ValueError, "repeats cannot be negative")
         places = node("Range", 0, sum_(counts), 1)
         return node("Gather", x, searchsorted(counts.cumsum(), places, "right"), axis=axis)
     _counts(counts, "repeats")
-    if dims.differ(sizes(x)[axis], len(counts)):
-        raise BuildValueError(f"{len(counts)} counts do not match axis {axis} of {x._described}")
+    require(
+        x.shape[axis] == len(counts), ValueError, f"{len(counts)} counts do not match their axis"
+    )
     return node("Gather", x, np.repeat(np.arange(len(counts)), counts), axis=axis)
 
 
@@ -129,8 +133,9 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
                 x = _pad_with(x, [side if i == axis else [0, 0] for i in range(x.ndim)], fill)
         return x
     padded = [axis for axis, pair in enumerate(widths) if any(size_of(n) != 0 for n in pair)]
-    if any(sizes(x)[axis] == 0 for axis in padded):
-        raise BuildValueError(f"{x._described} has no elements to fill an axis with")
+    for axis in padded:
+        reason = "an empty axis has no elements to pad it with"
+        require(x.shape[axis] > 0, ValueError, reason, unless=sum(widths[axis]) == 0)
     if padded and _is_native(x, widths, mode):
         return compute("Pad", x, pads=_pads(widths), mode=mode)
     for axis in padded:
@@ -186,8 +191,8 @@ def diag(v: Value, k: int = 0) -> Value:
 
 def _counts(numbers: Any, name: str) -> list[Any]:
     counts = lengths(numbers, name)
-    if any(isinstance(count, int) and count < 0 for count in counts):
-        raise BuildValueError(f"{name} cannot be negative, and is {numbers}")
+    for count in counts:
+        require_natural(count, name)
     return counts
 
 

@@ -8,29 +8,35 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.array_functions import implements
-from modelkit.builder.calls.literals import DType
+from modelkit.builder.calls.literals import DType, literal_kind
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT64,
     INT64,
+    array_operands,
     as_dtype,
     axes_in,
     cast,
+    compared,
     has_rank,
+    holds_values,
     is_positive,
     kind,
+    length_at,
     node,
-    operands,
+    require,
     sizes,
     tensor,
     truth,
 )
+from modelkit.builder.numpy.creation import asarray
+from modelkit.builder.numpy.integers import integer_reduction
 from modelkit.builder.numpy.logic import isclose, isnan, maximum, minimum, where
-from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, permute
+from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, permute, require_broadcast
 from modelkit.builder.numpy.widening import compute, in_full_precision
+from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, BuildValueError
-from modelkit.infer import dims
+from modelkit.errors import BuildValueError, UnsupportedError
 from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
 
@@ -42,6 +48,8 @@ def reduce(op_type: str, x: Value, axis: Any, keepdims: bool) -> Value:
     axes = None if axis is None else sorted(axes_in(x, axis))
     if axes == [] or (has_rank(x) and x.ndim == 0):
         return x
+    if op_type in ("ReduceSum", "ReduceProd") and kind(x) in "biu":
+        return integer_reduction(op_type, x, axes, bool(keepdims))
     return compute(op_type, x, axes=axes, keepdims=int(bool(keepdims)))
 
 
@@ -56,30 +64,48 @@ def accumulator(x: Any, dtype: Any) -> Value:
 
 @implements(np.sum)
 def sum_(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Value:
-    total = reduce("ReduceSum", accumulator(a, dtype), axis, keepdims)
-    return total if initial is None else total + initial
+    if _are_sizes(a) and (axis, dtype, keepdims) == (None, None, False) and where is True:
+        a = sum(a)
+    total = reduce("ReduceSum", _masked(accumulator(a, dtype), where, False), axis, keepdims)
+    return total if initial is None else total + asarray(initial, total.dtype)
 
 
 @implements(np.prod)
 def prod(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Value:
-    total = reduce("ReduceProd", accumulator(a, dtype), axis, keepdims)
-    return total if initial is None else total * initial
+    if _are_sizes(a) and (axis, dtype, keepdims) == (None, None, False) and where is True:
+        a = math.prod(a)
+    total = reduce("ReduceProd", _masked(accumulator(a, dtype), where, True), axis, keepdims)
+    return total if initial is None else total * asarray(initial, total.dtype)
 
 
 @implements(np.max, np.amax)
-def max_(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Value:
-    result = _extreme("ReduceMax", tensor(a), axis, keepdims, may_be_empty=initial is not None)
-    return result if initial is None else maximum(result, initial)
+def max_(
+    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Value:
+    return _extreme("ReduceMax", tensor(a), axis, keepdims, initial, where)
 
 
 @implements(np.min, np.amin)
-def min_(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Value:
-    result = _extreme("ReduceMin", tensor(a), axis, keepdims, may_be_empty=initial is not None)
-    return result if initial is None else minimum(result, initial)
+def min_(
+    a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Value:
+    return _extreme("ReduceMin", tensor(a), axis, keepdims, initial, where)
 
 
 @implements(np.ptp)
@@ -93,13 +119,13 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
 
 
 @implements(np.any)
-def any_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return cast(count_nonzero(a, axis, keepdims=keepdims), BOOL)
+def any_(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
+    return cast(sum_(truth(a), axis, keepdims=keepdims, where=where), BOOL)
 
 
 @implements(np.all)
-def all_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return count_nonzero(~truth(a), axis, keepdims=keepdims) == 0
+def all_(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
+    return sum_(~truth(a), axis, keepdims=keepdims, where=where) == 0
 
 
 @implements(np.allclose)
@@ -109,7 +135,7 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 @implements(np.array_equal)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
-    a, b = operands(a1, a2)
+    a, b = compared(a1, a2)
     if a.ndim != b.ndim or any(map(clash, sizes(a), sizes(b))):
         return tensor(False)
     # The sizes may still differ when the model runs, so compare what both have.
@@ -120,12 +146,18 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
 
 
 @implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Value:
     x = _for_statistics(a, dtype)
-    if not has_rank(x) or is_positive(count := _count(x, axis)):
+    if where is True and (not has_rank(x) or is_positive(_count(x, axis))):
         return reduce("ReduceMean", x, axis, keepdims)
     # The mean of nothing is NaN, where ReduceMean leaves it undefined.
-    return cast(sum_(in_full_precision(x), axis, keepdims=keepdims) / count, x.dtype)
+    total = sum_(in_full_precision(x), axis, keepdims=keepdims, where=where)
+    if where is True:
+        return cast(total / _count(x, axis), x.dtype)
+    count = sum_(broadcast_to(truth(where), x.shape), axis, keepdims=keepdims)
+    return cast(total / cast(count, total.dtype), x.dtype)
 
 
 @implements(np.var)
@@ -165,9 +197,12 @@ def average(
         result = mean(a, axis, keepdims=keepdims)
         total = tensor(_count(tensor(a), axis), result.dtype)
     else:
-        x, w = (_for_statistics(value, None) for value in operands(a, weights))
+        x, w = (_for_statistics(value, None) for value in array_operands(a, weights))
+        if kind(tensor(a)) != "f":
+            x, w = cast(x, FLOAT64), cast(w, FLOAT64)
         w = _aligned_weights(x, w, axis)
         total = sum_(w, axis, keepdims=keepdims)
+        require(total != 0, ZeroDivisionError, "the weights sum to zero")
         result = sum_(x * w, axis, keepdims=keepdims) / total
     return (result, broadcast_to(total, result.shape)) if returned else result
 
@@ -203,21 +238,44 @@ def replace_nan(x: Value, number: float) -> Value:
     return where(isnan(x), number, x) if kind(x) == "f" else x
 
 
-def require_elements(x: Value, axis: Any) -> None:
-    if has_rank(x) and x.ndim and any(sizes(x)[i] == 0 for i in _reduced_axes(x, axis)):
-        raise BuildValueError(f"{x._described} has no elements to choose from")
+def require_elements(x: Value, axis: Any, error: type[Exception] = ValueError) -> None:
+    if has_rank(x):
+        counts = [x.shape[i] for i in _reduced_axes(x, axis)] if x.ndim else []
+    else:
+        counts = [x.size] if axis is None else [length_at(x, i) for i in axes_in(x, axis)]
+    for count in counts:
+        if not is_positive(count):
+            require(count > 0, error, "an array has no elements to choose from")
 
 
-def _extreme(op_type: str, x: Value, axis: Any, keepdims: bool, may_be_empty: bool) -> Value:
-    if not may_be_empty:
+def _are_sizes(a: Any) -> bool:
+    """Whether it is a shape, whose sum and product inference can follow as Python computes them."""
+    is_whole = isinstance(a, list | tuple) and literal_kind(a) == "i"
+    return is_whole and all(isinstance(x, int | Symbol) for x in a) and holds_values(a)
+
+
+def _masked(x: Value, mask: Any, neutral: Any) -> Value:
+    """With a number that changes nothing wherever a reduction's `where` is false."""
+    if mask is True:
+        return x
+    require_broadcast(mask := truth(mask), x.shape)
+    return where(mask, x, neutral)
+
+
+def _extreme(op_type: str, x: Value, axis: Any, keepdims: bool, initial: Any, mask: Any) -> Value:
+    if initial is not None:
+        initial = asarray(initial, x.dtype)
+    elif mask is not True:
+        raise BuildValueError("where= needs initial=")
+    else:
         require_elements(x, axis)
+    x, is_largest = _masked(x, mask, initial), op_type == "ReduceMax"
     if kind(x) == "b":
-        return (any_ if op_type == "ReduceMax" else all_)(x, axis, keepdims=keepdims)
-    result = reduce(op_type, x, axis, keepdims)
-    if kind(x) != "f" or result is x:
-        return result
-    # Runtimes may pass over a NaN here, but none does in a sum.
-    return result + reduce("ReduceSum", where(isnan(x), x, 0), axis, keepdims)
+        result = (any_ if is_largest else all_)(x, axis, keepdims=keepdims)
+    elif (result := reduce(op_type, x, axis, keepdims)) is not x and kind(x) == "f":
+        # Runtimes may pass over a NaN here, but none does in a sum.
+        result = result + reduce("ReduceSum", where(isnan(x), x, 0), axis, keepdims)
+    return result if initial is None else (maximum if is_largest else minimum)(result, initial)
 
 
 def _extreme_of_numbers(op_type: str, x: Value, axis: Any, keepdims: bool, loser: float) -> Value:
@@ -241,7 +299,9 @@ def _for_statistics(a: Any, dtype: Any) -> Value:
     x = tensor(a)
     wanted: DType = (FLOAT64 if kind(x) in "biu" else x.dtype) if dtype is None else as_dtype(dtype)
     if kind(x := cast(x, wanted)) != "f":
-        raise BuildTypeError(f"dtype must be a float, not {wanted}; convert the result with astype")
+        raise UnsupportedError(
+            f"dtype must be a float, not {wanted}; convert the result with astype"
+        )
     return x
 
 
@@ -257,11 +317,13 @@ def _variance(x: Value, axis: Any, ddof: Any, keepdims: bool) -> Value:
 
 def _aligned_weights(x: Value, weights: Value, axis: Any) -> Value:
     """Weights have the operand's shape, or the shape of the axes that are averaged."""
-    if weights.ndim == x.ndim and not any(map(clash, sizes(x), sizes(weights))):
-        return weights
-    axes = _reduced_axes(x, axis)
-    wanted = [sizes(x)[i] for i in axes]
-    if axis is None or weights.ndim != len(axes) or any(map(dims.differ, wanted, sizes(weights))):
-        raise BuildValueError(f"the weights are {weights.type}, and need the shape {spell(wanted)}")
+    is_whole = weights.ndim == x.ndim and not any(map(clash, sizes(x), sizes(weights)))
+    axes = _reduced_axes(x, None if is_whole else axis)
+    reason = (
+        f"the weights are {weights.type}, and need the shape {spell([sizes(x)[i] for i in axes])}"
+    )
+    require(weights.ndim == len(axes), ValueError, reason)
+    for i, size in zip(axes, weights.shape, strict=True):
+        require(x.shape[i] == size, ValueError, reason)
     in_order = permute(weights, np.argsort(axes).tolist())
     return expand_dims(in_order, [i for i in range(x.ndim) if i not in axes])

@@ -14,11 +14,11 @@ from modelkit.builder.numpy.core import (
     INT64,
     axes_in,
     cast,
+    compared,
     draft,
     has_rank,
     kind,
     node,
-    operands,
     refine,
     require_choice,
     require_rank,
@@ -34,7 +34,7 @@ from modelkit.builder.numpy.reductions import any_, mean, replace_nan, require_e
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, ravel, reshape, with_rank
 from modelkit.builder.numpy.widening import compute, in_signed_order, widen, working_dtype
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildValueError, UnsupportedError
 
 _COMPARED_DIRECTLY = 64
 """`isin` compares with each of this many candidates, and sorts when there may be more."""
@@ -104,7 +104,7 @@ def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Value:
     """Sort both together, and count the elements of `a` before each of `v`."""
     require_choice("side", side, ("left", "right"))
-    known, wanted = operands(a, v)
+    known, wanted = compared(a, v)
     require_rank(known, 1, 1)
     known = known if sorter is None else known[sorter]
     flat = ravel(wanted)
@@ -125,7 +125,7 @@ def isin(
     *,
     kind: Any = None,
 ) -> Value:
-    x, candidates = operands(element, test_elements)
+    x, candidates = compared(element, test_elements)
     candidates = ravel(candidates)
     count = sizes(candidates)[0]
     if x.dtype.kind == "O" or (isinstance(count, int) and count <= _COMPARED_DIRECTLY):
@@ -182,7 +182,7 @@ def _sortable(op_type: str, x: Value) -> Value:
 def _order(x: Value, axis: int) -> Value:
     """The positions that sort an axis. Equal elements keep their order."""
     if kind(x) not in "biuf":
-        raise BuildTypeError(f"only numbers can be sorted, not {x._described}")
+        raise UnsupportedError(f"only numbers can be sorted, not {x._described}")
 
     def ascending(key: Value) -> Value:
         keywords = {"axis": axis, "largest": 0}

@@ -10,32 +10,37 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.array_functions import ON_COMPLEX, implements
+from modelkit.builder.calls import guards
 from modelkit.builder.calls.literals import DType
 from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
     BOOL,
     INT64,
-    as_dtype,
     axes_in,
     axis_in,
     broadcast_sizes,
     cast,
+    convert,
     draft,
     for_promotion,
     has_rank,
+    is_at_most,
     is_positive,
     kind,
     lengths,
     listed,
     node,
     refine,
+    require,
     require_choice,
+    require_natural,
     require_rank,
     size_of,
     sizes,
     tensor,
     vector,
 )
+from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.builder.views import View, view_or_copy
 from modelkit.errors import BuildTypeError, BuildValueError, UnsupportedError
@@ -44,11 +49,16 @@ from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
 from modelkit.protos.types import Shape
 
+_OTHER_COUNT = "a reshape cannot change the number of elements"
+_NOT_BROADCAST = "an array cannot be broadcast to a shape"
+
 
 @implements(np.astype, view=True)
-def astype(x: Value, dtype: Any, *, order: str = "K", copy: bool = True) -> Value:
-    tensor_ = Value(x._slot) if x._is_weak else x  # A symbol, too, then keeps its type.
-    return converted(tensor_, cast(tensor_, as_dtype(dtype)), order, bool(copy) or None)
+def astype(
+    x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+) -> Value:
+    source = Value(x._slot) if isinstance(x, Symbol) else tensor(x)  # A symbol keeps its type.
+    return converted(source, convert(source, dtype, casting), order, bool(copy) or None)
 
 
 def converted(source: Value, result: Value, order: str | None, copy: bool | None) -> Value:
@@ -91,7 +101,7 @@ def reshape(
     a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None
 ) -> Value:
     a, shape = tensor(a), newshape if shape is None else shape
-    require_choice("order", order, ("C", "F"))
+    require_choice("order", order, ["C", "F", *["A"] * (a._layout is Layout.CONTIGUOUS)])
     if order == "F":
         return transpose(reshape(transpose(a), listed(shape)[::-1], copy=copy))
     shape = shape.copy() if isinstance(shape, Value) else tuple(listed(shape))
@@ -115,6 +125,7 @@ def _same_order(result: Value, a: Value, forward: Callable[[Value], Value]) -> V
 
 def _reshaped(a: Value, shape: Any) -> Value:
     if _is_tensor(shape) and not (has_rank(shape) and shape.ndim == 0):
+        guards.may_raise(draft(), ValueError, _OTHER_COUNT)
         return _reshape_by_vector(a, _shape_vector(shape))
     target = lengths(shape, "a size")
     wanted = [size_of(size) for size in target]
@@ -123,7 +134,10 @@ def _reshaped(a: Value, shape: Any) -> Value:
     # In ONNX a 0 copies the operand's size, which saves measuring it, but hides a true 0.
     is_copied = [_is_own_size(a, axis, size) for axis, size in enumerate(target)]
     short = [0 if copied else size for size, copied in zip(target, is_copied, strict=True)]
-    if -1 in wanted:  # NumPy refuses a 0 beside -1, so what ONNX makes of one does not matter.
+    if -1 in wanted:
+        for size in target:
+            if isinstance(size, Symbol) and not is_positive(size):
+                require(size > 0, ValueError, "beside a 0, the -1 of a reshape could be any size")
         return node("Reshape", a, vector(short))
     doubtful = [i for i, size in enumerate(target) if not is_positive(size)]
     if all(is_copied[i] for i in doubtful):
@@ -216,8 +230,8 @@ def squeeze(a: Value, axis: Any = None) -> Value:
             )
         axis = [i for i, size in enumerate(sizes(a)) if size == 1]
     axes = sorted(axes_in(a, axis))
-    if has_rank(a) and any(clash(sizes(a)[i], 1) for i in axes):
-        raise BuildValueError(f"axis {axis} of {a._described} cannot go, as its size is not 1")
+    for i in axes if has_rank(a) else ():
+        require(a.shape[i] == 1, ValueError, f"axis {i} cannot go, as its size is not 1")
     return _with_unit_axes(a, axes, "Squeeze", "Unsqueeze")
 
 
@@ -274,11 +288,13 @@ def read_only(result: Value, source: Value, forward: Callable[[Value], Value]) -
 def broadcast_to(array: Value, shape: Any) -> Value:
     array = tensor(array)
     if _is_tensor(shape) and has_rank(shape) and shape.ndim and type(sizes(shape)[0]) is not int:
-        return node("Expand", array, _shape_vector(shape))
+        result = node("Expand", array, shape := _shape_vector(shape))
+        require(np.array_equal(node("Shape", result), shape), ValueError, _NOT_BROADCAST)
+        return result
     target = lengths(shape, "a size")
     wanted = tuple(map(size_of, target))
     if has_rank(array):
-        require_broadcast(array, wanted)
+        require_broadcast(array, target)
         if sizes(array) == wanted and None not in wanted:
             return array
     return refine(expand(array, target), wanted)
@@ -300,7 +316,8 @@ def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     if None not in shape:
         shapes = [value.shape for value in values]
         measured = {size_of(size): size for own in shapes for size in own}
-        return tuple(broadcast_to(value, [measured[size] for size in shape]) for value in values)
+        full = [measured[size] for size in shape]
+        return tuple(x if sizes(x) == shape else refine(expand(x, full), shape) for x in values)
     results = []
     for value in values:
         for other in values:
@@ -316,12 +333,21 @@ def expand(x: Value, shape: Sequence[Any]) -> Value:
     return node("Slice", x, [0] * len(empty), [0] * len(empty), empty) if empty else x
 
 
-def require_broadcast(x: Value, shape: Shape) -> None:
-    """Refuse what cannot be stretched to a shape. Expand would stretch the shape too."""
-    pairs = zip(reversed(sizes(x)), reversed(shape), strict=False)
-    is_negative = any(isinstance(size, int) and size < 0 for size in shape)
-    if is_negative or x.ndim > len(shape) or any(a != 1 and clash(a, b) for a, b in pairs):
-        raise BuildValueError(f"{x._described} cannot be broadcast to the shape {spell(shape)}")
+def require_broadcast(x: Value, shape: Sequence[Any]) -> None:
+    """Fail for what cannot be stretched to a shape. ONNX would stretch a 1 in the shape too."""
+    wanted = tuple(map(size_of, shape))
+    pairs = zip(reversed(sizes(x)), reversed(wanted), strict=False)
+    if x.ndim > len(shape) or any(a != 1 and clash(a, b) for a, b in pairs):
+        raise BuildValueError(f"{x._described} cannot be broadcast to the shape {spell(wanted)}")
+    for size in shape:
+        require_natural(size, "a size")
+    for own, size in zip(reversed(x.shape), reversed(shape), strict=False):
+        if size_of(own) == 1 or (is_equal := own == size) is True:
+            continue
+        if is_at_most(2, size):
+            guards.may_raise(draft(), ValueError, _NOT_BROADCAST)
+        else:
+            require(is_equal, ValueError, _NOT_BROADCAST, unless=own == 1)
 
 
 def _is_tensor(item: Any) -> bool:
@@ -350,6 +376,11 @@ def _check_reshape(a: Value, wanted: Shape, count: Any) -> None:
         reason = ""
     if reason:
         raise BuildValueError(f"cannot reshape {a._described} to {spell(wanted)}: {reason}")
+    given = dims.product(size for size in wanted if size != -1)
+    if count is None or (
+        dims.exact_quotient(count, given) is None if -1 in numbers else count != given
+    ):
+        guards.may_raise(draft(), ValueError, _OTHER_COUNT)
 
 
 def _shape_vector(shape: Value) -> Value:

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.builder.calls.literals import DType, dtype_of
+from modelkit.builder.calls.literals import DType, dtype_of, is_literal
 from modelkit.builder.numpy.core import (
     FLOAT32,
+    FLOAT64,
     INT64,
     cast,
     draft,
+    has_rank,
     known_values,
     node,
     operands,
+    sizes,
     tensor,
 )
 from modelkit.builder.value import Value
@@ -45,6 +48,8 @@ _GIVE_OTHER_TYPES |= {"ArgMax", "ArgMin", "IsNaN", "IsInf"}
 
 _COMPARE = {"ReduceMax", "ReduceMin", "ArgMax", "ArgMin"}
 
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+
 
 def compute(op_type: str, /, *data: Any, first: Any = None, **keywords: Any) -> Value:
     """An operator on operands of one type, through a wider type if need be.
@@ -52,9 +57,13 @@ def compute(op_type: str, /, *data: Any, first: Any = None, **keywords: Any) -> 
     `first` is an input before them that keeps its type, as Where's condition does.
     """
     leading = () if first is None else (first,)
-    if len(data) > 1 and draft().promotes:
+    # Where nothing can give way, the operator's own error is the clearest: it lists the operands.
+    may_convert = len(data) > 1 and (draft().promotes or any(map(is_literal, data)))
+    if may_convert and all(map(is_typed, data)):
         data = tuple(operands(*data))
     dtype = next(filter(None, map(dtype_of, data)), None)
+    if op_type in _NEUTRAL and any(_looks_neutral(op_type, x) for x in data):
+        return _never_dropped(op_type, *data)
     if dtype is None or dtype is FLOAT32 or (wide := working_dtype(op_type, dtype)) == dtype:
         return node(op_type, *leading, *data, **keywords)
     values = operands(*data)
@@ -63,6 +72,11 @@ def compute(op_type: str, /, *data: Any, first: Any = None, **keywords: Any) -> 
         return result if op_type in _GIVE_OTHER_TYPES else cast(result, dtype) + 2**63
     result = node(op_type, *leading, *(widen(value, wide) for value in values), **keywords)
     return result if op_type in _GIVE_OTHER_TYPES else cast(result, dtype)
+
+
+def is_typed(operand: Any) -> bool:
+    """False for a value whose element type is not known, which only an operator can judge."""
+    return not isinstance(operand, Value) or operand._is_weak or dtype_of(operand) is not None
 
 
 def working_dtype(op_type: str, dtype: DType) -> DType:
@@ -86,6 +100,22 @@ def in_signed_order(x: Value) -> Value:
 def in_full_precision(x: Value) -> Value:
     """Half precision as float32, for a formula of several steps, which should round only once."""
     return widen(x, FLOAT32) if x.dtype.itemsize < 4 and kind_of(x.dtype) == "f" else x
+
+
+def _looks_neutral(op_type: str, x: Any) -> bool:
+    """onnxruntime drops a step with a constant that is 0 or 1 once it is rounded to float32."""
+    if dtype_of(x) is not FLOAT64 or not has_rank(x := tensor(x)):
+        return False
+    if any(size != 1 for size in sizes(x)) or (known := x.const_value) is None:
+        return False
+    number, neutral = known.item(), _NEUTRAL[op_type]
+    return bool(0 < abs(number - neutral) < 1 and np.float32(number) == neutral)
+
+
+def _never_dropped(op_type: str, a: Any, b: Any) -> Value:
+    if op_type in ("Add", "Sub"):
+        return node("Sum", a, b if op_type == "Add" else node("Neg", b))
+    return node(op_type, node("Neg", a), node("Neg", b))
 
 
 @cache

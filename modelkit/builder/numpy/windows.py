@@ -11,15 +11,17 @@ from modelkit.builder.array_functions import implements
 from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
     FLOAT32,
+    array_operands,
     axis_in,
     cast,
     kind,
     lengths,
     listed,
     node,
-    operands,
     refine,
+    require,
     require_choice,
+    require_natural,
     require_rank,
     size_of,
     tensor,
@@ -28,6 +30,7 @@ from modelkit.builder.numpy.creation import positions
 from modelkit.builder.numpy.indexing import along, flip, getitem
 from modelkit.builder.numpy.keys import WHOLE, parse
 from modelkit.builder.numpy.rearranging import pad
+from modelkit.builder.numpy.reductions import require_elements
 from modelkit.builder.numpy.shapes import moveaxis, with_rank
 from modelkit.builder.value import Value
 from modelkit.builder.views import View
@@ -79,8 +82,8 @@ def sliding_window_view(
         if any(at == other for other, _, _ in pending):
             x, pending = _Windows(x, pending), []
         count = x.shape[at] - width + 1
-        if (isinstance(count, int) and count < 1) or (isinstance(width, int) and width < 0):
-            raise BuildValueError(f"a window of {width} does not fit axis {at} of {x._described}")
+        require_natural(width, "a window's size")
+        require(count > 0, ValueError, f"a window of {width} does not fit axis {at}")
         pending.append((at, node("Range", 0, count, 1), width))
     return _Windows(x, pending)
 
@@ -105,11 +108,10 @@ def _gather(x: Value, axes: list[_Axis]) -> Value:
 
 
 def _vectors(a: Any, v: Any) -> list[Value]:
-    vectors = [with_rank(x, 1) for x in operands(a, v)]
+    vectors = [with_rank(x, 1) for x in array_operands(a, v)]
     for x in vectors:
         require_rank(x, 1, 1)
-        if size_of(x.shape[0]) == 0:
-            raise BuildValueError(f"{x._described} has no elements")
+        require_elements(x, 0)
     return vectors
 
 

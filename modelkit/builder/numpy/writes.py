@@ -15,9 +15,6 @@ from modelkit.builder.numpy.core import (
     draft,
     for_promotion,
     has_rank,
-    require,
-    size_of,
-    sizes,
     tensor,
 )
 from modelkit.builder.numpy.logic import where as choose
@@ -39,12 +36,7 @@ def store(target: Value, result: Value) -> None:
     """Write a result that was computed from its target, which keeps its type and shape."""
     _require_castable(result.dtype, target, "same_kind")
     if has_rank(target) and has_rank(result):
-        require_broadcast(result, sizes(target))
-        for own, size in zip(target.shape, result.shape, strict=True):
-            # Broadcasting stretches the target only where it has the size 1.
-            may_grow = not isinstance(own, int) or own == 1
-            if may_grow and (size_of(own) is None or size_of(own) != size_of(size)):
-                require(own == size, ValueError, "the result of += or its like has another shape")
+        require_broadcast(result, target.shape)
     target._write(with_shape_of(cast(result, target.dtype)._slot, target._slot))
 
 
@@ -52,8 +44,12 @@ def store(target: Value, result: Value) -> None:
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     target = _target(dst)
-    if not isinstance(for_promotion(src), int | float) or target.dtype.kind != "f":
-        _require_castable(np.result_type(for_promotion(src)), target, casting)
+    given = for_promotion(src)  # A number gives way to the target, if that is of its kind.
+    _require_castable(
+        given if isinstance(given, np.dtype) else np.result_type(given, target.dtype),
+        target,
+        casting,
+    )
     update = call_numpy(draft(), np.asarray, [src, target.dtype], {})
     if where is not True:
         update = (
@@ -70,6 +66,9 @@ def with_keywords(function: Any, args: Sequence[Any], keywords: dict[str, Any]) 
     targets = out if isinstance(out, tuple) else (out,)
     where = keywords.pop("where", True) if is_ufunc else True
     dtype = keywords.pop("dtype", None) if is_ufunc else None
+    # The other functions that take `out` convert their result to its type, whatever that loses.
+    is_strict = is_ufunc or function in (np.clip, np.concatenate, np.stack, np.einsum)
+    casting = keywords.pop("casting", "same_kind" if is_strict else "unsafe")
     if dtype is not None and as_dtype(dtype).kind != "b":
         args = [call_numpy(draft(), np.asarray, [arg, dtype], {}) for arg in args]
     found = call_numpy(draft(), function, args, keywords)
@@ -79,7 +78,7 @@ def with_keywords(function: Any, args: Sequence[Any], keywords: dict[str, Any]) 
     for result, target in zip(results, (*targets, *[None] * len(results)), strict=False):
         if target is not None:
             target = _target(target)
-            copyto(target, tensor(result) if result._is_weak else result, where=where)
+            copyto(target, tensor(result) if result._is_weak else result, casting, where)
         written.append(result if target is None else target)
     return tuple(written) if isinstance(found, tuple) else written[0]
 

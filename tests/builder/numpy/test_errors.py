@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
+from modelkit.errors import UnsupportedError
 
 MISTAKES = [
     (lambda x, i: x[0, 0, 8], IndexError, "index 8 is out of range for axis 2 of x"),
@@ -28,27 +29,21 @@ MISTAKES = [
     (lambda x, i: x**i, TypeError, "np.power: .*float32 and int64.*astype"),
     (lambda x, i: (x > 0) + 1, TypeError, "cannot be used as bool.*astype"),
     (lambda x, i: -(x > 0), TypeError, "use ~"),
-    (lambda x, i: i**-1, ValueError, "negative power"),
+    (lambda x, i: i**-1, ValueError, "cannot be negative"),
     (lambda x, i: x & x, TypeError, "bools and integers"),
     (lambda x, i: np.hypot(x, i), TypeError, "^np.hypot: the operands"),
-    (lambda x, i: np.linalg.svd(x), TypeError, "np.linalg.svd is not supported.*beforehand"),
-    (lambda x, i: np.histogram(x), TypeError, "use np.digitize and np.bincount"),
-    (lambda x, i: np.add.at(np.ones(3), i, 1), TypeError, "np.add.at: .*np.zeros_like"),
-    (lambda x, i: np.array([x[0, 0, 0], x[0, 0, 1]]), TypeError, "use np.stack"),
-    (lambda x, i: np.float32(x), TypeError, "astype"),
+    (lambda x, i: np.add.at(np.ones(3), i, 1), TypeError, "np.add.at: .*mk.script"),
+    (lambda x, i: np.array([x[0, 0, 0], x[0, 0, 1]]), TypeError, "mk.script"),
+    (lambda x, i: np.float32(x), TypeError, "mk.script"),
     (lambda x, i: np.quantile(x, 1.5), ValueError, "between 0 and 1"),
     (lambda x, i: np.digitize(x, [1, 3, 2]), ValueError, "rise or fall"),
-    (lambda x, i: np.partition(x, 8), IndexError, "index 8 is out of range"),
+    (lambda x, i: np.partition(x[:1, :1].sum((0, 1)), 8), ValueError, "kth=8 is out of range"),
     (lambda x, i: np.sin(x * 1j), TypeError, "np.sin is not supported on complex values"),
     (lambda x, i: (x * 1j).Relu(), TypeError, "held as two real ones"),
     (lambda x, i: (x * 1j).astype(float), TypeError, "lose the imaginary part"),
     (lambda x, i: operator.setitem(x, 0, 1j), TypeError, "lose the imaginary part"),
     (lambda x, i: np.fft.rfft(x * 1j), TypeError, "np.fft.rfft: it takes real values"),
     (lambda x, i: np.fft.fft(x, 0), ValueError, "at least 1 point"),
-    (lambda x, i: np.sum(x, out=x), TypeError, "np.sum: out= is not supported"),
-    (lambda x, i: np.add(x, 1, where=x > 0), TypeError, "np.add: where= is not supported"),
-    (lambda x, i: x.reshape(-1, order="F"), TypeError, "np.reshape: order= is not supported"),
-    (lambda x, i: x.sum(1, None, None, True), TypeError, "np.sum: too many positional"),
     (lambda x, i: x.std(3), IndexError, "^np.std: axis 3 is out of range for x"),
     (lambda x, i: x.sum((0, -3)), ValueError, "repeated"),
     (lambda x, i: x.sum(i[0]), TypeError, "axis must be known now"),
@@ -62,7 +57,13 @@ MISTAKES = [
     (lambda x, i: np.split(x, 3, -1), ValueError, "3 equal parts"),
     (lambda x, i: np.pad(x, 1, "mean"), ValueError, "np.pad: mode='mean' is not supported"),
     (lambda x, i: np.full_like(i, "a"), ValueError, "np.full_like: "),
-    (lambda x, i: np.zeros(x.shape, like=x), TypeError, "np.zeros_like"),
+    (lambda x, i: np.zeros(x.shape, like=x), TypeError, "mk.script"),
+    (lambda x, i: x.max(where=x > 0), ValueError, "where= needs initial="),
+    (lambda x, i: x.astype(int, casting="safe"), TypeError, "casting='safe' cannot convert x"),
+    (lambda x, i: x.astype(str), UnsupportedError, "as NumPy does; x.Cast"),
+    (lambda x, i: i.astype(object), UnsupportedError, "as NumPy does; x.Cast"),
+    (lambda x, i: i.astype(str).astype(int), UnsupportedError, "as NumPy does; x.Cast"),
+    (lambda x, i: i.astype(str).astype("U4"), UnsupportedError, "length of U4"),
     (lambda x, i: 2 in x, TypeError, "np.isin"),
 ]
 

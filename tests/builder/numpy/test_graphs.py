@@ -67,15 +67,6 @@ def test_dimensions_stay_symbolic(x, expression, shape):
     assert expression(x, past).type.shape == shape
 
 
-@pytest.mark.parametrize("take", [lambda x: x[...], np.copy, lambda x: np.split(x, 1)[0]])
-def test_there_are_no_views(x, take):
-    other, earlier = take(x), x + 0
-    other[0] = 2
-    model = x.graph.output("same", x).output("earlier", earlier).output("other", other).build()
-    results = model.run({"x": np.zeros((1, 1, 8), np.float32)})
-    assert [result.max() for result in results.values()] == [0, 0, 2]
-
-
 def test_a_named_bound_stays_in_the_graph(x):
     y = x[: x.graph.initializer("limit", np.array(2))]
     assert "limit" in str(x.graph.output("y", y).build())

@@ -161,5 +161,5 @@ def test_normal_tails_keep_their_digits():
         lambda x: np.ones(2, np.complex64, like=x),
     ],
 )
-def test_numpy_fills_a_tensor_of_onnxs_own_complex_type(fill):
-    assert mk.trace(fill, mk.float32[2]).outputs == {"output": mk.complex64[2]}
+def test_a_complex_fill_has_two_parts(fill):
+    assert mk.trace(fill, mk.float32[2]).outputs == {"real": mk.float32[2], "imag": mk.float32[2]}
