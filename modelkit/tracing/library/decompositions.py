@@ -118,6 +118,14 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     return solution.astype(dtype), residuals.astype(dtype), rank, s.astype(dtype)
 
 
+@implements(np.linalg.tensorsolve, traced=True)
+def tensorsolve(a: Any, b: Any, axes: Any = ()) -> Any:
+    """NumPy's own sets the shape of its result in place."""
+    a = np.moveaxis(a, axes, range(-len(axes), 0)) if axes else np.asarray(a)
+    size = np.size(b)
+    return np.linalg.solve(a.reshape(size, size), np.ravel(b)).reshape(a.shape[np.ndim(b) :])
+
+
 def as_matrices(a: Any, is_square: bool = False) -> tuple[Any, Any]:
     """An argument in float64, and the element type of the results."""
     a = np.asarray(a)

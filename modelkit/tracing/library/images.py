@@ -15,7 +15,7 @@ from modelkit.builder.array_functions import implements
 from modelkit.errors import UnsupportedError
 from modelkit.tracing.library.decompositions import EPSILON
 
-_PADDINGS = {
+_PADDINGS: dict[str, Any] = {
     "reflect": "symmetric",
     "grid-mirror": "symmetric",
     "mirror": "reflect",
@@ -152,8 +152,9 @@ def _extended(
         if not 0 <= before < size:
             raise ValueError("invalid origin")
         widths[axis] = before, size - 1 - before
-    options: Any = {"constant_values": cval} if _PADDINGS[mode] == "constant" else {}
-    return np.pad(_doubles(x), widths, _PADDINGS[mode], **options)  # type: ignore[call-overload]
+    if _PADDINGS[mode] == "constant" or x.size == 0:
+        return np.pad(_doubles(x), widths, constant_values=cval)
+    return np.pad(_doubles(x), widths, _PADDINGS[mode])
 
 
 def _window(x: Any, axes: Sequence[int], offsets: Sequence[Any], shape: Sequence[Any]) -> Any:

@@ -31,7 +31,8 @@ def solve(
     assume_a: str | None = None,
     transposed: bool = False,
 ) -> Any:
-    a, b = _floats(check_finite, np.atleast_2d(a), np.atleast_1d(b))
+    a, b = np.atleast_2d(a), np.atleast_1d(b)
+    a, b = _floats(check_finite, a, b if np.result_type(a, b).kind == "f" else b * 1.0)
     a = _assumed(a, assume_a, lower)
     return np.linalg.solve(a.mT if transposed else a, b)
 

@@ -1,4 +1,4 @@
-"""The compiled filters of `scipy.signal`."""
+"""The compiled filters of `scipy.signal`, and the transforms of `scipy.fft` that it calls."""
 
 from __future__ import annotations
 
@@ -79,6 +79,35 @@ def convolve2d(
     return np.tensordot(sliding_window_view(x, kernel.shape), kernel[::-1, ::-1])
 
 
+def _as_numpys(name: str) -> None:
+    """The first four arguments are NumPy's. The others only say how to do the work."""
+
+    @implements(f"scipy.fft.{name}", traced=True)
+    def transform(x: Any, *args: Any, **options: Any) -> Any:
+        kept = {k: v for k, v in options.items() if k not in ("overwrite_x", "workers", "plan")}
+        return getattr(np.fft, name)(x, *args[:3], **kept)
+
+
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    for _axes in ("", "2", "n"):
+        _as_numpys(_name + _axes)
+
+
+@implements("scipy.fft._pocketfft.pypocketfft.good_size", traced=True)
+def next_fast_len(target: Any, real: bool = False) -> Any:
+    """The next length that has only small factors. SciPy's public name is a cache of this."""
+    if target < 0:
+        raise ValueError("Target length must be positive")
+    while True:
+        rest = target
+        for prime in (2, 3, 5) if real else (2, 3, 5, 7, 11):
+            while rest > 1 and rest % prime == 0:
+                rest //= prime
+        if rest <= 1:
+            return target
+        target += 1
+
+
 def _float_type(*items: Any) -> Any:
     dtype = np.result_type(*[np.asarray(item).dtype for item in items if item is not None])
     if dtype not in (np.float32, np.float64):
@@ -107,4 +136,5 @@ def _recur(b: Any, a: Any, x: Any, state: Any) -> tuple[Any, Any]:
 
     # A list or an array that a `for` fills would take onnxruntime quadratic time.
     state, y = loop(step, state, trips=len(samples))
+    y = y.astype(x.dtype).ravel()  # Without a trip, its type and its shape are not to be trusted.
     return np.moveaxis(y.reshape(samples.shape[:-1]), 0, -1), state

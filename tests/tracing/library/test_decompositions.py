@@ -186,7 +186,8 @@ def test_lstsq_with_a_cutoff_and_a_constant_matrix():
 
 def test_what_numpy_builds_on_them():
     def function(a, square):
-        yield from (np.linalg.matrix_rank(a), np.linalg.cond(square))
+        yield from (np.linalg.matrix_rank(a), np.linalg.cond(square), np.linalg.pinv(a, 1e-9))
+        yield np.linalg.tensorsolve(square[:, None], square[0], axes=(1,))
         yield from (np.linalg.cond(square, 1), np.linalg.cond(square * 0, np.inf))
         yield from (np.linalg.matrix_power(square, n) for n in (-2, 0, 5))
         yield np.polyfit(a[0], a[1], 1)
@@ -220,6 +221,18 @@ def test_free_sizes_must_be_equal(function):
     model = mk.trace(lambda a: function(a), mk.float64["M", "N"])
     with pytest.raises(mk.RunError, match=r"LinAlgError.*square"):
         model.run({"a": np.ones((1, 3))})
+
+
+def test_a_singular_matrix_can_be_caught():
+    def function(a):
+        try:
+            return np.linalg.inv(a)
+        except LinAlgError:
+            return a
+
+    traced = Traced(function, np.eye(3), free=False)
+    traced.assert_agrees(np.ones((3, 3)))
+    traced.assert_agrees(2 * np.eye(3))
 
 
 def test_what_is_not_finite_and_no_error_gives_nan():

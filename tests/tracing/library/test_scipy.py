@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from numpy.linalg import LinAlgError
-from scipy import linalg, ndimage, signal, special
+from scipy import fft, linalg, ndimage, signal, special
 from scipy.spatial import distance
 
 import modelkit as mk
@@ -54,6 +54,7 @@ def test_triangles(dtype, tolerance):
         lambda a, s: (linalg.inv(s), linalg.det(s)),
         lambda a, s: (linalg.qr(a), linalg.qr(a, mode="economic"), linalg.qr(a, mode="r")),
         lambda a, s: [abs(part) for part in linalg.svd(a, full_matrices=False)],
+        lambda a, s: (linalg.pinv(a), linalg.svdvals(a), linalg.eigvalsh(s)),
         lambda a, s: linalg.lstsq(a, a[:, 0] ** 2),
         lambda a, s: linalg.eigh(s, lower=False, eigvals_only=True, subset_by_index=(1, 2)),
         lambda a, s: [abs(part) for part in linalg.eigh(s, s.T)],
@@ -142,6 +143,23 @@ def test_sosfilt():
     sos = signal.butter(4, 0.2, output="sos")
     function = lambda x, zi: (signal.sosfilt(sos, x), signal.sosfilt(sos, x.T, 0, zi))  # noqa: E731
     assert_agrees(function, WAVES, normal(2, 2, 2), atol=1e-13)
+
+
+def test_what_scipy_builds_on_filters_and_transforms():
+    b, a = signal.butter(3, 0.2)
+
+    def function(x):
+        assert len(x) > 12
+        spectrum = fft.rfft(x, norm="ortho", workers=1)
+        filtered = signal.filtfilt(b, a, x), signal.savgol_filter(x, 7, 2), signal.fftconvolve(x, b)
+        return filtered, abs(spectrum), fft.next_fast_len(len(x) + 1)
+
+    assert_agrees(function, WAVES[0], atol=1e-12)
+
+
+def test_nothing_is_filtered_to_nothing():
+    function = lambda x: (signal.lfilter([1], [2, 1], x), ndimage.sobel(x))  # noqa: E731
+    assert_agrees(function, np.zeros((2, 0)))
 
 
 @pytest.mark.parametrize("boundary", ["fill", "wrap", "symm"])
