@@ -14,6 +14,7 @@ from modelkit.builder.calls import guards
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Output
 from modelkit.infer import dims
 from modelkit.protos.types import Shape, Size
 
@@ -49,8 +50,13 @@ def with_checked_shape(value: Value, shape: Shape) -> Value:
             elif isinstance(size, str):  # This is where the name gets its meaning.
                 draft.journal.put(draft.labels, size, (measured._slot, axis))
     # The declaration goes on a copy, or an optimizer would use it to answer the guards.
-    passed = guards.token(draft)
-    return Value(guards.after(draft, value._slot, passed)) if passed is not before else value
+    passed, slot = guards.token(draft), value._slot
+    if passed is before:
+        return value
+    copy = guards.after(draft, slot, passed)
+    if slot.node and not slot.is_generated and not any(isinstance(x, Output) for x in slot.uses):
+        draft.names.hand_over(slot, copy)
+    return Value(copy)
 
 
 def _measured(draft: Draft, size: Size) -> Any:

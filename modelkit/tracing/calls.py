@@ -24,6 +24,7 @@ from modelkit.builder.array_functions import IMPLEMENTATIONS, compiled_refusal, 
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import DataDependenceError, ModelkitError, UnsupportedError
+from modelkit.graph.journal import is_library, users_frame
 from modelkit.tracing import builtins, draws, source, text
 from modelkit.tracing.classes import impersonating
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body
@@ -209,7 +210,9 @@ def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: boo
     except Exception as error:
         is_pythons = not isinstance(error, ModelkitError) and type(function) is not FunctionType
         # Compiled code that objects to the class of an argument might have taken an array.
-        is_about_class = isinstance(error, TypeError) and holds_values(run, *args)
+        is_about_class = (
+            isinstance(error, TypeError) and holds_values(run, *args) and _is_users_call()
+        )
         if (is_pythons and (is_foreign or is_about_class)) or (
             is_foreign and isinstance(error, DataDependenceError)
         ):
@@ -226,6 +229,11 @@ def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: boo
     if name in draws.NAMES:
         draws.note_call(run, function, args, kwargs, result)
     return run.usable(result) if type(result) is np.ndarray else result
+
+
+def _is_users_call() -> bool:
+    caller = users_frame()
+    return caller is not None and not is_library(caller.f_code.co_filename)
 
 
 def _construct(run: Run, kind: Any, args: Any, kwargs: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from modelkit.builder.value import Value
 from modelkit.errors import (
     BuildError,
     BuildTypeError,
-    DataDependenceError,
     VerificationError,
 )
 from modelkit.model import Model
@@ -23,7 +21,7 @@ from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array, element_code
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import TensorType, Type, type_of
-from modelkit.tracing.trace import trace
+from modelkit.tracing.trace import fill
 from modelkit.verification import state
 from modelkit.verification.compare import Comparer
 from modelkit.verification.outline import constant_difference, structural_difference
@@ -42,7 +40,7 @@ def verify_trace(
     rtol: float | None = None,
     atol: float | None = None,
     max_trips: int | None = MAX_TRIPS,
-    promote: bool = False,
+    promote: bool = True,
 ) -> Report:
     """Trace a function twice, and compare the traces with each other and with calls on data.
 
@@ -61,6 +59,7 @@ def verify_trace(
 
     Raises:
         VerificationError: The model does not do what the function does.
+        BuildError: The function cannot be traced.
 
     Example:
         >>> mk.verify_trace(lambda x: x.Relu(), (np.ones(3, np.float32),)).passed
@@ -113,14 +112,14 @@ class _Tracer:
     def models(self, group: list[tuple[Any, ...]]) -> list[tuple[Model, list[tuple[Any, ...]]]]:
         """Models for the examples, each with those that it takes."""
         types = [refill(example, map(type_of, leaves(example))) for example in group]
-        first = self._trace_exactly(types[0])
-        self._refuse_difference(first, self._trace_exactly(types[0]), "two traces")
+        first = self._trace(types[0])
+        self._refuse_difference(first, self._trace(types[0]), "two traces")
         if all(other == types[0] for other in types):
             return [(first, group)]
         try:
             return [(self._trace(_with_symbols(group)), group)]
         except (BuildError, TypeError, ValueError):  # The function needs its sizes as numbers.
-            models = [first, *map(self._trace_exactly, types[1:])]
+            models = [first, *map(self._trace, types[1:])]
         for model in models[1:]:
             self._refuse_difference(first, model, "traces with different shapes")
         return [(model, [example]) for model, example in zip(models, group, strict=True)]
@@ -156,18 +155,13 @@ class _Tracer:
 
     def _trace(self, types: Sequence[Any]) -> Model:
         before = self._snapshots()
-        model = trace(self._function, *types, opset=self._opset, promote=self._promote)
+        graph = Graph(self.name, opset=self._opset, promote=self._promote)
+        fill(graph, self._function, types)
+        model = graph.build()
         objects, variables = map(state.changes, before, self._snapshots())
         self._object_changes = self._object_changes or objects
         self._variable_changes = self._variable_changes or variables
         return model
-
-    def _trace_exactly(self, types: Sequence[Any]) -> Model:
-        try:
-            return self._trace(types)
-        except DataDependenceError as error:
-            why = f"Python branching on data in {self.name} cannot be traced{_line_of(error)}."
-            raise self.report.failed(f"{why}\n{error}") from error
 
     def _snapshots(self) -> tuple[state.State, state.State]:
         roots = state.roots_of(self._function)
@@ -212,11 +206,3 @@ def _with_symbols(group: list[tuple[Any, ...]]) -> Any:
 def _first_few(changes: list[str]) -> str:
     more = [f"and {len(changes) - 3} more"] if len(changes) > 3 else []
     return "; ".join(changes[:3] + more)
-
-
-def _line_of(error: Exception) -> str:
-    """The innermost place outside modelkit that an error passed through."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("modelkit", "numpy"):
-            return f" ({frame.f_code.co_filename}, line {line})"
-    return ""

@@ -59,7 +59,7 @@ def test_an_answer_holds_for_every_size_in_the_ranges():
 
 def test_a_refusal_gives_the_ranges_that_would_decide():
     with refused("N < 3", "assume={'N': (3, None)} makes it False", "{'N': (0, 2)} makes it True"):
-        mk.trace(checked, mk.float32["N"])
+        checked(mk.Graph("g").input("x", mk.float32["N"]))
 
 
 def test_symbols_are_numbers():
@@ -140,7 +140,7 @@ def test_a_symbol_is_compared_and_clips_by_its_value(dtype):
         lambda x: x % x.shape[0],
         lambda x: x.Add(x.shape[0]),
         lambda x: np.full_like(x, x.shape[0]),
-        lambda x: np.maximum(x, [x.shape[0]]),
+        lambda x: np.maximum(x, x.shape[0]),
     ],
 )
 def test_a_symbol_that_does_not_fit_fails_the_run(function):

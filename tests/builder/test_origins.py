@@ -190,8 +190,10 @@ def test_a_report_gives_lines():
 
 
 def test_two_traces_that_differ_lead_back():
+    gains = iter([2.0, 3.0])
+
     def noisy(x):
-        return x * np.random.default_rng().random()  # draw
+        return x * next(gains)  # draw
 
     with pytest.raises(mk.VerificationError, match="A constant differs") as caught:
         mk.verify_trace(noisy, (np.ones(3, np.float32),))

@@ -58,13 +58,15 @@ def test_symbols_in_types_and_comparisons(x):
     assert x.shape == (B, S, 8) == ("B", "S", 8)
     assert (str(2 * S + 1), S - S, str(x.size)) == ("2*S + 1", 0, "8*B*S")
     assert op.Range(0, S, 1).type == mk.int64[S] == mk.int64["S"]
-    with refused("the size S", "mk.loop"):
+    with refused("the size S", "mk.script"):
         range(S)
-    with refused("mk.cond"):
+    with refused("S == 1", "assume="):
         bool(S == 1)
 
 
-def test_a_symbol_finds_its_name_in_a_dict():
-    n = mk.Graph("g").input("x", mk.float32["N"]).shape[0]
-    assert {"N": 3}[n] == 3
-    assert n in {mk.Graph("h").input("y", mk.float32["N"]).shape[0]}
+def test_a_symbol_is_a_key_in_its_own_graph_alone():
+    x = mk.Graph("g").input("x", mk.float32["N"])
+    table = {x.shape[0]: 3}
+    x.__array_namespace__()
+    assert table[(x * 2).shape[0]] == 3
+    assert mk.Graph("h").input("y", mk.float32["N"]).shape[0] not in table

@@ -1,7 +1,6 @@
 """Structures, Python numbers as state, and writes that would be lost."""
 
 import dataclasses
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -65,42 +64,3 @@ def test_a_python_number_as_state_takes_the_type_that_it_meets(total, dtype, sta
     for result in (total(x, start), run_both(mk.trace(lambda x: total(x, start), x), x=x)):
         assert result.dtype == dtype
         np.testing.assert_allclose(result, x.sum(), rtol=1e-6)
-
-
-def through_a_slice(boxes):
-    corners = boxes[:, :2]
-    corners[:] = 0
-    return boxes
-
-
-def in_a_helper(boxes):
-    def double(b):
-        b *= 2
-
-    double(boxes)
-    return boxes + 1
-
-
-def seen(boxes):
-    boxes[:, :2] += 1
-    step, corners = boxes.sum(), boxes[:, :2]
-    corners[:] = 0
-    scratch = boxes * 2
-    scratch += step
-    return boxes, corners
-
-
-@pytest.mark.parametrize(("function", "offset"), [(through_a_slice, 2), (in_a_helper, 2)])
-def test_a_lost_write_gets_a_warning_at_its_line(function, offset):
-    with pytest.warns(UserWarning, match="this write is lost") as caught:
-        mk.trace(function, mk.float32["N", 4])
-    [warning] = caught
-    assert (warning.filename, warning.lineno) == (
-        __file__,
-        function.__code__.co_firstlineno + offset,
-    )
-
-
-def test_a_write_that_is_read_or_that_nothing_misses_gets_none():
-    with warnings.catch_warnings(action="error"):
-        assert len(mk.trace(seen, mk.float32["N", 4]).outputs) == 2

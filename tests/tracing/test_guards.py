@@ -125,6 +125,14 @@ def test_an_index_is_checked_though_nothing_reads_the_result():
     assert not guard_names(check(lambda x: x[2] * x, [1.0, 2.0, 3.0]))
 
 
+def test_strings_wait_for_guards():
+    def labels(x):
+        assert x[0] > 0
+        return np.array(["low", "high"])[(x > 1).astype(int)]
+
+    assert_fails(check(labels, [1.0, 2.0, 3.0]), [-1.0], match="AssertionError")
+
+
 def test_a_sequence_waits_for_guards_too():
     assert_fails(mk.simplify(mk.trace(gives_a_list, VECTOR)), [-1.0], match="AssertionError")
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
+from tests.support.scripts import defined
 
 REFUSED = []
 LOG, TOTAL = [], 0
@@ -54,7 +55,7 @@ def type_changes_in_a_loop(x):
     return x
 
 
-@refused_with("the result is float[N] on one path and None")
+@refused_with("the result is a tensor on one path and None")
 def no_result_on_one_path(x):
     if x.sum() > 0:
         return x
@@ -98,24 +99,6 @@ def adds_a_key(x):
     return x * len(found)
 
 
-@refused_with("`raise`", "if x.sum() > 0:", "raise ValueError")
-def raises(x):
-    with contextlib.suppress(Exception):
-        if x.sum() > 0:
-            raise ValueError
-    return x
-
-
-@refused_with("`try`")
-def tries(x):
-    for _ in x:
-        try:  # noqa: SIM105
-            x = x + 1
-        except ValueError:
-            pass
-    return x
-
-
 @refused_with("y is used")
 def handler_hides_nothing(x):
     if x.sum() > 0:
@@ -143,29 +126,7 @@ def advances_an_iterator(x):
     return x * next(gains)
 
 
-@refused_with("x may share memory", "column[:] = 0")
-def writes_through_a_view(x):
-    column = x.reshape(-1, 1)
-    column[:] = 0
-    return x
-
-
-@refused_with("tail may share memory", "head += 1", "return tail")
-def reads_another_part(x):
-    head, tail = x[:2], x[1:]
-    for _ in range(len(x)):
-        head += 1
-    return tail
-
-
-@refused_with("what the loop goes over may share memory", "x[i + 1] += v")
-def writes_ahead_of_the_loop(x):
-    for i, v in enumerate(x[:-1]):
-        x[i + 1] += v
-    return x
-
-
-@refused_with("parts may share memory")
+@refused_with("may share memory", "[0] = 7")
 def writes_to_an_item_picked_by_a_value(x):
     parts = [x * 2, x * 3]
     parts[len(x) % 2][0] = 7
@@ -177,7 +138,7 @@ def picks_a_layer_by_a_value(x):
     return [np.abs, np.tanh][len(x) % 2](x)
 
 
-@refused_with("does not convert", "sorted")
+@refused_with("sorted needs its data")
 def sorts_in_python(x):
     return sorted(x)[0]
 
@@ -188,7 +149,7 @@ def unpacks_a_list_of_unknown_length(x):
     return first
 
 
-@refused_with("x may share memory", "y += 1")
+@refused_with("x (float[N]) may share memory", "y += 1")
 def writes_through_a_conditional_alias(x):
     y = x if x.sum() > 0 else -x
     y += 1
@@ -204,31 +165,19 @@ def appends_one_array_again_and_again(x):
     return np.stack(items)
 
 
-@refused_with("text or a key")
-def counter_as_a_key(x):
-    for i in range(len(x)):
-        x = x * {0: 2.0}.get(i, 1.0)
-    return x
-
-
-@refused_with("text or a key")
+@refused_with("can only be printed")
 def counter_as_text(x):
     for i in range(len(x)):
         x = x * len(f"{i}")
     return x
 
 
-@refused_with("text or a key")
+@refused_with("cannot be a key")
 def element_in_a_key(x):
     return x * {(1, 0): 2.0}.get((x[0], 0), 1.0)
 
 
-@refused_with("text or a key")
-def elements_in_a_set(x):
-    return x * len({x[0], x[1]})
-
-
-@refused_with("text or a key")
+@refused_with("can only be printed")
 def counter_formatted_with_percent(x):
     for i in range(len(x)):
         x = x * len("%s" % i)  # noqa: UP031
@@ -245,7 +194,7 @@ def reads_an_iterator_twice(x):
     return x
 
 
-@refused_with("y may share memory", "table += 5")
+@refused_with("may share memory", "table += 5")
 def writes_to_an_array_that_a_value_may_be(x):
     table = np.zeros(2, np.float32)
     y = table if x.sum() > 0 else table + 1
@@ -253,7 +202,7 @@ def writes_to_an_array_that_a_value_may_be(x):
     return y
 
 
-@refused_with("items may be a list that was changed", "others.append(x[0])")
+@refused_with("may be a list that was changed", "others.append(x[0])")
 def appends_to_what_may_be_another_list(x):
     items = [v * 2 for v in x]
     others = items if x.sum() > 0 else items[1:]
@@ -267,25 +216,45 @@ def identity(x):
     return x * 2 if y is x else x
 
 
-@refused_with("an int or a float")
+@refused_with("float or int")
 def class_of_a_number(x):
     k = 1 if x.sum() > 0 else 2.5
     return x * 2 if isinstance(k, int) else x
 
 
-@refused_with("assert cannot depend on the data")
-def asserts(x):
-    assert x.sum() > 0
+@refused_with("sorted needs its data", "return np.array(sorted(x))")
+def a_context_hides_nothing(x):
+    with contextlib.suppress(Exception):
+        return np.array(sorted(x))
     return x
 
 
-def undecorated(x):
-    return x if x.sum() > 0 else -x
+class Forgiving:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *_):
+        return True
 
 
-@refused_with("undecorated is called by a @mk.script function, but is not decorated")
-def calls_a_plain_function(x):
-    return undecorated(x)
+@refused_with("sorted needs its data")
+def nor_does_one_that_is_written_by_hand(x):
+    with Forgiving():
+        x = np.array(sorted(x))
+    return x
+
+
+@refused_with("IndexError on some data", "LOG[7]")
+def a_mistake_in_one_branch(x):
+    return x * LOG[7] if x.sum() > 0 else x
+
+
+@refused_with("how often", "seed")
+def draws_from_a_seeded_generator_on_data(x):
+    generator = np.random.default_rng(0)
+    for _ in x:
+        x = x + generator.random()
+    return x
 
 
 @refused_with("one bool", "any()")
@@ -296,7 +265,7 @@ def ambiguous_truth(x):
 @pytest.mark.parametrize(("function", "words"), REFUSED)
 def test_a_program_is_refused(function, words):
     with pytest.raises(mk.BuildError) as raised:
-        mk.trace(mk.script(function), mk.float32["N"])
+        mk.trace(function, mk.float32["N"])
     for word in words:
         assert word in str(raised.value)
     assert not LOG
@@ -305,24 +274,22 @@ def test_a_program_is_refused(function, words):
 SOURCE = "def f(x):\n    return x if x > 0 else -x\n"
 
 
-def test_a_function_needs_source_which_a_notebook_cell_has(monkeypatch):
+def test_a_function_needs_source_which_a_notebook_cell_has():
     scope = {}
     exec(compile(SOURCE, "<cell 1>", "exec"), scope)
-    with pytest.raises(mk.BuildError, match="cannot find the source of f"):
-        mk.script(scope["f"])
-    entry = (len(SOURCE), None, SOURCE.splitlines(keepends=True), "<cell 1>")
-    monkeypatch.setitem(linecache.cache, "<cell 1>", entry)
-    assert mk.trace(mk.script(scope["f"]), mk.float32).run({"x": -2})["output"] == 2
+    with pytest.raises(mk.BuildError, match="f cannot be converted, since its source cannot be"):
+        mk.trace(scope["f"], mk.float32)
+    assert mk.trace(defined(SOURCE, "<cell 2>")["f"], mk.float32).run({"x": -2})["output"] == 2
 
 
 def test_an_error_in_a_body_has_the_users_line():
     @mk.script
     def wrong(x):
         for _ in x:
-            x = x @ np.ones((2, 2))
+            x = x @ np.ones((2, 2), np.float32)
         return x
 
     with pytest.raises(mk.BuildError, match="MatMul") as raised:
-        mk.trace(wrong, mk.float32["N"])
+        mk.trace(wrong, mk.float32["N", 3])
     own = [entry for entry in raised.traceback if str(entry.path) == __file__]
-    assert "np.ones((2, 2))" in linecache.getline(__file__, own[-1].lineno + 1)
+    assert "np.ones((2, 2), np.float32)" in linecache.getline(__file__, own[-1].lineno + 1)

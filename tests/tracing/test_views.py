@@ -132,6 +132,13 @@ def a_view_is_read_in_a_loop(x):
 
 
 @traced
+def writes_ahead_of_the_loop(x):
+    for i, row in enumerate(x[:-1]):
+        x[i + 1] += row
+    return x
+
+
+@traced
 def buffers_change_places(x):
     old, new = x.copy(), np.zeros_like(x)
     for _ in range(len(x)):

@@ -62,7 +62,7 @@ def test_the_arguments_are_not_changed():
 
 def test_results_that_differ():
     def clips_only_data(x):
-        return np.minimum(x, 10) if isinstance(x, np.ndarray) else x + 0
+        return np.minimum(x, 10) if not isinstance(x, mk.Value) else x + 0
 
     assert mk.verify_trace(clips_only_data, (X,)).passed
     message = fault(clips_only_data, test_args=[(X * 100,)])
@@ -112,28 +112,26 @@ def test_a_structure_that_differs():
 
 
 def test_a_structure_that_depends_on_a_size():
-    message = fault(lambda x: sum(x[i] for i in range(x.shape[0])), test_args=[(LONGER,)])
+    message = fault(lambda x: sum([*x]), test_args=[(LONGER,)])
     assert "structure differs between traces with different shapes" in message
 
 
 def test_a_constant_that_differs():
-    random = np.random.default_rng(0)
-    message = fault(lambda x: x + random.random(3, np.float32))
+    numbers = itertools.count(0.5)
+    message = fault(lambda x: x + next(numbers))
     assert "A constant differs between two traces" in message and "input 1 of Add" in message
-    assert "the attribute alpha" in fault(lambda x: x.LeakyRelu(alpha=random.random()))
-    inner = fault(lambda x: mk.cond(x.sum() > 0, lambda: x * random.random(), lambda: x))
+    assert "the attribute alpha" in fault(lambda x: x.LeakyRelu(alpha=next(numbers)))
+    inner = fault(lambda x: mk.cond(x.sum() > 0, lambda: x * next(numbers), lambda: x))
     assert "input 1 of Mul" in inner
 
 
 def test_a_constant_that_depends_on_a_size():
-    message = fault(lambda x: x / float(len(x)), test_args=[(LONGER,)])
+    message = fault(lambda x: x / len([*x]), test_args=[(LONGER,)])
     assert "A constant differs between traces with different shapes" in message
 
 
-def test_python_branching_on_data():
-    message = fault(lambda x: x + 1 if x.sum() > 0 else x - 1)
-    assert "Python branching on data" in message and "mk.cond" in message
-    assert f"{__file__}, line" in message
+def test_python_may_branch_on_data():
+    assert mk.verify_trace(lambda x: x + 1 if x.sum() > 0 else x - 1, X, test_args=[-X]).passed
 
 
 def test_types_are_not_examples():

@@ -20,7 +20,7 @@ from modelkit.graph.nodes import Block, Slot
 from modelkit.infer import dims, ranges
 from modelkit.protos.assumptions import Range, Ranges
 from modelkit.protos.origins import Origin, line_of
-from modelkit.protos.types import Size
+from modelkit.protos.types import Size, has_kind
 
 _MAX_REASON = 200
 
@@ -110,7 +110,10 @@ def token(draft: Draft) -> Slot:
 
 def after(draft: Draft, tensor: Slot, passed: Slot) -> Slot:
     """A copy of a tensor that cannot be computed before a token is."""
-    return apply(draft, "Gather", apply(draft, "Unsqueeze", tensor, axes=[0]), passed)
+    stacked = apply(draft, "Unsqueeze", tensor, axes=[0])
+    if has_kind(tensor.fact.type, "O"):  # onnxruntime's Gather copies one string of each row.
+        return apply(draft, "GatherND", stacked, apply(draft, "Unsqueeze", passed, axes=[0]))
+    return apply(draft, "Gather", stacked, passed)
 
 
 def note_question(draft: Draft, condition: Slot, question: _Question) -> None:
