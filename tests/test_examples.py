@@ -48,13 +48,13 @@ def test_mypy_passes_the_examples_and_catches_misspellings(tmp_path):
         "keys.Tnah()\n"
         "mk.xp.sum(mk.xp.exp(x), axes=0)\n"
         "mk.xp.fft.rfft(x).rael\n"
-        "mk.xp.linalg.svd(x)\n"
+        "mk.xp.linalg.eig(x)\n"
         "mk.cond(x > 0, lambda: x, lambda: -x).Sgin()\n"
     )
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", wrong, *EXAMPLES]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     errors = [line for line in report.splitlines() if ": error:" in line]
-    words = ["Rleu", "Sofmax", "axs", "Tnah", "axes", "rael", "svd", "Sgin"]
+    words = ["Rleu", "Sofmax", "axs", "Tnah", "axes", "rael", "eig", "Sgin"]
     assert len(errors) == len(words), report
     for error, word in zip(errors, words, strict=True):
         assert word in error

@@ -60,7 +60,6 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "subok": (True, False),
     "device": (None, "cpu"),
     "like": (None,),
-    "casting": ("same_kind", "unsafe"),
     "overwrite_input": (False, True),
 }
 
@@ -175,6 +174,10 @@ def is_complex(item: Any) -> bool:
     """Whether an argument is a complex number, array or element type, or a value of two parts."""
     if isinstance(item, Handle):
         return item._has_parts
+    if type(item) in (int, float):
+        return False
+    if isinstance(item, str):
+        return item in ("complex", "complex64", "complex128", "c8", "c16")
     if isinstance(item, np.ndarray | TensorType):
         return item.dtype.kind == "c"
     if isinstance(item, np.dtype):

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from modelkit.builder.array_functions import implements
+from modelkit.builder.array_functions import implements, registration
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot, cast_slot
 from modelkit.builder.calls.literals import DType, literal_kind
 from modelkit.builder.handles import Form, Stale, slot_of
-from modelkit.builder.value import COMPARISONS, Value, no_data
+from modelkit.builder.value import COMPARISONS, Value, call_numpy, no_data
 from modelkit.errors import BuildIndexError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
@@ -129,6 +129,9 @@ class Symbol(Value):
         args = tuple(arg[()] if type(arg) is np.ndarray and not arg.ndim else arg for arg in args)
         if method != "__call__" or kwargs or not _are_numbers(args):
             return super().__array_ufunc__(ufunc, method, *args, **kwargs)
+        if registration(ufunc, args).traced:  # Such as `np.gcd`, which knows its own types.
+            tensors = (Value(arg._slot) if isinstance(arg, Symbol) else arg for arg in args)
+            return call_numpy(self._draft, ufunc, list(tensors), {})
         return self._with_numbers(ufunc, args, is_numpy=True)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
@@ -202,7 +205,8 @@ class _Dimension(_Integer):
 
     def __init__(self, source: Value, axis: int, size: Size) -> None:
         slot = source._slot
-        self._source = Value(slot.before) if isinstance(slot, Stale) else source.copy()
+        self._source = Value(slot.before if isinstance(slot, Stale) else slot)
+        self._source._home = source._home
         self._axis, self._size, self._limit = axis, size, _MAX_SIZE
         self._home, self._layout = source._home, self._source._layout
         self._form, self._sharing, self._may_be_integer = Form.SCALAR, None, False

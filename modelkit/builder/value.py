@@ -13,7 +13,13 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.builder import memory
-from modelkit.builder.array_functions import Registration, by_keyword, call_function, registration
+from modelkit.builder.array_functions import (
+    IMPLEMENTATIONS,
+    Registration,
+    by_keyword,
+    call_function,
+    registration,
+)
 from modelkit.builder.calls.append import add_call
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
@@ -44,7 +50,7 @@ if TYPE_CHECKING:
 COMPARISONS: dict[Any, str] = {np.equal: "==", np.not_equal: "!=", np.less: "<", np.greater: ">"}
 COMPARISONS |= {np.less_equal: "<=", np.greater_equal: ">="}
 
-_KEYWORDS = {"where", "dtype"}
+_KEYWORDS = {"where", "dtype", "casting"}
 """Those that every ufunc takes, beside `out`."""
 
 _NUMBER_OR_ARRAY = (
@@ -87,13 +93,24 @@ def _arithmetic(function: Any, op_type: str) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Any:
         if not (_is_float32(self) and _is_float32(other)):
             return self._numpy(function, self, other)
-        if op_type != "MatMul" and not (self._layout and memory.layout_of(other)):
+        # A product with a vector needs care on onnxruntime, and so does a layout that is not known.
+        if op_type == "MatMul":
+            is_plain = all(
+                len(getattr(_type_of(x), "shape", None) or ()) > 1 for x in (self, other)
+            )
+        else:
+            is_plain = bool(self._layout and memory.layout_of(other))
+        if not is_plain:
             return self._numpy(function, self, other)
         draft = self._home.draft
         operator = draft.domains.operator("", op_type)
         return Value(draft.journal.attempt(add_call, draft, operator, (self, other), {}, 1)[0])
 
     return method
+
+
+def _type_of(operand: Any) -> Any:
+    return operand._fact.type if isinstance(operand, Value) else operand
 
 
 def _is_float32(operand: Any) -> bool:
@@ -171,7 +188,7 @@ class Value(Handle, Chained):
             >>> rows * columns
             4*N
         """
-        return self._numpy(np.shape, self)  # type: ignore[no-any-return]
+        return IMPLEMENTATIONS[np.shape].implementation(self)  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:

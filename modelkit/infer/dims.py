@@ -58,6 +58,11 @@ def parse(text: str) -> int | str:
     return text if size is None or (isinstance(size, int) and abs(size) >= 2**63) else size
 
 
+_remembered = lru_cache(maxsize=4096, typed=True)
+"""Layers repeat, and so does the arithmetic on their sizes."""
+
+
+@_remembered
 def add(a: Size, b: Size) -> Size:
     if a is None or b is None:
         return None
@@ -66,6 +71,7 @@ def add(a: Size, b: Size) -> Size:
     return _size(_rejoined(_sum(_terms(a), _terms(b))))
 
 
+@_remembered
 def subtract(a: Size, b: Size) -> Size:
     if a is None or b is None:
         return None
@@ -74,6 +80,7 @@ def subtract(a: Size, b: Size) -> Size:
     return _size(_sum(_terms(a), _terms(b), -1))
 
 
+@_remembered
 def multiply(a: Size, b: Size) -> Size:
     if a is None or b is None:
         return 0 if 0 in (a, b) else None
@@ -141,6 +148,7 @@ def exact_quotient(a: Size, b: Size) -> Size:
     return _size(result)
 
 
+@_remembered
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved. False says nothing."""
     if a is None or b is None:

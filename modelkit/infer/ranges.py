@@ -16,6 +16,8 @@ _MAX_TRIES = 16
 
 def at_most(a: Size, b: Size, ranges: Ranges) -> bool:
     """Whether `a <= b` can be proved for names in these ranges. False says nothing."""
+    if not ranges or (isinstance(a, int) and isinstance(b, int)):
+        return dims.at_most(a, b)
     gap = dims.subtract(b, a)
     names = sorted(ranges.keys() & {*dims.names_in(gap), a, b})
     if not names:

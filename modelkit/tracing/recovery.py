@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from modelkit.builder.calls.append import apply
 from modelkit.builder.symbols import Symbol
 from modelkit.graph.nodes import Slot
 from modelkit.tracing.run import Restart, Run
@@ -69,8 +70,9 @@ def follow(
     for field, value in zip(("token", "known", "ranges"), attempt.settled_part, strict=True):
         run.draft.journal.set(block, field, value)
     condition, wanted = attempt.open
+    # A copy, so that the branch settles nothing itself, and the same guards are met in each run.
     return branch(
-        Symbol(condition),
+        Symbol(apply(run.draft, "Identity", condition)),
         lambda: follow(run, statement, branch, [*outcomes, wanted]),
         lambda: follow(run, statement, branch, [*outcomes, not wanted]),
     )

@@ -64,7 +64,7 @@ MISTAKES = [
     (lambda g, x: g.output("y", x, mk.int8[2]), ["declared int8[2]", "float[N,4]"]),
     (lambda g, x: g.input("d", mk.float32[2], default=[1, 2, 3]), ["float[3]", "float[2]"]),
     (lambda g, x: op.custom("Roll", x, domain="my"), ["types="]),
-    (lambda g, x: bool(x), ["mk.cond"]),
+    (lambda g, x: bool(x), ["mk.script"]),
     (lambda g, x: mk.cond(x.sum() > 0, lambda: x + 1, lambda: x > 1), ["float[N,4]", "bool[N,4]"]),
 ]
 
@@ -263,7 +263,6 @@ def test_hasattr_is_false_for_what_a_type_does_not_say():
         (lambda x: np.arange(x.shape[0]), "assume={'N': (1, None)} makes it True"),
         (lambda x: max(x.shape[0], 1), "N < 1"),
         (lambda x: op.Relu([x, x]), "use np.stack"),
-        (lambda x: x[0, 0] + [x[0], x[1]], "use np.stack"),
         (lambda x: op.Concat(axis=0), "takes one or more"),
         (lambda x: x.Softmax(1), "takes 1 input (input), not 2; attributes go by keyword"),
         (lambda x: op.LabelEncoder(x), "call op.ml.LabelEncoder"),

@@ -125,6 +125,18 @@ def test_an_index_is_checked_though_nothing_reads_the_result():
     assert not guard_names(check(lambda x: x[2] * x, [1.0, 2.0, 3.0]))
 
 
+def test_a_guard_fails_before_what_it_protects():
+    def distance(a, b):
+        if len(a) != len(b):
+            raise ValueError("the lengths differ")
+        gap = a - b
+        assert gap.any(), "they are the same"
+        return np.sqrt(gap @ gap), gap
+
+    model = mk.trace(distance, VECTOR, mk.float64["M"])
+    assert_fails(model, np.ones(2), np.ones(3), match="the lengths differ")
+
+
 def test_strings_wait_for_guards():
     def labels(x):
         assert x[0] > 0

@@ -92,7 +92,7 @@ def add_guard(draft: Draft, condition: Slot, wanted: bool, reason: str) -> None:
     if not draft.has_guards:
         return
     condition, wanted = _without_negation(condition, wanted)
-    indices = token(draft), draft.constant(np.array(1))
+    indices = _first(draft, token(draft)), draft.constant(np.array(1))
     index = apply(draft, "Where", condition, *(indices if wanted else indices[::-1]))
     passed = apply(draft, "Gather", np.zeros(1, np.int64), index)
     assert passed.node is not None
@@ -111,9 +111,15 @@ def token(draft: Draft) -> Slot:
 def after(draft: Draft, tensor: Slot, passed: Slot) -> Slot:
     """A copy of a tensor that cannot be computed before a token is."""
     stacked = apply(draft, "Unsqueeze", tensor, axes=[0])
+    passed = _first(draft, passed)
     if has_kind(tensor.fact.type, "O"):  # onnxruntime's Gather copies one string of each row.
         return apply(draft, "GatherND", stacked, apply(draft, "Unsqueeze", passed, axes=[0]))
     return apply(draft, "Gather", stacked, passed)
+
+
+def _first(draft: Draft, passed: Slot) -> Slot:
+    """Of a node's inputs, onnxruntime computes the latest first. The guards so far must be that."""
+    return apply(draft, "Abs", passed) if passed.node else passed
 
 
 def note_question(draft: Draft, condition: Slot, question: _Question) -> None:

@@ -230,7 +230,7 @@ def test_a_singular_matrix_can_be_caught():
         except LinAlgError:
             return a
 
-    traced = Traced(function, np.eye(3), free=False)
+    traced = Traced(function, np.eye(3), free=True)
     traced.assert_agrees(np.ones((3, 3)))
     traced.assert_agrees(2 * np.eye(3))
 
