@@ -30,6 +30,9 @@ from modelkit.protos.elements import kind_of
 
 _INT8 = np.dtype(np.int8)
 
+_ROUND_KEEPS_INTEGERS = np.round(_integers := np.arange(2)) is _integers
+"""Before NumPy 2.4, rounding an array of integers gave the array itself."""
+
 
 @implements(np.add)
 def add(x1: Any, x2: Any, /) -> Value:
@@ -208,15 +211,17 @@ def modf(x: Value, /) -> tuple[Value, Value]:
     return where(isinf(x), 0, x - whole), whole
 
 
-@implements(np.round, np.around)
+@implements(np.round, np.around, view=True)
 def round_(a: Value, decimals: int = 0) -> Value:
     a, decimals = tensor(a), integer(decimals, "decimals")
+    if kind(a) in "iu" and decimals >= 0:
+        return a if _ROUND_KEEPS_INTEGERS else a.copy("K")
     if kind(a) in "iu":
-        return a if decimals >= 0 else cast(round_(cast(a, FLOAT64), decimals), a.dtype)
+        return round_(a.astype(FLOAT64), decimals).astype(a.dtype)
     if decimals == 0:
-        return rint(a)
-    a, scale = as_float(a), 10.0 ** abs(decimals)
-    return rint(a * scale) / scale if decimals > 0 else rint(a / scale) * scale
+        return np.rint(a)  # type: ignore[return-value]
+    scale = 10.0 ** abs(decimals)
+    return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale  # type: ignore[return-value]
 
 
 def as_float(x: Value) -> Value:

@@ -305,7 +305,7 @@ def _register() -> None:
     implements(np.conjugate)(require_real)
     on_complex(np.real, view=True)(lambda val: as_complex(val)[0].real)
     on_complex(np.imag, view=True)(lambda val: as_complex(val)[0].imag)
-    implements(np.imag)(lambda val: full_like(require_real(val), 0))
+    implements(np.imag, zero_d=True)(lambda val: full_like(require_real(val), 0))
     implements(np.iscomplexobj)(lambda x: kind(x) == "c")
     implements(np.isrealobj)(lambda x: kind(x) != "c")
     formulas: dict[Any, Callable[..., Any]] = {

@@ -44,13 +44,18 @@ def require(holds: Any, error: type[Exception], reason: str, *, unless: Any = Fa
 
     `holds` is a bool, a comparison of symbols, or bools that must all be true.
     """
-    if unless is not False and _answer(unless) is not False:
-        holds = _answer(holds) or _answer(unless) or holds | unless
+    if unless is not False and answer(unless) is not False:
+        holds = answer(holds) or answer(unless) or holds | unless
     if isinstance(holds, Value) and not holds._is_weak:
         known = holds.const_value
         is_single = known is None and has_rank(holds) and not holds.ndim
         holds = holds if is_single else np.all(holds if known is None else known)
     guards.require(draft(), holds, error, reason)
+
+
+def answer(condition: Any) -> bool | None:
+    """A bool, or a comparison of symbols, if its truth is certain here."""
+    return guards.decide(draft(), condition._slot) if isinstance(condition, Value) else condition
 
 
 def require_natural(number: Any, name: str) -> None:
@@ -165,10 +170,6 @@ def _promoted_dtype(leaves: Sequence[Any]) -> DType | None:
 
 def _in_dtype(item: Any, dtype: DType) -> Value:
     return cast(tensor(item, dtype), dtype)
-
-
-def _answer(condition: Any) -> bool | None:
-    return guards.decide(draft(), condition._slot) if isinstance(condition, Value) else condition
 
 
 def kind(x: Value) -> str:

@@ -25,6 +25,7 @@ from modelkit.builder.numpy.core import (
 from modelkit.builder.numpy.creation import full
 from modelkit.builder.numpy.indexing import along, flat_unless
 from modelkit.builder.numpy.joining import concatenate
+from modelkit.builder.numpy.keys import WHOLE
 from modelkit.builder.numpy.logic import maximum, minimum
 from modelkit.builder.numpy.reductions import accumulator, count_nonzero, replace_nan
 from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, moveaxis
@@ -34,13 +35,13 @@ from modelkit.errors import BuildValueError
 from modelkit.protos.schemas import find_operator
 
 
-@implements(np.cumsum)
+@implements(np.cumsum, order="K")
 def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Value:
     x, axis = flat_unless(accumulator(a, dtype), axis)
     return compute("CumSum", x, axis=axis)
 
 
-@implements(np.cumprod)
+@implements(np.cumprod, order="K")
 def cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Value:
     x, axis = flat_unless(accumulator(a, dtype), axis)
     if find_operator("", "CumProd", draft().opset):
@@ -63,13 +64,17 @@ def _cumulative(total: Callable[..., Value], neutral: int) -> Callable[..., Valu
     return accumulate
 
 
-implements("numpy.cumulative_sum")(_cumulative(cumsum, 0))
-implements("numpy.cumulative_prod")(_cumulative(cumprod, 1))
-implements(np.nancumsum)(lambda a, axis=None, dtype=None: cumsum(replace_nan(a, 0), axis, dtype))
-implements(np.nancumprod)(lambda a, axis=None, dtype=None: cumprod(replace_nan(a, 1), axis, dtype))
+implements("numpy.cumulative_sum", order="K")(_cumulative(cumsum, 0))
+implements("numpy.cumulative_prod", order="K")(_cumulative(cumprod, 1))
+implements(np.nancumsum, order="K")(
+    lambda a, axis=None, dtype=None: cumsum(replace_nan(a, 0), axis, dtype)
+)
+implements(np.nancumprod, order="K")(
+    lambda a, axis=None, dtype=None: cumprod(replace_nan(a, 1), axis, dtype)
+)
 
 
-@implements(np.diff)
+@implements(np.diff, view=True)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Value:
     x = tensor(a)
     if (n := integer(n, "n")) <= 0:
@@ -80,9 +85,10 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     axis = axis_in(x, axis)
     parts = array_operands(*(part for part in (prepend, x, append) if part is not None))
     edge = _one_thick(x, axis)
-    x = concatenate([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
+    parts = [part if part.ndim else broadcast_to(part, edge) for part in parts]
+    x = np.concatenate(parts, axis) if len(parts) > 1 else x  # type: ignore[assignment]
     for _ in range(n):
-        later, earlier = along(x, axis, 1), along(x, axis, None, -1)
+        later, earlier = (x[(*[WHOLE] * axis, cut)] for cut in np.s_[1:, :-1])
         x = later != earlier if kind(x) == "b" else later - earlier
     return x
 
@@ -152,7 +158,7 @@ def _register_methods() -> None:
         np.logical_xor: _parity,
     }
     for ufunc, reduce in reducers.items():
-        implements((ufunc, "reduce"))(_reducer(reduce))
+        implements((ufunc, "reduce"), order="K")(_reducer(reduce))
     accumulators: dict[Any, Callable[[Value, int], Value]] = {
         np.maximum: lambda x, axis: _running_extreme(x, axis, is_largest=True),
         np.minimum: lambda x, axis: _running_extreme(x, axis, is_largest=False),
@@ -161,12 +167,12 @@ def _register_methods() -> None:
         np.logical_xor: lambda x, axis: cumsum(truth(x), axis) % 2 == 1,
     }
     for ufunc, accumulate in accumulators.items():
-        implements((ufunc, "accumulate"))(_accumulator(accumulate))
+        implements((ufunc, "accumulate"), order="K")(_accumulator(accumulate))
     for ufunc, total in ((np.add, cumsum), (np.multiply, cumprod)):
-        implements((ufunc, "accumulate"))(_along_first_axis(total))
+        implements((ufunc, "accumulate"), order="K")(_along_first_axis(total))
     for function in vars(np).values():
         if isinstance(function, np.ufunc) and function.nin == 2 and function.signature is None:
-            implements((function, "outer"))(_outer(function))
+            implements((function, "outer"), order="K")(_outer(function))
 
 
 def _along_first_axis(total: Callable[..., Value]) -> Callable[..., Value]:

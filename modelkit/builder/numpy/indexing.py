@@ -170,7 +170,7 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Valu
     return node("Gather", x, key, axis=axis or None)
 
 
-@implements(np.take_along_axis)
+@implements(np.take_along_axis, order="K")
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Value:
     x, axis = flat_unless(tensor(arr), axis)
     key = tensor(as_positions(indices))

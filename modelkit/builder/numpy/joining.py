@@ -31,9 +31,10 @@ from modelkit.builder.numpy.core import (
 from modelkit.builder.numpy.creation import asarray
 from modelkit.builder.numpy.shapes import (
     at_least_3d,
-    broadcast_arrays,
+    broadcast_views,
     expand_dims,
     ravel,
+    reshape,
     squeeze,
     with_rank,
 )
@@ -77,22 +78,22 @@ def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Value:
     return concatenate([with_rank(part, 2) for part in _parts(tup, dtype, casting)], 0)
 
 
-@implements(np.dstack)
+@implements(np.dstack, order="K")
 def dstack(tup: Any) -> Value:
     return concatenate([at_least_3d(part) for part in _parts(tup)], 2)
 
 
-@implements(np.column_stack)
+@implements(np.column_stack, order="K")
 def column_stack(tup: Any) -> Value:
     return concatenate([expand_dims(part, range(part.ndim, 2)) for part in _parts(tup)], 1)
 
 
-@implements(np.append)
+@implements(np.append, order="K")
 def append(arr: Any, values: Any, axis: Any = None) -> Value:
     return concatenate([arr, values], axis)
 
 
-@implements(np.meshgrid)
+@implements(np.meshgrid, view=True)
 def meshgrid(
     *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> tuple[Value, ...]:
@@ -102,10 +103,11 @@ def meshgrid(
     if indexing == "xy":
         places[:2] = places[:2][::-1]
     lines = [
-        expand_dims(ravel(x), [axis for axis in places if axis != place])
+        expand_dims(reshape(x, -1), [axis for axis in places if axis != place])
         for x, place in zip(xi, places, strict=True)
     ]
-    return tuple(lines) if sparse else broadcast_arrays(*lines)
+    grids = lines if sparse else broadcast_views(*lines)
+    return tuple(grid.copy() if copy else grid for grid in grids)
 
 
 @implements(np.split, view=True)

@@ -103,7 +103,7 @@ def where(condition: Any, x: Any, y: Any) -> Value:
     return compute("Where", *operands(x, y), first=truth(condition))
 
 
-@implements(np.select)
+@implements(np.select, order="K")
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
     if not 0 < len(condlist) == len(choicelist):
         raise BuildValueError(
@@ -210,7 +210,7 @@ def nan_to_num(
     return target[()] if has_rank(x) and not x.ndim else target
 
 
-@implements(np.isclose)
+@implements(np.isclose, order="K")
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
     a, b = (x if kind(x) == "f" else widen(x, FLOAT64) for x in operands(a, b))
     close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)

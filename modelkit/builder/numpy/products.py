@@ -15,13 +15,16 @@ from modelkit.builder.numpy.core import (
     array_operands,
     axes_in,
     cast,
+    convert,
     has_rank,
     integer,
+    is_positive,
     kind,
     node,
     operands,
     require,
     sizes,
+    tensor,
 )
 from modelkit.builder.numpy.reductions import count_nonzero, max_, min_, reduce, sum_
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, permute, ravel, reshape
@@ -59,13 +62,13 @@ def vdot(a: Any, b: Any, /) -> Value:
     return matmul(*map(ravel, array_operands(a, b)))
 
 
-@implements(np.inner)
+@implements(np.inner, order="K")
 def inner(a: Any, b: Any, /) -> Value:
     x, y = array_operands(a, b)
     return x * y if x.ndim == 0 or y.ndim == 0 else tensordot(x, y, (-1, -1))
 
 
-@implements(np.outer, np.linalg.outer)
+@implements(np.outer, np.linalg.outer, order="K")
 def outer(a: Any, b: Any) -> Value:
     x, y = map(ravel, array_operands(a, b))
     return expand_dims(x, 1) * y
@@ -78,7 +81,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Value:
     return reduce("ReduceSum", x * y, -1, False)
 
 
-@implements(np.tensordot, np.linalg.tensordot)
+@implements(np.tensordot, np.linalg.tensordot, order="K")
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     x, y = array_operands(a, b)
     if not isinstance(axes, list | tuple):
@@ -99,7 +102,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     return reshape(product, rows + columns)
 
 
-@implements(np.kron)
+@implements(np.kron, order="K")
 def kron(a: Any, b: Any) -> Value:
     x, y = array_operands(a, b)
     rank = max(x.ndim, y.ndim)
@@ -109,12 +112,15 @@ def kron(a: Any, b: Any) -> Value:
 
 
 @implements(np.einsum, view=True)
-def einsum(*arguments: Any, optimize: Any = False) -> Value:
+def einsum(
+    *arguments: Any, optimize: Any = False, dtype: Any = None, casting: Any = "safe"
+) -> Value:
     equation, *items = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
-    equation = _explicit(equation.replace(" ", ""))
-    values = array_operands(*items)
-    result = compute("Einsum", *_with_equal_ellipses(equation, values), equation=equation)
-    inputs, _, output = equation.partition("->")
+    inputs, _, output = _explicit(equation.replace(" ", "")).partition("->")
+    values = (
+        [convert(tensor(x), dtype, casting) for x in items] if dtype else array_operands(*items)
+    )
+    result = _einsum(inputs.split(","), output, values)
     if len(values) == 1 and set(inputs) == set(output) and result.ndim:  # Nothing is summed.
         if "." not in inputs and len(inputs) == len(output):
             return permute(values[0], [inputs.index(label) for label in output])
@@ -122,7 +128,7 @@ def einsum(*arguments: Any, optimize: Any = False) -> Value:
     return result.copy("F")  # Its layout follows the equation.
 
 
-@implements(np.cross, np.linalg.cross)
+@implements(np.cross, np.linalg.cross, order="K")
 def cross(a: Any, b: Any, *, axis: int = -1) -> Value:
     x, y = (moveaxis(value, axis, -1) for value in array_operands(a, b))
     for value in (x, y):
@@ -133,7 +139,7 @@ def cross(a: Any, b: Any, *, axis: int = -1) -> Value:
     return moveaxis(x[after] * y[before] - x[before] * y[after], -1, axis)
 
 
-@implements(np.linalg.norm)
+@implements(np.linalg.norm, order="K")
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
     x = as_double(x)
     axes = list(range(x.ndim)) if axis is None else axes_in(x, axis)
@@ -225,9 +231,24 @@ def _from_sublists(arguments: tuple[Any, ...]) -> list[Any]:
     return [",".join(map(term, arguments[1::2])) + result, *arguments[:-1:2]]
 
 
-def _with_equal_ellipses(equation: str, items: Sequence[Value]) -> list[Value]:
+def _einsum(terms: list[str], output: str, items: Sequence[Value]) -> Value:
+    values, labels = _with_equal_ellipses(terms, items), "".join(terms)
+    for i, (term, x) in enumerate(zip(terms, values, strict=False)):
+        # onnxruntime sorts the axes by their labels' first use, and crashes if a tensor is empty.
+        own = term.rpartition(".")[2]
+        if has_rank(x) and len(own) <= x.ndim and not all(map(is_positive, x.shape)):
+            order = np.argsort([labels.index(label) for label in own]) - len(own)
+            values[i] = moveaxis(x, order, sorted(order))
+            terms[i] = term.removesuffix(own) + "".join(own[at] for at in order)
+    # It would also take the sum of one operand's integers through float64.
+    lone = [c for c in dict.fromkeys(labels) if c not in output and sum(c in t for t in terms) == 1]
+    late = "".join(filter(str.isalpha, lone)) if kind(values[0]) in "iu" else ""
+    result = compute("Einsum", *values, equation=f"{','.join(terms)}->{output}{late}")
+    return reduce("ReduceSum", result, range(-len(late), 0), False)
+
+
+def _with_equal_ellipses(terms: list[str], items: Sequence[Value]) -> list[Value]:
     """NumPy broadcasts ellipses of any lengths. In ONNX they stand for equally many axes."""
-    terms = equation.partition("->")[0].split(",")
     hidden = {
         position: item.ndim - len(term.replace("...", ""))
         for position, (term, item) in enumerate(zip(terms, items, strict=False))

@@ -93,7 +93,7 @@ def quantile(
     return expand_dims(result, [shares.ndim + i for i in axes]) if keepdims else result
 
 
-@implements(np.digitize)
+@implements(np.digitize, order="C")
 def digitize(x: Any, bins: Any, right: bool = False) -> Value:
     values, edges = compared(x, bins)
     require_rank(edges, 1, 1)
@@ -107,7 +107,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Value:
     return where(rises, found, edges.shape[0] - found)
 
 
-@implements(np.interp)
+@implements(np.interp, order="C")
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Value:
     x, knots, heights = (asarray(item, FLOAT64) for item in (x, xp, fp))
     for line in (knots, heights):

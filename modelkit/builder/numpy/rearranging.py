@@ -143,12 +143,12 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
     return x
 
 
-@implements(np.tril)
+@implements(np.tril, order="K")
 def tril(m: Value, k: Any = 0) -> Value:
     return _triangle(m, length(k, "k"), is_upper=False)
 
 
-@implements(np.triu)
+@implements(np.triu, order="K")
 def triu(m: Value, k: Any = 0) -> Value:
     return _triangle(m, length(k, "k"), is_upper=True)
 

@@ -62,7 +62,7 @@ def accumulator(x: Any, dtype: Any) -> Value:
     return cast(x, widest.get(kind(x), x.dtype))
 
 
-@implements(np.sum)
+@implements(np.sum, order="K")
 def sum_(
     a: Any,
     axis: Any = None,
@@ -78,7 +78,7 @@ def sum_(
     return total if initial is None else total + asarray(initial, total.dtype)
 
 
-@implements(np.prod)
+@implements(np.prod, order="K")
 def prod(
     a: Any,
     axis: Any = None,
@@ -94,36 +94,36 @@ def prod(
     return total if initial is None else total * asarray(initial, total.dtype)
 
 
-@implements(np.max, np.amax)
+@implements(np.max, np.amax, order="K")
 def max_(
     a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Value:
     return _extreme("ReduceMax", tensor(a), axis, keepdims, initial, where)
 
 
-@implements(np.min, np.amin)
+@implements(np.min, np.amin, order="K")
 def min_(
     a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Value:
     return _extreme("ReduceMin", tensor(a), axis, keepdims, initial, where)
 
 
-@implements(np.ptp)
+@implements(np.ptp, order="K")
 def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return max_(a, axis, keepdims=keepdims) - reduce("ReduceMin", a, axis, keepdims)
 
 
-@implements(np.count_nonzero)
+@implements(np.count_nonzero, order="K")
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     return sum_(truth(a), axis, keepdims=keepdims)
 
 
-@implements(np.any)
+@implements(np.any, order="K")
 def any_(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
     return cast(sum_(truth(a), axis, keepdims=keepdims, where=where), BOOL)
 
 
-@implements(np.all)
+@implements(np.all, order="K")
 def all_(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
     return sum_(~truth(a), axis, keepdims=keepdims, where=where) == 0
 
@@ -145,7 +145,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
     return is_equal & all_(node("Shape", a) == node("Shape", b)) if a.ndim else is_equal
 
 
-@implements(np.mean)
+@implements(np.mean, order="K")
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
 ) -> Value:
@@ -160,7 +160,7 @@ def mean(
     return cast(total / cast(count, total.dtype), x.dtype)
 
 
-@implements(np.var)
+@implements(np.var, order="K")
 def var(
     a: Any,
     axis: Any = None,
@@ -174,7 +174,7 @@ def var(
     return cast(_variance(x, axis, ddof if correction is None else correction, keepdims), x.dtype)
 
 
-@implements(np.std)
+@implements(np.std, order="K")
 def std(
     a: Any,
     axis: Any = None,
@@ -189,7 +189,7 @@ def std(
     return cast(node("Sqrt", variance), x.dtype)
 
 
-@implements(np.average)
+@implements(np.average, order="K")
 def average(
     a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
@@ -207,29 +207,29 @@ def average(
     return (result, broadcast_to(total, result.shape)) if returned else result
 
 
-@implements(np.nansum)
+@implements(np.nansum, order="K")
 def nansum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     return sum_(replace_nan(a, 0), axis, dtype, keepdims=keepdims)
 
 
-@implements(np.nanprod)
+@implements(np.nanprod, order="K")
 def nanprod(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     return prod(replace_nan(a, 1), axis, dtype, keepdims=keepdims)
 
 
-@implements(np.nanmean)
+@implements(np.nanmean, order="K")
 def nanmean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     x = _for_statistics(a, dtype)
     total = nansum(in_full_precision(x), axis, keepdims=keepdims)
     return cast(total / sum_(~isnan(x), axis, total.dtype, keepdims=keepdims), x.dtype)
 
 
-@implements(np.nanmax)
+@implements(np.nanmax, order="K")
 def nanmax(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _extreme_of_numbers("ReduceMax", a, axis, keepdims, -np.inf)
 
 
-@implements(np.nanmin)
+@implements(np.nanmin, order="K")
 def nanmin(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _extreme_of_numbers("ReduceMin", a, axis, keepdims, np.inf)
 

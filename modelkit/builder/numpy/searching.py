@@ -42,12 +42,12 @@ _COMPARED_DIRECTLY = 64
 _INT32 = np.dtype(np.int32)
 
 
-@implements(np.argmax)
+@implements(np.argmax, order="C")
 def argmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _position("ArgMax", tensor(a), axis, keepdims)
 
 
-@implements(np.argmin)
+@implements(np.argmin, order="C")
 def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _position("ArgMin", tensor(a), axis, keepdims)
 
@@ -77,18 +77,18 @@ def argwhere(a: Value) -> Value:
     return found if a.ndim else along(found, 1, 0, 0)
 
 
-@implements(np.argsort)
+@implements(np.argsort, order="C")
 def argsort(a: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
     return _order(*flat_unless(a, axis))
 
 
-@implements(np.sort)
+@implements(np.sort, order="K")
 def sort(a: Value, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
     x, axis = flat_unless(a, axis)
     return node("GatherElements", x, _order(x, axis), axis=axis)
 
 
-@implements(np.median)
+@implements(np.median, order="K")
 def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     axes = list(range(a.ndim)) if axis is None else axes_in(a, axis)
     kept = [size for i, size in enumerate(a.shape) if i not in axes]
@@ -100,7 +100,7 @@ def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return expand_dims(result, axes) if keepdims else result
 
 
-@implements(np.searchsorted)
+@implements(np.searchsorted, order="C")
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Value:
     """Sort both together, and count the elements of `a` before each of `v`."""
     require_choice("side", side, ("left", "right"))
@@ -116,7 +116,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Valu
     return reshape(along(counts, 0, *bounds), wanted.shape)
 
 
-@implements(np.isin)
+@implements(np.isin, order="C")
 def isin(
     element: Any,
     test_elements: Any,

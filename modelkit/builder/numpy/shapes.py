@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
     BOOL,
     INT64,
+    answer,
     axes_in,
     axis_in,
     broadcast_sizes,
@@ -224,11 +225,11 @@ def moveaxis(a: Value, source: Any, destination: Any) -> Value:
 @implements(np.squeeze, view=True)
 def squeeze(a: Value, axis: Any = None) -> Value:
     if axis is None:
-        if not has_rank(a) or not all(isinstance(size, int) for size in sizes(a)):
+        if not has_rank(a) or None in (are_ones := [answer(size == 1) for size in a.shape]):
             raise UnsupportedError(
                 f"which sizes of {a._described} are 1 is not known until the model runs; pass axis"
             )
-        axis = [i for i, size in enumerate(sizes(a)) if size == 1]
+        axis = [i for i, is_one in enumerate(are_ones) if is_one]
     axes = sorted(axes_in(a, axis))
     for i in axes if has_rank(a) else ():
         require(a.shape[i] == 1, ValueError, f"axis {i} cannot go, as its size is not 1")
@@ -285,6 +286,11 @@ def read_only(result: Value, source: Value, forward: Callable[[Value], Value]) -
     return View(result, source, forward, None, Layout.UNKNOWN)
 
 
+def refuse_overlap(before: Value, new: Value) -> NoReturn:
+    """The way back from a view that NumPy lets one write, though it repeats elements."""
+    raise UnsupportedError("a view whose elements overlap cannot be written; assign to a copy()")
+
+
 def broadcast_to(array: Value, shape: Any) -> Value:
     array = tensor(array)
     if _is_tensor(shape) and has_rank(shape) and shape.ndim and type(sizes(shape)[0]) is not int:
@@ -305,7 +311,9 @@ def broadcast_views(*args: Any) -> tuple[Value, ...]:
     values = [tensor(arg) for arg in args]
     pairs = zip(values, broadcast_arrays(*values), strict=True)
     return tuple(
-        x if full is x else read_only(full, x, partial(expand, shape=full.shape))
+        x
+        if full is x
+        else View(full, x, partial(expand, shape=full.shape), refuse_overlap, Layout.UNKNOWN)
         for x, full in pairs
     )
 

@@ -61,7 +61,7 @@ _formula(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
 _formula(np.cbrt)(lambda x: sign(x) * abs(x) ** (1 / 3))
 
 
-@implements(np.sinc)
+@implements(np.sinc, order="K")
 def sinc(x: Value) -> Value:
     x = tensor(x) if kind(x) == "f" else cast(x, FLOAT64)  # It is no ufunc.
     angle = in_full_precision(x) * math.pi

@@ -58,8 +58,8 @@ def compute(op_type: str, /, *data: Any, first: Any = None, **keywords: Any) -> 
     """
     leading = () if first is None else (first,)
     # Where nothing can give way, the operator's own error is the clearest: it lists the operands.
-    may_convert = len(data) > 1 and (draft().promotes or any(map(is_literal, data)))
-    if may_convert and all(map(is_typed, data)):
+    may_convert = draft().promotes or any(is_literal(x) or type(x) in (list, tuple) for x in data)
+    if len(data) > 1 and may_convert and all(map(is_typed, data)):
         data = tuple(operands(*data))
     dtype = next(filter(None, map(dtype_of, data)), None)
     if op_type in _NEUTRAL and any(_looks_neutral(op_type, x) for x in data):

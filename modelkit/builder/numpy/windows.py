@@ -24,17 +24,16 @@ from modelkit.builder.numpy.core import (
     require_natural,
     require_rank,
     size_of,
-    tensor,
 )
 from modelkit.builder.numpy.creation import positions
 from modelkit.builder.numpy.indexing import along, flip, getitem
 from modelkit.builder.numpy.keys import WHOLE, parse
 from modelkit.builder.numpy.rearranging import pad
 from modelkit.builder.numpy.reductions import require_elements
-from modelkit.builder.numpy.shapes import moveaxis, with_rank
+from modelkit.builder.numpy.shapes import moveaxis, refuse_overlap, with_rank
 from modelkit.builder.value import Value
-from modelkit.builder.views import View
-from modelkit.errors import BuildValueError, UnsupportedError
+from modelkit.builder.views import Back, View
+from modelkit.errors import BuildValueError
 
 _Axis = tuple[int, Value, Any]
 """An axis, where each of the windows along it starts, and their width."""
@@ -45,9 +44,9 @@ class _Windows(View):
 
     __slots__ = ("_axes",)
 
-    def __init__(self, source: Value, axes: list[_Axis]) -> None:
+    def __init__(self, source: Value, axes: list[_Axis], back: Back | None) -> None:
         forward = partial(_gather, axes=axes)
-        super().__init__(forward(source), source, forward, None, Layout.UNKNOWN)
+        super().__init__(forward(source), source, forward, back, Layout.UNKNOWN)
         self._axes = axes
 
     def __getitem__(self, index: Any) -> Value:
@@ -63,29 +62,27 @@ class _Windows(View):
             for p in parts
         )
         if all(key is ... or key is WHOLE for key in rest):
-            return _Windows(self._parent, axes)
-        return getitem(_Windows(self._parent, axes), rest)
+            return _Windows(self._parent, axes, self._back)
+        return getitem(_Windows(self._parent, axes, self._back), rest)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view, view=True)
 def sliding_window_view(
     x: Value, window_shape: Any, axis: Any = None, *, writeable: bool = False
 ) -> Value:
-    if writeable:
-        raise UnsupportedError("writeable=True is not supported, since the windows overlap")
-    x, widths = tensor(x), lengths(window_shape, "a window's size")
+    widths, back = lengths(window_shape, "a window's size"), refuse_overlap if writeable else None
     axes = list(range(x.ndim)) if axis is None else [axis_in(x, at) for at in listed(axis)]
     if len(axes) != len(widths):
         raise BuildValueError(f"{len(widths)} sizes of a window do not match {len(axes)} axes")
     pending: list[_Axis] = []
     for at, width in zip(axes, widths, strict=True):
         if any(at == other for other, _, _ in pending):
-            x, pending = _Windows(x, pending), []
+            x, pending = _Windows(x, pending, back), []
         count = x.shape[at] - width + 1
         require_natural(width, "a window's size")
         require(count > 0, ValueError, f"a window of {width} does not fit axis {at}")
         pending.append((at, node("Range", 0, count, 1), width))
-    return _Windows(x, pending)
+    return _Windows(x, pending, back)
 
 
 @implements(np.convolve)
