@@ -40,15 +40,15 @@ def with_checked_shape(value: Value, shape: Shape) -> Value:
     """The value, behind guards for each size that inference does not know it to have."""
     draft, known = value._draft, getattr(value.type, "shape", None)
     reason = f"{value.name} was declared to have the shape [{', '.join(map(str, shape))}]"
-    before, measured = guards.token(draft), value.Shape()
+    before, actual = guards.token(draft), value.Shape()
     if known is None:
-        guards.add_guard(draft, (measured.Size() == len(shape))._slot, True, reason)
+        guards.add_guard(draft, (actual.Size() == len(shape))._slot, True, reason)
     for axis, size in enumerate(shape):
         if size is not None and (known is None or known[axis] != size):
-            if (wanted := _measured(draft, size)) is not None:
-                guards.add_guard(draft, (measured[axis] == wanted)._slot, True, reason)
+            if (wanted := measured(draft, size)) is not None:
+                guards.add_guard(draft, (actual[axis] == wanted)._slot, True, reason)
             elif isinstance(size, str):  # This is where the name gets its meaning.
-                draft.journal.put(draft.labels, size, (measured._slot, axis))
+                draft.journal.put(draft.labels, size, (actual._slot, axis))
     # The declaration goes on a copy, or an optimizer would use it to answer the guards.
     passed, slot = guards.token(draft), value._slot
     if passed is before:
@@ -59,12 +59,12 @@ def with_checked_shape(value: Value, shape: Shape) -> Value:
     return Value(copy)
 
 
-def _measured(draft: Draft, size: Size) -> Any:
+def measured(draft: Draft, size: Size) -> Any:
     """A size as an int or a symbol, or None if it has a name that nothing here gives."""
     size = dims.parse(size) if isinstance(size, str) else size
     if isinstance(size, dims.Expression):
         atoms = {atom for factors in size.terms for atom in factors}
-        parts = {atom: [_measured(draft, operand) for operand in atom.operands] for atom in atoms}
+        parts = {atom: [measured(draft, operand) for operand in atom.operands] for atom in atoms}
         if any(part is None for operands in parts.values() for part in operands):
             return None
         found = {a: reduce(_OPERATIONS[a.kind], x) if a.kind else x[0] for a, x in parts.items()}

@@ -8,12 +8,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from modelkit.builder.calls.append import as_slot
+from modelkit.builder.assumptions import measured
+from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import StateChanges, Tracer, require_function, scanned_types
 from modelkit.builder.eager import as_data, as_eager
 from modelkit.builder.handles import Handle
 from modelkit.builder.trees import in_order_of, leaves, map_leaves, outline, refill
-from modelkit.builder.value import Value
+from modelkit.builder.value import Value, with_shape_of
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError
 from modelkit.graph.draft import Draft
 from modelkit.graph.journal import Journal
@@ -264,7 +265,19 @@ def _build_loop(
         start = refill(state, map(Value, initial))
         flag = draft.trace(goes_on, [start], {}) if tests_first else True
     slots = Tracer(draft, Value).add_loop(trips, flag, initial, flat_body)
+    if trips is not None and not (isinstance(trips, int) and trips > 0):
+        slots[len(initial) :] = [_with_sizes(draft, slot) for slot in slots[len(initial) :]]
     return _results(slots, state, shape_of_items)
+
+
+def _with_sizes(draft: Draft, items: Slot) -> Slot:
+    """After no iterations, onnxruntime gives 0 for each size of the items that is not fixed."""
+    shape = (getattr(items.fact.type, "shape", None) or ())[1:]
+    sizes = [0 if isinstance(size, int) else measured(draft, size) for size in shape]
+    if not any(isinstance(size, Value) for size in sizes):
+        return items
+    target = [0, *(0 if size is None else size for size in sizes)]
+    return with_shape_of(apply(draft, "Reshape", items, target), items)
 
 
 def _build_scan(draft: Draft, body: Step, state: Any, elements: Any) -> tuple[Any, Any]:

@@ -188,6 +188,8 @@ class Value(Handle, Chained):
             >>> rows * columns
             4*N
         """
+        if getattr(self._fact.type, "shape", None) is None:  # It explains why.
+            return self._numpy(np.shape, self)  # type: ignore[no-any-return]
         return IMPLEMENTATIONS[np.shape].implementation(self)  # type: ignore[no-any-return]
 
     @property

@@ -18,7 +18,7 @@ from modelkit.builder.handles import Handle, Stale
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.trees import parts_of
 from modelkit.builder.value import Value
-from modelkit.graph.journal import users_line
+from modelkit.graph.journal import is_library, users_frame, users_line
 from modelkit.graph.nodes import Block, Slot
 from modelkit.protos.origins import Line
 from modelkit.protos.types import SequenceType
@@ -26,7 +26,7 @@ from modelkit.tracing import joining, text
 from modelkit.tracing.joining import Ending, Kind, Mismatch, Unset, each_tensor, join
 from modelkit.tracing.lists import ListValue, item_type, zeros
 from modelkit.tracing.places import MISSING, Place, Snapshot, contents
-from modelkit.tracing.run import Retrace, Run
+from modelkit.tracing.run import EMPTY_CASES, Retrace, Run
 from modelkit.tracing.variables import Idle, as_build_error, awake, refusal
 
 
@@ -131,7 +131,15 @@ def branch(
     bodies: tuple[Callable[[], Any], Callable[[], Any]],
     dead: Collection[Place],
 ) -> None:
-    line = users_line()
+    line, caller = users_line(), users_frame()
+    is_empty = guards.when_empty(run.draft, condition._slot)
+    if is_empty is not None and caller and is_library(caller.f_code.co_filename):
+        # A library's special case for no elements often gives another type, or never ends.
+        if EMPTY_CASES in run.learnt:
+            reason = f"the model takes no empty array here: {line.text}"
+            guards.add_guard(run.draft, condition._slot, not is_empty, reason)
+            return bodies[is_empty]()  # type: ignore[no-any-return]
+        run.has_empty_case = True
     try:
         return until_settled(run, lambda: _Branch(run, condition, line).add(bodies, dead))
     except Raises as raises:

@@ -30,7 +30,7 @@ from modelkit.tracing.frame import Frame
 from modelkit.tracing.joining import each_tensor, tensors
 from modelkit.tracing.lists import ListValue
 from modelkit.tracing.places import Snapshot, find
-from modelkit.tracing.run import Restart, Run
+from modelkit.tracing.run import EMPTY_CASES, UNROLLING, Restart, Run
 from modelkit.tracing.variables import Maybe, as_build_error
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -155,28 +155,28 @@ def run_traced(
 
 
 def _outermost(draft: Draft, roots: Any, call: Callable[[Run], Any]) -> tuple[Any, Run]:
+    """Make a call, again for as long as each start finds out how the next could do better."""
     learnt: set[object] = set()
-    unrolls = False
     while True:
         run = Run(draft, roots)
         run.converted = functools.partial(calls.callee, run)
         run.make_frame = functools.partial(Frame, run)
-        run.learnt, run.unrolled_limit = (
-            learnt,
-            _MOST_UNROLLED if unrolls else _WORTH_A_LOOP,
-        )
+        run.learnt = learnt
+        run.unrolled_limit = _MOST_UNROLLED if UNROLLING in learnt else _WORTH_A_LOOP
         try:
             with _watching(run, draft):
                 return draft.journal.attempt(draft.trace, _finished, [run, call], {}), run
         except Restart:
             pass
         except Exception as error:
-            # A Loop that could have been unrolled must not be the cause of a refusal.
-            if unrolls or not run.has_optional_loop:
+            if run.has_empty_case:
+                learnt.add(EMPTY_CASES)
+            elif run.has_optional_loop and UNROLLING not in learnt:
+                learnt.add(UNROLLING)  # A Loop that was only an option must cause no refusal.
+            else:
                 explained = _explained(run, error)
                 run.outside.restore(run.outside.changes())
                 raise explained from explained.__cause__
-            unrolls = True
         run.outside.restore(run.outside.changes())
 
 
@@ -197,7 +197,7 @@ def _finished(run: Run, call: Callable[[Run], Any]) -> Any:
         )
     text.require_known(run, *find(str, [result], in_objects=False))
     is_resized = any(isinstance(item, ListValue) for item in tensors(result))
-    if is_resized and run.has_optional_loop and run.unrolled_limit < _MOST_UNROLLED:
+    if is_resized and run.has_optional_loop and UNROLLING not in run.learnt:
         raise UnsupportedError("a list of a known length has one output for each item")
     kept = (holder for holder in run.outside.holders() if isinstance(holder, Value))
     left = [result, *kept, *run.outside.changes().values()] if run.subscripts else []

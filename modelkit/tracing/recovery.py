@@ -26,7 +26,8 @@ class _Attempt:
         self._block, self._outcomes = run.draft.block, list(outcomes)
         self.open: tuple[Slot, bool] | None = None
         """The first condition that is not settled, and what it must be for the guard to pass."""
-        self.settled_part: Any = None
+        self.token: Slot | None = None
+        """That of the guards before it. Those after it hold only if it passes."""
 
     def passes(self, block: Any, condition: Slot, wanted: bool) -> bool | None:
         if block is not self._block:
@@ -34,8 +35,7 @@ class _Attempt:
         if self._outcomes:
             return self._outcomes.pop(0)
         if self.open is None:
-            self.open = condition, wanted
-            self.settled_part = block.token, dict(block.known), dict(block.ranges)
+            self.open, self.token = (condition, wanted), block.token
         return True
 
 
@@ -55,6 +55,7 @@ def follow(
         return statement(first_guard)
     before, promoted, draws = run.snapshot(), dict(run.mirrors.promoted), run.draws
     attempt, block = _Attempt(run, outcomes), run.draft.block
+    known = {"known": dict(block.known), "ranges": dict(block.ranges)}
     try:
         statement(attempt.passes)
     except Exception:
@@ -67,7 +68,7 @@ def follow(
     before.restore(before.changes())
     for key in run.mirrors.promoted.keys() - promoted.keys():
         run.draft.journal.remove(run.mirrors.promoted, key)
-    for field, value in zip(("token", "known", "ranges"), attempt.settled_part, strict=True):
+    for field, value in (known | {"token": attempt.token}).items():
         run.draft.journal.set(block, field, value)
     condition, wanted = attempt.open
     # A copy, so that the branch settles nothing itself, and the same guards are met in each run.

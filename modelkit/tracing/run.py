@@ -29,6 +29,9 @@ from modelkit.tracing.places import (
 )
 from modelkit.tracing.variables import Idle, Maybe, Unusable, Variables, refusal
 
+EMPTY_CASES, UNROLLING = "empty cases", "unrolling"
+"""What a call may learn to do otherwise after a refusal: to guard, and to unroll."""
+
 
 class Retrace(BaseException):
     """Something was found out about the state, so the construct must be traced again.
@@ -91,7 +94,7 @@ class Run:
         self.writes = self.draws = 0
         """How many writes in place, and how many random nodes, have been made."""
         self.learnt: set[object] = set()
-        """From earlier starts: the `try` statements that meet a guard, and unread subscripts."""
+        """From earlier starts: `try` statements that meet a guard, unread subscripts, and the like."""
         self.subscripts: list[tuple[object, Node]] = []
         self.unrolled_limit = 0
         """A loop that would unroll into more nodes than this becomes a Loop if it can."""
@@ -100,6 +103,8 @@ class Run:
         self.optional_loops = 0
         """How many Loops that could have been unrolled are being traced."""
         self.has_optional_loop = False
+        self.has_empty_case = False
+        """Whether a library has branched on an array's being empty."""
         self.mirrors = Mirrors()
 
     @property

@@ -134,6 +134,17 @@ def question_of(draft: Draft, condition: Slot) -> _Question | None:
     return question if is_plain or not question else _opposite(question)
 
 
+def when_empty(draft: Draft, condition: Slot) -> bool | None:
+    """The answer that a comparison of sizes has only if one of them is 0, if there is one."""
+    question = question_of(draft, condition)
+    if question is None or None in question:
+        return None
+    known, names = known_ranges(draft), dims.names_in(question[0]) | dims.names_in(question[2])
+    filled = {name: known.get(name, Range()).overlap(Range(1)) for name in names}
+    answer = ranges.compare(*question, known | {k: v for k, v in filled.items() if v})
+    return None if answer is None else not answer
+
+
 def decide(draft: Draft, condition: Slot) -> bool | None:
     """The truth of a condition where inference, a guard or a branch around has settled it."""
     condition, is_plain = _without_negation(condition, True)
