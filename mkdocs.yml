@@ -17,9 +17,9 @@ nav:
   - Author:
       - Tensors and types: types.md
       - Building: building.md
+      - Tracing Python: tracing.md
       - NumPy on values: numpy.md
-      - The array API and other libraries: array-api.md
-      - "Python's if, while and for": script.md
+      - The array API: array-api.md
       - Control flow and functions: control-flow.md
       - Inference and checking: inference.md
       - From an error to your line: errors.md
@@ -44,6 +44,7 @@ nav:
   - Reference:
       - API: reference.md
       - Operators: operators.md
+      - "NumPy's functions": numpy-functions.md
       - Differences from onnxruntime: differences.md
       - Limits: limits.md
       - Performance: performance.md

@@ -188,7 +188,7 @@ class Value(Handle, Chained):
             >>> rows * columns
             4*N
         """
-        if getattr(self._fact.type, "shape", None) is None:  # It explains why.
+        if self._has_parts or getattr(self._fact.type, "shape", None) is None:
             return self._numpy(np.shape, self)  # type: ignore[no-any-return]
         return IMPLEMENTATIONS[np.shape].implementation(self)  # type: ignore[no-any-return]
 

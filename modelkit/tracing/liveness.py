@@ -42,8 +42,8 @@ def bound(nodes: Iterable[ast.AST]) -> Names:
             names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.MatchMapping):
             names.add(node.rest)
-        elif not isinstance(node, ast.expr):  # Definitions, handlers and patterns.
-            names.add(getattr(node, "name", None))
+        elif isinstance(name := getattr(node, "name", None), str):  # Such as a definition.
+            names.add(name)
     return Names(filter(None, names))
 
 

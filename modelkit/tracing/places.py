@@ -291,7 +291,8 @@ def _attributes(holder: Any) -> dict[Any, Any]:
 
 def _is_hidden(name: str, item: Any) -> bool:
     """Whether Python itself put it in a class or a module."""
-    return name.startswith("__") and not isinstance(item, FunctionType)
+    is_method = isinstance(item, FunctionType) and not name.startswith("__annotate")
+    return name.startswith("__") and not is_method
 
 
 @functools.lru_cache(maxsize=4096)
