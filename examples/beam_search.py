@@ -30,7 +30,6 @@ SCORES = np.log(NEXT)
 Ints = NDArray[np.int64]
 
 
-@mk.script
 def beam_search(prompt: Ints, width: Ints, max_words: Ints) -> tuple[Ints, np.float32]:
     beams = prompt[None]
     scores = np.zeros(1, np.float32)

@@ -30,7 +30,6 @@ class Gpt2:
     def __init__(self, weights: dict[str, NDArray[np.float32]]) -> None:
         self.weights = {name.removeprefix("transformer."): w for name, w in weights.items()}
 
-    @mk.script
     def __call__(self, prompt: Tensor, max_tokens: Tensor) -> dict[str, Tensor]:
         empty = np.zeros((HEADS, 0, HEAD_WIDTH), np.float32)
         ids = prompt
