@@ -117,7 +117,7 @@ class Symbol(Value):
         question = guards.question_of(draft, slot)
         found = ranges.deciding_ranges(*question, draft.assumed) if question else {}
         options = [
-            f"assume={ {name: tuple(bounds) for name, bounds in deciding.items()} } makes it {answer}"
+            f"assume={ {name: tuple(ends) for name, ends in deciding.items()} } makes it {answer}"
             for answer, deciding in found.items()
             if deciding.keys() <= draft.size_sources.keys()
         ]
@@ -357,7 +357,7 @@ def _require_real_power(result: Value, args: Any) -> None:
     reason = "a power of Python's numbers is not a finite real number"
     guards.may_raise(draft, OverflowError, reason)
     guards.may_raise(draft, ZeroDivisionError, reason)
-    guards.add_guard(draft, holds._slot, True, reason)
+    guards.add_guard(draft, slot_of(draft, holds), True, reason)
 
 
 def _are_numbers(args: Any) -> bool:
@@ -429,8 +429,8 @@ def _arithmetic(draft: Draft, ufunc: np.ufunc, a: Any, b: Any) -> Any:
     if op_type in ("Min", "Max") and draft.opset < 12:  # They took no integers.
         return _sized(ufunc(*(Value(as_slot(draft, x)) for x in (a, b)))._slot, result, limit)
     if op_type == "Div" and not (isinstance(b, int) and b > 0 and _is_natural(a)):
-        whole = np.floor_divide(*(Value(as_slot(draft, x, _INT64)) for x in (a, b)))
-        return _sized(whole._slot, result, limit)
+        dividend, divisor = (Value(as_slot(draft, x, _INT64)) for x in (a, b))
+        return _sized((dividend // divisor)._slot, result, limit)
     return _sized(apply(draft, op_type, a, b, once=True), result, limit)
 
 

@@ -458,7 +458,7 @@ class Value(Handle, Chained):
 
     def conjugate(self) -> Value:
         """As `numpy.ndarray.conjugate`, which gives a real array back as it is."""
-        return self._numpy(np.conjugate, self) if self.dtype.kind == "c" else self  # type: ignore[no-any-return]
+        return self._numpy(np.conjugate, self) if self.dtype.kind == "c" else self
 
     conj = conjugate
 

@@ -224,7 +224,8 @@ class Draft:
         """Call modelkit's own code for one of NumPy's functions. If it fails, nothing changes."""
         was_lowering, self.is_lowering = self.is_lowering, True
         try:
-            return self.journal.attempt(self.trace, function, args, kwargs)
+            result: _T = self.journal.attempt(self.trace, function, args, kwargs)
+            return result
         finally:
             self.is_lowering = was_lowering
 

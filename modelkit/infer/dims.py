@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -187,7 +187,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return total(product([n, *map(replaced, factors)]) for factors, n in size.terms.items())
 
 
-_OPERATIONS = {
+_OPERATIONS: dict[str, Callable[..., Size]] = {
     "+": add,
     "-": subtract,
     "*": multiply,

@@ -157,9 +157,8 @@ def _sum(items: Any, start: Any = 0) -> Any:
     total = np.sum(tensor, axis=0, dtype=np.int64 if tensor.dtype == bool else tensor.dtype)
     if getattr(items, "holds_numbers", False):
         if tensor.dtype == np.int64:
-            fits = (
-                abs(np.sum(tensor, axis=0, dtype=np.float64) - total.astype(np.float64)) < 2.0**62
-            )
+            rounded: Any = np.sum(tensor, axis=0, dtype=np.float64)
+            fits = abs(rounded - total.astype(np.float64)) < 2.0**62
             require_64_bits(fits)
         total = as_number(total)
     return (

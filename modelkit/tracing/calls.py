@@ -77,10 +77,11 @@ def call(run: Run, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return callee(run, function.func)(*function.args, *args, **function.keywords | kwargs)
     if isinstance(function, type) and _has_python_initializer(function):
         return _construct(run, function, args, kwargs)
-    if not isinstance(function, type) and type(type(function).__call__) is FunctionType:
-        is_listed = type(function).__hash__ is object.__hash__ and function in IMPLEMENTATIONS
+    kind: Any = type(function)
+    if not isinstance(function, type) and type(kind.__call__) is FunctionType:
+        is_listed = kind.__hash__ is object.__hash__ and function in IMPLEMENTATIONS
         if not is_listed:
-            return _call_function(run, type(function).__call__, (function, *args), kwargs)
+            return _call_function(run, kind.__call__, (function, *args), kwargs)
     return _call_compiled(run, function, owner, args, kwargs)
 
 

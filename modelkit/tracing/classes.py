@@ -1,4 +1,4 @@
-"""What a value is to Python's questions about classes: the array, scalar or number it stands for."""
+"""A value answers Python's questions about classes as the array or number it stands for."""
 
 from __future__ import annotations
 

@@ -155,7 +155,8 @@ def is_same(a: Any, b: Any) -> Any:
         if isinstance(item, Symbol) and type(other) is bool and item.dtype == bool:
             return truth(item if other else negate(item))
         if other is None and isinstance(item, Value) and isinstance(item.type, OptionalType):
-            return negate(truth(item.OptionalHasElement()))
+            has_element = apply(item._draft, "OptionalHasElement", item)
+            return negate(truth(Value(has_element)))
     are_roots = all(has_slot(x) and x._root is x and x._sharing for x in (a, b))
     if are_roots and memory.may_share(a, b):
         raise DataDependenceError("whether these two are the same array depends on the data")

@@ -87,9 +87,10 @@ class Frame:
         if isinstance(holder := run.operand(holder), Value):
             return classes.value_attribute(holder, name)
         found = getattr(type(holder), name, None)
-        if type(found) is property and not hasattr(type(holder), "__getattr__"):
-            if type(found.fget) is FunctionType and is_users(found.fget):
-                return calls.call(run, found.fget, holder)
+        is_property = type(found) is property and not hasattr(type(holder), "__getattr__")
+        getter = getattr(found, "fget", None) if is_property else None
+        if type(getter) is FunctionType and is_users(getter):
+            return calls.call(run, getter, holder)
         return run.usable(getattr(holder, name))
 
     def indexed(self, holder: Any) -> Any:

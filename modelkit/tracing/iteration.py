@@ -116,7 +116,7 @@ class LoopStatement(NamedTuple):
             done += 1
 
     def _try_loop(self, steps: Steps) -> bool:
-        """Make a Loop of what could be unrolled. False, with nothing changed, if the body objects."""
+        """Make a Loop of what could be unrolled. If the body objects, change nothing."""
         run = self.frame.run
         before = run.snapshot()
         run.optional_loops += 1

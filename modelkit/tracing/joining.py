@@ -355,7 +355,7 @@ def _serves(dtype: Any, number: Any) -> bool:
     if kind_of(dtype) != "f" or isinstance(number, Handle | Unset):
         return False
     with np.errstate(over="ignore"):
-        return float(np.array(number).astype(dtype)) == number or number != number
+        return bool(float(np.array(number).astype(dtype)) == number or number != number)
 
 
 def _common(a: Kind, b: Kind) -> Kind:

@@ -197,7 +197,7 @@ class _Loop:
             place.set(lost)
 
     def _match(self, place: Place, end: Any, left: Ending) -> bool:
-        """Find what each leaf is at the end of an iteration. False if the loop needs another try."""
+        """Find each leaf at the end of an iteration. False if the loop needs another try."""
         carried = self._carried[place]
         if isinstance(end, Stale):
             raise Mismatch(end)

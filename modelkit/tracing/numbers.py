@@ -73,7 +73,7 @@ def as_number(value: Any, dtype: Any = None) -> Any:
         tensor = tensor.reshape(())
     limit = limit_of(value) if value._is_weak else ANY_INT64
     if dtype.kind == "i" and (kind_of(tensor.dtype) == "f" or tensor.dtype == np.uint64):
-        wide = tensor.astype(np.float64)
+        wide: Any = tensor.astype(np.float64)
         guards.require(draft, ~np.isnan(wide), ValueError, "cannot convert NaN to an integer")
         if draft.handlers:  # Otherwise the next guard serves for this too.
             guards.require(draft, ~np.isinf(wide), OverflowError, "cannot convert infinity")

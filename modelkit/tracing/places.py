@@ -66,7 +66,7 @@ class Place:
         elif isinstance(holder, list | deque):
             holder[key] = item
         elif isinstance(holder, dict | Globals | FunctionType):
-            table = holder[0] if isinstance(holder, Globals) else holder
+            table: Any = holder[0] if isinstance(holder, Globals) else holder
             table = holder.__globals__ if isinstance(holder, FunctionType) else table
             table[key] = item
             if item is MISSING:
@@ -224,10 +224,10 @@ def is_users(code: Any) -> bool:
     else:
         module = code.__name__ if isinstance(code, ModuleType) else code.__module__
         is_compiled = module in sys.builtin_module_names
-        file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-        if is_compiled or (file is None and module != "__main__" and module in sys.modules):
+        file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+        if is_compiled or (not file and module != "__main__" and module in sys.modules):
             return False
-    return str(module).partition(".")[0] != "modelkit" and not is_library(file or "")
+    return str(module).partition(".")[0] != "modelkit" and not is_library(file)
 
 
 def contents(holder: Any) -> dict[Any, Any]:

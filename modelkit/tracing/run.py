@@ -94,7 +94,7 @@ class Run:
         self.writes = self.draws = 0
         """How many writes in place, and how many random nodes, have been made."""
         self.learnt: set[object] = set()
-        """From earlier starts: `try` statements that meet a guard, unread subscripts, and the like."""
+        """From earlier starts: `try` statements that meet a guard, unread subscripts and more."""
         self.subscripts: list[tuple[object, Node]] = []
         self.unrolled_limit = 0
         """A loop that would unroll into more nodes than this becomes a Loop if it can."""

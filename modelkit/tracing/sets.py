@@ -47,7 +47,7 @@ class ValueSet:
         )
 
     add = update = remove = discard = union = intersection = difference = issubset = _refuse
-    __eq__ = __hash__ = __or__ = __and__ = __sub__ = __le__ = __ge__ = _refuse  # type: ignore[assignment]
+    __eq__ = __hash__ = __or__ = __and__ = __sub__ = __le__ = __ge__ = _refuse
     __ror__ = __rand__ = __rsub__ = __len__ = __contains__ = _refuse
 
 

@@ -73,7 +73,7 @@ def _convert(code: CodeType, file: str, shadowed: frozenset[str]) -> CodeType | 
 
 
 def _definition(code: CodeType) -> Any:
-    """A syntax tree of its own for a function, if the file still has the one that gives its code."""
+    """A function's own syntax tree, if the file still has the one that gives its code."""
     definitions, imported = _parsed("".join(linecache.getlines(code.co_filename)))
     # pytest compiles other code for `assert`, on the same lines.
     is_rewritten = any("@pytest_ar" in inner.co_names for inner in _nested(code))
@@ -87,7 +87,7 @@ def _definition(code: CodeType) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str) -> tuple[_Definitions, set[str]]:
-    """The functions and lambdas of a file, by name and first line, and the names that it imports."""
+    """A file's functions and lambdas, by name and first line, and the names that it imports."""
     found: _Definitions = {}
     try:
         tree = ast.parse(text)

@@ -82,7 +82,8 @@ class _Function:
         lines = [
             *self._declarations(self._shared),
             *(f"{name}: object" for name in own if name not in self._parameters),
-            f"{FRAME} = {FRAME_CLASS}(lambda: ({variables}), {(*own,)}, {_listed(late)}, {outside})",
+            f"{FRAME} = {FRAME_CLASS}(lambda: ({variables}), {(*own,)}, "
+            f"{_listed(late)}, {outside})",
         ]
         function.body = [*_statements("\n".join(lines), function), *body]
 

@@ -16,7 +16,8 @@ _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, 
 def formatted(run: Run, item: Any, conversion: int, spec: str) -> str:
     """One field of an f-string."""
     convert = _CONVERSIONS.get(conversion, lambda same: same)
-    return made_by(run, lambda shown: format(convert(shown), spec), item)
+    text: str = made_by(run, lambda shown: format(convert(shown), spec), item)
+    return text
 
 
 def made_by(run: Run, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

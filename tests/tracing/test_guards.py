@@ -97,7 +97,8 @@ def test_a_run_fails_where_the_python_raises(function, words):
     model = check(function, [1.0, 2.0])
     for kept in (model, mk.simplify(model), model.with_opset(13), mk.parse(str(model))):
         assert_fails(kept, [-1.0, -2.0], match=words)
-    assert not guard_names(bare := mk.trace(function, VECTOR, guards=False))
+    bare = mk.trace(function, VECTOR, guards=False)
+    assert not guard_names(bare)
     assert_agrees(bare, function, [(np.array([1.0, 2.0]),)])
 
 

@@ -154,7 +154,7 @@ def plain_errors_are_caught(x):
 @program
 def reports(x):
     logging.getLogger(__name__).info(f"{len(x)} rows, {x.mean():.3f}, " + str(x.shape))
-    message = "{} of {}".format(x[0], "%d" % len(x))  # noqa: UP031, UP032
+    message = "{} of {}".format(x[0], "%d" % len(x))  # noqa: UP031
     logging.getLogger(__name__).info(message)
     return x
 
@@ -372,7 +372,8 @@ def test_each_of_two_lambdas_on_a_line_is_itself():
 
 def test_long_sums_chains_and_deep_calls():
     cases = "".join(f"    elif k == {i}:\n        x = x * {i}\n" for i in range(1, 400))
-    text = f"def f(x, k=399):\n    if k == 0:\n        pass\n{cases}    return {' + '.join('x' * 400)}\n"
+    total = " + ".join("x" * 400)
+    text = f"def f(x, k=399):\n    if k == 0:\n        pass\n{cases}    return {total}\n"
     check(defined(text, "<long>")["f"], 1.5)
 
     def deep(x, levels=600):

@@ -241,7 +241,7 @@ class Forgiving:
 def nor_does_one_that_is_written_by_hand(x):
     with Forgiving():
         x = np.array(sorted(x))
-    return x
+    return x + 1
 
 
 @refused_with("IndexError on some data", "LOG[7]")

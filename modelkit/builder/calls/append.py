@@ -129,9 +129,9 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         slot = draft.stored(operand, Fact(tensor_type(operand)))
         draft.names.generate(slot, "const")
         return slot
-    if type(operand) is list and dtype == np.int64 and all(type(x) is int for x in operand):
-        if all(-(2**63) <= x < 2**63 for x in operand):  # Most shapes and axes.
-            return draft.constant(np.array(operand, np.int64))
+    is_int64_list = type(operand) is list and dtype == np.int64  # Most shapes and axes.
+    if is_int64_list and all(type(x) is int and -(2**63) <= x < 2**63 for x in operand):
+        return draft.constant(np.array(operand, np.int64))
     if not is_literal(operand):
         if isinstance(operand, Handle):
             return slot_of(draft, operand)

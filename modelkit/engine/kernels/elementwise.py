@@ -53,7 +53,11 @@ for _name, _ufunc in _SAME_TYPE.items():
 kernel("GreaterOrEqual", fresh=True)(np.greater_equal)
 kernel("LessOrEqual", fresh=True)(np.less_equal)
 kernel("IsNaN", fresh=True)(np.isnan)
-kernel("Where", fresh=True)(np.where)
+
+
+@kernel("Where", fresh=True)
+def where(condition: Array, x: Array, y: Array) -> Any:
+    return np.where(condition, x, y)  # NumPy 2.0 gives it no signature.
 
 
 def divide(a: Array, b: Array, out: Array | None = None) -> Any:

@@ -23,7 +23,7 @@ def assert_all_finite(X: Any, allow_nan: bool = False, *_: Any, **__: Any) -> No
 
 
 def advice(message: str, frames: Sequence[FrameType]) -> str | None:
-    """A refusal that was met in an estimator's code, with its name and the other way to convert it."""
+    """A refusal met in an estimator's code, with its name and the other way to convert it."""
     base = getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ())
     owners = [owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), base)]
     if not owners:

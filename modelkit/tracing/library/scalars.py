@@ -21,9 +21,8 @@ def _checked(result: Any, *numbers: Any, overflows: bool = False) -> float:
     for number in numbers:
         are_finite, are_numbers = are_finite & np.isfinite(number), are_numbers & ~np.isnan(number)
     is_infinite = np.isinf(result) & are_finite
-    if overflows:  # At 0 it is a pole, as in `pow(0, -1)`.
-        if is_infinite & (numbers[0] != 0):
-            raise OverflowError("math range error")
+    if overflows and is_infinite & (numbers[0] != 0):  # At 0 it is a pole, as in `pow(0, -1)`.
+        raise OverflowError("math range error")
     if (np.isnan(result) & are_numbers) | is_infinite:
         raise ValueError("math domain error")
     return float(result)
