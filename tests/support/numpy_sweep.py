@@ -52,7 +52,9 @@ def public_functions():
         f"{prefix}{name}": function
         for prefix, module in (("", np), ("linalg.", np.linalg), ("fft.", np.fft))
         for name in module.__all__
-        if callable(function := getattr(module, name)) and not isinstance(function, type)
+        if callable(function := getattr(module, name))
+        and not isinstance(function, type)
+        and not name.startswith("_")
     }
     return found | {name: attrgetter(name)(np) for name in _OTHERS.split()}
 
@@ -283,7 +285,7 @@ each("apply_over_axes", lambda f, cube: f(np.sum, cube, [0, 2]))
 each("vectorize", lambda f, m, x: f(lambda a, b: a if a > b else b * 2)(m, m[:1]))
 each("frompyfunc", lambda f, x: f(abs, 1, 1)(x).astype(float))
 each("fromfunction", lambda f, m: f(lambda row, column: row * 2 + column, m.shape))
-each("fromiter", lambda f, x: f((item * 2 for item in x), np.float32))
+each("fromiter", lambda f, x: np.fromiter((item * 2 for item in x), np.float32))
 
 # Products, polynomials and signals.
 each("dot matmul linalg.matmul", lambda f, m, x: f(m.T, x))
