@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from hypothesis import reject, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -116,6 +117,26 @@ def assert_model_gives(
         _assert_equal(_session(model.proto).run(None, feeds), expected, "onnxruntime", model, scale)
 
 
+def run_everywhere(function, *inputs, opset=21, threads=1):
+    """The results on the engine, and those on onnxruntime."""
+    feeds = {f"x{i}": array for i, array in enumerate(inputs)}
+    model = build(function, inputs, opset, promote=True)[0]
+    return list(model.run(feeds).values()), _session(model.proto, threads).run(None, feeds)
+
+
+def assert_fails_like_numpy(function, *inputs):
+    """NumPy raises, and each runtime fails at a guard that is named for the same class."""
+    with pytest.raises((ValueError, IndexError, ZeroDivisionError)) as caught:
+        function(*(array.copy() for array in inputs))
+    feeds = {f"x{i}": array for i, array in enumerate(inputs)}
+    model = build(function, inputs, style="named by axis", promote=True)[0]
+    quiet = onnxruntime.RunOptions()
+    quiet.log_severity_level = 4
+    for run in (model.run, lambda feeds: _session(model.proto).run(None, feeds, quiet)):
+        with pytest.raises(Exception, match=caught.type.__name__):
+            run(feeds)
+
+
 def operators_of(value):
     """The operators that a value is computed with, in order."""
     model = value.graph.output("result", value).build()
@@ -145,9 +166,9 @@ def _assert_equal(results, expected, runtime, model, scale):
             np.testing.assert_array_equal(result, wanted, message, strict=True)
 
 
-def _session(proto):
+def _session(proto, threads=1):
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
     return onnxruntime.InferenceSession(proto.SerializeToString(), options)
 
 

@@ -215,7 +215,7 @@ def modf(x: Value, /) -> tuple[Value, Value]:
 def round_(a: Value, decimals: int = 0) -> Value:
     a, decimals = tensor(a), integer(decimals, "decimals")
     if kind(a) in "iu" and decimals >= 0:
-        return a if _ROUND_KEEPS_INTEGERS else a.copy("K")
+        return a if _ROUND_KEEPS_INTEGERS else np.positive(a)  # type: ignore[return-value]
     if kind(a) in "iu":
         return round_(a.astype(FLOAT64), decimals).astype(a.dtype)
     if decimals == 0:
@@ -237,8 +237,8 @@ def float_operands(*items: Any) -> list[Value]:
     dtype = common_dtype(items)
     if kind_of(dtype) not in "biu" or literal_kind(items) == "f":
         return operands(*items)
-    typed = [x for x in map(for_promotion, items) if isinstance(x, np.dtype)] or [dtype]
-    dtype = np.result_type(*(np.result_type(x, np.float16) for x in typed))
+    typed = [x for x in map(for_promotion, items) if isinstance(x, np.dtype) and x != BOOL]
+    dtype = np.result_type(*(np.result_type(x, np.float16) for x in typed or [dtype]))
     return [widen(tensor(x, dtype), dtype) for x in items]
 
 

@@ -13,7 +13,9 @@ import numpy as np
 
 from modelkit.builder.array_functions import IMPLEMENTATIONS, ON_COMPLEX, implements, is_complex
 from modelkit.builder.calls.literals import DType
-from modelkit.builder.numpy import cumulative, joining, rearranging  # noqa: F401  # They fill the table.
+from modelkit.builder.handles import Layout
+from modelkit.builder.memory import is_mutable
+from modelkit.builder.numpy import cumulative, products, windows  # noqa: F401  # They fill the table.
 from modelkit.builder.numpy.arithmetic import copysign
 from modelkit.builder.numpy.core import (
     BOOL,
@@ -28,9 +30,10 @@ from modelkit.builder.numpy.core import (
 )
 from modelkit.builder.numpy.creation import asarray, full_like
 from modelkit.builder.numpy.logic import isfinite, isinf, isnan, maximum, where
-from modelkit.builder.numpy.shapes import broadcast_arrays
+from modelkit.builder.numpy.shapes import broadcast_views, read_only
 from modelkit.builder.numpy.transcendental import arctan2, cos, exp, hypot, log, sin, sqrt
 from modelkit.builder.value import Value
+from modelkit.builder.views import View
 from modelkit.errors import BuildTypeError
 from modelkit.graph.draft import Draft
 from modelkit.infer.facts import Fact
@@ -52,9 +55,24 @@ class Complex(Value):
     def __init__(self, real: Value, imag: Value) -> None:
         """The parts have one shape and one element type."""
         dtype = FLOAT64 if real.dtype == FLOAT64 else FLOAT32
-        self.real, self.imag = cast(real, dtype), cast(imag, dtype)
-        self._home, self._layout, self._form = real._home, real._layout, real._form
-        self._sharing = None
+        self._hold(cast(real, dtype), cast(imag, dtype), real)
+
+    def _hold(self, real: Value, imag: Value, like: Value) -> None:
+        for name, item in (("real", real), ("imag", imag), ("_layout", like._layout)):
+            object.__setattr__(self, name, item)
+        self._home, self._form, self._sharing = like._home, like._form, None
+
+    def __setattr__(self, name: str, item: Any) -> None:
+        if name not in ("real", "imag"):
+            object.__setattr__(self, name, item)
+        elif item is not (part := getattr(self, name)):
+            part[...] = item
+        if name == "_layout":  # The parts alternate in memory, so neither is contiguous.
+            self.real._layout = self.imag._layout = min(item, Layout.ORDERED)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.real.shape
 
     @property
     def const_value(self) -> Array | None:
@@ -65,12 +83,12 @@ class Complex(Value):
         return data
 
     def copy(self, order: str = "C") -> Complex:
-        return self._draft.lower(Complex, self.real.copy(order), self.imag.copy(order))
+        new: Complex = self._draft.lower(_joined, self.real.copy(order), self.imag.copy(order))
+        return new
 
     def __copy__(self) -> Complex:
         new = object.__new__(Complex)  # While a branch is traced, its parts may be placeholders.
-        new.real, new.imag = copy.copy(self.real), copy.copy(self.imag)
-        new._home, new._layout, new._form, new._sharing = self._home, self._layout, self._form, None
+        new._hold(copy.copy(self.real), copy.copy(self.imag), self)
         return new
 
     def __setitem__(self, index: Any, update: Any) -> None:
@@ -144,8 +162,18 @@ def _part_dtype(argument: Any) -> Any:
 
 def _joined(real: Any, imag: Any) -> Any:
     if isinstance(real, list | tuple):
-        return type(real)(map(Complex, real, imag))
-    return Complex(real, imag)
+        return type(real)(map(_joined, real, imag))
+    z = Complex(real, imag)
+    z._layout = real._layout
+    return z
+
+
+def _as_wholes(item: Any) -> list[View]:
+    """The parts of an operand, each as a view that is laid out as the whole is."""
+    z = item if isinstance(item, Complex) else as_complex(item)[0].copy("K")
+    views = [View(x, x, lambda x: x, lambda _, new: new, z._layout) for x in (z.real, z.imag)]
+    views[0]._form = views[1]._form = z._form
+    return views
 
 
 def _by_parts(function: Any) -> Callable[..., Any]:
@@ -164,8 +192,9 @@ def _by_parts(function: Any) -> Callable[..., Any]:
             items = as_complex(*z)
             parts: Any = [x.real for x in items], [x.imag for x in items]
         else:
-            parts = _split(*as_complex(z))
-        return _joined(*(implementation(part, *args, **kwargs) for part in parts))
+            parts = _as_wholes(z)
+        real, imag = (implementation(part, *args, **kwargs) for part in parts)
+        return z if real is parts[0] and isinstance(z, Complex) else _joined(real, imag)
 
     return apply
 
@@ -198,17 +227,19 @@ def _formula(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-def _converter(copies: bool | None) -> Callable[..., Value]:
-    def apply(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = copies) -> Value:
-        result = convert(a, dtype)
-        is_same = isinstance(a, Complex) and result.dtype == a.dtype
-        return a if is_same and not copy and order is None else result.copy(order or "K")  # type: ignore[no-any-return]
+def _converter(function: Any) -> Callable[..., Any]:
+    def apply(a: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_kept = isinstance(a, Complex) and (dtype is None or as_dtype(dtype).kind == "c")
+        source = a if is_kept else convert(a, dtype).copy("K")
+        if not isinstance(source, Complex):
+            return source
+        if isinstance(a, Value) and not is_kept:
+            source._layout, source._form = a.copy("K")._layout, a._form
+        return _by_parts(function)(
+            source, source.dtype if dtype is None else as_dtype(dtype), *args, **kwargs
+        )
 
     return apply
-
-
-on_complex(np.asarray, np.asanyarray, np.ascontiguousarray, view=True)(_converter(None))
-on_complex(np.array, np.astype, view=True)(_converter(True))
 
 
 def convert(a: Any, dtype: Any = None) -> Value:
@@ -223,12 +254,12 @@ def convert(a: Any, dtype: Any = None) -> Value:
     return Complex(real, full_like(real, 0) if imag is None else asarray(imag, part))
 
 
-@on_complex(np.full)
+@on_complex(np.full, order="C", zero_d=True)
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
     return np.broadcast_to(convert(fill_value, dtype), shape)
 
 
-@on_complex(np.full_like)
+@on_complex(np.full_like, order="K", zero_d=True)
 def complex_full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     dtype = a.dtype if dtype is None else as_dtype(dtype)
     make = (
@@ -271,6 +302,17 @@ def complex_sqrt(z: Complex) -> Complex:
     )
 
 
+@implements(np.conjugate)
+def conjugate(x: Value, /) -> Value:
+    return cast(x, np.dtype(np.int8)) if kind(x) == "b" else require_real(x)
+
+
+@implements(np.imag, view=True)
+def imag(val: Value) -> Value:
+    zeros = full_like(require_real(val), 0).copy()
+    return read_only(zeros, zeros, lambda x: x) if is_mutable(val) else zeros
+
+
 @on_complex(np.angle)
 @implements(np.angle)
 def angle(z: Any, deg: bool = False) -> Any:
@@ -279,7 +321,7 @@ def angle(z: Any, deg: bool = False) -> Any:
     return np.rad2deg(radians) if deg else radians
 
 
-@on_complex(np.where)
+@on_complex(np.where, order="K", zero_d=True)
 def choose(condition: Any, x: Any, y: Any, /) -> Value:
     condition = condition != 0 if is_complex(condition) else condition
     if not is_complex((x, y)):
@@ -288,10 +330,10 @@ def choose(condition: Any, x: Any, y: Any, /) -> Value:
     return Complex(where(condition, a.real, b.real), where(condition, a.imag, b.imag))
 
 
-@on_complex(np.broadcast_arrays)
+@on_complex(np.broadcast_arrays, view=True)
 def broadcast(*args: Any) -> tuple[Value, ...]:
     pairs = [_split(arg) for arg in args]
-    parts = iter(broadcast_arrays(*(part for pair in pairs for part in pair if part is not None)))
+    parts = iter(broadcast_views(*(part for pair in pairs for part in pair if part is not None)))
     return tuple(next(parts) if y is None else Complex(next(parts), next(parts)) for _, y in pairs)
 
 
@@ -300,14 +342,18 @@ def refuse_assignment(x: Value, index: Any, update: Any) -> NoReturn:
     raise BuildTypeError(f"{x._described} is real, and would lose the imaginary part")
 
 
+def _like_real(function: Any, implementation: Callable[..., Any]) -> None:
+    ON_COMPLEX[function] = IMPLEMENTATIONS[function]._replace(implementation=implementation)
+
+
 def _register() -> None:
     implements(np.real, view=True)(require_real)
-    implements(np.conjugate)(require_real)
     on_complex(np.real, view=True)(lambda val: as_complex(val)[0].real)
     on_complex(np.imag, view=True)(lambda val: as_complex(val)[0].imag)
-    implements(np.imag, zero_d=True)(lambda val: full_like(require_real(val), 0))
-    implements(np.iscomplexobj)(lambda x: kind(x) == "c")
-    implements(np.isrealobj)(lambda x: kind(x) != "c")
+    implements(np.iscomplexobj)(lambda x: kind(tensor(x)) == "c")
+    implements(np.isrealobj)(lambda x: kind(tensor(x)) != "c")
+    for name in "array asarray asanyarray ascontiguousarray asfortranarray astype".split():  # noqa: SIM905
+        on_complex(getattr(np, name), view=True)(_converter(getattr(np, name)))
     formulas: dict[Any, Callable[..., Any]] = {
         np.iscomplexobj: lambda z: True,
         np.isrealobj: lambda z: False,
@@ -332,14 +378,16 @@ def _register() -> None:
     for function, formula in formulas.items():
         _formula(function)(formula)
     for name in "multiply matmul dot inner outer tensordot kron convolve".split():  # noqa: SIM905
-        on_complex(getattr(np, name))(_product(getattr(np, name)))
+        _like_real(getattr(np, name), _product(getattr(np, name)))
     on_complex(np.vecdot)(lambda a, b, axis=-1: _product(np.vecdot)(np.conj(a), b, axis=axis))
     for function in (np.linalg.norm, np.linalg.vector_norm, np.linalg.matrix_norm):
         on_complex(function)(lambda z, *args, f=function, **kwargs: f(abs(z), *args, **kwargs))
     for number, names in enumerate([("zeros", "empty"), ("ones",)]):
         for name in names:
-            on_complex(getattr(np, name))(lambda shape, dtype, n=number: full(shape, n, dtype))
-            on_complex(getattr(np, f"{name}_like"))(
+            on_complex(getattr(np, name), order="C", zero_d=True)(
+                lambda shape, dtype, n=number: full(shape, n, dtype)
+            )
+            on_complex(getattr(np, f"{name}_like"), order="K", zero_d=True)(
                 lambda a, dtype=None, *, shape=None, n=number: complex_full_like(
                     a, n, dtype, shape=shape
                 )
@@ -350,9 +398,7 @@ def _register() -> None:
         array_split flip roll tile repeat pad take take_along_axis tril triu diagonal
     """
     for function in (operator.getitem, *(getattr(np, name) for name in linear.split())):
-        ON_COMPLEX[function] = IMPLEMENTATIONS[function]._replace(
-            implementation=_by_parts(function)
-        )
+        _like_real(function, _by_parts(function))
 
 
 _register()

@@ -19,11 +19,9 @@ from modelkit.builder.numpy.core import (
     convert,
     has_rank,
     holds_values,
-    kind,
     length,
     lengths,
     node,
-    operands,
     refine,
     require,
     require_natural,
@@ -32,7 +30,7 @@ from modelkit.builder.numpy.core import (
     sizes,
     tensor,
 )
-from modelkit.builder.numpy.logic import where
+from modelkit.builder.numpy.logic import inexact_operands, where
 from modelkit.builder.numpy.shapes import broadcast_to, converted, expand_dims, moveaxis, with_rank
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, BuildValueError
@@ -127,7 +125,8 @@ def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = N
     if stop is None:
         start, stop = None, start
     bounds = [0 if start is None else start, stop, 1 if step is None else step]
-    require(bounds[2] != 0, ZeroDivisionError, "the step cannot be zero")
+    error = ZeroDivisionError if all(map(is_literal, bounds)) else ValueError
+    require(bounds[2] != 0, error, "the step cannot be zero")
     if not holds_values(bounds) and (stop - bounds[0]) / bounds[2] <= LISTED_POSITIONS:
         return asarray(np.arange(*bounds, dtype=None if dtype is None else as_dtype(dtype)))
     is_float = any(literal_kind(bound) == "f" for bound in bounds)
@@ -154,9 +153,7 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    first, last = (
-        x if kind(x) == "f" else cast(x, FLOAT64) for x in operands(start, stop, default=FLOAT64)
-    )
+    first, last = inexact_operands(start, stop)
     num, span = length(num, "num"), last - first
     require_natural(num, "num")
     places = expand_dims(arange(num), range(1, 1 + span.ndim))
@@ -185,8 +182,8 @@ def identity(n: Any, dtype: Any = float) -> Value:
 
 @implements(np.tri, order="C")
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Value:
-    shape = lengths([N, N if M is None else M], "a size")
-    rows, columns = _grid(*(np.maximum(size, 0) for size in shape), k)
+    height, width = lengths([N, N if M is None else M], "a size")
+    rows, columns = _grid(np.maximum(height, 0), np.maximum(width, 0), k)
     return cast(rows >= columns, as_dtype(dtype))
 
 

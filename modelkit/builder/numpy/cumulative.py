@@ -171,7 +171,8 @@ def _register_methods() -> None:
     for ufunc, total in ((np.add, cumsum), (np.multiply, cumprod)):
         implements((ufunc, "accumulate"), order="K")(_along_first_axis(total))
     for function in vars(np).values():
-        if isinstance(function, np.ufunc) and function.nin == 2 and function.signature is None:
+        is_binary = isinstance(function, np.ufunc) and function.nin == 2 and not function.signature
+        if is_binary and function is not np.ldexp:  # Its operands have no common type.
             implements((function, "outer"), order="K")(_outer(function))
 
 

@@ -36,7 +36,7 @@ from modelkit.builder.numpy.shapes import reshape
 from modelkit.builder.numpy.transcendental import cos, sin
 from modelkit.builder.numpy.widening import in_full_precision
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildTypeError, BuildValueError, UnsupportedError
 from modelkit.infer import dims
 
 _DFT_OPSET = 17
@@ -117,6 +117,8 @@ def _over_axes(each: _Transform, last: _Transform, default: Any) -> _Transform:
         if axes is None:
             axes = range(-len(s), 0) if s is not None else range(x.ndim)
         axes = [axis_in(x, axis) for axis in listed(axes)]
+        if not axes:
+            raise UnsupportedError("a transform of no axes is not supported; leave it out")
         counts = [None] * len(axes) if s is None else lengths(s, "a size")
         if len(counts) != len(axes):
             raise BuildValueError(f"s has {len(counts)} sizes for {len(axes)} axes")

@@ -203,6 +203,8 @@ def extract(condition: Any, arr: Any) -> Value:
 def flip(m: Any, axis: Any = None) -> Value:
     m = tensor(m)
     axes = range(m.ndim) if axis is None else axes_in(m, axis)
+    if has_rank(m) and not m.ndim:
+        return getitem(m, ())
 
     def forward(x: Value) -> Value:
         return sliced(x, dict.fromkeys(axes, slice(None, None, -1)))

@@ -6,7 +6,6 @@ onnxruntime takes ReduceSum, ReduceProd and Pow through float64.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -63,7 +62,7 @@ def integer_power(base: Value, exponent: Value) -> Value:
     if known_values(base) == (2,) and not base.ndim:
         return 1 << exponent
 
-    def step(_: Value, state: Sequence[Value]) -> tuple[Sequence[Value], None]:
+    def step(_: Value, state: Any) -> tuple[Any, None]:
         product, square, rest = state
         return (where(rest % 2 == 1, product * square, product), square * square, rest // 2), None
 
@@ -106,7 +105,7 @@ def _product_along(x: Value, axis: int) -> Value:
     count = length_at(x, axis)
     if isinstance(count, int) and 0 < count <= _UNROLLED:
         first, *others = (node("Gather", x, i, axis=axis) for i in range(count))
-        return math.prod(others, start=first)  # type: ignore[call-overload, no-any-return]
+        return math.prod(others, start=first)
     factors = moveaxis(_with_neutral("ReduceProd", x, axis), axis, 0)
     product, _ = scan(lambda a, b: (a * b, None), factors[0], factors)
     return refine(product, sizes(factors)[1:])

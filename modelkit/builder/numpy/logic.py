@@ -31,6 +31,7 @@ from modelkit.builder.numpy.widening import compute, in_full_precision, widen
 from modelkit.builder.symbols import Symbol, symbol_fits
 from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
+from modelkit.protos.elements import kind_of
 
 _UINT64 = np.dtype(np.uint64)
 
@@ -103,7 +104,7 @@ def where(condition: Any, x: Any, y: Any) -> Value:
     return compute("Where", *operands(x, y), first=truth(condition))
 
 
-@implements(np.select, order="K")
+@implements(np.select, order="K", zero_d=True)
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
     if not 0 < len(condlist) == len(choicelist):
         raise BuildValueError(
@@ -212,9 +213,16 @@ def nan_to_num(
 
 @implements(np.isclose, order="K")
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
-    a, b = (x if kind(x) == "f" else widen(x, FLOAT64) for x in operands(a, b))
+    a, b = inexact_operands(a, b)
     close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
     return close | isnan(a) & isnan(b) if equal_nan else close  # type: ignore[no-any-return]
+
+
+def inexact_operands(*items: Any) -> list[Value]:
+    """Operands of a function that takes integers as float64."""
+    if kind_of(common_dtype(items, FLOAT64)) == "f":
+        return operands(*items, default=FLOAT64)
+    return [widen(tensor(item, FLOAT64), FLOAT64) for item in items]
 
 
 def _extreme(op_type: str, comparison: str, x1: Any, x2: Any) -> Value:

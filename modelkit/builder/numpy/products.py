@@ -41,7 +41,9 @@ _SEARCHED = 200
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any, /) -> Value:
-    is_vector = (not isinstance(x2, Value) or has_rank(x2)) and np.ndim(x2) == 1
+    if isinstance(x2, list | tuple):
+        x1, x2 = operands(x1, x2)
+    is_vector = getattr(x2, "ndim", None) == 1
     # onnxruntime fuses a Transpose into MatMul, and then forgets it if a vector follows.
     if is_vector and isinstance(x1, Value) and _may_be_transposed(x1):
         x, y = operands(x1, x2)
@@ -81,7 +83,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Value:
     return reduce("ReduceSum", x * y, -1, False)
 
 
-@implements(np.tensordot, np.linalg.tensordot, order="K")
+@implements(np.tensordot, np.linalg.tensordot, order="K", zero_d=True)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     x, y = array_operands(a, b)
     if not isinstance(axes, list | tuple):

@@ -33,6 +33,7 @@ from modelkit.builder.numpy.reductions import any_, require_elements
 from modelkit.builder.numpy.searching import argsort, searchsorted, sort
 from modelkit.builder.numpy.shapes import expand_dims, moveaxis, reshape
 from modelkit.builder.value import Value
+from modelkit.protos.elements import kind_of
 
 _ROUNDINGS = {"lower": floor, "higher": ceil, "nearest": rint}
 
@@ -80,9 +81,11 @@ def quantile(
 
     if method in _ROUNDINGS:
         result = at(_ROUNDINGS[method](place))
+    elif method == "linear" and kind(shares) != "f":
+        result = at(place)
     else:
         dtype = common_dtype([x, q]) if is_literal(q) else np.result_type(x.dtype, shares.dtype)
-        dtype = dtype if kind(x) == "f" else FLOAT64
+        dtype = dtype if kind_of(dtype) == "f" else FLOAT64
         low, high = cast(at(floor(place)), dtype), cast(at(ceil(place)), dtype)
         weight = place - floor(place) if method == "linear" else (ceil(place) - floor(place)) / 2
         weight = expand_dims(cast(weight, dtype), range(shares.ndim, shares.ndim + len(kept)))

@@ -87,7 +87,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Value:
     return node("Gather", x, np.repeat(np.arange(len(counts)), counts), axis=axis)
 
 
-@implements(np.roll, order="K")
+@implements(np.roll, order="K", zero_d=True)
 def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
@@ -116,7 +116,7 @@ def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
     return swapaxes(flipped, *found) if turns % 2 else flipped
 
 
-@implements(np.pad, order="K")
+@implements(np.pad, order="K", zero_d=True)
 def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
     require_choice("mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     if isinstance(pad_width, dict):

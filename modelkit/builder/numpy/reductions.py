@@ -234,7 +234,8 @@ def nanmin(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _extreme_of_numbers("ReduceMin", a, axis, keepdims, np.inf)
 
 
-def replace_nan(x: Value, number: float) -> Value:
+def replace_nan(a: Any, number: float) -> Value:
+    x = tensor(a)
     return where(isnan(x), number, x) if kind(x) == "f" else x
 
 
@@ -322,8 +323,9 @@ def _aligned_weights(x: Value, weights: Value, axis: Any) -> Value:
     reason = (
         f"the weights are {weights.type}, and need the shape {spell([sizes(x)[i] for i in axes])}"
     )
-    require(weights.ndim == len(axes), ValueError, reason)
+    error = TypeError if axis is None else ValueError
+    require(weights.ndim == len(axes), error, reason)
     for i, size in zip(axes, weights.shape, strict=True):
-        require(x.shape[i] == size, ValueError, reason)
+        require(x.shape[i] == size, error, reason)
     in_order = permute(weights, np.argsort(axes).tolist())
     return expand_dims(in_order, [i for i in range(x.ndim) if i not in axes])

@@ -9,6 +9,8 @@ import numpy as np
 
 from modelkit.builder.array_functions import implements
 from modelkit.builder.eager import call
+from modelkit.builder.handles import Form, Layout
+from modelkit.builder.memory import layout_of
 from modelkit.builder.numpy import logic
 from modelkit.builder.numpy.core import (
     INT64,
@@ -52,18 +54,25 @@ def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _position("ArgMin", tensor(a), axis, keepdims)
 
 
-@implements(np.where, order="K", zero_d=True)
+@implements(np.where, view=True)
 def where(condition: Any, /, *choices: Any) -> Any:
     if len(choices) not in (0, 2):
         raise BuildValueError("give both x and y, or neither")
-    return logic.where(condition, *choices) if choices else nonzero(tensor(condition))
+    if not choices:
+        return nonzero(tensor(condition))
+    result = logic.where(condition, *choices).copy("C" if layout_of([condition, *choices]) else "F")
+    result._form = Form.ARRAY
+    return result
 
 
-@implements(np.nonzero)
+@implements(np.nonzero, view=True)
 def nonzero(a: Value) -> tuple[Value, ...]:
     require_rank(a, 1)
     found = node("NonZero", truth(a))
-    return tuple(node("Gather", found, axis) for axis in range(a.ndim))
+    columns = tuple(node("Gather", found, axis) for axis in range(a.ndim))
+    for column in columns if a.ndim > 1 else ():  # In NumPy they are those of one matrix.
+        column._layout = Layout.ORDERED
+    return columns
 
 
 @implements(np.flatnonzero)
@@ -116,7 +125,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Valu
     return reshape(along(counts, 0, *bounds), wanted.shape)
 
 
-@implements(np.isin, order="C")
+@implements(np.isin, order="C", zero_d=True)
 def isin(
     element: Any,
     test_elements: Any,

@@ -308,7 +308,7 @@ def broadcast_to(array: Value, shape: Any) -> Value:
 
 @implements(np.broadcast_arrays, view=True)
 def broadcast_views(*args: Any) -> tuple[Value, ...]:
-    values = [tensor(arg) for arg in args]
+    values: list[Any] = [np.asarray(x, like=x) for x in map(tensor, args)]
     pairs = zip(values, broadcast_arrays(*values), strict=True)
     return tuple(
         x

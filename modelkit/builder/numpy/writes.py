@@ -44,12 +44,7 @@ def store(target: Value, result: Value) -> None:
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     target = _target(dst)
-    given = for_promotion(src)  # A number gives way to the target, if that is of its kind.
-    _require_castable(
-        given if isinstance(given, np.dtype) else np.result_type(given, target.dtype),
-        target,
-        casting,
-    )
+    _require_castable(_dtype_beside(src, target.dtype), target, casting)
     update = call_numpy(draft(), np.asarray, [src, target.dtype], {})
     if where is not True:
         update = (
@@ -70,7 +65,10 @@ def with_keywords(function: Any, args: Sequence[Any], keywords: dict[str, Any]) 
     is_strict = is_ufunc or function in (np.clip, np.concatenate, np.stack, np.einsum)
     casting = keywords.pop("casting", "same_kind" if is_strict else "unsafe")
     if dtype is not None and as_dtype(dtype).kind != "b":
+        _require_operands(args, as_dtype(dtype), casting)
         args = [call_numpy(draft(), np.asarray, [arg, dtype], {}) for arg in args]
+    elif is_ufunc and casting in ("no", "equiv"):
+        _require_operands(args, np.result_type(*map(for_promotion, args)), casting)
     found = call_numpy(draft(), function, args, keywords)
     results = found if isinstance(found, tuple) else (found,)
     written = []
@@ -89,6 +87,17 @@ def _target(array: Any) -> Value:
     if not isinstance(array, Value):
         raise not_writable()
     return array
+
+
+def _dtype_beside(item: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type of an operand. A number gives way to `dtype`, if that is of its kind."""
+    given = for_promotion(item)
+    return given if isinstance(given, np.dtype) else np.result_type(given, dtype)
+
+
+def _require_operands(args: Sequence[Any], dtype: np.dtype[Any], casting: Any) -> None:
+    if not all(np.can_cast(_dtype_beside(arg, dtype), dtype, casting) for arg in args):
+        raise BuildTypeError(f"casting={casting!r} cannot convert each operand to {dtype}")
 
 
 def _require_castable(dtype: np.dtype[Any], target: Value, casting: Any) -> None:

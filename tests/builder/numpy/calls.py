@@ -1,12 +1,17 @@
 """Sample calls of each function in the table. `x` is a 3 x 3 x 3 array, or a value like it."""
 
+import math
 import pkgutil
 import warnings
+from collections import namedtuple
 
 import numpy as np
 
-import modelkit.tracing.library  # noqa: F401  # It fills the table.
-from modelkit.builder.array_functions import IMPLEMENTATIONS, numpy_name
+import modelkit as mk
+import modelkit.tracing.library  # It fills the table.
+from modelkit.builder.array_functions import IMPLEMENTATIONS, ON_COMPLEX, numpy_name
+
+Entry = namedtuple("Entry", "function calls how takes_complex")
 
 _GENERIC = [
     lambda f, x: f(x),
@@ -32,7 +37,7 @@ _OWN = {
         lambda f, x: x.astype(x.dtype),
         lambda f, x: x.astype(x.dtype, copy=False),
         lambda f, x: x.astype(x.dtype, "C", copy=False),
-        lambda f, x: x.astype(complex, order="C"),
+        lambda f, x: x.astype(complex),
     ],
     "asarray asanyarray array": [
         lambda f, x: f(x, like=x),
@@ -52,7 +57,13 @@ _OWN = {
     ],
     "full": [lambda f, x: f(x.shape, x, like=x)],
     "arange eye identity tri": [lambda f, x: f(3, like=x)],
-    "fft.fftfreq fft.rfftfreq": [],
+    "fft.fftfreq fft.rfftfreq": [lambda f, x: f((x > 0).sum())],
+    "linalg.cho_solve": [lambda f, x: f((x[0], True), x[1])],
+    "linalg.tensorsolve": [lambda f, x: f(x[0], x[1, 0])],
+    "linalg.lstsq": [lambda f, x: f(x[0], x[1])],
+    "signal.lfilter": [lambda f, x: f([1, 2], [1, 0.5], x)],
+    "signal.sosfilt": [lambda f, x: f([[1, 2, 1, 1, 0.5, 0.25]], x)],
+    "tensordot linalg.tensordot": [lambda f, x: f(x, x, axes=1), lambda f, x: f(x, x, axes=3)],
     "linspace": [lambda f, x: f(x, x, 2), lambda f, x: f(x, 9, 2, axis=1)],
     "getitem": [
         lambda f, x: x[...],
@@ -100,7 +111,6 @@ _OWN = {
         lambda f, x: f(x, 2, 1),
         lambda f, x: f(x, 2, 1, writeable=True),
     ],
-    "fft.fftn fft.ifftn": [lambda f, x: f(x), lambda f, x: f(x, axes=())],
     "clip": [lambda f, x: f(x, 1, 5), lambda f, x: f(x, None, x), lambda f, x: f(7, x, None)],
     "where": [lambda f, x: f(x), lambda f, x: f(x > 4, x, 0)],
     "select": [lambda f, x: f([x > 4], [x])],
@@ -128,6 +138,7 @@ _GIVE_NO_ARRAY = """
     broadcast broadcast_shapes ndindex ndenumerate ufunc setitem copyto put putmask place
     put_along_axis fill_diagonal at
 """
+_ALWAYS_REFUSED = "linalg.eig linalg.eigvals sparse.csr_array sparse.csr_matrix"
 
 
 def _resolved(key):
@@ -147,18 +158,41 @@ def functions():
         name = numpy_name(key)
         short = f"np.{key[1]}" if isinstance(key, tuple) and key[1] in ("at", "reduceat") else name
         is_public = name.startswith(("np.", "operator.", "scipy.")) and "._" not in name
-        if is_public and not _is_among(short, _GIVE_NO_ARRAY):
+        if is_public and not _is_among(short, _GIVE_NO_ARRAY + _ALWAYS_REFUSED):
             own = [calls for names, calls in _OWN.items() if _is_among(short, names)]
             try:
-                found[name] = _resolved(key), own[0] if own else _GENERIC
+                found[name] = Entry(
+                    _resolved(key),
+                    own[0] if own else _GENERIC,
+                    IMPLEMENTATIONS[key],
+                    key in ON_COMPLEX,
+                )
             except AttributeError:  # It came with a later version.
                 continue
     return found
 
 
-def results_of(call, function, x):
-    """A call's arrays or values, in a list."""
+def sample(shape, dtype):
+    """Small positive numbers, in matrices that are positive definite."""
+    x = np.array(np.arange(math.prod(shape)).reshape(shape) % 3 + 1, dtype)
+    if shape:
+        x += (20 * np.eye(*shape[1:])).astype(dtype)
+    return x
+
+
+def on_arrays(call, function, x):
+    """NumPy's results in a list, or None if it refuses the call."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        results = call(function, x)
+        try:
+            return _listed(call(function, x))
+        except (TypeError, ValueError, IndexError, RuntimeError, AttributeError, OverflowError):
+            return None
+
+
+def on_values(call, function, x):
+    return _listed(mk.script(call)(function, x))
+
+
+def _listed(results):
     return list(results) if isinstance(results, list | tuple) else [results]

@@ -60,6 +60,8 @@ MISTAKES = [
     (lambda x, i: np.zeros(x.shape, like=x), TypeError, "mk.script"),
     (lambda x, i: x.max(where=x > 0), ValueError, "where= needs initial="),
     (lambda x, i: x.astype(int, casting="safe"), TypeError, "casting='safe' cannot convert x"),
+    (lambda x, i: np.add(x, 1, dtype=int), TypeError, "cannot convert each operand to int64"),
+    (lambda x, i: np.add(x, i, casting="no"), TypeError, "casting='no' cannot convert"),
     (lambda x, i: x.astype(str), UnsupportedError, "as NumPy does; x.Cast"),
     (lambda x, i: i.astype(object), UnsupportedError, "as NumPy does; x.Cast"),
     (lambda x, i: i.astype(str).astype(int), UnsupportedError, "as NumPy does; x.Cast"),

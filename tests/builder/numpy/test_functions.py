@@ -95,6 +95,18 @@ def extremes(d, f):
     return calling(f, x, axis=d.any_axes(x.ndim), keepdims=d.flag())
 
 
+@case("reductions with where")
+def masked(d, f):
+    x, f = (
+        d.array(1, extreme=False),
+        d.one_of(np.sum, np.prod, np.mean, np.max, np.min, np.any, np.all),
+    )
+    x = x[(..., *[slice(2)] * x.ndim)]
+    keywords = {"axis": d.any_axes(x.ndim)} | ({"initial": 1} if f in (np.max, np.min) else {})
+    mask = d.draw(arrays("bool", x.shape[d.number(0, 1) :]))
+    return lambda x, mask: f(x, where=mask, **keywords), x, mask
+
+
 @case()
 def median(d, f):
     x = d.array(dtypes=["float32", "float64", "int32", "bool"])
@@ -156,7 +168,7 @@ def norms(d, f):
     order = d.one_of(2, 1, np.inf, -np.inf, 0, 3, None if f is np.linalg.norm else 2)
     axis = d.any_axes(x.ndim)
     is_matrix = f is np.linalg.norm and (x.ndim if axis is None else np.size(axis)) == 2
-    assume(not (is_matrix and order == 2))
+    assume(not (is_matrix and order == 2))  # It is tested once, since it takes long to trace.
     return calling(f, x, ord=order, axis=axis, keepdims=d.flag())
 
 

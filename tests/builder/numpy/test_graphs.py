@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from tests.support.numpy_face import OPSETS, assert_like_numpy, operators_of
+from tests.support.numpy_face import OPSETS, assert_like_numpy, operators_of, run_everywhere
 
 W = np.ones((8, 8), np.float32)
 
@@ -159,3 +159,47 @@ def test_strings():
 @pytest.mark.skipif(not hasattr(np, "unstack"), reason="np.unstack came with NumPy 2.1")
 def test_unstack():
     assert_like_numpy(lambda x: np.unstack(x, axis=1), BLOCK)
+
+
+def test_text_is_spelt_as_numpy_does():
+    def function(x):
+        return x.astype(str), (x > 0).astype(str)
+
+    x = np.array([-12, 2**62])
+    for results in run_everywhere(function, x):
+        assert [y.tolist() for y in results] == [y.tolist() for y in function(x)]
+
+
+@pytest.mark.parametrize("float8", [mk.float8_e5m2, mk.float8_e4m3fn])
+def test_float8_overflows(float8):
+    x = np.float32([1e6, -np.inf, 2])
+    assert_like_numpy(lambda x: x.astype(float8.dtype).astype(np.float32), x)
+
+
+def test_an_object_with_an_index_is_an_integer():
+    class One:
+        def __index__(self):
+            return 1
+
+    one = One()
+    assert_like_numpy(lambda x: (x[one, one:], x.sum(one), x.reshape(one, -1)), BLOCK)
+
+
+@pytest.mark.parametrize("order", [2, -2, "nuc"])
+def test_norms_by_singular_values(order):
+    assert_like_numpy(lambda x: np.linalg.norm(x, order, (2, 0), keepdims=True), np.sin(BLOCK))
+
+
+def test_a_long_range_is_computed_without_gathering_errors(x):
+    assert operators_of(np.arange(10**11, like=x)) == ["Range"]
+    assert_like_numpy(lambda x: np.arange(0.1, 30_000, 0.1, like=x) + x, np.array(0.0))
+
+
+def test_casting():
+    def function(x):
+        whole = x.astype(int)
+        np.add(whole, 1.5, out=whole, casting="unsafe")
+        joined = np.hstack([x, x], dtype=int, casting="unsafe")
+        return whole, joined, np.multiply(x, x, casting="no"), whole.astype(float, casting="safe")
+
+    assert_like_numpy(function, np.array([0.5, 2.5]), promote=True)

@@ -1,0 +1,89 @@
+"""What onnxruntime gets wrong, by default, in the plain translation of a function."""
+
+import numpy as np
+import pytest
+
+import modelkit as mk
+from tests.support.numpy_face import assert_like_numpy, operators_of, run_everywhere
+
+MATRIX = np.arange(9.0).reshape(3, 3)
+LARGE = np.array([[2**62 + 1, 3**20, -(2**53) - 1], [2**62 + 3, 3**19, 7]])
+
+
+def assigned(x, index, update):
+    x = x.copy()
+    x[index] = update
+    return x
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        lambda x: x.T,
+        lambda x: (x.T * 2).astype(float),
+        lambda x: x.Transpose() if isinstance(x, mk.Value) else x.T,
+        lambda x: assigned(x, np.s_[:, 0], 1),
+        lambda x: np.stack([x, x]).mT,
+    ],
+)
+def test_a_transposed_matrix_times_a_vector(matrix, dtype):
+    def function(x, v):
+        return matrix(x) @ v, np.dot(matrix(x), [1, 2, 4])
+
+    assert_like_numpy(function, MATRIX.astype(dtype), MATRIX[1].astype(dtype), promote=True)
+
+
+def test_constants_near_0_and_1_are_not_dropped():
+    def function(x):
+        y, near = -x, 1 + 2**-40
+        return [abs(z) for z in (y + 1e-300, 1e-300 + y, y - [1e-300], y * near, y / near)]
+
+    x = np.array([0.0, 3.0])
+    for results in run_everywhere(function, x):
+        np.testing.assert_array_equal(results, function(x))
+
+
+@pytest.mark.parametrize("style", ["fixed", "named by axis"])
+@pytest.mark.parametrize("x", [LARGE, LARGE.astype(np.uint64), np.tile(LARGE, 4), LARGE[:0]])
+def test_integers_are_exact(x, style):
+    def function(x):
+        yield from (x.sum(), x.sum(0, keepdims=True), x.sum(1, np.int32), np.vecdot(x, x))
+        yield from (x.prod(), x.prod(-1), np.einsum("ij->j", x), np.einsum("ij,kl->ik", x, x))
+        yield from (x ** (x % 50), 3 ** abs(x), 2 ** (x % 70), x.astype(np.int8).prod(1))
+
+    assert_like_numpy(lambda x: list(function(x)), x, style=style)
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_the_last_update_of_a_position_wins(opset):
+    def function(x, i, v):
+        return assigned(x, i, v), assigned(x, np.s_[1:, i], v[:, 0]), assigned(x, (i, i), v[:, 1])
+
+    places = np.arange(40_000) % 6 - 3
+    updates = np.arange(120_000.0).reshape(-1, 3)
+    for results in run_everywhere(function, MATRIX, places, updates, opset=opset, threads=8):
+        np.testing.assert_array_equal(results, function(MATRIX, places, updates))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
+def test_einsum_of_nothing(shape):
+    def function(x):
+        return np.einsum("bqd,bkd->bqk", x, x), np.einsum("...qd,...kd->...qk", x, x)
+
+    assert_like_numpy(function, np.ones(shape), style="named by axis")
+
+
+@pytest.mark.parametrize(
+    ("expression", "operators"),
+    [
+        (lambda x: np.tanh(x.T @ x) @ np.ones(3), ["Transpose", "MatMul", "Tanh", "MatMul"]),
+        (lambda x: x * 1.5 + 1e-30, ["Mul", "Add"]),
+        (lambda x: (x > 0).sum(), ["Greater", "Cast", "ReduceSum"]),
+        (lambda x: assigned(x, [2, 0], x[:2]), ["Slice", "ScatterND"]),
+        (lambda x: assigned(x, [1, 1], 0), ["Expand", "ScatterND"]),
+        (lambda x: np.einsum("ij,kj->ik", x, x), ["Einsum"]),
+    ],
+)
+def test_no_node_is_paid_where_the_fault_cannot_occur(expression, operators):
+    assert operators_of(expression(mk.Graph("g").input("x", mk.float64[3, 3]))) == operators
