@@ -348,7 +348,8 @@ def require_64_bits(fits: Any) -> None:
 
 def _require_real_power(result: Value, args: Any) -> None:
     """Where NumPy makes NaN or infinity of finite numbers, Python raises or gives a complex."""
-    draft, holds = result._draft, np.isfinite(Value(result._slot))
+    draft = result._draft
+    holds: Any = np.isfinite(Value(result._slot))
     for arg in args:
         if isinstance(arg, Value) and arg.dtype.kind == "f":
             holds = holds | ~np.isfinite(Value(arg._slot))
@@ -357,7 +358,7 @@ def _require_real_power(result: Value, args: Any) -> None:
     reason = "a power of Python's numbers is not a finite real number"
     guards.may_raise(draft, OverflowError, reason)
     guards.may_raise(draft, ZeroDivisionError, reason)
-    guards.add_guard(draft, slot_of(draft, holds), True, reason)
+    guards.add_guard(draft, holds._slot, True, reason)
 
 
 def _are_numbers(args: Any) -> bool:

@@ -33,6 +33,7 @@ from modelkit.errors import (
     DataDependenceError,
     ModelkitError,
     ScalarError,
+    UnsupportedError,
     printable,
 )
 from modelkit.graph.draft import Draft
@@ -192,6 +193,10 @@ class Value(Handle, Chained):
             return self._numpy(np.shape, self)  # type: ignore[no-any-return]
         return IMPLEMENTATIONS[np.shape].implementation(self)  # type: ignore[no-any-return]
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise UnsupportedError("a value's shape cannot be assigned; write x = x.reshape(...)")
+
     @property
     def ndim(self) -> int:
         """The number of axes.
@@ -220,6 +225,10 @@ class Value(Handle, Chained):
     def flat(self) -> Any:
         """As `numpy.ndarray.flat`: the elements in C order, to index, assign to or go over."""
         return self._numpy(np.flatiter, self)
+
+    @flat.setter
+    def flat(self, elements: Any) -> None:
+        self.flat[:] = elements
 
     @property
     def itemsize(self) -> int:

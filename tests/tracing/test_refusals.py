@@ -24,6 +24,12 @@ def one_branch_only(x):
     return y
 
 
+@refused_with("shape cannot be assigned", "x.shape = (-1, 1)")
+def shape_assigned(x):
+    x.shape = (-1, 1)
+    return x
+
+
 @refused_with("has deleted it", "if x.sum() > 0:", "return y")
 def deleted(x):
     y = x

@@ -32,6 +32,12 @@ def another_name(x):
 
 
 @anywhere
+def flat_assigned(x):
+    x[1:].flat = [1.0, 2.0]
+    return x
+
+
+@anywhere
 def views_of_views(x):
     column, row = x.T[1], x[::-1][0]
     x[1:].reshape(-1)[2:5] *= 2

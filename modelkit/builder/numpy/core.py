@@ -36,7 +36,19 @@ def draft() -> Draft:
 
 
 def node(op_type: str, /, *inputs: Any, **attributes: Any) -> Value:
+    if op_type == "Gather" and _has_rows_of_text(inputs[0]):
+        return _gather_text(*inputs, **attributes)
     return Value(apply(draft(), op_type, *inputs, **attributes))
+
+
+def _has_rows_of_text(x: Any) -> bool:
+    return isinstance(x, Value) and has_kind(x.type, "O") and has_rank(x) and x.ndim > 1
+
+
+def _gather_text(x: Any, indices: Any, axis: int | None = None) -> Value:
+    """onnxruntime's Gather copies one string of each row, so gather the strings one by one."""
+    places = node("Range", 0, x.size, 1).reshape(x.shape)
+    return node("Gather", x.ravel(), node("Gather", places, indices, axis=axis))
 
 
 def require(holds: Any, error: type[Exception], reason: str, *, unless: Any = False) -> None:
