@@ -16,7 +16,7 @@ from modelkit.builder.calls.literals import DType
 from modelkit.builder.handles import Layout
 from modelkit.builder.memory import is_mutable
 from modelkit.builder.numpy import cumulative, products, windows  # noqa: F401  # They fill the table.
-from modelkit.builder.numpy.arithmetic import copysign
+from modelkit.builder.numpy.arithmetic import copysign, sign
 from modelkit.builder.numpy.core import (
     BOOL,
     FLOAT32,
@@ -29,7 +29,7 @@ from modelkit.builder.numpy.core import (
     tensor,
 )
 from modelkit.builder.numpy.creation import asarray, full_like
-from modelkit.builder.numpy.logic import isfinite, isinf, isnan, maximum, where
+from modelkit.builder.numpy.logic import isfinite, isinf, isnan, where
 from modelkit.builder.numpy.shapes import broadcast_views, read_only
 from modelkit.builder.numpy.transcendental import arctan2, cos, exp, hypot, log, sin, sqrt
 from modelkit.builder.value import Value
@@ -207,10 +207,6 @@ def _product(function: Callable[..., Any]) -> Callable[..., Complex]:
             return function(a, b, *args, **kwargs)
 
         a, b = as_complex(x1, x2)
-        if not is_complex(x1):
-            return Complex(times(a.real, b.real), times(a.real, b.imag))
-        if not is_complex(x2):
-            return Complex(times(a.real, b.real), times(a.imag, b.real))
         return Complex(
             times(a.real, b.real) - times(a.imag, b.imag),
             times(a.real, b.imag) + times(a.imag, b.real),
@@ -272,13 +268,13 @@ def complex_full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: An
 
 @_formula(np.divide)
 def divide(a: Complex, b: Complex) -> Complex:
-    """The divisor is scaled first, so that its square neither overflows nor vanishes."""
-    scale = maximum(abs(b.real), abs(b.imag))
-    c, d = b.real / scale, b.imag / scale
-    norm = (c * c + d * d) * scale
+    """Smith's method: the divisor is scaled by its larger part, so that no square overflows."""
+    is_wide, is_zero = abs(b.real) >= abs(b.imag), b == 0
+    c, d = where(is_wide, 1, b.real / b.imag), where(is_wide, b.imag / b.real, 1)
+    norm = b.real * c + b.imag * d
     real, imag = (a.real * c + a.imag * d) / norm, (a.imag * c - a.real * d) / norm
-    is_zero = scale == 0
-    return Complex(where(is_zero, a.real / scale, real), where(is_zero, a.imag / scale, imag))
+    zero = abs(b.real)
+    return Complex(where(is_zero, a.real / zero, real), where(is_zero, a.imag / zero, imag))
 
 
 @on_complex(np.power)
@@ -292,10 +288,31 @@ def power(base: Any, exponent: Any) -> Any:
     return np.where(z == 0, (w == 0).astype(z.dtype), np.exp(w * np.log(z)))
 
 
+@_formula(np.exp)
+def complex_exp(z: Complex) -> Complex:
+    size = exp(z.real)
+    return Complex(
+        where(isinf(z.real) & ~isfinite(z.imag), size, size * cos(z.imag)),
+        where((z.imag == 0) | (z.real == -np.inf), 0, size * sin(z.imag)),
+    )
+
+
+@_formula(np.sign)
+def complex_sign(z: Complex) -> Complex:
+    size = where(z == 0, 1, abs(z))
+
+    def part(own: Value, other: Value) -> Value:
+        limit = where(isinf(own), where(isinf(other), np.nan, sign(own)), 0)
+        return where(isinf(size), limit, own / size)
+
+    return Complex(part(z.real, z.imag), part(z.imag, z.real))
+
+
 @_formula(np.sqrt)
 def complex_sqrt(z: Complex) -> Complex:
-    larger = sqrt((abs(z.real) + abs(z)) * 0.5)
-    smaller = where(larger == 0, 0, abs(z.imag) / (2 * larger))
+    is_infinite = isinf(z.imag)
+    larger = where(is_infinite, np.inf, sqrt((abs(z.real) + abs(z)) * 0.5))
+    smaller = where(is_infinite | (larger == 0), larger, abs(z.imag) / (2 * larger))
     is_right = z.real >= 0
     return Complex(
         where(is_right, larger, smaller), copysign(where(is_right, smaller, larger), z.imag)
@@ -362,12 +379,10 @@ def _register() -> None:
         np.size: lambda z: z.real.size,
         np.conjugate: lambda z: Complex(z.real, -z.imag),
         np.absolute: lambda z: hypot(z.real, z.imag),
-        np.sign: lambda z: z / where(z == 0, 1, abs(z)),
         np.add: lambda a, b: Complex(a.real + b.real, a.imag + b.imag),
         np.subtract: lambda a, b: Complex(a.real - b.real, a.imag - b.imag),
         np.square: lambda z: z * z,
         np.reciprocal: lambda z: 1 / z,
-        np.exp: lambda z: exp(z.real) * Complex(cos(z.imag), sin(z.imag)),
         np.log: lambda z: Complex(log(abs(z)), arctan2(z.imag, z.real)),
         np.equal: lambda a, b: (a.real == b.real) & (a.imag == b.imag),
         np.not_equal: lambda a, b: (a.real != b.real) | (a.imag != b.imag),

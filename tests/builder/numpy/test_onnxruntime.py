@@ -34,6 +34,11 @@ def test_a_transposed_matrix_times_a_vector(matrix, dtype):
     assert_like_numpy(function, MATRIX.astype(dtype), MATRIX[1].astype(dtype), promote=True)
 
 
+def test_rows_of_strings_are_gathered_whole():
+    text = np.array(list("abcdefghijkl"), object).reshape(3, 2, 2)
+    assert_like_numpy(lambda x, i: (x[i], x[1], x[:, 0]), text, np.array([2, 0]))
+
+
 def test_constants_near_0_and_1_are_not_dropped():
     def function(x):
         y, near = -x, 1 + 2**-40

@@ -89,6 +89,16 @@ def test_complex_arithmetic(style):
     assert_like_numpy(function, A, B, style=style)
 
 
+def test_complex_infinities():
+    def function(a, b):
+        z = a.astype(complex)
+        z.imag[...] = b
+        return z * 2.0, z / z[::-1], 1 / z, np.exp(z), np.sqrt(z), np.sign(z), np.log(z)
+
+    parts = np.meshgrid(*[[np.inf, -np.inf, 1, 0, np.nan]] * 2)
+    assert_like_numpy(in_parts(function), *map(np.ravel, parts))
+
+
 def test_complex_values_pass_through_bodies_and_outputs_as_parts():
     def function(x):
         z = mk.cond(x[0] > 0, lambda: np.fft.fft(x), lambda: x * 1j)
