@@ -123,21 +123,15 @@ def reduce(ufunc: Any, array: Any, axis: Any = 0, *, keepdims: bool = False) -> 
     return np.expand_dims(total, axes) if keepdims else total
 
 
+def _offer(method: Any, *ufuncs: np.ufunc) -> None:
+    for ufunc in ufuncs:
+        stands_for((ufunc, method.__name__))(partial(method, ufunc))
+
+
 # ONNX has no reduction for these.
 _FOLDED = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.gcd, np.hypot, np.logaddexp)
 
-for _method, _ufuncs in {
-    reduce: _FOLDED,
-    accumulate: (*_FOLDED, np.lcm, np.fmax, np.fmin, np.subtract, np.divide),
-    reduceat: (
-        *_FOLDED,
-        np.add,
-        np.multiply,
-        np.maximum,
-        np.minimum,
-        np.logical_and,
-        np.logical_or,
-    ),
-}.items():
-    for _ufunc in _ufuncs:
-        stands_for((_ufunc, _method.__name__))(partial(_method, _ufunc))
+_offer(reduce, *_FOLDED)
+_offer(accumulate, *_FOLDED, np.lcm, np.fmax, np.fmin, np.subtract, np.divide)
+_offer(reduceat, *_FOLDED, np.add, np.multiply, np.maximum, np.minimum)
+_offer(reduceat, np.logical_and, np.logical_or)

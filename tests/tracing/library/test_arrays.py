@@ -99,6 +99,7 @@ ON_VECTORS = {
     ),
     "reduce": lambda x: [np.logaddexp.reduce(x), np.bitwise_and.reduce(x.astype(np.int8) - 1)],
     "accumulate": lambda x: [np.subtract.accumulate(x), np.hypot.accumulate(x.astype(int))],
+    "gcd of a size": lambda x: np.gcd(len(x), 6),
     "insert nothing": lambda x: np.insert(x, [], []),
     "apply along the only axis": lambda x: np.apply_along_axis(np.sum, 0, x),
     "fill_diagonal of an array": lambda x: written(np.fill_diagonal, np.ones((3, 3, 3)), x),
