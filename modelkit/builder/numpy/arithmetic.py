@@ -31,7 +31,7 @@ from modelkit.protos.elements import kind_of
 _INT8 = np.dtype(np.int8)
 
 _ROUND_KEEPS_INTEGERS = np.round(_integers := np.arange(2)) is _integers
-"""Before NumPy 2.4, rounding an array of integers gave the array itself."""
+"""In older versions of NumPy, rounding an array of integers gives the array itself."""
 
 
 @implements(np.add)

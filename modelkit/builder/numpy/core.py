@@ -85,11 +85,21 @@ def tensor(operand: Any, dtype: DType | None = None) -> Value:
         dtype = common_dtype([operand], dtype)
         if any(map(is_several, operand)):
             rows = [node("Unsqueeze", _in_dtype(row, dtype), axes=[0]) for row in operand]
-            return node("Concat", *rows, axis=0)
+            return joined(rows, 0)
         operand = [x if is_literal(x) else _in_dtype(x, dtype) for x in operand]
     elif dtype is None and is_literal(operand):
         dtype = common_dtype([operand])
     return Value(as_slot(draft(), operand, dtype))
+
+
+def joined(parts: Sequence[Value], axis: int) -> Value:
+    """Concat. onnxruntime passes over an empty part, whatever its other sizes are."""
+    shapes = [part.shape for part in parts if has_rank(part)]
+    for shape in shapes[1:]:
+        for i, (a, b) in enumerate(zip(shapes[0], shape, strict=False)):
+            if axis not in (i, i - len(shape)) and not clash(size_of(a), size_of(b)):
+                require(a == b, ValueError, "joined arrays must have matching shapes")
+    return node("Concat", *parts, axis=axis)
 
 
 def operands(*items: Any, default: DType | None = None) -> list[Value]:

@@ -6,6 +6,7 @@ onnxruntime takes ReduceSum, ReduceProd and Pow through float64.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def integer_reduction(op_type: str, x: Value, axes: list[int] | None, keepdims: 
     if axes is None:
         result = along(ravel(result), 0)
         return cast(with_rank(result, x.ndim) if keepdims else result, x.dtype)
-    for axis in sorted(axes, key=abs, reverse=True):
+    for axis in axes if len(axes) == 1 else sorted((i % x.ndim for i in axes), reverse=True):
         result = along(result, axis)
     return cast(expand_dims(result, axes) if keepdims else result, x.dtype)
 

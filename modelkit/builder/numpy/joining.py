@@ -19,6 +19,7 @@ from modelkit.builder.numpy.core import (
     draft,
     integer,
     is_several,
+    joined,
     lengths,
     node,
     require,
@@ -55,7 +56,7 @@ def concatenate(
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
     axis = axis_in(parts[0], axis)
-    return parts[0] if len(parts) == 1 else node("Concat", *parts, axis=axis)
+    return parts[0] if len(parts) == 1 else joined(parts, axis)
 
 
 @implements(np.stack, order="K")

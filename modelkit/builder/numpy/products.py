@@ -119,9 +119,9 @@ def einsum(
 ) -> Value:
     equation, *items = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
     inputs, _, output = _explicit(equation.replace(" ", "")).partition("->")
-    values = (
-        [convert(tensor(x), dtype, casting) for x in items] if dtype else array_operands(*items)
-    )
+    if dtype is not None:
+        items = [convert(tensor(item), dtype, casting) for item in items]
+    values = array_operands(*items)
     result = _einsum(inputs.split(","), output, values)
     if len(values) == 1 and set(inputs) == set(output) and result.ndim:  # Nothing is summed.
         if "." not in inputs and len(inputs) == len(output):
@@ -153,9 +153,8 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
         return vector_norm(x, axis=axes, keepdims=keepdims)
     if ord in (2, -2, "nuc"):
         values: Any = np.linalg.svd(moveaxis(x, axes, (-2, -1)), compute_uv=False)
-        result = (
-            min_(values, -1) if ord == -2 else (max_ if ord == 2 else sum_)(values, -1, initial=0)
-        )
+        total: Any = {2: max_, -2: min_, "nuc": sum_}[ord]
+        result: Value = total(values, -1, initial=None if ord == -2 else 0)
         return expand_dims(result, axes) if keepdims else result
     if ord not in (1, -1, np.inf, -np.inf):
         raise BuildValueError(f"there is no matrix norm ord={ord!r}")

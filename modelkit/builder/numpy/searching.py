@@ -22,6 +22,7 @@ from modelkit.builder.numpy.core import (
     kind,
     node,
     refine,
+    require,
     require_choice,
     require_rank,
     sizes,
@@ -115,7 +116,11 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Valu
     require_choice("side", side, ("left", "right"))
     known, wanted = compared(a, v)
     require_rank(known, 1, 1)
-    known = known if sorter is None else known[sorter]
+    if sorter is not None:
+        require(
+            np.size(sorter) == known.size, ValueError, "the sorter must be as long as the array"
+        )
+        known = known[sorter]
     flat = ravel(wanted)
     # The sort is stable, so on a tie what was joined first comes first.
     order = _order(concatenate([flat, known] if side == "left" else [known, flat]), 0)
