@@ -27,7 +27,7 @@ from modelkit.protos.types import (
 )
 
 _MAX_NESTING = 6
-"""The rounds of nested loops multiply, so the state of a deeper loop has no shape."""
+"""The rounds of nested loops multiply, so a deeper loop keeps its shapes only if none changes."""
 
 
 class Subgraphs(Protocol):
@@ -41,6 +41,10 @@ class Subgraphs(Protocol):
     def nesting(self) -> int:
         """How many subgraphs the node itself lies in."""
 
+    @property
+    def forgets_shapes(self) -> bool:
+        """Whether a loop around the node has given up the shapes of its state."""
+
     def visit(
         self,
         attribute: str,
@@ -48,6 +52,7 @@ class Subgraphs(Protocol):
         *,
         runs: bool | None = None,
         state: range | None = None,
+        forgets_shapes: bool = False,
     ) -> list[Fact]:
         """The outputs of a subgraph that `runs` surely, never, or (None) perhaps.
 
@@ -177,12 +182,16 @@ def _settle(
 
     def iterate(state: Iterable[Fact]) -> tuple[list[Type], list[Fact]]:
         inputs, runs = [*before, *state, *after], is_certain or None
-        outputs = subgraphs.visit("body", inputs, runs=runs, state=carried if is_loop else None)
+        outputs = subgraphs.visit(
+            "body", inputs, runs=runs, state=carried if is_loop else None, forgets_shapes=forgets
+        )
         return [outputs[position].type for position in carried], outputs
 
     state = [_entering(call, a.type, b) for a, b in zip(initial, declared, strict=True)]
     empty = [i for i, (type, values) in enumerate(initial) if values == () and has_items(type)]
-    if subgraphs.nesting >= _MAX_NESTING:
+    is_deep = subgraphs.nesting >= _MAX_NESTING
+    forgets = is_deep and (subgraphs.forgets_shapes or bool(empty))
+    if forgets:
         state = list(map(shapeless, state))
     elif empty:
         # An empty sequence fits items of any shape, so it starts with those that are put in.
@@ -194,7 +203,7 @@ def _settle(
         wider = [_carried(call, *pair) for pair in zip(state, given, strict=True)]
         if wider == state or subgraphs.is_broken("body"):
             return [_wrapped_like(*pair) for pair in zip(wider, given, strict=True)], outputs
-        state = wider
+        state, forgets = list(map(shapeless, wider)) if is_deep else wider, is_deep
 
 
 def _entering(call: Call, initial: Type, declared: Type) -> Type:

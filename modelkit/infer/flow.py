@@ -109,6 +109,7 @@ class Flow:
         self.depth: int = caller.depth + caller.nesting + 1 if caller else 0
         self.nesting: int = 0
         """How many subgraphs deep the flow is, within the main graph or one function."""
+        self.forgets_shapes = False
         self.is_certain: bool = caller.is_certain if caller else True
         """Whether the nodes that the flow has come to are sure to run."""
         self.doubted: frozenset[str] | None = frozenset()
@@ -334,6 +335,10 @@ class _Subgraphs:
     def nesting(self) -> int:
         return self._flow.nesting
 
+    @property
+    def forgets_shapes(self) -> bool:
+        return self._flow.forgets_shapes
+
     @cached_property
     def names(self) -> set[str]:
         facts = filter(None, map(self._facts.get, used_names(self._node)))
@@ -347,15 +352,17 @@ class _Subgraphs:
         *,
         runs: bool | None = None,
         state: range | None = None,
+        forgets_shapes: bool = False,
     ) -> list[Fact]:
         flow, graph = self._flow, self._graphs[attribute][1]
         outer = {name: self._facts.get(name, NOTHING) for name in captured_names(graph)}
         if runs is False and not flow.root.tries_dead_branches:
             outer = {name: fact and Fact(shapeless(fact.type)) for name, fact in outer.items()}
-        around = flow.nesting, flow.is_certain
+        around = flow.nesting, flow.is_certain, flow.forgets_shapes
+        flow.forgets_shapes |= forgets_shapes
         flow.nesting, flow.is_certain = flow.nesting + 1, flow.is_certain and bool(runs)
         found = self._found[attribute] = flow.graph(graph, outer, [*map(trusted, inputs)], state)
-        flow.nesting, flow.is_certain = around
+        flow.nesting, flow.is_certain, flow.forgets_shapes = around
         found.is_dead = runs is False
         return list(map(proved, found.outputs))
 

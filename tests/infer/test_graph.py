@@ -158,6 +158,15 @@ def test_deeply_nested_loops_that_all_grow():
     assert types_of(f"g (int64 n, float[2] x) => (y0) {{ {nodes} }}")["y0"] == "float[?]"
 
 
+def test_deeply_nested_loops_keep_a_shape_that_none_changes():
+    nodes = "y12 = Neg(s11)"
+    for n in reversed(range(12)):
+        body = f"b (i{n}, c{n}, s{n}) => (c{n}, y{n + 1}) {{ {nodes} }}"
+        start = f"s{n - 1}" if n else "x"
+        nodes = f'y{n} = Loop(n, "", {start}) <body = {body}>'
+    assert types_of(f"g (int64 n, float[2] x) => (y0) {{ {nodes} }}")["y0"] == "float[2]"
+
+
 def test_scan_along_other_axes():
     types = types_of("""g (float[B] start, float[B,T] xs) => (total, sums) {
       total, sums = Scan(start, xs) <num_scan_inputs = 1, scan_input_axes = [-1],

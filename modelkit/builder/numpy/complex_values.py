@@ -70,7 +70,7 @@ class Complex(Value):
         if name == "_layout":  # The parts alternate in memory, so neither is contiguous.
             self.real._layout = self.imag._layout = min(item, Layout.ORDERED)
 
-    @property
+    @Value.shape.getter  # type: ignore[attr-defined, untyped-decorator]
     def shape(self) -> tuple[Any, ...]:
         return self.real.shape
 

@@ -9,6 +9,7 @@ import numpy as np
 from modelkit.builder.array_functions import implements
 from modelkit.builder.control import loop
 from modelkit.builder.numpy.arithmetic import sign
+from modelkit.builder.numpy.complex_values import Complex, as_complex, on_complex
 from modelkit.builder.numpy.core import (
     FLOAT64,
     cast,
@@ -61,6 +62,23 @@ def solve(a: Any, b: Any) -> Value:
     result, pivots = _solve(a, b)
     require(pivots != 0, np.linalg.LinAlgError, "Singular matrix")
     return result
+
+
+@on_complex(np.linalg.solve)
+def solve_complex(a: Any, b: Any) -> Value:
+    """A real system of twice the size."""
+    x, y = as_complex(a, b)
+    n, right = _square(x.real).shape[-1], y[:, None] if y.ndim == 1 else y
+    rows = [concatenate(pair, -1) for pair in ([x.real, -x.imag], [x.imag, x.real])]
+    both = solve(concatenate(rows, -2), concatenate([right.real, right.imag], -2))
+    shape = [*sizes(both)[:-2], sizes(x)[-1], sizes(right)[-1]]
+    real, imag = (refine(part, shape) for part in (both[..., :n, :], both[..., n:, :]))
+    return Complex(real[..., 0], imag[..., 0]) if y.ndim == 1 else Complex(real, imag)
+
+
+@on_complex(np.linalg.inv)
+def inv_complex(a: Complex) -> Value:
+    return solve_complex(a, eye(_square(a.real).shape[-1], dtype=a.real.dtype))
 
 
 @implements(np.linalg.inv)

@@ -89,6 +89,16 @@ def test_complex_arithmetic(style):
     assert_like_numpy(function, A, B, style=style)
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_complex_systems(style):
+    def function(a, b, c):
+        z = a + 1j * b
+        return np.linalg.inv(z), np.linalg.solve(z, c), np.linalg.solve(a, z[0, 0] * 2)
+
+    shapes = (2, 3, 3), (2, 3, 3), (3, 2)
+    assert_like_numpy(in_parts(function), *map(RANDOM.standard_normal, shapes), style=style)
+
+
 def test_complex_infinities():
     def function(a, b):
         z = a.astype(complex)
