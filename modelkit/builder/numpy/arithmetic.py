@@ -215,7 +215,7 @@ def modf(x: Value, /) -> tuple[Value, Value]:
 def round_(a: Value, decimals: int = 0) -> Value:
     a, decimals = tensor(a), integer(decimals, "decimals")
     if kind(a) in "iu" and decimals >= 0:
-        return a if _ROUND_KEEPS_INTEGERS else np.positive(a)  # type: ignore[return-value]
+        return a if _ROUND_KEEPS_INTEGERS and a.ndim else np.positive(a)  # type: ignore[return-value]
     if kind(a) in "iu":
         return round_(a.astype(FLOAT64), decimals).astype(a.dtype)
     if decimals == 0:

@@ -65,10 +65,10 @@ def test_the_last_update_of_a_position_wins(opset):
     def function(x, i, v):
         return assigned(x, i, v), assigned(x, np.s_[1:, i], v[:, 0]), assigned(x, (i, i), v[:, 1])
 
-    places = np.arange(40_000) % 6 - 3
-    updates = np.arange(120_000.0).reshape(-1, 3)
-    for results in run_everywhere(function, MATRIX, places, updates, opset=opset, threads=8):
-        np.testing.assert_array_equal(results, function(MATRIX, places, updates))
+    x, places = np.zeros((4, 64), np.float32), np.arange(100_000) % 8 - 4
+    updates = np.arange(100_000, dtype=np.float32)[:, None].repeat(64, 1)
+    for results in run_everywhere(function, x, places, updates, opset=opset, threads=8):
+        np.testing.assert_array_equal(results, function(x, places, updates))
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
