@@ -86,7 +86,7 @@ def may_share(a: Handle, b: Handle) -> bool:
 
 def is_mutable(handle: Handle) -> bool:
     """Whether it is an array or a list, and not a number."""
-    is_scalar = getattr(handle._fact.type, "shape", None) == () and handle._form is Form.SCALAR
+    is_scalar = handle._form is Form.SCALAR and getattr(handle._fact.type, "shape", None) == ()
     return not handle._is_weak and not is_scalar
 
 

@@ -113,7 +113,7 @@ def turn_lists_into_sequences(
 
 
 def _item_kind(items: ListValue) -> Kind:
-    return Kind(item_type(items).dtype, items.holds_numbers)
+    return Kind(item_type(items).dtype, items.holds_numbers, is_mixed=items.is_mixed)
 
 
 def _is_extension(new: Any, old: list[Any]) -> bool:

@@ -14,17 +14,18 @@ import numpy as np
 from modelkit.builder import memory
 from modelkit.builder.array_functions import is_complex
 from modelkit.builder.calls import guards
+from modelkit.builder.calls.append import as_slot
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import calculate, require_64_bits
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, UnsupportedError
 from modelkit.protos.types import has_kind
 from modelkit.tracing import classes, joining, operators, sets, steps, text
-from modelkit.tracing.conditions import all_of, any_of, truth
+from modelkit.tracing.conditions import all_of, any_of, is_same, negate, truth
 from modelkit.tracing.items import item_of, look_up, set_item
 from modelkit.tracing.joining import Mismatch
-from modelkit.tracing.lists import ListValue, collected, length, stacked
-from modelkit.tracing.numbers import as_number, is_number
+from modelkit.tracing.lists import ListValue, as_tensor, collected, length, stacked
+from modelkit.tracing.numbers import PossibleNumber, as_number, is_number
 from modelkit.tracing.places import MISSING
 from modelkit.tracing.run import current_run
 from modelkit.tracing.steps import Steps
@@ -61,7 +62,7 @@ def _all(items: Any) -> Any:
 def _as_tensor(items: Any) -> Any:
     """Items whose number depends on the data as one tensor, and others as they are."""
     items = as_list(items) if isinstance(items, Steps) else items
-    return stacked(items) if is_sequence(items) else items
+    return as_tensor(items) if is_sequence(items) else items
 
 
 def _extreme(builtin: Any, is_beyond: Any, *items: Any, key: Any = None, **default: Any) -> Any:
@@ -161,6 +162,8 @@ def _sum(items: Any, start: Any = 0) -> Any:
             fits = abs(rounded - total.astype(np.float64)) < 2.0**62
             require_64_bits(fits)
         total = as_number(total)
+    elif total.ndim == 0 and not guards.decide(run.draft, as_slot(run.draft, length(items) > 0)):
+        total = PossibleNumber(total._slot)  # The sum of nothing is Python's 0.
     return (
         total if type(start) is int and start == 0 else operators.binary(run, "Add", start, total)
     )
@@ -203,7 +206,8 @@ def _item(value: Value, *index: Any) -> Any:
 def _joined(function: Any, new_axis: int, items: Any, axis: Any = 0, **keywords: Any) -> Any:
     reason = "need at least one array to concatenate"
     guards.require(items._draft, length(items) > 0, ValueError, reason)
-    joined = items.ConcatFromSequence(axis=axis, new_axis=new_axis)
+    is_mixed = getattr(items, "is_mixed", False) and new_axis
+    joined = stacked(items) if is_mixed else items.ConcatFromSequence(axis=axis, new_axis=new_axis)
     return joined.astype(keywords["dtype"]) if keywords.get("dtype") else joined
 
 
@@ -258,6 +262,8 @@ ALWAYS = _by_identity(
         (all, _all),
         (print, _print),
         *((kind, partial(sets.as_set, kind)) for kind in (set, frozenset)),
+        (operator.is_, is_same),
+        (operator.is_not, lambda a, b: negate(is_same(a, b))),
         (operator.getitem, _with_run(item_of)),
         (operator.setitem, _with_run(set_item)),
         (max, partial(_extreme, max, operator.gt)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import sys
 from contextlib import nullcontext
 from types import (
@@ -30,7 +31,7 @@ from modelkit.tracing.classes import impersonating
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body
 from modelkit.tracing.lists import ListValue
 from modelkit.tracing.places import find, is_users
-from modelkit.tracing.run import Run
+from modelkit.tracing.run import Run, current_run
 from modelkit.tracing.steps import Steps
 from modelkit.tracing.variables import Maybe
 
@@ -85,6 +86,16 @@ def call(run: Run, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_compiled(run, function, owner, args, kwargs)
 
 
+def call_for_array(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function whose result is made an array, so its paths may return a tuple or one."""
+    run = current_run()
+    outer, run.array_depth = run.array_depth, len(run.stack) + 1
+    try:
+        return callee(run, function)(*args, **kwargs)
+    finally:
+        run.array_depth = outer
+
+
 def call_python(run: Run, function: FunctionType, args: Any, kwargs: Any) -> Any:
     """Run the twin of a function or, if it can have none, the function itself."""
     converted = source.twin(function, run.make_frame)
@@ -96,6 +107,8 @@ def call_python(run: Run, function: FunctionType, args: Any, kwargs: Any) -> Any
     steps = {(step.opname, step.argval) for step in _instructions(function.__code__)}
     if ("LOAD_GLOBAL", "type") in steps:
         raise UnsupportedError(f"`type` would not take a value for an array, and {why}")
+    if any(True for _ in find(Maybe, [args, kwargs])):
+        raise UnsupportedError(f"whether an argument is None depends on the data, and {why}")
     has_handler = ("CHECK_EXC_MATCH", None) in steps
     catching = run.catching(lambda: Exception) if has_handler else nullcontext()
     try:
@@ -187,12 +200,24 @@ def _call_numpy(run: Run, function: Any, args: Any, kwargs: Any) -> Any:
     args = [builtins.as_list(item) if isinstance(item, Steps) else item for item in args]
     if args and is_sequence(args[0]) and (join := builtins.ON_SEQUENCES.get(id(function))):
         return join(*args, **kwargs)
+    if any(isinstance(run.usable(item), Maybe) for item in (*args[1:], *kwargs.values())):
+        _require_no_optional(run, function, args, kwargs)
     args = [as_operand(run, item) for item in args]
     kwargs = {key: as_operand(run, item) for key, item in kwargs.items() if key != "like"}
     if isinstance(function, np.ufunc) and (values := [x for x in args if isinstance(x, Value)]):
         # A symbol beside numbers has arithmetic of its own.
         return values[0].__array_ufunc__(function, "__call__", *args, **kwargs)
     return call_numpy(run.draft, function, args, kwargs)
+
+
+def _require_no_optional(run: Run, function: Any, args: Any, kwargs: Any) -> None:
+    """Elsewhere None would be an error, and a guard serves."""
+    how = IMPLEMENTATIONS.get(key_of(function))
+    parameters = inspect.signature(how.implementation).parameters if how else {}
+    for name, item in (dict(zip(parameters, args, strict=False)) | kwargs).items():
+        is_optional = name not in parameters or parameters[name].default is None
+        if is_optional and isinstance(run.usable(item), Maybe):
+            raise UnsupportedError(f"whether {name} is None depends on the data; branch with `if`")
 
 
 def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: bool = False) -> Any:
@@ -203,8 +228,7 @@ def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: boo
     if run.texts and name not in _COMPOSING and not is_error:
         text.require_known(run, *given)
     arrays = [item for item in given if isinstance(item, np.ndarray)]
-    if run.bodies:
-        run.require_unread(given)
+    run.require_unread(given)
     watched = [(a, a.copy()) for a in arrays if a.flags.writeable and is_written_in_body(run, a)]
     try:
         result = function(*args, **kwargs)

@@ -21,6 +21,9 @@ CONSUMERS = {"sum", "any", "all"}
 READ_TO_THE_END = {"min", "max", "sum", "list", "extend", "fromiter", "fsum", "prod"}
 """The functions to which a generator expression is as good as a list."""
 
+SOURCE = "_mk_source"
+"""The parameter of such a function."""
+
 Comprehension = ast.ListComp | ast.GeneratorExp
 
 
@@ -35,13 +38,13 @@ def as_function(node: Comprehension, template: str, name: str) -> ast.FunctionDe
     while variable in read([node]) | bound(clause.target for clause in node.generators):
         variable += "_"
     first, each, result = (part.format(name=variable) for part in _TEMPLATES[template])
-    function: Any = _parsed(f"def {name}(_mk_source):\n {first}\n return {result}")
+    function: Any = _parsed(f"def {name}({SOURCE}):\n {first}\n return {result}")
     body: Any = _Element(node.elt).visit(_parsed(each))
     for clause in reversed(node.generators):
         for test in reversed(clause.ifs):
             body = ast.If(test, [body], [])
         is_first = clause is node.generators[0]
-        iterable = _parsed("_mk_source()").value if is_first else clause.iter
+        iterable = _parsed(f"{SOURCE}()").value if is_first else clause.iter
         body = ast.For(clause.target, iterable, [body], [])
     function.body.insert(1, body)
     return function  # type: ignore[no-any-return]

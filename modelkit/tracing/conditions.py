@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Iterable
 from functools import reduce
@@ -105,7 +106,7 @@ def _are_lists_of_values(a: Any, b: Any) -> bool:
 
 
 def _holds_values(*items: Any) -> bool:
-    return any(True for _ in find(Value, items, in_objects=False))
+    return any(True for _ in find(Value | Maybe, items, in_objects=False))
 
 
 def contains(item: Any, container: Any) -> Any:
@@ -154,6 +155,8 @@ def is_same(a: Any, b: Any) -> Any:
             )
         if isinstance(item, Symbol) and type(other) is bool and item.dtype == bool:
             return truth(item if other else negate(item))
+        if isinstance(item, Symbol) and isinstance(other, Symbol | enum.IntEnum | enum.IntFlag):
+            raise DataDependenceError("`is` cannot compare numbers that the data gives; use ==")
         if other is None and isinstance(item, Value) and isinstance(item.type, OptionalType):
             has_element = apply(item._draft, "OptionalHasElement", item)
             return negate(truth(Value(has_element)))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from modelkit.tracing.comprehensions import (
     CONSUMERS,
     READ_TO_THE_END,
+    SOURCE,
     Comprehension,
     as_function,
     can_be_function,
@@ -100,6 +101,12 @@ class Expressions(ast.NodeTransformer):
                 function = frame_call("callee", name)
                 keywords = list(map(self.visit, keywords))
                 return at(ast.Call(function, list(map(self.iterable, args)), keywords), node)
+            case ast.Call(
+                ast.Name("ndindex" | "product") | ast.Attribute(_, "ndindex" | "product")
+            ):
+                self.generic_visit(node)
+                node.func = at(frame_call("grid", node.func), node)
+                return at(frame_call("followed", node), node)
             case ast.Starred():
                 return self.visit(node)  # type: ignore[no-any-return]
         return at(frame_call("followed", self.visit(node)), node)
@@ -171,6 +178,8 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         match node:
+            case ast.Call(ast.Name(name)) if name == SOURCE:
+                return node
             case ast.Call(ast.Name(name), [ast.GeneratorExp() as items], []) if (
                 name in CONSUMERS and name not in self._variables and self._is_movable(items)
             ):

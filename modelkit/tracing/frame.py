@@ -31,7 +31,16 @@ from modelkit.tracing.conditions import any_of, negate, truth
 from modelkit.tracing.iteration import Body, LoopStatement, Names
 from modelkit.tracing.places import Globals, Place, find, is_users
 from modelkit.tracing.run import Restart, Retrace, Run
-from modelkit.tracing.variables import RESULT, RETURNED, Idle, Unusable, Variables, awake, refusal
+from modelkit.tracing.variables import (
+    RESULT,
+    RETURNED,
+    Idle,
+    Maybe,
+    Unusable,
+    Variables,
+    awake,
+    refusal,
+)
 
 
 class Frame:
@@ -81,6 +90,10 @@ class Frame:
 
     def callee(self, function: Any) -> Any:
         return calls.callee(self.run, function)
+
+    def grid(self, function: Any) -> Any:
+        """A callee whose result a `for` statement goes over, and that may be nested ranges."""
+        return partial(steps.grid, function, self.callee(function))
 
     def attribute(self, holder: Any, name: str) -> Any:
         run = self.run
@@ -153,7 +166,19 @@ class Frame:
 
     def entered(self, context: Any) -> Any:
         """What a `with` statement enters."""
+        if type(context) is np.errstate and is_users(self._closure):
+            return self._watching_errors(context)
         return self._suppressing(context) if type(context) is contextlib.suppress else context
+
+    @contextlib.contextmanager
+    def _watching_errors(self, context: Any) -> Iterator[None]:
+        nodes, line = self.run.draft.block.nodes, users_line()
+        with context:
+            count, raises = len(nodes), "raise" in np.geterr().values()
+            yield
+        if raises and len(nodes) > count:
+            message = "a model cannot raise for floating-point errors; test with np.isfinite"
+            raise refusal(message, line)
 
     @contextlib.contextmanager
     def _suppressing(self, context: Any) -> Iterator[None]:
@@ -179,7 +204,9 @@ class Frame:
 
     def matched(self, subject: Any, patterns: Callable[[], tuple[type, ...]]) -> Any:
         """The subject of a `match`, which has patterns for these classes."""
-        for value in find(Value, [subject]):
+        for value in find(Value | Maybe, [subject]):
+            if isinstance(value, Maybe) or (value._is_weak and value.dtype == bool):
+                raise refusal("`match` cannot ask whether the data gave True or None; use `if`")
             if classes.is_instance(value, patterns()) and not isinstance(value, patterns()):
                 raise refusal("`match` cannot ask for the class of a value; use isinstance")
         return subject
@@ -227,6 +254,8 @@ class Frame:
         if self.run.bodies:
             self.variables.rest(live)
         own[flag].set(True)
+        if len(self.run.stack) == self.run.array_depth and isinstance(result, tuple | list):
+            result = calls.call(self.run, np.array, result)
         if flag == RETURNED:
             own[RESULT].set(result)
             self.label(RESULT, None)

@@ -57,7 +57,10 @@ def as_operand(run: Run, item: Any) -> Any:
     if type(item) in (list, tuple) and holds_values(run, item):
         return type(item)(as_operand(run, part) for part in item)
     if type(item) is slice:
-        return slice(*map(run.operand, (item.start, item.stop, item.step)))
+        bounds = [run.usable(bound) for bound in (item.start, item.stop, item.step)]
+        if any(isinstance(bound, Maybe) for bound in bounds):
+            raise UnsupportedError("whether a bound is None depends on the data; branch with `if`")
+        return slice(*bounds)
     return run.operand(item)
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from types import CellType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelkit.builder.value import Value
+from modelkit.errors import UnsupportedError
 from modelkit.graph.journal import users_line
 from modelkit.graph.nodes import Node
-from modelkit.tracing.conditions import negate
-from modelkit.tracing.lists import ListValue
+from modelkit.tracing.conditions import all_of, negate, truth
+from modelkit.tracing.lists import ListValue, length
 from modelkit.tracing.loops import Plan, loop
-from modelkit.tracing.places import can_hold_values
+from modelkit.tracing.places import can_hold_values, find
 from modelkit.tracing.steps import Steps, as_steps
 from modelkit.tracing.variables import refusal
 
@@ -29,6 +32,12 @@ _WORTH_A_LOOP = 32
 """A shorter plain range stays unrolled if its body reads the number, which may pick a layer."""
 
 _FEWEST_ITERATIONS = 3
+
+_CHANGED = "the loop changes a list that it reads through an iterator; go over the list itself"
+
+
+class _Changed(UnsupportedError):
+    """A loop changes the list that it goes over."""
 
 
 class LoopStatement(NamedTuple):
@@ -55,7 +64,13 @@ class LoopStatement(NamedTuple):
         is_undone = False
         if flag is True:
             flag, is_undone = self._try_first(step)
+        run, nodes = self.frame.run, self.frame.run.draft.block.nodes
+        first, is_tried = len(nodes), False
         while flag is True:
+            if not is_tried and len(nodes) - first > run.unrolled_limit / 4:
+                is_tried = True
+                if self._try_loop(lambda: self._add_loop(None, True, step)):
+                    return
             flag = step()
         if flag is False:
             return
@@ -71,8 +86,8 @@ class LoopStatement(NamedTuple):
         if type(iterable) is itertools.count and self.stops and iterable not in run.snapshot():
             iterable = _as_range(iterable)
         steps = as_steps(iterable, isinstance(iterable, range))
-        if steps is None:
-            self._unroll(iterable)
+        if steps is None or isinstance(iterable, ListValue):
+            self._run_live(iterable)
             return
         with run.holding("what the loop goes over", steps.cells):
             if isinstance(steps.count, Value):
@@ -84,6 +99,48 @@ class LoopStatement(NamedTuple):
             finally:
                 run.repeats = outer
 
+    def _run_live(self, iterable: Any) -> None:
+        """Go over what may be, or may read, a list that the body changes."""
+        is_list = type(iterable) in (list, ListValue)
+        read = find(list, [iterable]) if isinstance(iterable, Iterator) else ()
+        cells, done = list(map(CellType, [iterable] if is_list else read)), 0
+
+        def plain_items() -> Iterator[Any]:
+            nonlocal done
+            for item in iterable:
+                if any(isinstance(cell.cell_contents, ListValue) for cell in cells):
+                    return
+                done += 1
+                yield item
+
+        with self.frame.run.holding("what the loop goes over", cells):
+            if not isinstance(iterable, ListValue):
+                self._unroll(plain_items(), iterable)
+            if any(isinstance(cell.cell_contents, ListValue) for cell in cells):
+                if not is_list:
+                    raise _Changed(_CHANGED)
+                self._unless_stopped(lambda: self._run_sequence(cells[0], done), self._all_live)
+
+    def _run_sequence(self, cell: CellType, done: int) -> None:
+        """As in Python, the loop follows the list's length if the body changes that."""
+        run, steps = self.frame.run, as_steps(cell.cell_contents)
+        assert steps is not None
+        steps = steps.after(done) if done else steps
+
+        def step(iteration: Any) -> Any:
+            self.body(steps.item(iteration))
+            has_next = truth(iteration + (done + 1) < length(steps.cells[0].cell_contents))
+            return all_of([has_next, negate(self._has_stopped())])
+
+        with run.holding("what the loop goes over", steps.cells):
+            before = run.snapshot()
+            try:
+                self._add_counted_loop(steps)
+            except _Changed as error:
+                error.is_refusal = False
+                before.restore(before.changes())
+                self._add_loop(None, truth(steps.count > 0), step)
+
     def _run_known(self, steps: Steps, reads_item: bool, repeats: int) -> None:
         run, count, done = self.frame.run, steps.count, 0
         steps.use_up()
@@ -93,7 +150,7 @@ class LoopStatement(NamedTuple):
             and (not reads_item or count > _WORTH_A_LOOP or steps.has_values)
         ):
             _, is_undone = self._try_first(lambda: self.body(steps.item(0)) or self._has_stopped())
-            if is_undone and self._try_loop(steps):
+            if is_undone and self._try_loop(lambda: self._add_counted_loop(steps)):
                 return
             done = int(not is_undone)
         nodes = run.draft.block.nodes
@@ -106,7 +163,7 @@ class LoopStatement(NamedTuple):
             is_large = expected > max(run.unrolled_limit / repeats, run.unrolled_limit / 10)
             if is_large and not is_tried and count - done >= _FEWEST_ITERATIONS:
                 is_tried = True
-                if self._try_loop(steps.after(done)):
+                if self._try_loop(partial(self._add_counted_loop, steps.after(done))):
                     return
             if flag is False:
                 self.body(steps.item(done))
@@ -115,13 +172,12 @@ class LoopStatement(NamedTuple):
                 self._unless_stopped(lambda i=done: self.body(steps.item(i)), self._all_live)
             done += 1
 
-    def _try_loop(self, steps: Steps) -> bool:
+    def _try_loop(self, add: Body) -> bool:
         """Make a Loop of what could be unrolled. If the body objects, change nothing."""
         run = self.frame.run
         before = run.snapshot()
         run.optional_loops += 1
         try:
-            add = lambda: self._add_counted_loop(steps)  # noqa: E731
             run.draft.journal.attempt(self._unless_stopped, add, self._all_live)
         except Exception:  # If it is a mistake, unrolling meets it again.
             before.restore(before.changes())
@@ -141,8 +197,8 @@ class LoopStatement(NamedTuple):
     def _unless_stopped(self, body: Body, live: Names) -> None:
         self.frame.unless(self.stops, body, live, self.if_stopped)
 
-    def _unroll(self, items: Any) -> None:
-        guarded, pending, done = 0, iter(items), object()
+    def _unroll(self, pending: Iterator[Any], items: Any) -> None:
+        guarded, done = 0, object()
         while (flag := self._has_stopped()) is not True:
             is_guarded = flag is not False
             if is_guarded and isinstance(items, Iterator) and items in self.frame.run.snapshot():
@@ -185,7 +241,7 @@ class LoopStatement(NamedTuple):
             slots = [source._slot for source in lists]
             self.body(steps.item(iteration))
             if slots != [source._slot for source in lists]:
-                raise refusal("a list cannot be changed by the loop that goes over it")
+                raise _Changed(_CHANGED)
             return negate(self._has_stopped()) if self.stops else None
 
         self._add_loop(steps.count, True if self.stops else None, step)

@@ -23,9 +23,9 @@ from modelkit.graph.nodes import Slot
 from modelkit.infer.shapes import merge, shapeless
 from modelkit.protos.elements import kind_of
 from modelkit.protos.types import SequenceType, TensorType, Type, type_of
-from modelkit.tracing.lists import ListValue, item_type, zeros
+from modelkit.tracing.lists import ListValue, item_type, widens, zeros
 from modelkit.tracing.mirrors import parts as value_parts
-from modelkit.tracing.numbers import NumberOrScalar, wide_dtype
+from modelkit.tracing.numbers import NumberOrScalar, PossibleNumber, wide_dtype
 from modelkit.tracing.places import MISSING
 from modelkit.tracing.run import Run, current_run
 from modelkit.tracing.variables import RESULT, Idle, Maybe, Unusable
@@ -53,15 +53,19 @@ class Kind(NamedTuple):
     layout: Layout = Layout.CONTIGUOUS
     form: Form = Form.SCALAR
     is_list: bool = False
+    is_mixed: bool = False
+    """For a list of scalars, whether Python's numbers are among them."""
+    was_number: bool = False
+    """Whether it is a Python number on some paths, even if `dtype` serves."""
 
     def wrap(self, slot: Slot) -> Value:
         if self.is_list:
-            return ListValue(slot, self.is_weak)
+            return ListValue(slot, self.is_weak, self.is_mixed)
         if self.is_weak:
             return Symbol(slot, self.limit, self.may_be_integer)
         if self.may_be_number and self.dtype:
             return NumberOrScalar(slot, self.dtype)
-        value = Value(slot)
+        value = PossibleNumber(slot) if self.was_number else Value(slot)
         value._layout, value._form = self.layout, self.form
         return value
 
@@ -105,7 +109,8 @@ def as_list_value(run: Run, items: Sequence[Any], examples: Sequence[Any]) -> Li
         if slots
         else apply(draft, "SequenceEmpty", dtype=kind.dtype)
     )
-    value = ListValue(made, kind.is_weak)
+    is_mixed = any(widens(item) or kind_of_item(item).is_mixed for item in every)
+    value = ListValue(made, kind.is_weak, is_mixed and not kind.is_weak)
     if not items and (shape := getattr(type_of_item(examples[0]), "shape", None)) is not None:
         # Any shape is true of no items, and this one keeps the rank known where paths meet.
         sizes = (s if isinstance(s, int) or s in draft.size_sources else None for s in shape)
@@ -124,15 +129,17 @@ def kind_of_item(item: Any) -> Kind:
     if isinstance(item, Unset):
         return item.kind
     if isinstance(item, ListValue):
-        return Kind(None, item.holds_numbers, is_list=True)
+        return Kind(None, item.holds_numbers, is_list=True, is_mixed=item.is_mixed)
     if is_literal(item) and not isinstance(item, np.generic):
         kind = literal_kind(item)
         is_either, limit = getattr(item, "_may_be_integer", False), kind != "f" and limit_of(item)
         return Kind(_WEAK[kind], True, may_be_integer=is_either, limit=int(limit))
     dtype = item.dtype if isinstance(item, np.float64) else dtype_of(item)
     form = item._form if isinstance(item, Handle) else Form(isinstance(item, np.ndarray))
-    is_mixed = isinstance(item, NumberOrScalar)
-    return Kind(dtype, may_be_number=is_mixed, layout=memory.layout_of(item), form=form)
+    kind = Kind(dtype, layout=memory.layout_of(item), form=form)
+    if isinstance(item, PossibleNumber):
+        return kind._replace(was_number=True, may_be_number=isinstance(item, NumberOrScalar))
+    return kind
 
 
 def type_of_item(item: Any) -> Type:
@@ -148,7 +155,8 @@ def common_kind(a: Any, b: Any, *, is_start: bool = False) -> Kind:
     if first.dtype is None or second.dtype is None:
         if merge(shapeless(type_of_item(a)), shapeless(type_of_item(b))) is None:
             raise Mismatch(difference)
-        return Kind(None, first.is_weak and second.is_weak, is_list=first.is_list or second.is_list)
+        is_list, is_mixed = first.is_list or second.is_list, first.is_mixed or second.is_mixed
+        return Kind(None, first.is_weak and second.is_weak, is_list=is_list, is_mixed=is_mixed)
     try:
         kind = _common(first, second)
     except Mismatch:
@@ -158,8 +166,8 @@ def common_kind(a: Any, b: Any, *, is_start: bool = False) -> Kind:
         number, typed = (a, b) if first.is_weak else (b, a)
         is_int_for_float = kind_of_item(number).dtype != wide_dtype(kind.dtype) and not is_start
         is_served = _serves(kind.dtype, number) and not is_int_for_float
-        if getattr(type_of_item(typed), "shape", None) == () and not is_served:
-            return kind._replace(may_be_number=True)
+        if getattr(type_of_item(typed), "shape", None) == ():
+            return kind._replace(was_number=True, may_be_number=kind.may_be_number or not is_served)
     return kind
 
 
@@ -371,6 +379,7 @@ def _common(a: Kind, b: Kind) -> Kind:
             raise Mismatch(f"holds both {a.dtype} and {b.dtype}")
         return a._replace(
             may_be_number=a.may_be_number or b.may_be_number,
+            was_number=a.was_number or b.was_number,
             layout=min(a.layout, b.layout),
             form=a.form if a.form is b.form else Form.EITHER,
         )

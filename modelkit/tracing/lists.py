@@ -12,7 +12,7 @@ from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.numpy.joining import is_sequence
-from modelkit.builder.symbols import COUNTED, Symbol, calculate
+from modelkit.builder.symbols import COUNTED, Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, DataDependenceError, UnsupportedError
 from modelkit.graph.draft import Draft
@@ -24,12 +24,14 @@ from modelkit.protos.types import TensorType
 class ListValue(Value):
     """A sequence with a list's methods. NumPy's functions see it stacked, as they do a list."""
 
-    __slots__ = ("holds_numbers",)
+    __slots__ = ("holds_numbers", "is_mixed")
 
-    def __init__(self, slot: Slot, holds_numbers: bool = False) -> None:
+    def __init__(self, slot: Slot, holds_numbers: bool = False, is_mixed: bool = False) -> None:
         super().__init__(slot)
         self.holds_numbers = holds_numbers
         """Whether its items are Python's numbers."""
+        self.is_mixed = is_mixed
+        """Whether it has such numbers among scalars, so that NumPy would widen them all."""
         memory.hold(self, [memory.Buffer(is_list=True)])
 
     def append(self, item: Any) -> None:
@@ -44,6 +46,8 @@ class ListValue(Value):
         if isinstance(items, Value):
             self._become(_extended(self, length(items), items.copy().__getitem__))
             memory.hold(self, _item_buffers(items))
+            has_numbers = isinstance(items, ListValue) and (items.holds_numbers or items.is_mixed)
+            self.is_mixed |= has_numbers and not self.holds_numbers
         else:
             for item in items:
                 self.append(item)
@@ -61,7 +65,7 @@ class ListValue(Value):
         self._become(self[::-1])
 
     def copy(self, order: str = "C") -> ListValue:
-        copy = ListValue(self._slot, self.holds_numbers)
+        copy = ListValue(self._slot, self.holds_numbers, self.is_mixed)
         memory.hold(copy, _item_buffers(self))
         return copy
 
@@ -87,7 +91,7 @@ class ListValue(Value):
     def __setitem__(self, position: Any, item: Any) -> None:
         size = length(self)
         del self[position]
-        self._insert(item, calculate(np.remainder, position, size))
+        self._insert(item, position % size)
 
     def __delitem__(self, position: Any) -> None:
         self._become(self.SequenceErase(_one_position(position)))
@@ -139,27 +143,43 @@ class ListValue(Value):
     def _insert(self, item: Any, *position: Any) -> None:
         tensor = Value(as_slot(self._draft, item, item_type(self).dtype))
         self._become(self.SequenceInsert(tensor, *position))
+        self.is_mixed |= not self.holds_numbers and widens(item)
         if isinstance(item, np.ndarray) and (watcher := memory.WATCHER.get()):
             item = watcher.mirror(self._draft, item)
         memory.hold(self, memory.buffers([item] if isinstance(item, Value) else []))
 
     def _empty(self) -> ListValue:
         empty = apply(self._draft, "SequenceEmpty", dtype=item_type(self).dtype)
-        return ListValue(empty, self.holds_numbers)
+        return ListValue(empty, self.holds_numbers, self.is_mixed)
 
 
 def item_type(sequence: Any) -> TensorType:
     return sequence.type.item  # type: ignore[no-any-return]
 
 
+def widens(item: Any) -> bool:
+    """Whether it is a number that makes 64 bits of a list of scalars."""
+    return type(item) in (int, float) or (isinstance(item, Symbol) and item.dtype != bool)
+
+
 def length(item: Any) -> Any:
+    if is_sequence(item) and item._fact.values == ():
+        return 0
     if is_sequence(item):
         return Symbol(apply(item._draft, "SequenceLength", item), COUNTED // 2**16)
     return item.shape[0] if isinstance(item, Value) and item.ndim else len(item)
 
 
 def stacked(sequence: Value) -> Value:
-    """`np.array` of a list, which may be empty, though ConcatFromSequence needs an item."""
+    """`np.array` of a list."""
+    items = as_tensor(sequence)
+    if getattr(sequence, "is_mixed", False) and (items._draft.promotes or items.dtype.kind in "iu"):
+        return items.astype(np.result_type(items.dtype, np.int64))
+    return items
+
+
+def as_tensor(sequence: Value) -> Value:
+    """The items of a list, which may be empty, though ConcatFromSequence needs one."""
     draft, item = sequence._draft, item_type(sequence)
     if item.shape is None or not all(
         isinstance(size, int) or size in draft.size_sources for size in item.shape
@@ -209,7 +229,7 @@ def _extended(start: ListValue, count: Any, item: Callable[[Any], Value]) -> Lis
 
     draft = start._draft
     [slot] = draft.journal.attempt(Tracer(draft, Value).add_loop, count, None, [start], body)
-    return ListValue(slot, start.holds_numbers)
+    return ListValue(slot, start.holds_numbers, start.is_mixed)
 
 
 def _one_position(index: Any) -> Any:

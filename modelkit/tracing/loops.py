@@ -30,6 +30,7 @@ from modelkit.tracing.branches import (
     until_settled,
 )
 from modelkit.tracing.joining import Ending, Kind, Mismatch, Unset, each_tensor, join, tensors
+from modelkit.tracing.numbers import PossibleNumber
 from modelkit.tracing.places import MISSING, Place, Snapshot
 from modelkit.tracing.run import Retrace, Run
 from modelkit.tracing.variables import Idle, Unusable, awake, refusal
@@ -129,6 +130,8 @@ class _Loop:
         for place, end in self._ends.items():
             if place not in self._carried and (place in self._lost or not isinstance(end, Idle)):
                 place.set(self._lost.get(place) or (Idle() if place in plan.dead else end))
+        for leaf in self._leaves if plan.runs_once else ():
+            leaf.kind = leaf.kind._replace(was_number=isinstance(leaf.end, PossibleNumber))
         results = {leaf: leaf.kind.wrap(next(slots)) for leaf in self._leaves}
         joining.link(run, [(value, (leaf.start, leaf.end)) for leaf, value in results.items()])
         for leaf, value in results.items():

@@ -17,8 +17,14 @@ from modelkit.graph.nodes import Slot
 from modelkit.protos.elements import kind_of
 
 
-class NumberOrScalar(Value):
-    """A Python number on some paths, and a scalar of a narrower type on the others.
+class PossibleNumber(Value):
+    """A Python number on some paths, as a sum is before its first term, and else a scalar."""
+
+    __slots__ = ()
+
+
+class NumberOrScalar(PossibleNumber):
+    """One whose scalar type is too narrow for the number.
 
     Beside a tensor it is the scalar. Beside a number it is computed wide, as Python would.
     """
@@ -37,6 +43,15 @@ def wide_dtype(dtype: Any) -> DType:
 
 def is_number(item: Any) -> bool:
     return isinstance(item, Symbol) or type(item) in (bool, int, float)
+
+
+def require_divisor(a: Any, b: Any) -> None:
+    """Python's numbers raise for `total / count` where NumPy's give NaN, and the model fails."""
+    if isinstance(a, PossibleNumber) and isinstance(b, Symbol):
+        draft, is_usable = a._draft, as_slot(a._draft, b != 0)
+        if not guards.decide(draft, is_usable):
+            guards.may_raise(draft, ZeroDivisionError, "division by zero")
+            guards.add_guard(draft, is_usable, True, "ZeroDivisionError: division by zero")
 
 
 def combine(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:

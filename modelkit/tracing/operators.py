@@ -18,7 +18,7 @@ from modelkit.tracing.conditions import negate
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body, item_of, set_item
 from modelkit.tracing.joining import Mismatch, as_list_value, is_tensor
 from modelkit.tracing.lists import ListValue
-from modelkit.tracing.numbers import NumberOrScalar, combine, is_number
+from modelkit.tracing.numbers import NumberOrScalar, combine, is_number, require_divisor
 from modelkit.tracing.places import is_users
 from modelkit.tracing.run import Run
 from modelkit.tracing.sets import ValueSet
@@ -58,6 +58,8 @@ def binary(run: Run, operation: str, a: Any, b: Any) -> Any:
             result = run.converted(method)(own, other)
             if result is not NotImplemented:
                 return result
+    if operation in ("Div", "FloorDiv", "Mod"):
+        require_divisor(a, b)
     if isinstance(a, NumberOrScalar) or isinstance(b, NumberOrScalar):
         return combine(function, a, b)
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):  # It would make a list an array.

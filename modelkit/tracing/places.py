@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import array
 import functools
 import gc
 import inspect
@@ -26,6 +26,9 @@ MISSING: Any = type("Missing", (), {})()
 
 _COMPARED_BYTES = 1 << 16
 """Comparing larger arrays at each branch would be slow, so the calls that get them are watched."""
+
+_ORDER = object()
+"""The key of the place that stands for the order of a dict's keys."""
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, np.float64, np.str_}
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -109,6 +112,8 @@ class Snapshot:
                 self._held[id(holder)] = _Held(holder, items, parent, key)
                 if not _ATOMS.issuperset(map(type, items.values())):
                     pending.extend((holder, key, item) for key, item in items.items())
+                if type(holder) not in _CONTAINERS:
+                    pending.extend((holder, key, item) for key, item in _attached(holder))
 
     def __contains__(self, holder: object) -> bool:
         return id(holder) in self._held
@@ -145,9 +150,9 @@ class Snapshot:
         found = {}
         for holder, old, _, _ in self._held.values():
             new = old if type(holder) in (tuple, State) else contents(holder)
-            is_same = old.keys() == new.keys() and all(
-                map(operator.is_, old.values(), new.values())
-            )
+            is_same = list(old) == list(new) and all(map(operator.is_, old.values(), new.values()))
+            if not is_same and isinstance(holder, dict) and _is_reordered(old, new):
+                found[Place(holder, _ORDER)] = MISSING
             for key in () if is_same else {**old, **new}:
                 before, now = old.get(key, MISSING), new.get(key, MISSING)
                 is_state = type(before) is type(now) is State
@@ -176,10 +181,10 @@ def can_hold_values(place: Place) -> bool:
     """Whether a value can be put in a place."""
     holder = place.holder
     if isinstance(holder, CellType | Handle | list | dict | deque):
-        return True
-    has_attributes = hasattr(holder, "__dict__") or dataclasses.is_dataclass(holder)
+        return place.key is not _ORDER
+    has_attributes = hasattr(holder, "__dict__") or hasattr(holder, "__slots__")
     is_code = isinstance(holder, type | FunctionType | MethodType | ModuleType | functools.partial)
-    return has_attributes and not is_code and place.key is not None
+    return has_attributes and not is_code and not isinstance(holder, tuple) and place.key is not None
 
 
 def find(wanted: Any, roots: Iterable[Any], *, in_objects: bool = True) -> Iterator[Any]:
@@ -251,6 +256,8 @@ def contents(holder: Any) -> dict[Any, Any]:
             return {"base": holder.base}
         is_compared = holder.nbytes <= _COMPARED_BYTES and holder.flags.writeable
         return {None: State(holder.tobytes(), np.array(holder))} if is_compared else {}
+    if isinstance(holder, bytearray | array.array):
+        return {None: State(bytes(holder), list(holder))}
     if isinstance(holder, FunctionType | type | ModuleType) and not is_users(holder):
         # A decorator's wrapper may hold a user's function.
         return dict(enumerate(holder.__closure__ or ())) if type(holder) is FunctionType else {}
@@ -265,6 +272,20 @@ def contents(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, random_generators()):
         return _generator_state(holder)
     return _attributes(holder)
+
+
+def _attached(holder: Any) -> Iterable[tuple[Any, Any]]:
+    """The holders that belong to one, beside those in its places."""
+    if isinstance(holder, np.ndarray):
+        return enumerate(holder.flat) if holder.dtype == object else ()
+    is_subclass = isinstance(holder, _CONTAINERS) and hasattr(holder, "__dict__")
+    if is_subclass or (type(holder) is FunctionType and is_users(holder)):
+        return [("__dict__", vars(holder))]
+    return ()
+
+
+def _is_reordered(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    return [key for key in old if key in new] != [key for key in new if key in old]
 
 
 def _handle_contents(handle: Any) -> dict[Any, Any]:
@@ -315,6 +336,9 @@ def _generator_state(generator: Any) -> dict[Any, Any]:
 def _restore_state(holder: Any, saved: Any) -> None:
     if isinstance(holder, np.ndarray):
         holder[...] = saved
+    elif isinstance(holder, bytearray | array.array):
+        del holder[:]
+        holder.extend(saved)
     elif isinstance(holder, random.Random):
         holder.setstate(saved)
     elif hasattr(holder, "set_state"):
@@ -324,6 +348,8 @@ def _restore_state(holder: Any, saved: Any) -> None:
 
 
 def _step(path: str, holder: Any, key: Any) -> str:
+    if key is _ORDER or key == "__dict__":
+        return f"the order of {path}" if key is _ORDER else f"vars({path})"
     if isinstance(holder, Globals | FunctionType):
         return str(key)
     if isinstance(holder, list | tuple | deque | dict):

@@ -103,6 +103,8 @@ class Run:
         self.optional_loops = 0
         """How many Loops that could have been unrolled are being traced."""
         self.has_optional_loop = False
+        self.array_depth = 0
+        """The place in the stack of a call whose result is made an array, if there is one."""
         self.has_empty_case = False
         """Whether a library has branched on an array's being empty."""
         self.mirrors = Mirrors()
@@ -211,9 +213,11 @@ class Run:
 
     def require_unread(self, items: Iterable[Any]) -> None:
         """Refuse to read an iterator in a body that it came from outside of."""
-        if any(isinstance(item, Iterator) and self.predates_body(item) for item in items):
-            message = "the data decides how far an iterator is read, as by `next`; index a list"
-            raise refusal(message, self.bodies[-1].line)
+        for iterator in (item for item in items if hasattr(type(item), "__next__")):
+            self.is_suspect |= iterator in self.outside
+            if self.predates_body(iterator):
+                message = "the data decides how far an iterator is read, as by `next`; index a list"
+                raise refusal(message, self.bodies[-1].line)
 
     @contextmanager
     def catching(self, classes: Callable[[], Any], passes: Any = None) -> Iterator[None]:

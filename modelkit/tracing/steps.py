@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from types import CellType
@@ -12,7 +13,7 @@ import numpy as np
 
 from modelkit.builder.calls import guards
 from modelkit.builder.symbols import calculate
-from modelkit.builder.value import Value
+from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import BuildTypeError, DataDependenceError, UnsupportedError
 from modelkit.protos.types import has_kind
 from modelkit.tracing.items import item_of
@@ -129,6 +130,21 @@ def mapped(function: Any, *iterables: Any) -> Any:
     if not isinstance(rows, Steps) or not isinstance(rows.count, Value):
         return map(function, *iterables)
     return Steps(rows.count, lambda i: function(*rows.item(i)), rows)
+
+
+def grid(function: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`np.ndindex`, or `itertools.product` of ranges, as steps. Any other function is called."""
+    if function is np.ndindex and not kwargs:
+        return call_numpy(current_run().draft, function, args, {})
+    are_ranges = all(isinstance(x, range | Steps) and not getattr(x, "parts", ()) for x in args)
+    if function is not itertools.product or not are_ranges or not kwargs.keys() <= {"repeat"}:
+        return call(*args, **kwargs)
+    axes: list[Any] = [as_steps(arg, True) for arg in args] * kwargs.get("repeat", 1)
+    positions = grid(np.ndindex, call, tuple(map(count_of, axes)))
+    return Steps(
+        positions.count,
+        lambda i: tuple(axis.item(at) for axis, at in zip(axes, positions.item(i), strict=True)),
+    )
 
 
 def count_of(steps: Steps) -> Any:

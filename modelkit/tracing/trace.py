@@ -17,14 +17,14 @@ from modelkit.builder.graph import Graph
 from modelkit.builder.handles import Form, Handle
 from modelkit.builder.trees import has_keys, leaf_names, leaves, refill
 from modelkit.builder.value import Value
-from modelkit.errors import BuildError, BuildTypeError, StateError, printable
+from modelkit.errors import BuildError, BuildTypeError
 from modelkit.model import Model
 from modelkit.protos.arrays import as_array
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import Type, type_of
 from modelkit.tracing.entry import run_traced
-from modelkit.tracing.places import MISSING, Snapshot, find
 from modelkit.tracing.run import Run
+from modelkit.tracing.state import require_no_state
 
 
 def trace(
@@ -82,13 +82,7 @@ def trace(
     run = fill(graph, function, inputs)
     model = graph.build(debug=debug)
 
-    def trace_again() -> Model:
-        other = make_graph()
-        other._draft.constants = graph._draft.constants  # Equal weights then get equal names.
-        fill(other, function, inputs)
-        return other.build(debug=debug)
-
-    _require_no_state(run, model, trace_again)
+    require_no_state(run, model, make_graph, lambda other: fill(other, function, inputs), debug)
     return model
 
 
@@ -122,38 +116,6 @@ def fill(graph: Graph, function: Callable[..., Any], inputs: Sequence[Any]) -> R
             value = Value(as_slot(graph._draft, value, np.dtype(np.float64)))
         graph.output(chosen, value)
     return run
-
-
-def _require_no_state(run: Run, model: Model, trace_again: Callable[[], Model]) -> None:
-    """If the call has changed something outside it, the next call must still do the same."""
-    outside, changes = run.outside, run.outside.changes()
-    changes = {
-        place: item for place, item in changes.items() if not isinstance(place.holder, Handle)
-    }
-    left = [value for item in changes.values() for value in find(Value, [item])]
-    is_cached_constant = left and all(value.const_value is not None for value in left)
-    if is_cached_constant or not (changes or run.is_suspect):
-        return
-    after = Snapshot((outside.name(holder), holder) for holder in outside.holders())
-    try:
-        is_same = trace_again().bundle.proto == model.bundle.proto
-    except Exception:
-        is_same = False
-    again = after.changes()
-    after.restore(again)
-    grows = any(
-        after.before(p) is MISSING and any(True for _ in find(Value, [x])) for p, x in again.items()
-    )
-    if grows or not is_same:
-        paths = [outside.path(place) for place in changes][:3]
-        outside.restore(changes)
-        cause = (
-            f"changes {printable(', '.join(paths))}" if paths else "reads a clock or a random seed"
-        )
-        raise StateError(
-            f"the function {cause}, so its next call would not do the same, and a model keeps "
-            "nothing between runs; take the state as an input, and return it as an output"
-        )
 
 
 def _annotated_types(function: Callable[..., Any]) -> tuple[Any, ...]:

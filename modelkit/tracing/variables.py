@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import CellType
-from typing import Any
+from typing import Any, NoReturn
 
 from modelkit.errors import (
     BuildAttributeError,
@@ -14,6 +14,7 @@ from modelkit.errors import (
     BuildKeyError,
     BuildTypeError,
     BuildValueError,
+    DataDependenceError,
     UnsupportedError,
 )
 from modelkit.protos.origins import Line
@@ -64,6 +65,12 @@ class Maybe:
     item: Any
 
     _is_followed = True
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise DataDependenceError("whether this is None depends on the data; ask with `is None`")
+
+    __bool__ = __eq__ = _refuse
+    __hash__ = object.__hash__
 
 
 class Variables:

@@ -19,7 +19,7 @@ CHANGES = [
     lambda x: x.T,
     lambda x: x.astype(np.float64),
     lambda x: np.concatenate([x, x]),
-    lambda x: x.reshape(-1)[x.reshape(-1) > 0],
+    lambda x: x.Compress(x.reshape(-1) > 0),
     lambda x: x.const_value[::-1].copy() if x.const_value is not None and x.ndim else x.sum(),
     lambda x: mk.cond(x.sum() > 0, lambda: x, lambda: x + x),
 ]

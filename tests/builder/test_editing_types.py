@@ -215,7 +215,7 @@ def arrays(x, flag):
     "program", [counted_loop, shape_through_if, constant_if, growing, scanned, mapped, arrays]
 )
 def test_a_value_has_one_type_when_built_when_opened_and_in_infer_types(program):
-    g = mk.Graph("g")
+    g = mk.Graph("g", guards=False)  # They add nodes only when the model is built.
     results = program(g.input("x", mk.float32["N", 3]), g.input("flag", mk.bool_))
     for position, result in enumerate(results if isinstance(results, tuple) else [results]):
         # Only the element type is declared, so that no output hides a difference.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.array_functions import implements
+from modelkit.builder.control import cond
 from modelkit.builder.handles import Layout
 from modelkit.builder.numpy.core import (
     FLOAT32,
@@ -25,9 +26,10 @@ from modelkit.builder.numpy.core import (
     require_rank,
     size_of,
 )
-from modelkit.builder.numpy.creation import positions
+from modelkit.builder.numpy.creation import full_like, positions
 from modelkit.builder.numpy.indexing import along, flip, getitem
 from modelkit.builder.numpy.keys import WHOLE, parse
+from modelkit.builder.numpy.logic import where
 from modelkit.builder.numpy.rearranging import pad
 from modelkit.builder.numpy.reductions import require_elements
 from modelkit.builder.numpy.shapes import moveaxis, refuse_overlap, with_rank
@@ -117,12 +119,21 @@ def _correlate(x: Value, kernel: Value, mode: str, is_mirrored: bool) -> Value:
     require_choice("mode", mode, ("full", "same", "valid"))
     [n], [m] = x.shape, kernel.shape
     padded = pad(x, m - 1)
-    if x.dtype == FLOAT32:
-        full = node("Conv", padded[None, None], kernel[None, None])[0, 0]
-    else:  # onnxruntime has no other kernel for Conv.
+
+    def with_zeros() -> Value:
+        if x.dtype == FLOAT32:  # onnxruntime has no other kernel for Conv.
+            return node("Conv", padded[None, None], kernel[None, None])[0, 0]
         wide = [value.astype(np.int64) if kind(x) == "b" else value for value in (padded, kernel)]
-        full = cast(sliding_window_view(wide[0], m) @ wide[1], x.dtype)
-    full = refine(full, [size_of(n + m - 1)])
+        return cast(sliding_window_view(wide[0], m) @ wide[1], x.dtype)
+
+    def without_zeros() -> Value:
+        """The padding would make NaN of a weight that is not finite."""
+        is_inside = sliding_window_view(pad(full_like(x, True, bool), m - 1), m)
+        return where(is_inside, sliding_window_view(padded, m) * kernel, 0).sum(-1)
+
+    known = kernel.const_value
+    is_finite = kind(x) != "f" or np.isfinite(kernel if known is None else known).all()
+    full = refine(cond(is_finite, with_zeros, without_zeros), [size_of(n + m - 1)])
     shorter, longer = np.minimum(n, m), np.maximum(n, m)
     if mode != "same":
         return along(full, 0, shorter - 1, longer) if mode == "valid" else full

@@ -12,6 +12,7 @@ from modelkit.builder.array_functions import implements
 from modelkit.builder.numpy.core import lengths
 from modelkit.builder.symbols import Symbol
 from modelkit.errors import UnsupportedError
+from modelkit.tracing.calls import call_for_array
 from modelkit.tracing.library.scalars import stands_for
 from modelkit.tracing.numbers import NumberOrScalar
 from modelkit.tracing.steps import Steps
@@ -54,7 +55,9 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
         raise ValueError("cannot apply_along_axis when any iteration dimensions are 0")
     if len(outer) != 1:
         rows = rows.reshape(math.prod(outer), rows.shape[-1])
-    results = np.array([np.array(_of_one_type(func1d(row, *args, **kwargs))) for row in rows])
+    results = np.array(
+        [np.array(_of_one_type(call_for_array(func1d, row, *args, **kwargs))) for row in rows]
+    )
     results = results.reshape(outer + results.shape[1:])
     added = np.arange(results.ndim - len(outer))
     return np.moveaxis(results, list(added + len(outer)), list(added + axis % (len(outer) + 1)))
