@@ -277,7 +277,9 @@ def _with_sizes(draft: Draft, items: Slot) -> Slot:
     if not any(isinstance(size, Value) for size in sizes):
         return items
     target = [0, *(0 if size is None else size for size in sizes)]
-    return with_shape_of(apply(draft, "Reshape", items, target), items)
+    # Its optimizer would put -1 for a size that it can see, which fails for an empty tensor.
+    hidden = apply(draft, "Abs", as_slot(draft, target, np.dtype(np.int64)))
+    return with_shape_of(apply(draft, "Reshape", items, hidden), items)
 
 
 def _build_scan(draft: Draft, body: Step, state: Any, elements: Any) -> tuple[Any, Any]:

@@ -164,7 +164,11 @@ def invalidate_others(handle: Handle, *, is_list: bool = False) -> None:
     own = handle._sharing.buffers if handle._sharing else ()
     for other in [h for buffer in own if buffer.is_list == is_list for h in buffer.holders]:
         if other is not handle and may_share(handle, other):
-            cause = "may be a list that was changed" if is_list else _MAY_SHARE
+            cause = (
+                "may be a list that was changed; take a copy() before the change"
+                if is_list
+                else _MAY_SHARE
+            )
             invalidate(other, cause)
 
 

@@ -104,7 +104,7 @@ def turn_lists_into_sequences(
                 value = joining.as_list_value(run, holder, examples)
             except Mismatch as mismatch:
                 message = f"{before.name(holder)} changes its length on data, and {mismatch}"
-                raise refusal(message, line) from None
+                raise refusal(f"{message}; make each item an array", line) from None
             joining.label(value, before.name(holder))
             run.substitute(holder, value)
 

@@ -70,6 +70,8 @@ def _extreme(builtin: Any, is_beyond: Any, *items: Any, key: Any = None, **defau
     run = current_run()
     given = tuple(map(run.operand, items)) if items[1:] else items[0]
     given = as_list(given) if isinstance(given, Steps) else given
+    if isinstance(given, Value) and (key or default) and isinstance(length(given), Value):
+        return _search("extreme", given, is_beyond, key, *default.values())
     if isinstance(given, Value) and not key and not default:
         numbers = _as_tensor(given)
         reason = f"{builtin.__name__}() arg is an empty sequence"
@@ -93,6 +95,12 @@ def _extreme(builtin: Any, is_beyond: Any, *items: Any, key: Any = None, **defau
         elif wins:
             best, score = other, rival
     return best
+
+
+def _search(name: str, *args: Any) -> Any:
+    from modelkit.tracing.library import searches  # Most traces need none of the library.
+
+    return current_run().converted(getattr(searches, name))(*args)
 
 
 def _is_integer(item: Any) -> bool:
@@ -155,7 +163,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
     if not isinstance(items, Value):
         return functools.reduce(partial(operators.binary, run, "Add"), items, start)
     tensor = _as_tensor(items)
-    total = np.sum(tensor, axis=0, dtype=np.int64 if tensor.dtype == bool else tensor.dtype)
+    total: Any = np.sum(tensor, axis=0, dtype=np.int64 if tensor.dtype == bool else tensor.dtype)
     if getattr(items, "holds_numbers", False):
         if tensor.dtype == np.int64:
             rounded: Any = np.sum(tensor, axis=0, dtype=np.float64)
@@ -290,6 +298,7 @@ ON_VALUES = _by_identity(
         (sum, _sum),
         (list, as_list),
         (round, _round),
+        (ListValue.index, partial(_search, "index")),
         (Value.item, _item),
         (Value.tolist, to_list),
         (dict.get, lambda table, key, default=None: look_up(current_run(), table, key, default)),

@@ -12,17 +12,18 @@ _TEMPLATES = {
     "sum": ("{name} = 0", "{name} = {name} + _", "{name}"),
     "any": ("pass", "if _: return True", "False"),
     "all": ("pass", "if not _: return False", "True"),
+    "next": ("pass", "return _", "{default}"),
 }
 """The first statement, the one for each element `_`, and the result."""
 
-CONSUMERS = {"sum", "any", "all"}
+CONSUMERS = {"sum", "any", "all", "next"}
 """The builtins whose call on a generator expression a template stands in for."""
 
 READ_TO_THE_END = {"min", "max", "sum", "list", "extend", "fromiter", "fsum", "prod"}
 """The functions to which a generator expression is as good as a list."""
 
-SOURCE = "_mk_source"
-"""The parameter of such a function."""
+SOURCE, DEFAULT = "_mk_source", "_mk_default"
+"""The parameters of such a function: one to compute its iterable, and the default of `next`."""
 
 Comprehension = ast.ListComp | ast.GeneratorExp
 
@@ -37,8 +38,10 @@ def as_function(node: Comprehension, template: str, name: str) -> ast.FunctionDe
     variable = "items" if template == "list" else "total"
     while variable in read([node]) | bound(clause.target for clause in node.generators):
         variable += "_"
-    first, each, result = (part.format(name=variable) for part in _TEMPLATES[template])
-    function: Any = _parsed(f"def {name}({SOURCE}):\n {first}\n return {result}")
+    first, each, result = (
+        part.format(name=variable, default=DEFAULT) for part in _TEMPLATES[template]
+    )
+    function: Any = _parsed(f"def {name}({SOURCE}, {DEFAULT}=None):\n {first}\n return {result}")
     body: Any = _Element(node.elt).visit(_parsed(each))
     for clause in reversed(node.generators):
         for test in reversed(clause.ifs):

@@ -117,11 +117,13 @@ class Expressions(ast.NodeTransformer):
     def _is_movable(self, node: Comprehension) -> bool:
         return not self._inner_scopes and can_be_function(node)
 
-    def _moved(self, node: Comprehension, template: str) -> ast.expr:
+    def _moved(self, node: Comprehension, template: str, *default: ast.expr) -> ast.expr:
         name = f"_mk_comprehension_{next(self._numbers)}"
         self.functions.append(at(as_function(node, template, name), node))
         source = delayed(self.iterable(node.generators[0].iter))
-        return at(ast.Call(ast.Name(name, ast.Load()), [source], []), node)
+        return at(
+            ast.Call(ast.Name(name, ast.Load()), [source, *map(self.visit, default)], []), node
+        )
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         return self._moved(node, "list") if self._is_movable(node) else self.generic_visit(node)
@@ -180,10 +182,13 @@ class Expressions(ast.NodeTransformer):
         match node:
             case ast.Call(ast.Name(name)) if name == SOURCE:
                 return node
-            case ast.Call(ast.Name(name), [ast.GeneratorExp() as items], []) if (
-                name in CONSUMERS and name not in self._variables and self._is_movable(items)
+            case ast.Call(ast.Name(name), [ast.GeneratorExp() as items, *default], []) if (
+                name in CONSUMERS
+                and len(default) == (name == "next")
+                and name not in self._variables
+                and self._is_movable(items)
             ):
-                return self._moved(items, name)
+                return self._moved(items, name, *default)
             case ast.Call(
                 ast.Name(name) | ast.Attribute(_, name), [ast.GeneratorExp() as items, *_]
             ) if name in READ_TO_THE_END and name not in self._variables:

@@ -99,7 +99,7 @@ def as_list_value(run: Run, items: Sequence[Any], examples: Sequence[Any]) -> Li
     draft, items = run.draft, [run.operand(item) for item in items]
     every = [*items, *examples]
     if not all(is_tensor(x) and kind_of_item(x).dtype is not None for x in every):
-        raise Mismatch("holds something other than tensors and numbers")
+        raise Mismatch("holds something other than tensors and numbers, such as lists or tuples")
     kind = kind_of_item(every[0])
     for item in every:
         kind = _common(kind, kind_of_item(item))
@@ -136,10 +136,10 @@ def kind_of_item(item: Any) -> Kind:
         return Kind(_WEAK[kind], True, may_be_integer=is_either, limit=int(limit))
     dtype = item.dtype if isinstance(item, np.float64) else dtype_of(item)
     form = item._form if isinstance(item, Handle) else Form(isinstance(item, np.ndarray))
-    kind = Kind(dtype, layout=memory.layout_of(item), form=form)
+    typed = Kind(dtype, layout=memory.layout_of(item), form=form)
     if isinstance(item, PossibleNumber):
-        return kind._replace(was_number=True, may_be_number=isinstance(item, NumberOrScalar))
-    return kind
+        return typed._replace(was_number=True, may_be_number=isinstance(item, NumberOrScalar))
+    return typed
 
 
 def type_of_item(item: Any) -> Type:
@@ -237,7 +237,10 @@ def join(a: Any, b: Any, leaf: Leaf, parts: Sequence[Any] = (parts_of, parts_of)
             return with_parts(a, {key: join(first[key], second[key], leaf, parts) for key in first})
     elif type(a) is type(b) and isinstance(a, str | bytes | range | slice | np.dtype) and a == b:
         return a
-    raise Mismatch(f"is {_describe(a)} on one path and {_describe(b)} on another")
+    raise Mismatch(
+        f"is {_describe(a)} on one path and {_describe(b)} on another; only tensors and numbers "
+        "may differ, so keep a number that says which"
+    )
 
 
 def each_tensor(item: Any, change: Callable[[Any], Any], open: Any = parts_of) -> Any:

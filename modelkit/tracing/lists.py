@@ -71,11 +71,14 @@ class ListValue(Value):
 
     def sort(self, *args: Any, **keywords: Any) -> None:
         raise BuildTypeError(
-            "a list whose length depends on the data has no sort, index, count or remove; "
+            "a list whose length depends on the data has no sort, count or remove; "
             "make it an array with np.array"
         )
 
-    index = count = remove = sort
+    count = remove = sort
+
+    def index(self, item: Any) -> Any:
+        raise BuildTypeError("only traced code can search a list whose length depends on the data")
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):

@@ -184,7 +184,9 @@ def can_hold_values(place: Place) -> bool:
         return place.key is not _ORDER
     has_attributes = hasattr(holder, "__dict__") or hasattr(holder, "__slots__")
     is_code = isinstance(holder, type | FunctionType | MethodType | ModuleType | functools.partial)
-    return has_attributes and not is_code and not isinstance(holder, tuple) and place.key is not None
+    return (
+        has_attributes and not is_code and not isinstance(holder, tuple) and place.key is not None
+    )
 
 
 def find(wanted: Any, roots: Iterable[Any], *, in_objects: bool = True) -> Iterator[Any]:

@@ -272,3 +272,13 @@ def test_a_handler_that_cannot_be_followed_is_not_dropped():
             raise TypeError from error
 
     assert_fails(check(translates, [1.0]), [-1.0], match="ValueError")
+
+
+def test_a_sum_of_nothing_cannot_be_divided_by_its_length():
+    def mean(x):
+        total = 0.0
+        for v in x:
+            total += v
+        return total / len(x)
+
+    assert_fails(check(mean, [1.0, 2.0]), np.zeros(0), match="ZeroDivisionError")

@@ -1,5 +1,7 @@
 """Numerical kernels as scientists write them: loops, slices and writes to the arguments."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,28 @@ def gauss_seidel(A):
             for j in range(1, n - 1):
                 A[i, j] += A[i, j - 1]
                 A[i, j] /= 5.0
+    return A
+
+
+@kernel(floats(40, 40))
+def grids(A):
+    for i, j in np.ndindex(len(A) - 1, 39):
+        A[i, j] += A[i + 1, j] / 2
+    for i, j in itertools.product(range(1, len(A), 2), range(30)):
+        A[i, j] -= A[i - 1, j + 1] / 2
+    step = 0
+    while step < 900:
+        A[0] = A[0] / 2 + step
+        step += 1
+    return A
+
+
+@kernel(floats(9, 3))
+def running_rows(A):
+    previous = A[0]
+    for i in range(1, len(A)):
+        A[i] += previous
+        previous = A[i]
     return A
 
 

@@ -33,6 +33,75 @@ def clipped(v):
     return v if v.sum() > 0 else np.zeros(len(v), v.dtype)
 
 
+@program
+def a_list_that_grows_while_it_is_read(x):
+    todo, shrinking, total = [0], [1, 2, 3, 4], 0
+    for k in todo:
+        if k < len(x):
+            todo.append(k + 1)
+    for item in shrinking:
+        total += item
+        if x.sum() > 0:
+            shrinking.pop()
+    return len(todo), total
+
+
+@program
+def a_stack_that_starts_empty(x):
+    stack = []
+    for v in x:
+        while stack and stack[-1] < v:
+            stack.pop()
+        stack.append(v)
+    return np.array(stack)
+
+
+@program
+def a_number_widens_a_list_of_scalars(x):
+    small = abs(x).astype(np.uint8)
+    return np.diff([0] + list(small)), np.array(list(x) + [0.5]), sum([0] + list(small))  # noqa: RUF005
+
+
+@program
+def a_list_that_is_written_at_computed_positions(x):
+    parents, k = [0, 0, 1, 2], np.argmax(x)
+    while parents[k] != k:
+        parents[k] = parents[parents[k]]
+        k = np.int64(parents[k])
+    return np.array(parents)
+
+
+@program
+def searches(x):
+    items = x.tolist()
+    first = next((i for i, v in enumerate(x) if v > 2), -1)
+    nearest = min(range(len(x)), key=lambda i: abs(x[i]))
+    return first, nearest, items.index(max(items)), max([v for v in items if v > 2], default=0.5)
+
+
+@program
+def none_among_other_items(x):
+    found = 1 if x.sum() > 0 else None
+    return None in (found, 2), (found, 1) == (None, 1), operator.is_(found, None)
+
+
+@program
+def attributes_of_functions_and_of_lists(x):
+    class Items(list):
+        pass
+
+    def count():
+        count.calls += 1
+
+    count.calls, items = 0, Items()
+    items.seen = 0
+    for v in x:
+        if v > 0:
+            count()
+            items.seen += 2
+    return count.calls, items.seen
+
+
 class Vector:
     def __init__(self, items):
         self.items = items if items.max() > 2 else items * 2

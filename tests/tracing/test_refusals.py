@@ -1,6 +1,7 @@
 """What a model cannot do as the Python does is refused, with the lines that matter."""
 
 import contextlib
+import http
 import linecache
 
 import numpy as np
@@ -28,6 +29,73 @@ def one_branch_only(x):
 def shape_assigned(x):
     x.shape = (-1, 1)
     return x
+
+
+@refused_with("changes a list that it reads through an iterator")
+def list_grows_under_enumerate(x):
+    todo = [0]
+    for i, _ in enumerate(todo):
+        if i < len(x):
+            todo.append(1)
+    return len(todo)
+
+
+@refused_with("would catch the ZeroDivisionError")
+def mean_of_what_may_be_nothing(x):
+    try:
+        return sum(x) / len(x)
+    except ZeroDivisionError:
+        return 0.0
+
+
+@refused_with("whether this is None depends on the data")
+def none_is_counted(x):
+    return [1 if x.sum() > 0 else None].count(None)
+
+
+@refused_with("whether a bound is None")
+def none_as_a_bound(x):
+    return x[: 1 if x.sum() > 0 else None]
+
+
+@refused_with("whether a_max is None")
+def none_as_an_option(x):
+    return np.clip(x, 0, 1 if x.sum() > 0 else None)
+
+
+@refused_with("`match` cannot ask whether the data gave True")
+def match_of_a_bool(x):
+    match bool(x.sum() > 0):
+        case True:
+            return x
+    return -x
+
+
+@refused_with("`is` cannot compare numbers")
+def member_of_an_enum(x):
+    return (http.HTTPStatus.OK if x.sum() > 0 else http.HTTPStatus.GONE) is http.HTTPStatus.OK
+
+
+@refused_with("the order of table is changed")
+def keys_reordered(x):
+    table = {"a": 1, "b": 2}
+    if x.sum() > 0:
+        table["a"] = table.pop("a")
+    return next(iter(table.values()))
+
+
+@refused_with("data is changed inside a branch")
+def bytes_written(x):
+    data = bytearray(1)
+    if x.sum() > 0:
+        data[0] = 1
+    return data[0]
+
+
+@refused_with("cannot raise for floating-point errors")
+def floating_point_errors(x):
+    with np.errstate(all="raise"):
+        return np.log(x)
 
 
 @refused_with("has deleted it", "if x.sum() > 0:", "return y")

@@ -1,5 +1,6 @@
 """Nothing is frozen silently: random draws, clocks, and state in objects."""
 
+import itertools
 import random
 import time
 
@@ -56,6 +57,10 @@ class Smoother:
     def __init__(self):
         self.mean, self.steps, self.window, self.buffer = None, 0, [], np.zeros(2)
 
+    def warming_up(self, x):
+        self.steps += 1
+        return x * 2 if self.steps > 100 else x
+
     def running(self, x):
         self.mean = x if self.mean is None else (self.mean + x) / 2
         return self.mean
@@ -77,7 +82,7 @@ class Smoother:
         return self.mean + 1
 
 
-@pytest.mark.parametrize("name", ["running", "counting", "delaying", "filling"])
+@pytest.mark.parametrize("name", ["running", "counting", "warming_up", "delaying", "filling"])
 def test_state_is_refused_and_left_as_it_was(name):
     smoother = Smoother()
     with pytest.raises(mk.BuildError, match=r"self\.(mean|steps|window|buffer).*between runs"):
@@ -113,3 +118,9 @@ def test_a_clock_that_the_result_does_not_depend_on_is_harmless():
         return y
 
     check(timed, [1.0])
+
+
+def test_an_outside_iterator_is_state():
+    numbers = itertools.count()
+    with pytest.raises(mk.BuildError, match="iterator"):
+        mk.trace(lambda x: x * next(numbers), VECTOR)

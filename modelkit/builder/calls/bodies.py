@@ -99,7 +99,7 @@ class Tracer:
         if len([*self._draft.block.outward()]) > MAX_NESTING:
             raise BuildError(
                 f"bodies can lie at most {MAX_NESTING} deep, since protobuf reads no deeper; "
-                "choose among many cases with np.where or Gather"
+                "choose among many cases with np.where or Gather, and write recursion as a loop"
             )
         return Block(self._draft, name, self._draft.block)
 

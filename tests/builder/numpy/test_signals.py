@@ -72,6 +72,12 @@ def test_convolution(n, m, dtype, style):
     assert_like_numpy(function, a, v, style=style)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_convolution_with_weights_that_are_not_finite(dtype):
+    x, weights = np.array([1, 2, 3], dtype), np.array([1, 2, np.inf, np.nan], dtype)
+    assert_like_numpy(lambda x, w: (np.convolve(x, w), np.correlate(w, w, "full")), x, weights)
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_complex_arithmetic(style):
     @in_parts
