@@ -207,7 +207,7 @@ def Shuffle(x):
 def arrays(x, flag):
     n = x.shape[0]
     parts = np.tile(x, (2, 1)), np.repeat(x, 2, axis=0), np.pad(x, 1), np.cumprod(x, axis=0)
-    sized = np.zeros_like(x, shape=((n - 3) // 2, x.size)), x.reshape(3, n), np.diff(x, axis=0)
+    sized = np.zeros_like(x, shape=((n + 3) // 2, x.size)), x.reshape(3, n), np.diff(x, axis=0)
     return *parts, *sized, x[x[:, 0] > 0], np.argsort(x, axis=0), np.tril(x), Shuffle(x)
 
 
