@@ -26,7 +26,7 @@ from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import DataDependenceError, ModelkitError, UnsupportedError
 from modelkit.graph.journal import is_library, users_frame
-from modelkit.tracing import builtins, draws, source, text
+from modelkit.tracing import builtins, draws, source, text, unread
 from modelkit.tracing.classes import impersonating
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body
 from modelkit.tracing.lists import ListValue
@@ -151,7 +151,8 @@ def _call_ours(run: Run, function: FunctionType, module: str, args: Any, kwargs:
             return builtins.as_list(item)
         return _current(run, run.operand(item))
 
-    return function(*map(given, args), **{key: given(item) for key, item in kwargs.items()})
+    result = function(*map(given, args), **{key: given(item) for key, item in kwargs.items()})
+    return unread.shaped(run, result) if function.__name__ == "reshape" else result
 
 
 def _call_compiled(run: Run, function: Any, owner: Any, args: Any, kwargs: Any) -> Any:

@@ -113,7 +113,7 @@ class Frame:
         return _Subscripted(self.run, holder) if is_python else holder
 
     def binary(self, operation: str, a: Any, b: Any) -> Any:
-        return operators.binary(self.run, operation, a, b)
+        return unread.shaped(self.run, operators.binary(self.run, operation, a, b))
 
     def unary(self, operation: str, item: Any) -> Any:
         return operators.unary(self.run, operation, item)

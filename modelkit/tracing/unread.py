@@ -1,7 +1,7 @@
-"""Indexing whose result nothing reads. It would be dropped, and with it the Python's IndexError.
+"""A step whose result nothing reads. It would be dropped, and with it the Python's error.
 
-An index that is out of range fails by itself, so most indexing needs no guard. Where a result turns
-out to be unread, the call is traced again, and a guard then reads it.
+An index that is out of range, or shapes that do not match, fail by themselves and need no guard.
+Where such a result turns out to be unread, the call is traced again, and a guard then reads it.
 """
 
 from __future__ import annotations
@@ -11,16 +11,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from modelkit.builder.calls import guards
-from modelkit.builder.handles import Stale
+from modelkit.builder.handles import Stale, has_slot
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Value
 from modelkit.graph.journal import is_library, is_ours
 from modelkit.graph.nodes import Node, is_in_graph
 from modelkit.graph.write import needed
+from modelkit.infer import dims
 from modelkit.tracing.mirrors import parts
 from modelkit.tracing.run import Restart, Run
 
 _BY_POSITION = {"Gather", "GatherND", "ScatterND", "ScatterElements", "SequenceAt", "SequenceErase"}
+_BY_SHAPE = {"Add", "Sub", "Mul", "Div", "Pow", "MatMul", "Reshape"}
 
 
 def watched(run: Run, subscript: Callable[..., Any], /, *args: Any) -> Any:
@@ -30,6 +32,14 @@ def watched(run: Run, subscript: Callable[..., Any], /, *args: Any) -> Any:
     result = subscript(*args)
     if len(nodes) > first:
         _note(run, [node for node in nodes[first:] if _may_fail(node)])
+    return result
+
+
+def shaped(run: Run, result: Any) -> Any:
+    """Note the result of arithmetic or of a reshape, if the shapes that it takes may not match."""
+    node = result._slot.node if has_slot(result) and not result._is_weak else None
+    if node and node.block is run.draft.block and _may_mismatch(node):
+        _note(run, [node])
     return result
 
 
@@ -43,7 +53,7 @@ def _note(run: Run, nodes: list[Node]) -> None:
     for node in nodes:
         if site in run.learnt and node.outputs[0]:
             holds = draft.lower(_always_true, Value(node.outputs[0]))
-            guards.add_guard(draft, holds._slot, True, "IndexError: an index is out of range")
+            guards.add_guard(draft, holds._slot, True, f"{node.op_type} must not fail")
         run.subscripts.append((site, node))
 
 
@@ -69,6 +79,23 @@ def _may_fail(node: Any) -> bool:
     )
     is_size = data.node is not None and data.node.op_type == "Shape"
     return not is_size and not (is_fixed and index[0].tensor is not None)
+
+
+def _may_mismatch(node: Any) -> bool:
+    slots = (node.inputs[0], node.outputs[0]) if node.op_type == "Reshape" else node.inputs
+    if node.op_type not in _BY_SHAPE or len(slots) != 2:
+        return False
+    a, b = (getattr(slot.fact.type, "shape", None) for slot in slots)
+    if a is None or b is None:
+        return True
+    if node.op_type in ("Reshape", "MatMul"):
+        is_product = node.op_type == "MatMul"
+        m, n = (a[-1], b[-2:][0]) if is_product else (dims.product(a), dims.product(b))
+        return m is None or m != n
+    return any(
+        1 not in pair and (None in pair or len({*pair}) > 1)
+        for pair in zip(a[::-1], b[::-1], strict=False)
+    )
 
 
 def _always_true(value: Value) -> Any:

@@ -282,3 +282,14 @@ def test_a_sum_of_nothing_cannot_be_divided_by_its_length():
         return total / len(x)
 
     assert_fails(check(mean, [1.0, 2.0]), np.zeros(0), match="ZeroDivisionError")
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: x + np.ones(2), lambda x: x @ np.ones(2), lambda x: x.reshape(2)]
+)
+def test_shapes_must_match_even_if_the_result_is_not_read(step):
+    def function(x):
+        step(x)
+        return -x
+
+    assert_fails(check(function, [1.0, 2.0]), np.zeros(3), match="Add|MatMul|Reshape")
