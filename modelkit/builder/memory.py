@@ -18,6 +18,7 @@ from modelkit.errors import BuildError, UnsupportedError
 from modelkit.graph.draft import Draft
 from modelkit.graph.journal import is_library, users_frame, users_line
 from modelkit.graph.nodes import Slot
+from modelkit.protos.types import SequenceType
 
 
 class Watcher(Protocol):
@@ -163,7 +164,8 @@ def invalidate_others(handle: Handle, *, is_list: bool = False) -> None:
     """Make each handle stale that a write to this one may or may not reach."""
     own = handle._sharing.buffers if handle._sharing else ()
     for other in [h for buffer in own if buffer.is_list == is_list for h in buffer.holders]:
-        if other is not handle and may_share(handle, other):
+        is_reached = not is_list or isinstance(other._fact.type, SequenceType)
+        if is_reached and other is not handle and may_share(handle, other):
             cause = (
                 "may be a list that was changed; take a copy() before the change"
                 if is_list

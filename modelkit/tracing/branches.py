@@ -171,7 +171,7 @@ class _Branch:
         self._blocks: list[Block] = []
         self._endings: list[Ending] = []
         self._results: tuple[list[Slot], list[Slot]] = ([], [])
-        self._outputs: dict[tuple[int, int], _Output] = {}
+        self._outputs: dict[tuple[int, int, int | None], _Output] = {}
 
     def add(self, bodies: tuple[Callable[[], Any], ...], dead: Collection[Place]) -> None:
         run, draft, line = self._run, self._draft, self._line
@@ -256,11 +256,11 @@ class _Branch:
         is_usable = isinstance(spare, Handle) and not spare._has_parts and not kind.may_be_number
         if not is_usable or spare._fact.type != type or not _is_seen(spare, self._blocks[1 - side]):
             spare = Unset(kind, type)
-        return self._output(kind, (spare, tensor) if side else (tensor, spare), (item, item))
+        return self._output(kind, (spare, tensor) if side else (tensor, spare), (item, item), side)
 
-    def _output(self, kind: Kind, tensors: Any, sources: tuple[Any, Any]) -> _Output:
-        """Two variables that are one object on both sides stay one."""
-        key = id(sources[0]), id(sources[1])
+    def _output(self, kind: Kind, tensors: Any, sources: Any, side: int | None = None) -> _Output:
+        """Two variables stay one if they are one object on both sides, or on their only `side`."""
+        key = id(sources[0]), id(sources[1]), side
         if key not in self._outputs:
             slots = []
             for block, item in zip(self._blocks, tensors, strict=True):

@@ -144,17 +144,22 @@ def call_as_numpy(
 
 
 def run_traced(
-    draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    draft: Draft, function: Any, args: Any, kwargs: Any, *, is_whole: bool = False
 ) -> tuple[Any, Run]:
-    """Call a function on values, as the outermost call. If it fails, the graph is as it was."""
+    """Call a function on values, as the outermost call. If it fails, the graph is as it was.
+
+    If it `is_whole` model, nothing but its result is read afterwards.
+    """
     roots = [(getattr(function, "__name__", "self"), function), ("an argument", (args, kwargs))]
-    owner = getattr(function, "__self__", None)
+    roots.insert(0, ("self", getattr(function, "__self__", None)))
     return _outermost(
-        draft, [("self", owner), *roots], lambda run: calls.callee(run, function)(*args, **kwargs)
+        draft, roots, lambda run: calls.callee(run, function)(*args, **kwargs), is_whole
     )
 
 
-def _outermost(draft: Draft, roots: Any, call: Callable[[Run], Any]) -> tuple[Any, Run]:
+def _outermost(
+    draft: Draft, roots: Any, call: Callable[[Run], Any], is_whole: bool = False
+) -> tuple[Any, Run]:
     """Make a call, again for as long as each start finds out how the next could do better."""
     learnt: set[object] = set()
     while True:
@@ -165,7 +170,7 @@ def _outermost(draft: Draft, roots: Any, call: Callable[[Run], Any]) -> tuple[An
         run.unrolled_limit = _MOST_UNROLLED if UNROLLING in learnt else _WORTH_A_LOOP
         try:
             with _watching(run, draft):
-                return draft.journal.attempt(draft.trace, _finished, [run, call], {}), run
+                return draft.journal.attempt(draft.trace, _finished, [run, call, is_whole], {}), run
         except Restart:
             pass
         except Exception as error:
@@ -180,7 +185,7 @@ def _outermost(draft: Draft, roots: Any, call: Callable[[Run], Any]) -> tuple[An
         run.outside.restore(run.outside.changes())
 
 
-def _finished(run: Run, call: Callable[[Run], Any]) -> Any:
+def _finished(run: Run, call: Callable[[Run], Any], is_whole: bool) -> Any:
     try:
         result = call(run)
     finally:
@@ -199,8 +204,10 @@ def _finished(run: Run, call: Callable[[Run], Any]) -> Any:
     is_resized = any(isinstance(item, ListValue) for item in tensors(result))
     if is_resized and run.has_optional_loop and UNROLLING not in run.learnt:
         raise UnsupportedError("a list of a known length has one output for each item")
-    kept = (holder for holder in run.outside.holders() if isinstance(holder, Value))
-    left = [result, *kept, *run.outside.changes().values()] if run.subscripts else []
+    left = [result]
+    if run.subscripts and not is_whole:
+        left += (holder for holder in run.outside.holders() if isinstance(holder, Value))
+        left += run.outside.changes().values()
     unread.require_all_read(run, (x for x in find(Value, left) if x._draft is run.draft))
     return result
 

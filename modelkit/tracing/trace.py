@@ -101,7 +101,7 @@ def fill(graph: Graph, function: Callable[..., Any], inputs: Sequence[Any]) -> R
             value._form = Form.EITHER  # A caller may pass a number for an input of rank 0.
         arguments.append(refill(spec, values))
     graph._require_assumed_sizes()
-    result, run = run_traced(graph._draft, function, arguments, {})
+    result, run = run_traced(graph._draft, function, arguments, {}, is_whole=True)
     results = leaves(result)
     if not results:
         raise BuildError(f"{graph.name} returned no value, so the model would have no output")

@@ -293,3 +293,12 @@ def test_shapes_must_match_even_if_the_result_is_not_read(step):
         return -x
 
     assert_fails(check(function, [1.0, 2.0]), np.zeros(3), match="Add|MatMul|Reshape")
+
+
+def test_a_write_to_an_input_that_is_not_returned_can_fail():
+    def function(x):
+        y = -x
+        x[2] = 0
+        return y
+
+    assert_fails(check(function, [1.0, 2.0, 3.0]), np.zeros(2), match="ScatterND")

@@ -72,6 +72,18 @@ def a_list_that_is_written_at_computed_positions(x):
 
 
 @program
+def one_number_that_each_path_keeps_in_another_variable(x):
+    first = float(x[0])
+    if len(x) > 1:
+        if first > 0:
+            return first
+        kept = first
+    else:
+        kept = 0.5
+    return kept * 2
+
+
+@program
 def searches(x):
     items = x.tolist()
     first = next((i for i, v in enumerate(x) if v > 2), -1)
