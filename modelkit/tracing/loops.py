@@ -78,7 +78,9 @@ class _Leaf:
         """The values from outside the body, whose memory it may have in some iteration."""
         self.partners: set[_Leaf] = set()
         """The other leaves whose memory it may have."""
+        self.slot: Any = None
         self.input: Any = None
+        """The value in the body, which starts at `slot`."""
         self.end: Any = None
 
 
@@ -183,7 +185,8 @@ class _Loop:
         """Put the inputs of the body in their places."""
         leaves = self._leaves
         for leaf, given in zip(leaves, state, strict=True):
-            leaf.input = leaf.end = leaf.kind.wrap(given._slot)
+            leaf.slot = given._slot
+            leaf.input = leaf.end = leaf.kind.wrap(leaf.slot)
         joining.link(self._run, [(leaf.input, [leaf.start]) for leaf in leaves])
         for leaf in leaves:
             memory.hold(leaf.input, memory.buffers(leaf.peers))
@@ -204,7 +207,9 @@ class _Loop:
         carried = self._carried[place]
         if isinstance(end, Stale):
             raise Mismatch(end)
-        if isinstance(end, Idle):
+        if isinstance(end, Idle):  # It is not read again, so it may even be stale.
+            for leaf in carried.leaves:
+                leaf.end = leaf.kind.wrap(leaf.slot)
             return True
         wider = self._covering(carried.start, end, left, [])
         if len(tensors(wider)) != len(carried.leaves):
