@@ -22,7 +22,7 @@ from modelkit.graph.journal import is_library, users_frame, users_line
 from modelkit.graph.nodes import Block, Slot
 from modelkit.protos.origins import Line
 from modelkit.protos.types import SequenceType
-from modelkit.tracing import joining, text
+from modelkit.tracing import joining, text, unread
 from modelkit.tracing.joining import Ending, Kind, Mismatch, Unset, each_tensor, join
 from modelkit.tracing.lists import ListValue, item_type, zeros
 from modelkit.tracing.places import MISSING, Place, Snapshot, contents
@@ -212,6 +212,7 @@ class _Branch:
                 output.value = output.kind.wrap(slot)
             joining.link(run, [(output.value, output.sources) for output in outputs])
         else:
+            unread.require_none_in(run, self._blocks)
             draft.journal.undo(mark)
         for place, item in joined.items():
             item = each_tensor(item, partial(self._filled, name=before.path(place)))

@@ -19,7 +19,7 @@ from modelkit.builder.trees import parts_of
 from modelkit.builder.value import Value
 from modelkit.graph.nodes import Slot
 from modelkit.protos.origins import Line
-from modelkit.tracing import joining
+from modelkit.tracing import joining, unread
 from modelkit.tracing.branches import (
     Raises,
     ending,
@@ -178,6 +178,7 @@ class _Loop:
             raise Retrace
         results = [Value(leaf.kind.slot(draft, left.tensor(leaf.end))) for leaf in self._leaves]
         if not results and not draft.block.token:
+            unread.require_none_in(run, [draft.block])
             raise _NoEffect
         return [going if goes_on is None else Value(as_slot(draft, goes_on, _BOOL)), *results]
 

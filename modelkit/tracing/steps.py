@@ -179,10 +179,12 @@ def _indexed(holder: Any) -> Steps:
 
 
 def _counted(start: Any, stop: Any, step: Any) -> Steps:
-    is_from_zero, is_by_one = type(start) is int and start == 0, type(step) is int and step == 1
     guards.require(current_run().draft, step != 0, ValueError, "range() arg 3 must not be zero")
-    span = stop if is_from_zero else stop - start
-    return Steps(span if is_by_one else -(-span // step), lambda i: _item_of_range(start, step, i))
+    is_downwards = type(step) is int and step < 0
+    low, high, stride = (stop, start, -step) if is_downwards else (start, stop, step)
+    span = high if type(low) is int and low == 0 else high - low
+    count = span if type(stride) is int and stride == 1 else -(-span // stride)
+    return Steps(count, lambda i: _item_of_range(start, step, i))
 
 
 def _item_of_range(start: Any, step: Any, iteration: Any) -> Any:

@@ -7,7 +7,7 @@ Where such a result turns out to be unread, the call is traced again, and a guar
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from modelkit.builder.calls import guards
@@ -15,7 +15,7 @@ from modelkit.builder.handles import Stale, has_slot
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Value
 from modelkit.graph.journal import is_library, is_ours
-from modelkit.graph.nodes import Node, is_in_graph
+from modelkit.graph.nodes import Block, Node, is_in_graph
 from modelkit.graph.write import needed
 from modelkit.infer import dims
 from modelkit.tracing.mirrors import parts
@@ -64,7 +64,19 @@ def require_all_read(run: Run, values: Iterable[Value]) -> None:
     slots = (part._slot for value in values for part in parts(value))
     ends = [slot.before if isinstance(slot, Stale) else slot for slot in slots]
     read = needed([*ends, guards.token(run.draft)])[0]
-    unread = {site for site, node in run.subscripts if node not in read and is_in_graph(node)}
+    _learn(run, {site for site, node in run.subscripts if node not in read and is_in_graph(node)})
+
+
+def require_none_in(run: Run, blocks: Collection[Block]) -> None:
+    """Start again if a subscript lies in a body that nothing reads, and so is dropped."""
+    _learn(run, {site for site, node in run.subscripts if node.is_alive and _is_in(node, blocks)})
+
+
+def _is_in(node: Node, blocks: Collection[Block]) -> bool:
+    return any(block in blocks for block in node.block.outward())
+
+
+def _learn(run: Run, unread: set[object]) -> None:
     if unread - run.learnt:
         run.learnt |= unread
         raise Restart

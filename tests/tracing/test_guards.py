@@ -302,3 +302,18 @@ def test_a_write_to_an_input_that_is_not_returned_can_fail():
         return y
 
     assert_fails(check(function, [1.0, 2.0, 3.0]), np.zeros(2), match="ScatterND")
+
+
+def test_a_loop_or_a_branch_that_changes_nothing_can_fail():
+    def looping(x):
+        for i in range(int(x[0])):
+            x[i]
+        return x
+
+    def branching(x):
+        if x[0] > 1:
+            x[2]
+        return x
+
+    for function in (looping, branching):
+        assert_fails(check(function, [1.0, 2.0]), [3.0, 0.0], match="Gather")
