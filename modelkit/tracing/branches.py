@@ -18,6 +18,7 @@ from modelkit.builder.handles import Handle, Stale
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.trees import parts_of
 from modelkit.builder.value import Value
+from modelkit.errors import printable
 from modelkit.graph.journal import is_library, users_frame, users_line
 from modelkit.graph.nodes import Block, Slot
 from modelkit.protos.origins import Line
@@ -113,7 +114,7 @@ def turn_lists_into_sequences(
 
 
 def _item_kind(items: ListValue) -> Kind:
-    return Kind(item_type(items).dtype, items.holds_numbers, is_mixed=items.is_mixed)
+    return Kind(item_type(items).dtype, items.holds_numbers, packed=items.packed)
 
 
 def _is_extension(new: Any, old: list[Any]) -> bool:
@@ -324,4 +325,8 @@ def entangle(
         is_mutable = parts_of(source) is not None and not isinstance(source, tuple | np.ndarray)
         if is_mutable and source is not joined and set(before.places_of(source)) - {place}:
             both = Snapshot([("source", source), ("joined", joined)])
-            run.entangled.append((both, before.path(place), line))
+            message = (
+                f"{printable(before.path(place))} is the same object as another on some paths "
+                "only, and one of them is changed later; assign a copy"
+            )
+            run.frozen.append((both, message, line))

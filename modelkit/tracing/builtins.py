@@ -24,7 +24,7 @@ from modelkit.tracing import classes, joining, operators, sets, steps, text
 from modelkit.tracing.conditions import all_of, any_of, is_same, negate, truth
 from modelkit.tracing.items import item_of, look_up, set_item
 from modelkit.tracing.joining import Mismatch
-from modelkit.tracing.lists import ListValue, as_tensor, collected, length, stacked
+from modelkit.tracing.lists import ListValue, Packed, as_tensor, collected, length, stacked
 from modelkit.tracing.numbers import PossibleNumber, as_number, is_number
 from modelkit.tracing.places import MISSING
 from modelkit.tracing.run import current_run
@@ -214,14 +214,14 @@ def _item(value: Value, *index: Any) -> Any:
 def _joined(function: Any, new_axis: int, items: Any, axis: Any = 0, **keywords: Any) -> Any:
     reason = "need at least one array to concatenate"
     guards.require(items._draft, length(items) > 0, ValueError, reason)
-    is_mixed = getattr(items, "is_mixed", False) and new_axis
+    is_mixed = Packed.NUMBERS in getattr(items, "packed", Packed.NONE) and new_axis
     joined = stacked(items) if is_mixed else items.ConcatFromSequence(axis=axis, new_axis=new_axis)
     return joined.astype(keywords["dtype"]) if keywords.get("dtype") else joined
 
 
 def _side_by_side(function: Any, items: Any, **keywords: Any) -> Any:
     """`np.vstack`, `np.hstack` or `np.column_stack`."""
-    rank = items[0].ndim
+    rank = Value(items._slot)[0].ndim
     if function is np.vstack or not rank:
         rows = _joined(function, int(rank < 2), items, **keywords)
         return (

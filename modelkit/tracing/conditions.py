@@ -21,7 +21,7 @@ from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import DataDependenceError, UnsupportedError
 from modelkit.protos.types import OptionalType, has_kind
-from modelkit.tracing.lists import length, stacked
+from modelkit.tracing.lists import as_tensor, length
 from modelkit.tracing.places import find
 from modelkit.tracing.run import current_run
 from modelkit.tracing.steps import Steps, count_of
@@ -117,7 +117,7 @@ def contains(item: Any, container: Any) -> Any:
         positions = Value(apply(draft, "Range", 0, container.count, 1))
         container = draft.lower(container.item, positions)
     if is_sequence(container):
-        container = stacked(container)
+        container = as_tensor(container)
     if isinstance(container, Value) or (isinstance(container, np.ndarray) and _holds_values(item)):
         return truth(np.any(np.equal(container, item)))
     is_searched = isinstance(container, list | tuple) and _holds_values(container)

@@ -15,7 +15,7 @@ from modelkit.graph.journal import users_line
 from modelkit.protos.types import has_kind
 from modelkit.tracing import text, unread
 from modelkit.tracing.joining import Mismatch, as_list_value, is_tensor
-from modelkit.tracing.lists import ListValue, stacked
+from modelkit.tracing.lists import ListValue, is_row, stacked
 from modelkit.tracing.mirrors import base_of
 from modelkit.tracing.numbers import as_number, is_number
 from modelkit.tracing.places import MISSING, Place, find
@@ -83,9 +83,15 @@ def item_of(run: Run, holder: Any, index: Any) -> Any:
         return holder[index]
     if isinstance(index, Value) and all(type(item) in (int, float, bool) for item in holder):
         return as_number(item_of(run, np.array(holder), index))
+    if isinstance(index, Value) and _are_records(holder):
+        return tuple(item_of(run, field, index) for field in zip(*holder, strict=True))
     if isinstance(index, Value) and all(type(item) is str for item in holder):
         return item_of(run, np.array(holder), index)
     return _as_sequence(run, holder, [])[index]
+
+
+def _are_records(items: Any) -> bool:
+    return all(type(x) is tuple and len(x) == len(items[0]) > 0 for x in items)
 
 
 def set_item(run: Run, holder: Any, index: Any, item: Any) -> None:
@@ -147,6 +153,8 @@ def _as_sequence(run: Run, items: Any, examples: list[Any]) -> ListValue:
     try:
         if not items:
             raise Mismatch("is empty")
+        if any(map(is_row, items)):
+            raise Mismatch("holds lists")
         return as_list_value(run, items, examples)
     except Mismatch as mismatch:
         message = f"a {kind} is indexed by a value, and {mismatch}; choose with if and elif"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ from modelkit.graph.nodes import Slot
 from modelkit.infer.shapes import merge, shapeless
 from modelkit.protos.elements import kind_of
 from modelkit.protos.types import SequenceType, TensorType, Type, type_of
-from modelkit.tracing.lists import ListValue, item_type, widens, zeros
+from modelkit.tracing.lists import ListValue, Packed, as_vector, is_row, item_type, packing, zeros
 from modelkit.tracing.mirrors import parts as value_parts
 from modelkit.tracing.numbers import NumberOrScalar, PossibleNumber, wide_dtype
 from modelkit.tracing.places import MISSING
@@ -53,14 +55,13 @@ class Kind(NamedTuple):
     layout: Layout = Layout.CONTIGUOUS
     form: Form = Form.SCALAR
     is_list: bool = False
-    is_mixed: bool = False
-    """For a list of scalars, whether Python's numbers are among them."""
+    packed: Packed = Packed.NONE
     was_number: bool = False
     """Whether it is a Python number on some paths, even if `dtype` serves."""
 
     def wrap(self, slot: Slot) -> Value:
         if self.is_list:
-            return ListValue(slot, self.is_weak, self.is_mixed)
+            return ListValue(slot, self.is_weak, self.packed)
         if self.is_weak:
             return Symbol(slot, self.limit, self.may_be_integer)
         if self.may_be_number and self.dtype:
@@ -97,9 +98,12 @@ class Unset:
 def as_list_value(run: Run, items: Sequence[Any], examples: Sequence[Any]) -> ListValue:
     """A sequence of these items, which will also have to hold ones like `examples`."""
     draft, items = run.draft, [run.operand(item) for item in items]
+    packed = reduce(operator.or_, map(_packed, [*items, *examples]), Packed.NONE)
+    items = [as_vector(item) if is_row(item) else item for item in items]
+    examples = [_like_vector(item) if is_row(item) else item for item in examples]
     every = [*items, *examples]
     if not all(is_tensor(x) and kind_of_item(x).dtype is not None for x in every):
-        raise Mismatch("holds something other than tensors and numbers, such as lists or tuples")
+        raise Mismatch("holds something other than tensors, numbers and rows of numbers")
     kind = kind_of_item(every[0])
     for item in every:
         kind = _common(kind, kind_of_item(item))
@@ -109,14 +113,22 @@ def as_list_value(run: Run, items: Sequence[Any], examples: Sequence[Any]) -> Li
         if slots
         else apply(draft, "SequenceEmpty", dtype=kind.dtype)
     )
-    is_mixed = any(widens(item) or kind_of_item(item).is_mixed for item in every)
-    value = ListValue(made, kind.is_weak, is_mixed and not kind.is_weak)
+    value = ListValue(made, kind.is_weak, Packed.NONE if kind.is_weak else packed)
     if not items and (shape := getattr(type_of_item(examples[0]), "shape", None)) is not None:
         # Any shape is true of no items, and this one keeps the rank known where paths meet.
         sizes = (s if isinstance(s, int) or s in draft.size_sources else None for s in shape)
         value.typed(SequenceType(item_type(value)[tuple(sizes)]))
     memory.hold(value, memory.buffers(handles(run, items)))
     return value
+
+
+def _packed(item: Any) -> Packed:
+    return item.kind.packed if isinstance(item, Unset) else packing(item)
+
+
+def _like_vector(row: Any) -> Unset:
+    dtype = np.result_type(*(kind_of_item(item).dtype for item in row))
+    return Unset(Kind(dtype, form=Form.ARRAY), type_of(np.zeros(len(row), dtype)))
 
 
 def is_tensor(item: Any) -> bool:
@@ -129,7 +141,7 @@ def kind_of_item(item: Any) -> Kind:
     if isinstance(item, Unset):
         return item.kind
     if isinstance(item, ListValue):
-        return Kind(None, item.holds_numbers, is_list=True, is_mixed=item.is_mixed)
+        return Kind(None, item.holds_numbers, is_list=True, packed=item.packed)
     if is_literal(item) and not isinstance(item, np.generic):
         kind = literal_kind(item)
         is_either, limit = getattr(item, "_may_be_integer", False), kind != "f" and limit_of(item)
@@ -155,8 +167,8 @@ def common_kind(a: Any, b: Any, *, is_start: bool = False) -> Kind:
     if first.dtype is None or second.dtype is None:
         if merge(shapeless(type_of_item(a)), shapeless(type_of_item(b))) is None:
             raise Mismatch(difference)
-        is_list, is_mixed = first.is_list or second.is_list, first.is_mixed or second.is_mixed
-        return Kind(None, first.is_weak and second.is_weak, is_list=is_list, is_mixed=is_mixed)
+        is_list, packed = first.is_list or second.is_list, first.packed | second.packed
+        return Kind(None, first.is_weak and second.is_weak, is_list=is_list, packed=packed)
     try:
         kind = _common(first, second)
     except Mismatch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,27 +12,42 @@ from modelkit.builder import memory
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import Tracer
+from modelkit.builder.handles import has_slot
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import COUNTED, Symbol
-from modelkit.builder.value import Value
+from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import BuildTypeError, DataDependenceError, UnsupportedError
 from modelkit.graph.draft import Draft
+from modelkit.graph.journal import users_line
 from modelkit.graph.nodes import Slot
 from modelkit.infer.facts import Fact
 from modelkit.protos.types import TensorType
+from modelkit.tracing.places import Snapshot
+from modelkit.tracing.run import current_run
+
+
+class Packed(enum.Flag):
+    """The items that a sequence cannot hold as the Python's list does."""
+
+    NONE = 0
+    NUMBERS = enum.auto()
+    """Python's numbers among scalars, so that NumPy would widen them all."""
+    ROWS = enum.auto()
+    """Lists or tuples of scalars. Each is held as the vector that NumPy would make of it."""
 
 
 class ListValue(Value):
     """A sequence with a list's methods. NumPy's functions see it stacked, as they do a list."""
 
-    __slots__ = ("holds_numbers", "is_mixed")
+    __slots__ = ("holds_numbers", "packed")
 
-    def __init__(self, slot: Slot, holds_numbers: bool = False, is_mixed: bool = False) -> None:
+    def __init__(
+        self, slot: Slot, holds_numbers: bool = False, packed: Packed = Packed.NONE
+    ) -> None:
         super().__init__(slot)
         self.holds_numbers = holds_numbers
         """Whether its items are Python's numbers."""
-        self.is_mixed = is_mixed
-        """Whether it has such numbers among scalars, so that NumPy would widen them all."""
+        self.packed = packed
         memory.hold(self, [memory.Buffer(is_list=True)])
 
     def append(self, item: Any) -> None:
@@ -44,10 +60,10 @@ class ListValue(Value):
 
     def extend(self, items: Any) -> None:
         if isinstance(items, Value):
-            self._become(_extended(self, length(items), items.copy().__getitem__))
+            self._become(_extended(self, length(items), _items_of(items)))
             memory.hold(self, _item_buffers(items))
-            has_numbers = isinstance(items, ListValue) and (items.holds_numbers or items.is_mixed)
-            self.is_mixed |= has_numbers and not self.holds_numbers
+            if isinstance(items, ListValue) and not self.holds_numbers:
+                self.packed |= Packed.NUMBERS if items.holds_numbers else items.packed
         else:
             for item in items:
                 self.append(item)
@@ -65,7 +81,7 @@ class ListValue(Value):
         self._become(self[::-1])
 
     def copy(self, order: str = "C") -> ListValue:
-        copy = ListValue(self._slot, self.holds_numbers, self.is_mixed)
+        copy = ListValue(self._slot, self.holds_numbers, self.packed)
         memory.hold(copy, _item_buffers(self))
         return copy
 
@@ -81,6 +97,7 @@ class ListValue(Value):
         raise BuildTypeError("only traced code can search a list whose length depends on the data")
 
     def __getitem__(self, index: Any) -> Any:
+        _require_no_rows(self)
         if not isinstance(index, slice):
             item = Value(self._slot)[index]
             if memory.is_mutable(item):
@@ -144,25 +161,54 @@ class ListValue(Value):
         memory.overwrite(self, sequence._slot, is_list=True)
 
     def _insert(self, item: Any, *position: Any) -> None:
-        tensor = Value(as_slot(self._draft, item, item_type(self).dtype))
+        given = as_vector(item) if is_row(item) else item
+        tensor = Value(as_slot(self._draft, given, item_type(self).dtype))
         self._become(self.SequenceInsert(tensor, *position))
-        self.is_mixed |= not self.holds_numbers and widens(item)
+        if not self.holds_numbers:
+            self.packed |= packing(item)
         if isinstance(item, np.ndarray) and (watcher := memory.WATCHER.get()):
             item = watcher.mirror(self._draft, item)
         memory.hold(self, memory.buffers([item] if isinstance(item, Value) else []))
 
     def _empty(self) -> ListValue:
         empty = apply(self._draft, "SequenceEmpty", dtype=item_type(self).dtype)
-        return ListValue(empty, self.holds_numbers, self.is_mixed)
+        return ListValue(empty, self.holds_numbers, self.packed)
 
 
 def item_type(sequence: Any) -> TensorType:
     return sequence.type.item  # type: ignore[no-any-return]
 
 
-def widens(item: Any) -> bool:
-    """Whether it is a number that makes 64 bits of a list of scalars."""
-    return type(item) in (int, float) or (isinstance(item, Symbol) and item.dtype != bool)
+def packing(item: Any) -> Packed:
+    is_number = type(item) in (int, float) or (isinstance(item, Symbol) and item.dtype != bool)
+    return Packed.NUMBERS if is_number else Packed.ROWS if is_row(item) else Packed.NONE
+
+
+def is_row(item: Any) -> bool:
+    return type(item) in (list, tuple) and bool(item) and all(map(_is_scalar, item))
+
+
+def _is_scalar(item: Any) -> bool:
+    if has_slot(item):
+        return getattr(item._fact.type, "shape", None) == () and not memory.is_mutable(item)
+    return isinstance(item, int | float | np.floating | np.integer | np.bool_)
+
+
+def as_vector(row: Any) -> Value:
+    """A row as a sequence holds it. A later change to the row would be lost, so it is refused."""
+    run = current_run()
+    reason = "a list is changed after it was put in one whose length depends on the data"
+    run.frozen.append((Snapshot([("row", row)]), f"{reason}; append a copy", users_line()))
+    with run.draft.promoting():
+        return call_numpy(run.draft, np.array, [row], {})  # type: ignore[no-any-return]
+
+
+def _require_no_rows(sequence: Value) -> None:
+    if Packed.ROWS in getattr(sequence, "packed", Packed.NONE):
+        raise UnsupportedError(
+            "a list of lists or tuples whose length depends on the data cannot be read; make it "
+            "an array with np.array, or append arrays"
+        )
 
 
 def length(item: Any) -> Any:
@@ -175,14 +221,21 @@ def length(item: Any) -> Any:
 
 def stacked(sequence: Value) -> Value:
     """`np.array` of a list."""
-    items = as_tensor(sequence)
-    if getattr(sequence, "is_mixed", False) and (items._draft.promotes or items.dtype.kind in "iu"):
+    items = _joined(sequence)
+    has_numbers = Packed.NUMBERS in getattr(sequence, "packed", Packed.NONE)
+    if has_numbers and (items._draft.promotes or items.dtype.kind in "iu"):
         return items.astype(np.result_type(items.dtype, np.int64))
     return items
 
 
 def as_tensor(sequence: Value) -> Value:
-    """The items of a list, which may be empty, though ConcatFromSequence needs one."""
+    """The items of a list, as Python's own functions see them."""
+    _require_no_rows(sequence)
+    return _joined(sequence)
+
+
+def _joined(sequence: Value) -> Value:
+    """It may be empty, though ConcatFromSequence needs an item."""
     draft, item = sequence._draft, item_type(sequence)
     if item.shape is None or not all(
         isinstance(size, int) or size in draft.size_sources for size in item.shape
@@ -221,6 +274,10 @@ def collected(draft: Draft, count: Any, item: Callable[[Any], Any]) -> ListValue
     return _extended(ListValue(apply(draft, "SequenceEmpty", dtype=dtype), is_number), count, item)
 
 
+def _items_of(items: Value) -> Callable[[Any], Any]:
+    return (Value(items._slot) if is_sequence(items) else items.copy()).__getitem__
+
+
 def _item_buffers(items: Value) -> list[memory.Buffer]:
     return [buffer for buffer in memory.buffers([items]) if not buffer.is_list]
 
@@ -232,7 +289,7 @@ def _extended(start: ListValue, count: Any, item: Callable[[Any], Value]) -> Lis
 
     draft = start._draft
     [slot] = draft.journal.attempt(Tracer(draft, Value).add_loop, count, None, [start], body)
-    return ListValue(slot, start.holds_numbers, start.is_mixed)
+    return ListValue(slot, start.holds_numbers, start.packed)
 
 
 def _one_position(index: Any) -> Any:

@@ -80,6 +80,8 @@ def unary(run: Run, operation: str, item: Any) -> Any:
 def compare(run: Run, operation: str, a: Any, b: Any) -> Any:
     if run.texts and operation not in ("Is", "IsNot"):
         text.require_known(run, a, b)
+    if operation in _NAMES and {type(a), type(b)} in ({ListValue}, {ListValue, list}):
+        raise UnsupportedError("a list whose length depends on the data cannot be ordered")
     if operation in ("Eq", "NotEq") and NumberOrScalar in (type(a), type(b)):
         return combine(_DECIDED_BY_PYTHON[operation], a, b)
     if operation in _DECIDED_BY_PYTHON:

@@ -83,8 +83,8 @@ class Run:
         """What the last `raise` statement raised, and where."""
         self.failed: tuple[Exception, Any] | None = None
         """The last error that left a library's function, and that function."""
-        self.entangled: list[tuple[Snapshot, str, Line]] = []
-        """Containers that are one object on some paths and two on others, so must not change."""
+        self.frozen: list[tuple[Snapshot, str, Line]] = []
+        """Containers whose changes the model would not follow, each with the refusal."""
         self.texts: set[str] = set()
         """The marked pieces of text that stand for what is not known until the model runs."""
         self.seeded: dict[int, tuple[Any, bool]] = {}
@@ -273,13 +273,9 @@ class Run:
                     place.set(value)
 
     def finish(self) -> None:
-        for snapshot, path, line in self.entangled:
+        for snapshot, message, line in self.frozen:
             if any(not isinstance(place.holder, Handle) for place in snapshot.changes()):
-                raise refusal(
-                    f"{printable(path)} is the same object as another on some paths only, and one "
-                    "of them is changed later; assign a copy",
-                    line,
-                )
+                raise refusal(message, line)
 
 
 _SPECIAL = {Idle, Unusable, Maybe, np.ndarray}

@@ -84,6 +84,23 @@ def one_number_that_each_path_keeps_in_another_variable(x):
 
 
 @program
+def rows_of_numbers(x):
+    boxes, pairs = [[0, 0.5, 1]], []
+    for i, v in enumerate(x):
+        pairs.append((i, i + 1))
+        if v > 0:
+            boxes.append([i, v, 2])
+    scaled = [(v, v * 2) for v in x]
+    return np.array(boxes), np.vstack(pairs + pairs), np.array(scaled), len(boxes)
+
+
+@program
+def a_table_of_tuples(x):
+    step, weight = [(0, 0.5), (1, 2.5), (-1, 4.0)][np.argmax(x)]
+    return np.roll(x, step) * weight
+
+
+@program
 def searches(x):
     items = x.tolist()
     first = next((i for i, v in enumerate(x) if v > 2), -1)

@@ -98,6 +98,26 @@ def floating_point_errors(x):
         return np.log(x)
 
 
+@refused_with("a list is changed after it was put in one", "rows.append(row)")
+def row_changed_later(x):
+    rows = []
+    for v in x:
+        row = [v, v]
+        rows.append(row)
+        row[0] = -v
+    return np.array(rows)
+
+
+@refused_with("lists or tuples whose length depends on the data cannot be read")
+def rows_compared(x):
+    return max([(v, -v) for v in x])
+
+
+@refused_with("cannot be ordered")
+def lists_ordered(x):
+    return x.tolist() < [1.0]
+
+
 @refused_with("has deleted it", "if x.sum() > 0:", "return y")
 def deleted(x):
     y = x

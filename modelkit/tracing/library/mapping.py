@@ -27,7 +27,7 @@ def ndindex(*shape: Any) -> Steps:
         for size in reversed(sizes[1:]):
             step, position = divmod(step, size)
             found.append(position)
-        return (step, *reversed(found))
+        return (step, *reversed(found)) if sizes else ()
 
     steps = Steps(math.prod(sizes), index)
     return Steps(steps.count, index, steps)  # With a part, it is an iterator and is used up.
