@@ -32,8 +32,6 @@ COUNTED = 2**48
 _MAX_STEP = 1024
 _MAX_SIZE, _MAX_ELEMENTS = 2**31, 2**40
 """An axis and a tensor are taken to be below these, so arithmetic on sizes needs few guards."""
-_USUAL_SIZES = Range(0, 2**29)
-"""A sum of a few sizes goes into 32 bits unchecked, as ONNX's int32 indices expect."""
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _INT64_TYPE = TensorType(TensorProto.INT64)
@@ -276,11 +274,8 @@ def symbol_fits(symbol: Value, dtype: DType) -> bool:
     if dtype.kind not in "iu" or dtype == np.int64 or literal_kind(symbol) != "i":
         return True
     size = next((x for x in symbol._fact.values or () if not isinstance(x, float)), None)
-    usual = dict.fromkeys(dims.names_in(size), _USUAL_SIZES)
     limits = Range(int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**62))
-    return ranges.is_within(size, limits, guards.known_ranges(symbol._draft)) or (
-        dtype.itemsize >= 4 and ranges.is_within(size, limits, usual)
-    )
+    return ranges.is_within(size, limits, guards.known_ranges(symbol._draft))
 
 
 def limit_of(number: Any) -> int:
