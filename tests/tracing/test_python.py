@@ -500,8 +500,8 @@ def test_types_come_from_annotations():
 
 
 def test_implements_stands_in_for_compiled_code():
-    with pytest.raises(mk.BuildError, match=r"scipy.special.cosdg is compiled.*mk.implements"):
-        mk.trace(lambda x: scipy.special.cosdg(x), mk.float32["N"])
+    with pytest.raises(mk.BuildError, match=r"scipy.special.tandg is compiled.*mk.implements"):
+        mk.trace(lambda x: scipy.special.tandg(x), mk.float32["N"])
 
     @mk.implements(scipy.special.sindg)
     def sindg(x):
@@ -542,7 +542,7 @@ def test_a_long_range_is_a_loop_where_its_body_allows():
     assert count_nodes(check(decay, *VECTORS)) < 40
 
     def by_name(x):
-        gains = {f"layer{i}": 1 + i / 1000 for i in range(600)}
+        gains = {f"layer{i}": 1 - i / 1000 for i in range(600)}
         for i in range(600):
             x = x * gains[f"layer{i}"] - 0.5
         return x
