@@ -15,6 +15,7 @@ from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot, cast_slot
 from modelkit.builder.calls.literals import DType, literal_kind
 from modelkit.builder.handles import Form, Stale, slot_of
+from modelkit.builder.trees import leaves
 from modelkit.builder.value import COMPARISONS, Value, call_numpy, no_data
 from modelkit.errors import BuildIndexError
 from modelkit.graph.draft import Draft
@@ -232,7 +233,7 @@ class _Dimension(_Integer):
 @implements(np.shape)
 def shape(a: Any) -> tuple[Any, ...]:
     if not isinstance(a, Value):
-        a = np.asarray(a, like=next(x for x in _flattened(a) if isinstance(x, Value)))
+        a = np.asarray(a, like=next(x for x in leaves(a) if isinstance(x, Value)))
     sizes = a._tensor_type.shape if a.ndim else ()
     return tuple(
         size if isinstance(size, int) else _Dimension(a, axis, size)
@@ -258,10 +259,6 @@ def size(a: Any, axis: int | None = None) -> Any:
     if isinstance(count, int):
         return count
     return _sized(apply(a._draft, "Size", a, once=True), count, _MAX_ELEMENTS)
-
-
-def _flattened(items: Any) -> list[Any]:
-    return [x for y in items for x in _flattened(y)] if isinstance(items, list | tuple) else [items]
 
 
 def is_measured_later(value: object) -> bool:

@@ -30,7 +30,7 @@ from modelkit.tracing import builtins, draws, source, text, unread
 from modelkit.tracing.classes import impersonating
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body
 from modelkit.tracing.lists import ListValue
-from modelkit.tracing.places import find, is_users
+from modelkit.tracing.places import find, is_users, reaches
 from modelkit.tracing.run import Run, current_run
 from modelkit.tracing.steps import Steps
 from modelkit.tracing.variables import Maybe
@@ -107,7 +107,7 @@ def call_python(run: Run, function: FunctionType, args: Any, kwargs: Any) -> Any
     steps = {(step.opname, step.argval) for step in _instructions(function.__code__)}
     if ("LOAD_GLOBAL", "type") in steps:
         raise UnsupportedError(f"`type` would not take a value for an array, and {why}")
-    if any(True for _ in find(Maybe, [args, kwargs])):
+    if reaches(Maybe, [args, kwargs]):
         raise UnsupportedError(f"whether an argument is None depends on the data, and {why}")
     has_handler = ("CHECK_EXC_MATCH", None) in steps
     catching = run.catching(lambda: Exception) if has_handler else nullcontext()

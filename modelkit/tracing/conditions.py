@@ -21,8 +21,9 @@ from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import DataDependenceError, UnsupportedError
 from modelkit.protos.types import OptionalType, has_kind
+from modelkit.tracing.items import is_comparable
 from modelkit.tracing.lists import as_tensor, length
-from modelkit.tracing.places import find
+from modelkit.tracing.places import reaches
 from modelkit.tracing.run import current_run
 from modelkit.tracing.steps import Steps, count_of
 from modelkit.tracing.variables import Maybe
@@ -106,7 +107,7 @@ def _are_lists_of_values(a: Any, b: Any) -> bool:
 
 
 def _holds_values(*items: Any) -> bool:
-    return any(True for _ in find(Value | Maybe, items, in_objects=False))
+    return reaches(Value | Maybe, items, in_objects=False)
 
 
 def contains(item: Any, container: Any) -> Any:
@@ -130,16 +131,10 @@ def contains(item: Any, container: Any) -> Any:
     if isinstance(item, Value) and item.ndim == 0 and not is_searched:
         if isinstance(container, range) and container.step == 1 and has_kind(item.type, "iu"):
             return all_of([truth(item >= container.start), truth(item < container.stop)])
-        container = comparable_keys(item, container)
+        container = [other for other in container if is_comparable(item, other)]
         if len(container) > 2:
             return truth(np.isin(np.asarray(item, like=item), np.array(container)))
     return any_of(other is item or truth(is_equal(item, other)) for other in container)
-
-
-def comparable_keys(item: Value, keys: Iterable[Any]) -> list[Any]:
-    """Those of some constants that a scalar could be equal to."""
-    kinds = str if has_kind(item.type, "O") else int | float | np.number | np.bool_
-    return [key for key in keys if isinstance(key, kinds)]
 
 
 def is_same(a: Any, b: Any) -> Any:

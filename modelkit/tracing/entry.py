@@ -29,7 +29,7 @@ from modelkit.tracing import calls, source, text, unread
 from modelkit.tracing.frame import Frame
 from modelkit.tracing.joining import each_tensor, tensors
 from modelkit.tracing.lists import ListValue
-from modelkit.tracing.places import Snapshot, find
+from modelkit.tracing.places import Snapshot, find, reaches
 from modelkit.tracing.run import EMPTY_CASES, UNROLLING, Restart, Run
 from modelkit.tracing.variables import Maybe, as_build_error
 
@@ -196,7 +196,7 @@ def _finished(run: Run, call: Callable[[Run], Any], is_whole: bool) -> Any:
                 raise error
     run.finish()
     result = each_tensor(run.usable(result), run.usable)
-    if any(True for _ in find(Maybe, [result], in_objects=False)):
+    if reaches(Maybe, [result], in_objects=False):
         raise UnsupportedError(
             "the result is a tensor on one path and None on another; return a tensor on each"
         )
@@ -205,7 +205,7 @@ def _finished(run: Run, call: Callable[[Run], Any], is_whole: bool) -> Any:
     if is_resized and run.has_optional_loop and UNROLLING not in run.learnt:
         raise UnsupportedError("a list of a known length has one output for each item")
     left = [result]
-    if run.subscripts and not is_whole:
+    if run.fallible and not is_whole:
         left += (holder for holder in run.outside.holders() if isinstance(holder, Value))
         left += run.outside.changes().values()
     unread.require_all_read(run, (x for x in find(Value, left) if x._draft is run.draft))

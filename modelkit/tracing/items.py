@@ -125,8 +125,7 @@ def look_up(run: Run, table: dict[Any, Any], key: Any, default: Any = MISSING) -
             "only a scalar can be looked up in a plain dict, since a value has no data until the "
             "model runs and so cannot be part of a key; index an array"
         )
-    kinds = str if has_kind(key.type, "O") else int | float | np.number | np.bool_
-    entries = {known: item for known, item in table.items() if isinstance(known, kinds)}
+    entries = {known: item for known, item in table.items() if is_comparable(key, known)}
     if not entries:
         return table[object()] if default is MISSING else default
     matches = np.equal(key, np.array(list(entries)))
@@ -144,6 +143,12 @@ def look_up(run: Run, table: dict[Any, Any], key: Any, default: Any = MISSING) -
         )
     found = item_of(run, choices, Symbol(position._slot, len(choices)))
     return Maybe(Symbol(is_found._slot), found) if default is None else found
+
+
+def is_comparable(scalar: Value, constant: Any) -> bool:
+    """Whether the two could be equal."""
+    is_text = has_kind(scalar.type, "O")
+    return isinstance(constant, str if is_text else int | float | np.number | np.bool_)
 
 
 def _as_sequence(run: Run, items: Any, examples: list[Any]) -> ListValue:

@@ -212,6 +212,11 @@ def find(wanted: Any, roots: Iterable[Any], *, in_objects: bool = True) -> Itera
             pending += contents(item).values()
 
 
+def reaches(wanted: Any, roots: Iterable[Any], *, in_objects: bool = True) -> bool:
+    """Whether `find` finds anything. What it finds may have no truth of its own."""
+    return any(True for _ in find(wanted, roots, in_objects=in_objects))
+
+
 def random_generators() -> tuple[type, ...]:
     """Their classes. NumPy's are not imported for this."""
     module = sys.modules.get("numpy.random")

@@ -24,8 +24,8 @@ from modelkit.tracing.places import (
     Place,
     Snapshot,
     can_hold_values,
-    find,
     global_generators,
+    reaches,
 )
 from modelkit.tracing.variables import Idle, Maybe, Unusable, Variables, refusal
 
@@ -94,8 +94,9 @@ class Run:
         self.writes = self.draws = 0
         """How many writes in place, and how many random nodes, have been made."""
         self.learnt: set[object] = set()
-        """From earlier starts: `try` statements that meet a guard, unread subscripts and more."""
-        self.subscripts: list[tuple[object, Node]] = []
+        """From earlier starts: `try` statements that meet a guard, unread steps and more."""
+        self.fallible: list[tuple[object, Node]] = []
+        """The nodes that fail on some data, each with the place in the code that made it."""
         self.unrolled_limit = 0
         """A loop that would unroll into more nodes than this becomes a Loop if it can."""
         self.repeats = 1
@@ -180,7 +181,7 @@ class Run:
 
     def require_carried(self, place: Place, before: Snapshot, line: Line) -> None:
         """Refuse a change that would outlive the call, or that no value can stand for."""
-        holds_values = any(True for _ in find(Handle | Slot, [before.before(place)]))
+        holds_values = reaches(Handle | Slot, [before.before(place)])
         if not can_hold_values(place) or (place.holder in self.outside and not holds_values):
             raise self.cannot_carry(before.path(place), place, line)
 

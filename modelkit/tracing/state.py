@@ -14,7 +14,7 @@ from modelkit.builder.value import Value
 from modelkit.errors import StateError, printable
 from modelkit.graph.write import needed
 from modelkit.model import Model
-from modelkit.tracing.places import MISSING, Place, Snapshot, can_hold_values, find
+from modelkit.tracing.places import MISSING, Place, Snapshot, can_hold_values, find, reaches
 from modelkit.tracing.run import Run
 
 _Fill = Callable[[Graph], Any]
@@ -39,7 +39,7 @@ def require_no_state(
         is_same = False
     after.restore(again := after.changes())
     added = [item for place, item in again.items() if after.before(place) is MISSING]
-    grows = any(True for _ in find(Value, added))
+    grows = reaches(Value, added)
     counters = [place for place, new in again.items() if _counts(place, new)]
     if is_same and counters:  # One may matter only after several calls.
         with contextlib.suppress(Exception):  # It serves where no value can, as in a key.

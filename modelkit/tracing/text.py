@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkit.builder.value import Value
 from modelkit.errors import DataDependenceError
-from modelkit.tracing.places import find
+from modelkit.tracing.places import reaches
 from modelkit.tracing.run import Run
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -23,7 +23,7 @@ def formatted(run: Run, item: Any, conversion: int, spec: str) -> str:
 def made_by(run: Run, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The text that a function makes of its arguments, marked if there is a value among them."""
     args = tuple(map(run.usable, args))
-    if not any(True for _ in find(Value, [args, kwargs])):
+    if not reaches(Value, [args, kwargs]):
         return function(*args, **kwargs)
     try:
         shown = function(*args, **kwargs)

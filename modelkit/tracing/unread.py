@@ -54,22 +54,22 @@ def _note(run: Run, nodes: list[Node]) -> None:
         if site in run.learnt and node.outputs[0]:
             holds = draft.lower(_always_true, Value(node.outputs[0]))
             guards.add_guard(draft, holds._slot, True, f"{node.op_type} must not fail")
-        run.subscripts.append((site, node))
+        run.fallible.append((site, node))
 
 
 def require_all_read(run: Run, values: Iterable[Value]) -> None:
-    """Start again if a subscript is read by none of the values that the call leaves."""
-    if not run.subscripts:
+    """Start again if a step that may fail is read by none of the values that the call leaves."""
+    if not run.fallible:
         return
     slots = (part._slot for value in values for part in parts(value))
     ends = [slot.before if isinstance(slot, Stale) else slot for slot in slots]
     read = needed([*ends, guards.token(run.draft)])[0]
-    _learn(run, {site for site, node in run.subscripts if node not in read and is_in_graph(node)})
+    _learn(run, {site for site, node in run.fallible if node not in read and is_in_graph(node)})
 
 
 def require_none_in(run: Run, blocks: Collection[Block]) -> None:
-    """Start again if a subscript lies in a body that nothing reads, and so is dropped."""
-    _learn(run, {site for site, node in run.subscripts if node.is_alive and _is_in(node, blocks)})
+    """Start again if such a step lies in a body that nothing reads, and so is dropped."""
+    _learn(run, {site for site, node in run.fallible if node.is_alive and _is_in(node, blocks)})
 
 
 def _is_in(node: Node, blocks: Collection[Block]) -> bool:
