@@ -9,11 +9,11 @@ import os
 import re
 from collections.abc import Iterator
 from html import escape
+from itertools import count
 from pathlib import Path
 
 from markdown import Markdown
 from markdown.extensions import Extension
-from markdown.preprocessors import Preprocessor
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexer import Lexer
@@ -21,16 +21,21 @@ from pygments.lexers.python import PythonLexer
 from pygments.lexers.special import TextLexer
 
 from modelkit.errors import CheckError, ModelkitError, Problem
-from modelkit.examples.blocks import Block, Checked, check_block, find_blocks
+from modelkit.examples.blocks import Checked, check_block
+from modelkit.examples.fences import Block, Fences, find_fences
 from modelkit.examples.run import Outcome, Settings
 from modelkit.export.draw import draw
 from modelkit.export.python import to_python
 from modelkit.model import Model, source_of
+from modelkit.storage.files import read_text
 from modelkit.text.examples import spell_value
 from modelkit.text.highlight import OnnxLexer
 
 _LINES = 200
 """The most lines shown of a text that the page's author did not write."""
+
+_GROUPS = count(1)
+"""Numbers the sets of tabs, whose ids must differ across a page made in several parts."""
 
 _STYLE = """<style>
 .modelkit-tabs{display:flex;flex-wrap:wrap;position:relative;margin:1em 0}
@@ -67,52 +72,28 @@ class ModelkitExtension(Extension):
     """
 
     def extendMarkdown(self, md: Markdown) -> None:
-        blocks = _Blocks(md)
-        # Tabs are expanded at 30, and the other extensions take their fences at 25.
-        md.preprocessors.register(_Reading(blocks), "modelkit_read", 31)
-        md.preprocessors.register(blocks, "modelkit", 28)
+        _CheckedFences(md)
 
 
-class _Reading(Preprocessor):
-    """Notes the page before its white space is changed, which would change strings in a model."""
-
-    def __init__(self, blocks: _Blocks) -> None:
-        self._blocks = blocks
-
-    def run(self, lines: list[str]) -> list[str]:
-        self._blocks.page = "\n".join(lines)
-        return lines
-
-
-class _Blocks(Preprocessor):
-    page = ""
-    _count = 0  # Of the sets of tabs, whose ids must differ across a page made in several parts.
-
-    def run(self, lines: list[str]) -> list[str]:
-        blocks = list(find_blocks("\n".join(lines)))
-        file = self._mkdocs_file() if blocks else None
-        written = list(find_blocks(self.page, str(file or "<page>")))
-        if file:  # MkDocs takes off the front matter, so only the file has the true lines.
-            written[:0] = find_blocks(file.read_text("utf-8"), str(file))
+class _CheckedFences(Fences):
+    def render(self, blocks: list[Block]) -> list[str]:
+        file = self._mkdocs_file()
+        # MkDocs takes off the front matter, so only the file has the true lines.
+        written = list(find_fences(read_text(file), str(file))) if file else []
+        originals = {block: _take_like(block, written) for block in self.found.values()}
         problems: list[Problem] = []
-        shown: list[tuple[Block, str]] = []
-        for block in blocks:
-            original = next((other for other in written if _words(other) == _words(block)), block)
-            written = [other for other in written if other is not original]
-            checked = check_block(original, file.parent if file else Path(), Settings())
+        pieces = []
+        for block in map(originals.__getitem__, blocks):
+            checked = check_block(block, file.parent if file else Path(), Settings())
             found = [*checked.problems, *(p for each in checked.outcomes for p in each.problems)]
             try:
-                shown += [] if found else [(block, self._html(checked))]
+                pieces.append("" if found else _labelled(self._html(checked), checked.options))
             except ModelkitError as error:
-                found = [original.fence.problem(0, str(error))]
+                found = [block.fence.problem(0, str(error))]
             problems += found
         if problems:
             raise _failure(problems, in_mkdocs=file is not None)
-        for block, html in reversed(shown):
-            gap = re.sub(r"[^>]", " ", block.margin).rstrip()
-            placeholder = block.margin + self.md.htmlStash.store(html)
-            lines[block.first : block.last + 1] = [gap, placeholder, gap]
-        return lines
+        return pieces
 
     def _mkdocs_file(self) -> Path | None:
         """The page's file. MkDocs tells only its own processor of links."""
@@ -130,8 +111,7 @@ class _Blocks(Preprocessor):
             return f'<div class="modelkit-error">{text}{output}</div>'
         if not (checked.model and checked.tabs):
             return text
-        _Blocks._count += 1
-        group = f"modelkit-{_Blocks._count}"
+        group = f"modelkit-{next(_GROUPS)}"
         tabs = {"text": text} | {tab: _TABS[tab](checked, checked.model) for tab in checked.tabs}
         if checked.script and "python" in tabs:  # What the author wrote comes first.
             tabs = {"python": ""} | tabs
@@ -141,6 +121,17 @@ class _Blocks(Preprocessor):
             for index, (tab, html) in enumerate(tabs.items())
         )
         return f'<div class="modelkit-tabs">{_STYLE}{panels}</div>'
+
+
+def _take_like(block: Block, written: list[Block]) -> Block:
+    """Remove and return the first of `written` that reads like `block`, if there is one."""
+    position = next((i for i, other in enumerate(written) if _words(other) == _words(block)), None)
+    return block if position is None else written.pop(position)
+
+
+def _labelled(html: str, options: dict[str, str]) -> str:
+    labels = "".join(f' {k}="{escape(options[k])}"' for k in ("id", "class") if k in options)
+    return f"<div{labels}>{html}</div>" if labels else html
 
 
 def _words(block: Block) -> list[str]:
@@ -182,7 +173,7 @@ def _code(text: str, lexer: Lexer, options: dict[str, str] | None = None) -> str
         wrapcode=True,
         filename=options.get("title", ""),
         linenos="inline" if first else False,
-        linenostart=int(first[0]) if first and first[0].isdecimal() else 1,
+        linenostart=int(first[0]) if first else 1,
         hl_lines=[line for a, b in ranges for line in range(int(a), int(b or a) + 1)],
     )
     return str(highlight(text, lexer, formatter))

@@ -5,22 +5,26 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
 from onnx import ModelProto, TypeProto
 
 from modelkit.engine import session
+from modelkit.engine.feeds import checked_feeds
 from modelkit.errors import BuildTypeError, CheckError, DamageError, Problem
 from modelkit.infer.check import find_problems
 from modelkit.infer.graph import infer_types
 from modelkit.protos.damage import find_damage, is_too_deep, with_names_spelt_out
 from modelkit.protos.elements import Array
+from modelkit.protos.memory import require_unchanged, unchanging
 from modelkit.protos.metadata import set_metadata
 from modelkit.protos.origins import Origins
 from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Type, from_proto
 from modelkit.protos.walk import copy_of
-from modelkit.protos.weights import Bundle, to_bundle, to_proto, unchanging
+from modelkit.protos.weights import Bundle, to_bundle, to_proto
+from modelkit.storage.backend_cases import save_case
+from modelkit.storage.ir_models import IrModel, from_ir
 from modelkit.storage.load import load as load_bundle
 from modelkit.storage.load import load_bytes
 from modelkit.storage.save import save, to_bytes
@@ -43,10 +47,11 @@ class Model:
     """An ONNX model. It never changes: every transform returns a new one.
 
     `str(model)` is its text with large tensors cut short, and without comments. Models can be
-    pickled.
+    pickled, without the lines that made their nodes.
 
     Args:
-        proto: An `onnx.ModelProto`, which is copied; another `Model`; or a path to load.
+        proto: An `onnx.ModelProto`, which is copied; another `Model`; a path to load; or an
+            `onnx_ir.Model`, as PyTorch's exporter gives. Whatever takes a model takes these.
 
     Example:
         >>> model = mk.parse("double (float[N] x) => (float[N] y) { y = Add(x, x) }")
@@ -60,13 +65,9 @@ class Model:
     _comments: Comments | None = None
 
     def __init__(self, proto: ModelLike) -> None:
-        if isinstance(proto, ModelProto):
-            self._bundle, self._source = to_bundle(copy_of(proto)), None
-            self._origins = Origins(self._bundle.proto)
-        else:
-            other = as_model(proto)
-            self._bundle, self._source = other._bundle, other._source
-            self._comments, self._origins = other._comments, other._origins
+        other = as_model(proto)
+        self._bundle, self._source = other._bundle, other._source
+        self._comments, self._origins = other._comments, other._origins
 
     @staticmethod
     def from_bytes(data: bytes | bytearray | memoryview) -> Model:
@@ -211,12 +212,14 @@ class Model:
         except CheckError as error:
             raise CheckError(located(self, error.problems)) from None
 
-    def save(self, path: Path, *, external_data: bool | None = None) -> None:
+    def save(self, path: Path | BinaryIO, *, external_data: bool | Path | None = None) -> None:
         """Save atomically, in the format of the suffix.
 
         Args:
-            path: `.onnxtxt`, `.json` and `.textproto` are text formats. Any other is binary.
-            external_data: Whether weights go to `<path>.data`. By default they do near 2 GB.
+            path: `.onnxtxt`, `.json` and `.textproto` are text formats. Any other is binary. A
+                binary file object is written to as it is.
+            external_data: Whether weights go to `<path>.data`, as by default they do near 2 GB; or
+                the name of their file, relative to the model's folder.
 
         Raises:
             StorageError: The file cannot be written, would not load, or would lack weights that
@@ -226,6 +229,33 @@ class Model:
             >>> mk.trace(lambda x: x + 1, mk.float32[2]).save("add.onnx")
         """
         save(self._bundle, path, external_data=external_data, comments=self._comments)
+
+    def save_test_case(
+        self, folder: Path, inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Save the model, feeds and the engine's results, laid out as onnx's backend tests are.
+
+        Args:
+            folder: It gets `model.onnx` and `test_data_set_0`, in place of any earlier case.
+            inputs: Feeds as `run` takes them, or a list with those of each data set.
+
+        Raises:
+            RunError: The model does not run on the feeds. Nothing is written then.
+            StorageError: A file cannot be written.
+
+        Example:
+            >>> mk.trace(lambda x: x + 1, mk.float32[2]).save_test_case("add", {"x": [1, 2]})
+        """
+        data_sets = []
+        for feeds in inputs if isinstance(inputs, list | tuple) and inputs else [inputs]:
+            results = self.run(feeds)
+            given = checked_feeds(feeds, self.inputs)
+            # Runners go by position: of the inputs with no default, or else of all.
+            has_all = not given.keys().isdisjoint(self.weights)
+            names = [name for name in self.inputs if has_all or name not in self.weights]
+            values = {name: given.get(name, self.weights.get(name)) for name in names}
+            data_sets.append((values, results))
+        save_case(self._bundle, folder, data_sets, self.inputs | self.outputs)
 
     def to_bytes(self) -> bytes:
         """The binary form with all its weights inside, as onnxruntime and `from_bytes` take it.
@@ -383,20 +413,25 @@ class Model:
         set_metadata(proto, {**(entries or {}), **more})
         return self._with(proto)
 
-    def inline_functions(self) -> Model:
+    def inline_functions(self, names: str | Sequence[str] | None = None) -> Model:
         """Replace each call to a local function by the function's nodes.
 
+        Args:
+            names: Only these functions, each as `"Name"` or `"domain.Name"`.
+
         Raises:
-            ModelkitError: A function calls itself, or the result would be too large.
+            ModelkitError: There is no such function, one calls itself, or the result would be too
+                large.
 
         Example:
             >>> model = mk.trace(mk.function(name="F")(lambda x: x.Relu()), mk.float32)
             >>> [node.op_type for node in model.inline_functions().proto.graph.node]
             ['Relu']
         """
-        if not self.bundle.proto.functions:
+        if names is None and not self.bundle.proto.functions:
             return self._with(copy_of(self.bundle.proto))
-        return changed(self, *self._renaming(inline_functions))
+        chosen = None if names is None else _listed(names)
+        return changed(self, *self._renaming(lambda proto: inline_functions(proto, chosen)))
 
     def sort_nodes(self) -> Model:
         """Put each node after those that it reads from, as ONNX requires.
@@ -438,7 +473,14 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         proto, weights = self._bundle
-        return _unpickle, (proto, dict(weights), self._comments, self._origins)
+        require_unchanged(weights.values())
+        return _unpickle, (proto, dict(weights), self._comments)
+
+    def __copy__(self) -> Model:
+        return self
+
+    def __deepcopy__(self, _: object) -> Model:
+        return self
 
     @cached_property
     def _session(self) -> Session:
@@ -461,7 +503,7 @@ class Model:
         return to_bundle(proto, weights), origins
 
 
-ModelLike = Model | ModelProto | Path
+ModelLike = Model | ModelProto | Path | IrModel
 
 
 class Session(session.Session):
@@ -495,11 +537,12 @@ class Session(session.Session):
         super().__init__(model.bundle, kernels=kernels, max_trips=max_trips, origins=model._origins)
 
 
-def load(path: Path, *, weights: bool = True) -> Model:
+def load(path: Path | BinaryIO, *, weights: bool = True) -> Model:
     """Open a model in the format of its suffix. External data is mapped, not read.
 
     Args:
-        path: The model's file. Under a suffix that names no format, its content decides.
+        path: The model's file, or a binary file object. Under a suffix that names no format, its
+            content decides.
         weights: Whether to open the external data files. Without them the model can be inspected
             and transformed, and whatever needs their data raises.
 
@@ -542,9 +585,11 @@ def as_model(model: ModelLike) -> Model:
     if isinstance(model, Model):
         return model
     if isinstance(model, ModelProto):
-        return Model(model)
+        return from_bundle(to_bundle(copy_of(model)))
     if isinstance(model, str | os.PathLike):
         return load(model)
+    if bundle := from_ir(model):
+        return from_bundle(bundle)
     hint = "; call its build()" if hasattr(model, "build") else ""
     raise BuildTypeError(
         f"expected a Model, an onnx.ModelProto or a path, not {type(model).__name__}{hint}"
@@ -601,16 +646,11 @@ def legible(model: Model) -> Model:
     return model._with(with_names_spelt_out(model._bundle.proto))
 
 
-def _unpickle(
-    proto: ModelProto,
-    weights: dict[str, Any],
-    comments: Comments | None = None,
-    origins: Origins | None = None,
-) -> Model:
+def _unpickle(proto: ModelProto, weights: dict[str, Any], comments: Comments | None) -> Model:
     for array in weights.values():
         array.flags.writeable = False
     held = {key: unchanging(array) for key, array in weights.items()}
-    return from_bundle(Bundle(proto, held), comments=comments, origins=origins)
+    return from_bundle(Bundle(proto, held), comments=comments)
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

@@ -24,7 +24,7 @@ from modelkit.cli import (
     to_python,
     verify,
 )
-from modelkit.cli.terminal import guarded, prepare_streams, say
+from modelkit.cli.terminal import guarded, prepare_streams, say, unwinding_on_signals
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "check": check.check,
@@ -79,4 +79,5 @@ def _modelkit(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     prepare_streams()
-    app(arguments, prog_name="modelkit")
+    with unwinding_on_signals():
+        app(arguments, prog_name="modelkit")

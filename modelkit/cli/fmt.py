@@ -7,11 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from modelkit.cli.models import STREAM, label, write_document
+from modelkit.cli.models import STREAM, label
 from modelkit.cli.terminal import FINDING, MISUSE, UsageError, emit, explain, say, tell
-from modelkit.cli.text_files import is_markdown, read_text, text_files
+from modelkit.cli.text_files import is_markdown, read_text, rewrite, text_files
 from modelkit.errors import ModelkitError, ParseError
-from modelkit.text.excerpts import Document, line_ending
+from modelkit.text.excerpts import Document, usual_line_ending
 from modelkit.text.formatter import format_document
 
 
@@ -50,7 +50,7 @@ def _format_file(path: str, check: bool) -> int:
         return FINDING if is_changed else 0
     if is_changed or path == STREAM:
         mark = "\ufeff" if text.startswith("\ufeff") else ""
-        write_document([mark, formatted.replace("\n", line_ending(text))], path)
+        rewrite(path, text, mark + formatted.replace("\n", usual_line_ending(text)))
     if is_changed and path != STREAM:
         say(f"{path}: formatted")
     return 0

@@ -16,7 +16,7 @@ from pathlib import Path
 from modelkit.cli.terminal import UsageError, emit, tell
 from modelkit.model import Model, as_stored, comments_of, from_bundle
 from modelkit.storage.atomic import own_data, writing
-from modelkit.storage.files import is_stream
+from modelkit.storage.files import is_stream, with_line_ends_of
 from modelkit.storage.formats import BINARY, encode, named_format
 from modelkit.storage.load import data_locations, load, load_bytes
 from modelkit.text.printer import model_chunks
@@ -67,8 +67,9 @@ def write_document(chunks: Iterable[str], path: str) -> None:
     if path == STREAM:
         emit(chunks)
     else:
+        encoded = (chunk.encode("utf-8", "backslashreplace") for chunk in chunks)
         with writing(path) as file:
-            file.writelines(chunk.encode("utf-8", "backslashreplace") for chunk in chunks)
+            file.writelines(with_line_ends_of(Path(path), encoded))
 
 
 def refuse_overwriting(output: str, *sources: str, in_place: bool = False) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
 from modelkit.cli.terminal import UsageError
+from modelkit.storage.files import is_stream
 
 _T = TypeVar("_T")
 
@@ -16,7 +19,7 @@ Destination = Annotated[
     str, Option("--output", "-o", metavar="FILE", help="Where to write; - is standard output.")
 ]
 Target = Annotated[
-    str | None, Argument(metavar="OUTPUT", help="The same as --output.", show_default=False)
+    str | None, Argument(metavar="OUTPUT", help="As --output, for a new file.", show_default=False)
 ]
 Binary = Annotated[bool, Option("--binary", help="Write .onnx to standard output, not text.")]
 ExternalData = Annotated[
@@ -38,7 +41,8 @@ Inputs = Annotated[
         "--inputs",
         "-i",
         metavar="[NAME=]FILE",
-        help="Inputs, from .npy, .npz, .json or .pb. With none, they are generated.",
+        help="Inputs, from .npy, .npz, .json, .pb or a test_data_set folder. "
+        "With none, they are generated.",
     ),
 ]
 Dims = Annotated[
@@ -56,6 +60,9 @@ MaxTrips = Annotated[int, Option(min=0, help="Stop a Loop that goes past this ma
 def one_destination(argument: str | None, option: str) -> str:
     if argument is not None and option != "-":
         raise UsageError("give the output once, as an argument or with --output")
+    # `*.onnx` gives a second path too.
+    if argument and argument != "-" and os.path.isfile(argument) and not is_stream(Path(argument)):
+        raise UsageError(f"{argument} exists; to replace it, write -o {argument}")
     return option if argument is None else argument
 
 

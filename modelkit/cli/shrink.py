@@ -17,6 +17,7 @@ from modelkit.cli.values import files_named, read_feeds
 from modelkit.cli.verify import Providers, SessionOptions, Timeout, runtime_settings
 from modelkit.errors import plural
 from modelkit.model import Model
+from modelkit.processes import Child
 from modelkit.protos.walk import all_nodes
 from modelkit.verification.runtime import PATIENCE
 from modelkit.verification.shrink import shrink as shrink_model
@@ -92,12 +93,11 @@ class _Command:
 
     def _status(self, words: list[str]) -> int | str:
         nowhere = subprocess.DEVNULL
-        try:
-            return subprocess.call(
-                words, stdin=nowhere, stdout=nowhere, stderr=nowhere, timeout=self._timeout
-            )
-        except subprocess.TimeoutExpired:
-            return "hung"
+        with Child(words, stdin=nowhere, stdout=nowhere, stderr=nowhere) as child:
+            try:
+                return child.wait(self._timeout)
+            except subprocess.TimeoutExpired:
+                return "hung"
 
 
 def _nodes(model: Model) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import io
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TextIO
@@ -63,6 +65,25 @@ def in_options(message: str) -> str:
     return message.replace("; raise max_trips if", "; raise --max-trips if").replace(
         "\nSupply your own with kernels=", "\nFrom Python, supply your own with kernels="
     )
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """End on SIGTERM or SIGHUP as on Ctrl-C, so that temporary files and children go too."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [s for s in signal.Signals if is_main and s.name in ("SIGTERM", "SIGHUP")]
+    numbers = [s for s in numbers if signal.getsignal(s) == signal.SIG_DFL]  # `nohup` ignores one.
+    for number in numbers:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def prepare_streams() -> None:

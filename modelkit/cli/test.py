@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, label, write_document
+from modelkit.cli.models import STREAM, label
 from modelkit.cli.terminal import (
     FINDING,
     MISUSE,
@@ -21,9 +21,8 @@ from modelkit.cli.terminal import (
     say,
     tell,
 )
-from modelkit.cli.text_files import is_markdown, read_text, text_files
+from modelkit.cli.text_files import is_markdown, read_text, rewrite, text_files
 from modelkit.errors import CheckError, ModelkitError, ParseError, Problem, plural
-from modelkit.examples.blocks import check_block, find_blocks
 from modelkit.examples.run import Outcome, Settings, run_examples
 from modelkit.examples.update import can_update, updated
 from modelkit.extras import import_extra
@@ -87,12 +86,17 @@ def _test_file(path: str, settings: Settings, update: bool) -> Counter[str]:
     for problem in problems:
         say(in_options(problem.message), "red")
     if stale:
-        write_document([updated(text, stale)], path)
+        rewrite(path, text, updated(text, stale))
     return counts + Counter(updated=len(stale))
 
 
 def _run_page(path: str, text: str, settings: Settings) -> tuple[list[Problem], list[Outcome]]:
-    blocks = [check_block(block, Path(path).parent, settings) for block in find_blocks(text, path)]
+    from modelkit.examples.blocks import (
+        check_block,
+    )  # Other commands start sooner without Markdown.
+    from modelkit.examples.fences import shown_blocks
+
+    blocks = [check_block(block, Path(path).parent, settings) for block in shown_blocks(text, path)]
     return [p for block in blocks for p in block.problems], [o for b in blocks for o in b.outcomes]
 
 

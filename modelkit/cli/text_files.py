@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from modelkit.cli.models import STREAM, label, read_stdin
-from modelkit.cli.terminal import UsageError
-from modelkit.storage.files import failing_as
+from modelkit.cli.terminal import UsageError, emit
+from modelkit.errors import StorageError
+from modelkit.storage.atomic import writing
+from modelkit.storage.files import decode_text, failing_as, is_stream
 from modelkit.storage.formats import TEXT, named_format
 
 
@@ -19,10 +21,15 @@ def is_markdown(path: str) -> bool:
 def text_files(paths: Sequence[str], *, with_markdown: bool) -> list[str]:
     """Each file once. In a folder, hidden names and virtual environments are passed over."""
 
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"cannot read the folder {error.filename}: {error.strerror}")
+
     def inside(folder: str) -> Iterator[str]:
-        for root, folders, names in os.walk(folder):
+        for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
             is_foreign = "pyvenv.cfg" in names or os.path.basename(root) == "node_modules"
-            folders[:] = [] if is_foreign else sorted(f for f in folders if not f.startswith("."))
+            is_done = is_foreign or os.path.realpath(root) in walked
+            walked.add(os.path.realpath(root))
+            folders[:] = [] if is_done else sorted(f for f in folders if not f.startswith("."))
             for name in sorted(names):
                 is_wanted = named_format(Path(name)) == TEXT or (
                     with_markdown and is_markdown(name)
@@ -31,6 +38,7 @@ def text_files(paths: Sequence[str], *, with_markdown: bool) -> list[str]:
                     yield os.path.normpath(os.path.join(root, name))
 
     files: dict[str, str] = {}
+    walked: set[str] = set()  # Links may form a cycle.
     for path in paths:
         for file in inside(path) if os.path.isdir(path) else [path]:
             files.setdefault(os.path.realpath(file), file)
@@ -42,8 +50,15 @@ def read_text(path: str) -> str:
     if named_format(Path(path)) not in (None, TEXT):
         raise UsageError(f"{path} is not ONNX text; modelkit convert can write it as .onnxtxt")
     with failing_as(f"cannot read {label(path)}"):
-        data = read_stdin() if path == STREAM else Path(path).read_bytes()
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{label(path)} is not UTF-8 text, at byte {error.start}") from None
+        return decode_text(read_stdin() if path == STREAM else Path(path).read_bytes())
+
+
+def rewrite(path: str, old: str, new: str) -> None:
+    """Replace the text that was read from a file, unless the file has been edited since."""
+    if path == STREAM:
+        emit([new])
+        return
+    with writing(path) as file:
+        file.write(new.encode())
+        if not is_stream(Path(path)) and Path(path).read_bytes() != old.encode():
+            raise StorageError("it has changed since it was read; run the command again")

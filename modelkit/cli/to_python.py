@@ -7,9 +7,7 @@ import os
 import re
 import zipfile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import modelkit
 from modelkit.cli import options
 from modelkit.cli.models import (
     STREAM,
@@ -19,9 +17,10 @@ from modelkit.cli.models import (
     write_document,
 )
 from modelkit.cli.terminal import UsageError
+from modelkit.export.python import write_arrays, write_source
 from modelkit.export.python_syntax import quoted
 from modelkit.storage.atomic import writing
-from modelkit.storage.files import is_stream
+from modelkit.storage.files import is_stream, with_line_ends_of
 
 
 def to_python(
@@ -40,33 +39,38 @@ def to_python(
         raise UsageError(f"cannot write {destination}: name a .py file")
     model = read_model(path)
     if destination == STREAM or is_stream(file):
-        write_document([modelkit.to_python(model)], destination)
+        write_document([write_source(model, None)[0]], destination)
         return
     weights = _weights_file(file)
-    # The weights wait in a folder of their own, so that a failure leaves the earlier pair whole.
-    with writing(file) as stream, TemporaryDirectory(prefix=".", dir=file.parent) as folder:
-        staged = Path(folder, weights.name)
-        stream.write(modelkit.to_python(model, weights=staged).encode())
+    source, arrays = write_source(model, weights.name)
+    # The source is written first and replaced last, so that a failure leaves the old pair whole.
+    with writing(file) as stream:
+        stream.writelines(with_line_ends_of(file, [source.encode()]))
         stream.flush()
-        if has_weights := staged.exists():
-            os.replace(staged, weights)
-    if not has_weights:
+        if arrays:
+            write_arrays(weights, arrays, like=file)
+    if not arrays:
         weights.unlink(missing_ok=True)  # Those of the earlier source, which nothing reads now.
 
 
 def _weights_file(source: Path) -> Path:
-    """The first name that is free, or that holds the weights of the source being replaced."""
-    earlier = source.read_bytes() if source.is_file() else b""
+    """The first name that is free, or that holds weights which only the earlier source reads."""
     suffixes = (f".{number}.npz" if number else ".npz" for number in itertools.count())
     return next(
         file
         for file in map(source.with_suffix, suffixes)
-        if not os.path.lexists(file) or _is_weights_of(file, earlier)
+        if not os.path.lexists(file) or (_is_weights(file) and _readers(file) == {source.resolve()})
     )
 
 
-def _is_weights_of(file: Path, source: bytes) -> bool:
-    if f".with_name({quoted(file.name)})".encode() not in source or not zipfile.is_zipfile(file):
+def _readers(weights: Path) -> set[Path]:
+    mention = f".with_name({quoted(weights.name)})".encode()
+    sources = (file for file in weights.parent.glob("*.py*") if file.is_file())
+    return {file.resolve() for file in sources if mention in file.read_bytes()}
+
+
+def _is_weights(file: Path) -> bool:
+    if not zipfile.is_zipfile(file):
         return False
     with zipfile.ZipFile(file) as archive:
         return all(re.fullmatch(r"w\d+\.npy", name) for name in archive.namelist())

@@ -10,6 +10,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -37,6 +38,7 @@ from modelkit.protos.types import (
 )
 from modelkit.protos.weights import PROTOBUF_LIMIT
 from modelkit.storage.atomic import writing
+from modelkit.storage.backend_cases import numbered
 from modelkit.storage.files import is_stream, refuse_stand_in
 from modelkit.verification.inputs import Feeds, defaults_of
 from modelkit.verification.report import spell_names
@@ -61,7 +63,7 @@ _DAMAGED = (
 def read_feeds(entries: Sequence[str], model: Model) -> Feeds:
     """Feeds from `NAME=FILE` and `FILE`. A file that names no input fills the next in order."""
     types, defaults = model.inputs, defaults_of(model)
-    pairs = [_split(entry, types) for entry in entries]
+    pairs = [_split(file, types) for entry in entries for file in _files_in(entry)]
     feeds: Feeds = {}
     for name, path in sorted(pairs, key=lambda pair: pair[0] is None):
         unfed = sorted((key for key in types if key not in feeds), key=defaults.__contains__)
@@ -79,7 +81,7 @@ def read_feeds(entries: Sequence[str], model: Model) -> Feeds:
 
 def files_named(entries: Sequence[str]) -> list[str]:
     """Every path that `FILE` and `NAME=FILE` may mean, since names and paths can both hold `=`."""
-    splits = (entry.split("=") for entry in entries)
+    splits = (file.split("=") for entry in entries for file in _files_in(entry))
     return ["=".join(parts[start:]) for parts in splits for start in range(len(parts))]
 
 
@@ -153,6 +155,15 @@ def _storable(name: str, array: Array) -> Array:
     return array if is_numpy_own(array.dtype) else array.view(f"V{array.itemsize}")
 
 
+def _files_in(entry: str) -> list[str]:
+    """An entry, or the inputs of a data set of onnx's backend tests."""
+    if not os.path.isdir(entry):
+        return [entry]
+    if not (files := numbered(Path(entry), "input")) and not numbered(Path(entry), "output"):
+        raise UsageError(f"{entry} has no input_0.pb; name a folder such as test_data_set_0")
+    return list(map(str, files))
+
+
 def _split(entry: str, types: Mapping[str, Type]) -> tuple[str | None, str]:
     for name in sorted(types, key=len, reverse=True):
         if entry.startswith(f"{name}="):
@@ -182,12 +193,11 @@ def _decode(
     if not data:
         raise ValueError("it is empty")
     refuse_stand_in(data)
-    if suffix == ".pb":
-        proto = _load_proto(data, _PROTOS.get(type(types[target()]), TensorProto))
-        own = str(getattr(proto, "name", ""))
-        return {own if name is None and own in types else target(): to_value(proto)}
     if suffix == ".json":
         value, convert = _load_json(data), _from_json
+    elif suffix == ".pb":
+        key = name or _own_name(data, types) or target()
+        return {key: to_value(_load_proto(data, _PROTOS.get(type(types[key]), TensorProto)))}
     else:
         value, convert = _load_arrays(data), _from_numpy
     holds_map = name is not None and isinstance(types[name], MapType)
@@ -207,6 +217,17 @@ def _decode(
 def _is_positional(values: Feeds, types: Mapping[str, Type]) -> bool:
     """Whether these are the names that `np.savez` gives to arrays that have none."""
     return list(values) == [f"arr_{i}" for i in range(len(values))] and "arr_0" not in types
+
+
+def _own_name(data: bytes, types: Mapping[str, Type]) -> str | None:
+    """The input that a proto is named for. Where its name lies depends on its kind."""
+    for kind in {_PROTOS.get(type(each), TensorProto) for each in types.values()}:
+        with suppress(*_MALFORMED):
+            proto = _load_proto(data, kind)
+            name = (proto.values if kind is SparseTensorProto else proto).name
+            if name in types and _PROTOS.get(type(types[name]), TensorProto) is kind:
+                return str(name)
+    return None
 
 
 def _load_proto(data: bytes, kind: Any) -> Any:

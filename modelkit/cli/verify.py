@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated
 
 from typer import Exit, Option
@@ -86,7 +87,9 @@ def verify(
     format = format_of(draw or STREAM)
     model = read_model(path)
     peer = read_model(against) if against == STREAM else against
-    feeds = [read_feeds(entries, model)] if entries else None
+    are_data_sets = all(map(os.path.isdir, entries))
+    sets = [[entry] for entry in entries] if are_data_sets else [entries]
+    feeds = [read_feeds(each, model) for each in sets] or None
     with progress(f"Verifying {label(path)}") as update:
         try:
             report = verify_model(

@@ -19,6 +19,7 @@ from modelkit.engine.values import as_value, frozen, owned
 from modelkit.engine.watch import Trace, Watch, WatchStopped
 from modelkit.errors import RunError, did_you_mean, printable
 from modelkit.protos.assumptions import read_ranges
+from modelkit.protos.memory import mapped_files
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.origins import Origins, spell_lines
 from modelkit.protos.schemas import canonical_domain, opsets_of
@@ -57,6 +58,7 @@ class Session:
     ) -> None:
         model = bundle.proto
         self._origins = origins or Origins(model)
+        self._files = mapped_files(bundle.weights.values())
         # Before IR version 3 there were no imports, and only opset 1.
         opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
         resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
@@ -142,11 +144,14 @@ class Session:
         _refuse_unknown(outputs, self._names, "value")
         values = checked_feeds(feeds, self._types, self._default_sizes, self._assumed)
         fed = tuple(name for name in self._types if name in values)
+        self._require_unchanged_files()
         try:
             with np.errstate(all="ignore"), fresh_streams():
                 plan = self._plan(outputs, fed, values, literal=watch is not None)
                 trace = None if watch is None else Trace(watch)
-                return _handed_over(plan.run([values[name] for name in fed], trace))
+                results = _handed_over(plan.run([values[name] for name in fed], trace))
+            self._require_unchanged_files()
+            return results
         except NodeError as error:
             way = [(frame.node, frame.attribute) for frame in reversed(error.frames)]
             error.args = (f"{error}{spell_lines(self._origins.along(way, *error.nodes))}",)
@@ -155,6 +160,10 @@ class Session:
         except WatchStopped as stopped:
             own_error = stopped.error
         raise own_error
+
+    def _require_unchanged_files(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
 
     def _plan(
         self,

@@ -1,45 +1,26 @@
-"""The `onnx` blocks of a Markdown page: finding them, and checking each as its fence says."""
+"""The `onnx` blocks of a Markdown page: checking each as its fence says."""
 
 from __future__ import annotations
 
-import contextlib
-import io
+import os
 import re
-import runpy
 import shlex
-import sys
-import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnx import ModelProto
-
 from modelkit.errors import CheckError, ModelkitError, ParseError, Problem, did_you_mean
+from modelkit.examples.fences import LANGUAGES, Block
 from modelkit.examples.run import Outcome, Settings, run_examples
+from modelkit.examples.scripts import run_script
 from modelkit.model import Model, load, parse_document, source_of
-from modelkit.text.excerpts import Document
+from modelkit.storage.files import read_text
+from modelkit.text.excerpts import brief
 from modelkit.text.tokens import Token, tokens
 
 TABS = ("picture", "python", "results")
-LANGUAGES = ("onnx", "onnxtxt")
 
-_OPTIONS = ("show", "file", "fragment", "error", "title", "linenums", "hl_lines")
+_OPTIONS = ("show", "file", "fragment", "error", "title", "linenums", "hl_lines", "id", "class")
 _EXCLUSIVE = (("fragment", "show"), ("fragment", "file"), ("fragment", "error"), ("error", "show"))
-_OPENING = re.compile(r"((?:[ \t>]|[-*+] |\d+[.)] )*)(`{3,}(?=[^`]*$)|~{3,})[ \t]*(.*)")
-
-
-@dataclass
-class Block:
-    """A block lies from the line `first` to the line `last`, its fences, which count from 0."""
-
-    first: int
-    last: int
-    margin: str
-    """What stands before the opening fence: an indent, or the marks of a quotation or a list."""
-    fence: Document
-    """What follows the opening fence."""
-    body: Document
 
 
 @dataclass
@@ -61,29 +42,12 @@ class Checked:
         return list(dict.fromkeys(filter(None, self.options.get("show", "").split(","))))
 
 
-def find_blocks(page: str, filename: str = "") -> Iterator[Block]:
-    """A fence inside a block of another language is only text."""
-    lines = [line.rstrip("\r") for line in Document.of_file(page).text.split("\n")]
-    numbered = enumerate(lines)
-    for first, line in numbered:
-        if not (opening := _OPENING.match(line)):
-            continue
-        margin, marks, info = opening.groups()
-        closing = re.compile(rf"[ \t>]{{0,{len(margin) + 3}}}{marks}{marks[0]}*\s*")
-        last = next((index for index, line in numbered if closing.fullmatch(line)), len(lines))
-        if re.match(rf"\{{? *\.?(?:{'|'.join(LANGUAGES)})(?![^\s}}])", info, re.IGNORECASE):
-            indent = re.compile(rf"[ \t{'>' if '>' in margin else ''}]{{0,{len(margin)}}}")
-            body = "".join(indent.sub("", line, count=1) + "\n" for line in lines[first + 1 : last])
-            fence = Document(info, filename, first, opening.start(3))
-            yield Block(
-                first, last, margin, fence, Document(body, filename, first + 1, len(margin))
-            )
-
-
 def check_block(block: Block, folder: Path, settings: Settings) -> Checked:
     """Check a block's model and run its examples. `folder` is that of its page."""
     checked = Checked(block)
     try:
+        if not block.is_closed:
+            raise ModelkitError(f"this block is not closed by a line of {block.marks} as far in")
         checked.options = options = _options(block)
         if "error" in options:
             _expect_error(checked, folder)
@@ -111,17 +75,22 @@ def _options(block: Block) -> dict[str, str]:
     words = shlex.shlex(re.sub(r'("[^"]*")|[{}]', lambda match: match[1] or " ", info), posix=True)
     words.whitespace_split, words.commenters, words.escape = True, "", ""
     try:
-        _, *given = words
+        given = list(words)
     except ValueError:
         raise refusal('"', "a quote is not closed") from None
+    del given[next(i for i, word in enumerate(given) if word.lower().lstrip(".") in LANGUAGES)]
     for word in given:
         key, _, value = word.partition("=")
+        if word[:1] in ("#", "."):  # The short forms of an attribute list.
+            key, value = "id" if word[0] == "#" else "class", word[1:]
         if key not in _OPTIONS:
             hint = did_you_mean(key, _OPTIONS) or f"; the options are {', '.join(_OPTIONS)}"
             raise refusal(key, f"an onnx block has no option {key!r}{hint}")
         if not value and key not in ("fragment", "error"):
             raise refusal(key, f"{key} needs a value, as in show=picture")
-        options[key] = value
+        options[key] = f"{options[key]} {value}" if key == "class" and key in options else value
+    if not re.fullmatch(r"[0-9]{1,9}( .*)?", options.get("linenums", "1")):
+        raise refusal("linenums", 'linenums is the number of the first line, as in linenums="1"')
     for tab in filter(None, options.get("show", "").split(",")):
         if tab not in TABS:
             raise refusal(tab, f"there is no tab {tab!r}; the tabs are {', '.join(TABS)}")
@@ -156,37 +125,22 @@ def _checked_model(checked: Checked, folder: Path) -> Model:
     else:
         script = re.fullmatch(r"(.*\.py)(?::(\w+))?", name)
         path = _located(script[1] if script else name, folder)
-        model = _run_script(checked, path, script[2] or "model") if script else load(path)
+        if script:
+            model, printed = run_script(path, script[2] or "model")
+            checked.script = read_text(path).removeprefix("\ufeff"), printed
+        else:
+            model = load(path)
     model.check()
     return model
 
 
 def _located(name: str, folder: Path) -> Path:
-    for path in (folder / name, Path(name)):
-        if path.is_file():
-            return path
-    raise ModelkitError(f"there is no file {name!r} beside the page or in the working directory")
-
-
-def _run_script(checked: Checked, path: Path, variable: str) -> Model:
-    """Run a file as `python` would, except that it is not `__main__`."""
-    saved = sys.argv, sys.path[:]
-    sys.argv = [str(path)]
-    sys.path.insert(0, str(path.parent))
-    try:
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            names = runpy.run_path(str(path))
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        place = "".join(
-            [f":{frame.lineno}" for frame in frames if frame.filename == str(path)][-1:]
-        )
-        raise ModelkitError(f"{path}{place} raised {type(error).__name__}: {error}") from error
-    finally:
-        sys.argv, sys.path[:] = saved
-    if not isinstance(model := names.get(variable), Model | ModelProto):
+    """A page may come from anyone, so it can neither show nor run a file outside its project."""
+    path = next(filter(os.path.isfile, (folder / name, Path(name))), None)
+    if path is None:
         raise ModelkitError(
-            f"{path} leaves no model in {variable!r}; name the variable as in {path.name}:net"
+            f"there is no file '{brief(name)}' beside the page or in the working directory"
         )
-    checked.script = path.read_text("utf-8-sig"), printed.getvalue()
-    return Model(model)
+    if not any(path.resolve().is_relative_to(root.resolve()) for root in (folder, Path())):
+        raise ModelkitError(f"{name!r} is outside the page's folder and the working directory")
+    return path

@@ -9,6 +9,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import (
@@ -40,6 +41,7 @@ from modelkit.infer.graph import model_flow
 from modelkit.infer.shapes import shapeless
 from modelkit.model import Model, ModelLike, as_model
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
+from modelkit.protos.elements import Array
 from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.names import Names
 from modelkit.protos.schemas import canonical_domain, find_operator
@@ -94,14 +96,24 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
         >>> module["build"]()
         <Model 'g' ('x': float[N]) => ('y': float[N])>
     """
-    model = as_model(model)
+    source, arrays = write_source(as_model(model), weights and Path(weights).name)
+    if weights and arrays:
+        write_arrays(Path(weights), arrays)
+    return source
+
+
+def write_source(model: Model, weights: str | None) -> tuple[str, dict[str, Array]]:
+    """The source, and the arrays that it will look for in the file of this name."""
     writer = _Writer(buildable(model), weights is not None)
-    body = "\n".join(writer.module())
-    if weights is not None and writer.tensors.filed:
-        with writing(weights) as file:
-            np.savez(file, allow_pickle=False, **writer.tensors.filed)
-    filename = Path(weights).name if weights and writer.tensors.filed else None
-    return _preamble(body, filename, left_out_of(model.bundle.proto)) + body
+    body, arrays = "\n".join(writer.module()), writer.tensors.filed
+    return _preamble(
+        body, weights if arrays else None, left_out_of(model.bundle.proto)
+    ) + body, arrays
+
+
+def write_arrays(file: Path, arrays: dict[str, Any], like: Path | None = None) -> None:
+    with writing(file, like) as stream:
+        np.savez(stream, **arrays)
 
 
 def _preamble(body: str, weights: str | None, left_out: list[str]) -> str:

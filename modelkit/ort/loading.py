@@ -7,10 +7,11 @@ precision through casts, and a kernel may refuse its attributes.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper
@@ -19,7 +20,7 @@ from modelkit.errors import BuildValueError, did_you_mean, printable
 from modelkit.extras import import_extra
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete
-from modelkit.ort.process import PeerError, PeerTimeoutError, shared_process
+from modelkit.ort.process import PeerCrashError, PeerError, PeerTimeoutError, shared_process
 from modelkit.protos.contrib import known_operator
 from modelkit.protos.elements import ELEMENT_NAMES
 from modelkit.protos.functions import Functions, called_functions
@@ -31,6 +32,8 @@ from modelkit.protos.walk import all_nodes, subgraphs, used_names
 from modelkit.protos.weights import Bundle, Weights, to_proto
 
 TARGET = "onnxruntime"
+
+_T = TypeVar("_T")
 
 _PATIENCE = 600
 _OLDEST_OPSET = 7  # onnxruntime promises nothing below it.
@@ -64,7 +67,7 @@ def require_target(target: object) -> None:
 
 def model_refusal(model: ModelProto) -> str | None:
     """Why onnxruntime does not load a model, or None if it does."""
-    reason = _reason(model)
+    reason = _reason_or_crash(_reason, model)
     return reason and f"{_runtime_name()} cannot load the model: {reason}"
 
 
@@ -101,7 +104,7 @@ def node_refusal(
         tuple(function.SerializeToString() for function in model.functions),
         tuple((domain, opsets[domain]) for domain in sorted(domains) if domain in opsets),
     )
-    if (reason := _call_reason(call)) is None:
+    if (reason := _reason_or_crash(_call_reason, call)) is None:
         return None
     types = ", ".join(str(read[name].type) for name in alone.input if name)
     lines = [f"{_runtime_name()} cannot load {node.op_type}({types}): {reason}"]
@@ -142,7 +145,17 @@ def _other_opsets(call: _Call, operator: Operator) -> Iterator[str]:
 
 
 def _loads(call: _Call) -> bool:
-    return _call_reason(call) is None
+    return _reason_or_crash(_call_reason, call) is None
+
+
+def _reason_or_crash(find: Callable[[_T], str | None], subject: _T) -> str | None:
+    """A crash may come from outside, so it counts only if it repeats, and is never remembered."""
+    with suppress(PeerCrashError):
+        return find(subject)
+    try:
+        return find(subject)
+    except PeerCrashError as error:
+        return printable(str(error))
 
 
 @lru_cache(maxsize=16384)
@@ -181,7 +194,7 @@ def _reason(model: ModelProto) -> str | None:
     process, data = shared_process(), model.SerializeToString()
     try:
         process.ask("load", _KEY, data, ["CPUExecutionProvider"], _OPTIONS, timeout=_PATIENCE)
-    except PeerTimeoutError:
+    except (PeerTimeoutError, PeerCrashError):
         raise
     except PeerError as error:
         return printable(_NOISE.sub("", " ".join(str(error).split()))[:500] or str(error))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkit.errors import RunError
+from modelkit.processes import Child, describe_ending
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, bit_width, is_numpy_own
 
 FOREIGN = {code for code, dtype in DTYPES.items() if not is_numpy_own(dtype)}
@@ -41,7 +41,7 @@ class Process:
         # -P keeps this folder, whose modules have common names, off the path.
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         pipe = subprocess.PIPE
-        self._child: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
+        self._child: Any = Child(command, stdin=pipe, stdout=pipe, stderr=self._log)
         self._owner = os.getpid()
         self._turn = threading.Lock()
         self._unwanted: list[int] = []
@@ -108,9 +108,7 @@ class Process:
         with suppress(OSError), self._child, self._log:
             self._log.seek(0)
             last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        status = self._child.wait()
-        names = {-number: number.name for number in signal.Signals}
-        return ": ".join([names.get(status, f"exit status {status}"), *last_words])
+        return ": ".join([describe_ending(self._child.wait()), *last_words])
 
     def _send(self, message: object) -> None:
         pickle.dump(message, self._child.stdin, pickle.HIGHEST_PROTOCOL)

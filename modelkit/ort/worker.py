@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import os
 import pickle
-import signal
 import sys
 import threading
 from queue import SimpleQueue
@@ -73,7 +72,6 @@ class Sessions:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for a reply.
     sys.path[:], foreign = pickle.load(sys.stdin.buffer)

@@ -74,12 +74,12 @@ class Origins:
         self._model, self._find = model, find
         self._positions: dict[int, list[Any]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        table = {
+    def lines(self) -> Table:
+        """The table with lines in place of code, so that it can go to another process."""
+        return {
             scope: {name: self._line(origin) for name, origin in origins.items()}
-            for scope, origins in self._find().items()
+            for scope, origins in self.table.items()
         }
-        return Origins, (self._model, table.copy)
 
     @cached_property
     def table(self) -> Table:

@@ -7,15 +7,15 @@ mappings merge with `|`, and a key never leaves the process in a file or a publi
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, element_code
+from modelkit.protos.memory import require_unchanged, unchanging
 from modelkit.protos.tensors import element_count, from_array, little_endian, to_array
 from modelkit.protos.walk import bodies, copy_of
 
@@ -27,9 +27,6 @@ HOLD_ABOVE = 1024
 
 PROTOBUF_LIMIT = 2**31 - 1
 MAX_RANK = 64  # NumPy's limit.
-
-_HANDED_OVER_ABOVE = 2**20
-"""A larger array that is read-only down to its owner is trusted to stay so, to spare a copy."""
 
 # Marks a tensor whose `data_location` was set, to the default, so that it comes back exactly.
 _EXPLICIT = "#explicit"
@@ -86,36 +83,10 @@ def store(array: Array, name: str, weights: dict[str, Array]) -> TensorProto:
     return tensor
 
 
-def unchanging(array: Array) -> Array:
-    """An array with these values that nothing writes to: this one if it is such, or else a copy."""
-    chain = _memory_chain(array)
-    owner = chain[-1]
-    if isinstance(owner, bytes) or (isinstance(owner, mmap.mmap) and memoryview(owner).readonly):
-        return array
-    is_frozen = not any(part.flags.writeable for part in chain if isinstance(part, np.ndarray))
-    is_own = isinstance(owner, np.ndarray) and owner.flags.owndata
-    if is_frozen and is_own and owner.nbytes > _HANDED_OVER_ABOVE:
-        return array
-    # Of an axis that is broadcast, one row is enough.
-    copy = array[(*(slice(None if step else 1) for step in array.strides), ...)].copy()
-    copy.flags.writeable = False
-    # Behind a read-only buffer, no view of the copy can be made writeable again.
-    sealed = np.frombuffer(copy.reshape(-1).view(np.uint8).data, array.dtype)
-    return np.broadcast_to(sealed.reshape(copy.shape), array.shape)
-
-
-def is_mapped(array: Array) -> bool:
-    """Whether an array is a view of a memory map."""
-    return isinstance(_memory_chain(array)[-1], mmap.mmap)
-
-
-def _memory_chain(array: Array) -> list[Any]:
-    """An array, what it is a view of, and so on to the owner of the memory."""
-    chain: list[Any] = [array]
-    # NumPy's stride tricks put a plain object with a `base` between two arrays.
-    while (base := getattr(chain[-1], "base", getattr(chain[-1], "obj", None))) is not None:
-        chain.append(base)
-    return chain
+def held_array(key: str, weights: Weights) -> Array:
+    """The data of a held tensor. Whatever uses its values gets them here."""
+    require_unchanged([weights[key]])
+    return weights[key]
 
 
 def read(tensor: TensorProto, weights: Weights) -> Array:
@@ -123,9 +94,10 @@ def read(tensor: TensorProto, weights: Weights) -> Array:
     key = held_key(tensor)
     if key is None or key not in weights:
         return to_array(tensor)
+    array = held_array(key, weights)
     if bit_width(tensor.data_type) >= 8:
-        return weights[key]
-    packed = weights[key].tobytes()
+        return array
+    packed = array.tobytes()
     return to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed))
 
 
@@ -134,7 +106,7 @@ def embed(tensor: TensorProto, weights: Weights) -> None:
     key = held_key(tensor)
     if key is None or key not in weights:
         return
-    array = weights[key]
+    array = held_array(key, weights)
     if all(entry.key != _EXPLICIT for entry in tensor.external_data):
         tensor.ClearField("data_location")
     else:

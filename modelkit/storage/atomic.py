@@ -11,15 +11,16 @@ import errno
 import itertools
 import os
 import re
-import stat
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from modelkit.errors import StorageError
-from modelkit.storage.files import PathLike, as_path, failing_as, is_stream
+from modelkit.storage.files import PathLike, as_path, failing_as, is_hub_blob, is_stream
 from modelkit.storage.load import data_locations
 
 Chunks = Iterable[bytes | memoryview]
@@ -28,8 +29,11 @@ _STEM_BYTES = 240  # File systems take 255 bytes, and the names made here add up
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[BinaryIO]:
-    """A stream whose bytes become the file at `path` if the block ends without an error."""
+def writing(path: PathLike, like: Path | None = None) -> Iterator[BinaryIO]:
+    """A stream whose bytes become the file at `path` if the block ends without an error.
+
+    It has the owner and mode of the file that it replaces, or else of the file `like`.
+    """
     file = as_path(path)
     with failing_as(f"cannot write {file}"):
         if is_stream(file):
@@ -39,7 +43,7 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
         file = file_to_replace(file)
         staged = file.with_name(f".{_stem(file)}.{os.urandom(4).hex()}.tmp")
         try:
-            with _created(staged, _mode_of(file)) as stream:
+            with _created(staged, like if like and not file.exists() else file) as stream:
                 yield stream
             os.replace(staged, file)
         finally:
@@ -55,7 +59,7 @@ def file_to_replace(file: Path, *, has_data: bool = False) -> Path:
         raise FileNotFoundError(errno.ENOENT, cause)
     real = Path(os.path.realpath(file))
     # Hugging Face's cache names its blobs by their content, and shares them between projects.
-    is_cached = "blobs" in (real.parent.name, real.parent.parent.name)
+    is_cached = is_hub_blob(real)
     if file.is_symlink() and (is_cached or (has_data and real.parent != file.parent.resolve())):
         return file
     if real.exists() and not os.access(real, os.W_OK):
@@ -64,23 +68,33 @@ def file_to_replace(file: Path, *, has_data: bool = False) -> Path:
 
 
 def own_data(path: Path) -> set[str]:
-    """The data files that the model at `path` uses, and that a save there replaces or removes."""
+    """The data files that a save to `path` replaces or removes: those that only its model uses."""
     if not path.is_file() or not _named_for(path, os.listdir(path.parent)):
         return set()
-    return _named_for(path, data_locations(path))
+    return _unshared(path, _named_for(path, data_locations(path)))
+
+
+def other_users(path: Path, names: set[str]) -> dict[str, Path]:
+    """For each of these data files that a model beside `path` uses, one such model."""
+    wanted = {os.path.realpath(path.parent / name): name for name in names}
+    ours = {*wanted, *map(os.path.realpath, (path, _staged(path)))}
+    users: dict[str, Path] = {}
+    for other in path.parent.iterdir() if wanted else ():
+        if os.path.realpath(other) not in ours:
+            used = (os.path.realpath(path.parent / name) for name in data_locations(other))
+            users |= {wanted[real]: other for real in used if real in wanted}
+    return users
 
 
 class Replacement:
-    """One save to `path`. It owns the data files that the model there uses, and those it writes."""
+    """One save to `path`. It owns the data files of `own_data`, and those that it writes."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._staged = path.with_name(f".{_stem(path)}.tmp")
+        self._staged = _staged(path)
         # Lists the owned files while a save is under way, so the next can tidy up after a kill.
         self._journal = path.with_name(f".{_stem(path)}.saving")
-        self._mode = _mode_of(path)
-        self.in_use = own_data(path)
-        self._owned = self.in_use | self._left_over()
+        self._owned = own_data(path) | _unshared(path, self._left_over())
 
     def data_names(self) -> Iterator[str]:
         """Names for the data, best first, without those of files that belong to something else."""
@@ -90,26 +104,30 @@ class Replacement:
             if name in self._owned or not os.path.lexists(self._path.with_name(name)):
                 yield name
 
-    def commit(self, model: Chunks, data_name: str = "", data: Chunks = ()) -> None:
-        """Write the data, under a name that is not in use, and then swap the model in."""
-        used = {data_name} - {""}
+    def commit(self, model: Chunks, data_name: str = "", data: Chunks = (), like: str = "") -> None:
+        """Write the data, under a name that is not in use, and then swap the model in.
+
+        The data gets the owner and mode of the data file `like`, or else of the model.
+        """
+        used = _named_for(self._path, [data_name])
         self._owned |= used
         try:
             if self._owned:
-                self._write(self._journal, [b"/".join(map(os.fsencode, sorted(self._owned)))])
+                names = b"/".join(map(os.fsencode, sorted(self._owned)))
+                self._write(self._journal, [names], self._path)
             if data_name:
-                self._write(self._path.with_name(data_name), data)
-            self._write(self._staged, model)
-            os.replace(self._staged, self._path)
+                earlier = self._path.parent / like
+                peer = earlier if earlier.is_file() else self._path
+                self._write(self._path.parent / data_name, data, peer)
+            self._write(self._path, model, self._path)
         except BaseException:
             with suppress(OSError):  # An interrupt may come just after the swap, so look again.
-                self._keep_only(own_data(self._path))
+                self._keep_only(data_locations(self._path))
             raise
         with suppress(OSError):  # The model is saved. What cannot go now is still in the journal.
             self._keep_only(used)
 
     def _keep_only(self, in_use: set[str]) -> None:
-        self.in_use = in_use
         self._staged.unlink(missing_ok=True)
         if self._owned - in_use:
             with _opened(self._path.parent) as folder:
@@ -119,10 +137,11 @@ class Replacement:
             self._path.with_name(name).unlink(missing_ok=True)
         self._journal.unlink(missing_ok=True)
 
-    def _write(self, file: Path, chunks: Chunks) -> None:
-        file.unlink(missing_ok=True)  # A loaded model may have mapped it, so never write into it.
-        with _created(file, self._mode) as stream:
+    def _write(self, file: Path, chunks: Chunks, peer: Path) -> None:
+        self._staged.unlink(missing_ok=True)
+        with _created(self._staged, peer) as stream:
             stream.writelines(chunks)
+        os.replace(self._staged, file)  # A loaded model may have mapped the earlier one.
 
     def _left_over(self) -> set[str]:
         if not self._journal.is_file():
@@ -143,12 +162,16 @@ def replacing(path: Path) -> Iterator[Replacement]:
 
 
 @contextmanager
-def _created(file: Path, mode: int | None) -> Iterator[BinaryIO]:
-    """A new file, which has reached the disk when the block ends."""
-    with open(file, "xb") as stream:
-        if mode is not None:
+def _created(file: Path, peer: Path) -> Iterator[BinaryIO]:
+    """A new file with the owner and mode of any `peer`. It is on the disk when the block ends."""
+    status = peer.stat() if peer.exists() else None
+    with open(file, "xb", opener=partial(os.open, mode=0o600 if status else 0o666)) as stream:
+        if status and sys.platform != "win32":
+            for user in (-1, status.st_uid):  # Only root may give a file away.
+                with suppress(OSError):
+                    os.chown(file, user, status.st_gid)
             with suppress(PermissionError):  # Some file systems have no modes.
-                file.chmod(mode)
+                shutil.copystat(peer, file)
         yield stream
         stream.flush()
         os.fsync(stream.fileno())
@@ -177,5 +200,9 @@ def _named_for(path: Path, names: Iterable[str]) -> set[str]:
     return set(filter(re.compile(re.escape(_stem(path)) + r"(\.\d+)?\.data").fullmatch, names))
 
 
-def _mode_of(path: Path) -> int | None:
-    return stat.S_IMODE(path.stat().st_mode) if path.exists() else None
+def _unshared(path: Path, names: set[str]) -> set[str]:
+    return names - other_users(path, names).keys()
+
+
+def _staged(path: Path) -> Path:
+    return path.with_name(f".{_stem(path)}.tmp")

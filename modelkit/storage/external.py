@@ -13,9 +13,10 @@ from onnx import GraphProto, ModelProto, TensorProto
 from modelkit.errors import BuildValueError, printable
 from modelkit.protos.elements import DTYPES, Array, bit_width
 from modelkit.protos.functions import callee_key, function_key
+from modelkit.protos.memory import require_unchanged
 from modelkit.protos.tensors import from_array, little_endian, to_array
 from modelkit.protos.walk import Body, all_nodes, bodies, copy_of
-from modelkit.protos.weights import HOLD_ABOVE, Bundle, data_size, held_key
+from modelkit.protos.weights import HOLD_ABOVE, Bundle, data_size, held_array, held_key
 
 CHUNK_BYTES = 2**24
 PROGRESS_ABOVE = 2**28
@@ -39,7 +40,7 @@ class Layout:
             if _is_worth_moving(tensor):
                 key = held_key(tensor)
                 with suppress(BuildValueError):  # Malformed data stays in the model, as it is.
-                    self._move(tensor, bundle.weights[key] if key else _as_held(tensor))
+                    self._move(tensor, held_array(key, bundle.weights) if key else _as_held(tensor))
 
     def bundle(self, location: str) -> Bundle:
         """The rest of the model, which refers to the data file by this name."""
@@ -58,6 +59,7 @@ class Layout:
                 chunk = items[start : start + step]
                 yield little_endian(chunk).view(np.uint8).data
             end = offset + array.nbytes
+        require_unchanged(array for _, array in self._arrays.values())
 
     def _move(self, tensor: TensorProto, array: Array) -> None:
         identity = (array.ctypes.data, array.shape, array.strides, array.dtype)

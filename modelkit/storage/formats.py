@@ -16,7 +16,7 @@ from modelkit.errors import StorageError
 from modelkit.protos.damage import TOO_DEEP, is_too_deep
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, to_proto
-from modelkit.storage.files import refuse_other_file
+from modelkit.storage.files import decode_text, refuse_other_file
 from modelkit.text.comments import Comments
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
@@ -58,12 +58,9 @@ def decode(
         format = guess_format(data)
     if format == BINARY:
         return _decode_binary(data), None
-    try:
-        text = str(data, "utf-8-sig")
-    except UnicodeDecodeError as error:
-        is_binary = guess_format(data) == BINARY
-        advice = "a binary model needs the suffix .onnx" if is_binary else "save it as UTF-8"
-        raise StorageError(f"byte {error.start} is not UTF-8 text; {advice}") from None
+    is_binary = guess_format(data) == BINARY
+    advice = "a binary model needs the suffix .onnx" if is_binary else "save it as UTF-8"
+    text = decode_text(data, advice).removeprefix("\ufeff")
     if format == TEXT:
         source = Source(text, name)
         return source.model(), source

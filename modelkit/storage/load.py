@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import mmap
 import os
 import re
@@ -9,7 +10,7 @@ import stat
 import sys
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -17,6 +18,7 @@ from onnx import ModelProto, TensorProto
 
 from modelkit.errors import ModelkitError, StorageError
 from modelkit.protos.elements import DTYPES, Array
+from modelkit.protos.memory import MAP_ABOVE, map_file
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.walk import all_tensors
 from modelkit.protos.weights import (
@@ -32,19 +34,18 @@ from modelkit.storage.files import (
     PathLike,
     as_path,
     failing_as,
-    is_hub_blob,
+    file_object,
     is_stream,
+    locate_data,
+    name_of,
     refuse_stand_in,
 )
-from modelkit.storage.formats import decode, named_format
+from modelkit.storage.formats import BINARY, decode, guess_format, named_format
 from modelkit.text.source import Source
-
-_MAP_ABOVE = 2**20
-"""A larger model is parsed from a map of its file, which saves a copy of its weights."""
 
 
 def load(
-    path: PathLike,
+    path: PathLike | BinaryIO,
     *,
     weights: bool = True,
     on_bad_data: Callable[[StorageError], None] | None = None,
@@ -54,6 +55,8 @@ def load(
     Without `weights`, tensors go on referring to their data files. So do those whose data cannot
     be read, if there is an `on_bad_data` to be told.
     """
+    if given := file_object(path, "read"):
+        return _load_object(given, weights)
     file = as_path(path)
     with failing_as(f"cannot load {file}"):
         while True:
@@ -79,10 +82,37 @@ def load_bytes(
         return to_bundle(model), source
 
 
+def _load_object(stream: BinaryIO, weights: bool) -> tuple[Bundle, Source | None]:
+    file = name_of(stream)
+    with failing_as(f"cannot load {file}"):
+        model, source = decode(stream.read(), named_format(file), str(file))
+        try:
+            has_folder = _is_at(stream, file)
+        except (OSError, AttributeError):  # A member of an archive has a name too.
+            has_folder = False
+        return with_external_data(model, file) if weights and has_folder else to_bundle(
+            model
+        ), source
+
+
+def with_external_data(model: ModelProto, file: Path) -> Bundle:
+    """A bundle for a proto that the caller gives up, whose data files lie beside `file`."""
+    held, errors = _map_external_data(model, file)
+    if errors:
+        raise errors[0]
+    return to_bundle(model, held)
+
+
 def _read(stream: BinaryIO, file: Path) -> tuple[ModelProto, Source | None]:
     """What one file holds, with its external data left where it is."""
-    is_large = os.fstat(stream.fileno()).st_size > _MAP_ABOVE
-    return decode(_map(stream).data if is_large else stream.read(), named_format(file), str(file))
+    return decode(_bytes_in(stream), named_format(file), str(file))
+
+
+def _bytes_in(stream: BinaryIO) -> bytes | memoryview:
+    """Parsing a large model from a map of its file saves a copy of its weights."""
+    if os.fstat(stream.fileno()).st_size <= MAP_ABOVE:
+        return stream.read()
+    return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _is_at(stream: BinaryIO, file: Path) -> bool:
@@ -92,12 +122,15 @@ def _is_at(stream: BinaryIO, file: Path) -> bool:
 def data_locations(file: Path) -> set[str]:
     """The data files that a model file refers to. Any other file refers to none."""
     try:
-        if not file.is_file() or not file.stat().st_size:
+        if not file.is_file():
             return set()
         with open(file, "rb") as stream:
-            if not re.search(b"location", _map(stream).data):  # Spares most files a parse.
-                return set()
-            tensors = external_tensors(_read(stream, file)[0])
+            data = _bytes_in(stream)
+        # These spare most files a parse, and data files a search.
+        could_be_model = named_format(file) or data[:1] == b"\x08" or guess_format(data) != BINARY
+        if not could_be_model or not re.search(b"location", data):
+            return set()
+        tensors = external_tensors(decode(data, named_format(file), str(file))[0])
     except (ModelkitError, OSError):
         return set()
     locations = (os.fsdecode(reference_of(tensor)["location"]) for tensor in tensors)
@@ -128,13 +161,19 @@ def _map_external_data(
         sizes[reference_of(tensor)["location"]] += data_size(tensor)
     mapped = dict(sizes.most_common(_spare_descriptors()))
     contents: dict[str, Array] = {}
+    digests: dict[str, str] = {}
     for tensor in tensors:
         reference = reference_of(tensor)
         location = reference["location"]
         try:
             with failing_as(f"the data file {location!r} of tensor {tensor.name!r}"):
                 if location not in contents:
-                    contents[location] = _contents(_locate(location, file), location in mapped)
+                    contents[location] = _contents(locate_data(location, file), location in mapped)
+                if checksum := reference.get("checksum"):
+                    if location not in digests:
+                        digests[location] = hashlib.sha1(contents[location].data).hexdigest()
+                    if str(checksum).lower() != digests[location]:
+                        raise StorageError("it does not have the checksum that the model records")
                 data = _bytes_of(tensor, reference, contents[location])
         except StorageError as error:
             errors.append(error)
@@ -149,26 +188,12 @@ def _map_external_data(
 
 
 def _spare_descriptors() -> int | None:
-    """How many files to map. A map keeps its file open, and the program needs its share too."""
+    """How many files to map. Each takes two descriptors, and the program needs its share too."""
     if sys.platform == "win32":
         return None
     limit = os.sysconf("SC_OPEN_MAX")
     in_use = len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else 0
-    return max(1, (limit - in_use) * 3 // 4 - 16) if limit > 0 else None
-
-
-def _locate(location: str, model: Path) -> Path:
-    """The real file at a location. A model must not be able to read just any file."""
-    if not isinstance(location, str) or not location or "\0" in location:
-        raise StorageError("it is not a file name")
-    if PureWindowsPath(location).anchor:  # This knows the roots of both kinds of system.
-        raise StorageError("it is an absolute path, which may lead outside the model's folder")
-    if Path(os.path.normpath(location)).parts[:1] == ("..",):
-        raise StorageError("it is outside the model's folder")
-    real = Path(os.path.realpath(model.parent / location))
-    if not real.is_relative_to(model.parent.resolve()) and not is_hub_blob(real, model):
-        raise StorageError("it is a link that leads outside the model's folder")
-    return real
+    return max(1, (limit - in_use) * 3 // 8 - 8) if limit > 0 else None
 
 
 def _contents(file: Path, is_mapped: bool) -> Array:
@@ -176,14 +201,10 @@ def _contents(file: Path, is_mapped: bool) -> Array:
     if not stat.S_ISREG(status.st_mode):
         raise StorageError("it is not a regular file")
     with open(file, "rb") as stream:
-        can_map = is_mapped and status.st_size  # An empty file cannot be mapped.
-        data = _map(stream) if can_map else np.frombuffer(stream.read(), np.uint8)
+        is_mapped = is_mapped and status.st_size > MAP_ABOVE
+        data = map_file(stream) if is_mapped else np.frombuffer(stream.read(), np.uint8)
     refuse_stand_in(data.data)
     return data
-
-
-def _map(stream: BinaryIO) -> Array:
-    return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 def _bytes_of(tensor: TensorProto, reference: dict[str, str], data: Array) -> Array:

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from google.protobuf.message import EncodeError
 
-from modelkit.errors import StorageError
+from modelkit.errors import StorageError, require_utf8
 from modelkit.protos.tensors import absence_of
 from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, held_key
-from modelkit.storage.atomic import file_to_replace, replacing
+from modelkit.storage.atomic import file_to_replace, other_users, replacing
 from modelkit.storage.external import Layout, with_progress
-from modelkit.storage.files import PathLike, as_path, failing_as, is_stream
+from modelkit.storage.files import (
+    PathLike,
+    as_path,
+    failing_as,
+    file_object,
+    is_stream,
+    locate_data,
+    name_of,
+    with_line_ends_of,
+)
 from modelkit.storage.formats import BINARY, TEXT, encode, format_of
-from modelkit.storage.load import external_tensors
+from modelkit.storage.load import data_locations, external_tensors
 from modelkit.text.comments import Comments
 
 EXTERNAL_ABOVE = 2_000_000_000
@@ -23,14 +36,16 @@ EXTERNAL_ABOVE = 2_000_000_000
 
 def save(
     bundle: Bundle,
-    path: PathLike,
+    path: PathLike | BinaryIO,
     *,
-    external_data: bool | None = None,
+    external_data: bool | PathLike | None = None,
     comments: Comments | None = None,
 ) -> None:
     """Save atomically. `external_data` is decided by the model's size when it is None."""
-    file = as_path(path)
+    given = file_object(path, "write")
+    file = name_of(given) if given else as_path(path)
     format = format_of(file)
+    name = as_path(external_data) if isinstance(external_data, str | os.PathLike) else None
     with failing_as(f"cannot save {file}"):
         refuse_absent_data(bundle)
         size = _size_in_one_file(bundle)
@@ -39,16 +54,26 @@ def save(
         if not external_data and size > PROTOBUF_LIMIT and format != TEXT:
             raise StorageError("it is over protobuf's limit of 2 GB, so it needs external data")
         layout = Layout(bundle) if external_data else None
+
+        def chunks(bundle: Bundle) -> Iterable[bytes]:
+            encoded = encode(bundle, format, comments)
+            return encoded if given or format == BINARY else with_line_ends_of(file, encoded)
+
         if layout and layout.size:
-            _save_with_data(layout, file_to_replace(file, has_data=True), format, comments)
+            if given:
+                raise StorageError("external data needs a path to be saved beside")
+            _save_with_data(layout, file_to_replace(file, has_data=True), name, chunks)
             return
-        chunks = with_progress(iter(encode(bundle, format, comments)), size, file.name)
-        if is_stream(file):
+        whole = with_progress(iter(chunks(bundle)), size, file.name)
+        if given:
+            for chunk in whole:
+                given.write(chunk)
+        elif is_stream(file):
             with file.open("ab") as stream:
-                stream.writelines(chunks)
+                stream.writelines(whole)
         else:
             with replacing(file_to_replace(file)) as replacement:
-                replacement.commit(chunks)
+                replacement.commit(whole)
 
 
 def to_bytes(bundle: Bundle) -> bytes:
@@ -60,22 +85,38 @@ def to_bytes(bundle: Bundle) -> bytes:
         return b"".join(encode(bundle, BINARY))
 
 
-def _save_with_data(layout: Layout, file: Path, format: str, comments: Comments | None) -> None:
+def _save_with_data(
+    layout: Layout, file: Path, asked: Path | None, chunks: Callable[[Bundle], Iterable[bytes]]
+) -> None:
     with replacing(file) as replacement:
 
-        def commit(name: str) -> None:
+        def commit(name: str, like: str) -> None:
             data = with_progress(layout.chunks(), layout.size, name)
-            replacement.commit(encode(layout.bundle(name), format, comments), name, data)
+            replacement.commit(chunks(layout.bundle(name)), name, data, like)
 
-        best = next(replacement.data_names())
-        free = next(name for name in replacement.data_names() if name not in replacement.in_use)
-        commit(free)
+        best = _checked_name(asked, file) if asked else next(replacement.data_names())
+        in_use = data_locations(file)
+        free = next(name for name in chain([best], replacement.data_names()) if name not in in_use)
+        commit(free, like=best)
         if free != best:
-            # The earlier model has now let go of the usual name. Renaming the data would leave a
-            # moment when the model is broken, and onnx refuses a hard link, so write it again.
-            # If there is no room for that, the model is saved all the same.
-            with suppress(OSError):
-                commit(best)
+            # The earlier model has now let go of the name. Renaming the data would leave a moment
+            # when the model is broken, and onnx refuses a hard link, so write it again. If there is
+            # no room for that, the model is saved all the same, unless the name was asked for.
+            with nullcontext() if asked else suppress(OSError):
+                commit(best, like=free)
+
+
+def _checked_name(asked: Path, model: Path) -> str:
+    """The location for a data file that the user has named."""
+    name = Path(os.path.normpath(asked)).as_posix()
+    require_utf8(name)
+    with failing_as(f"the data file {name!r}"):
+        if locate_data(name, model) == model.resolve():
+            raise StorageError("it is the model's own file")
+        file_to_replace(model.parent / name)
+        for other in other_users(model, {name}).values():
+            raise StorageError(f"{other.name} uses it too; choose another name")
+    return name
 
 
 def refuse_absent_data(bundle: Bundle) -> None:

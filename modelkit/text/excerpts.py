@@ -68,6 +68,11 @@ def line_ending(text: str) -> str:
     return "\n"
 
 
+def usual_line_ending(text: str) -> str:
+    """The ending that most lines have."""
+    return "\r\n" if 2 * text.count("\r\n") > text.count("\n") else line_ending(text)
+
+
 def brief(text: str) -> str:
     """A piece of the text that is safe and short enough to quote in a message."""
     return printable(text[:40]) + ("..." if len(text) > 40 else "")

@@ -8,10 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
+from onnx import FunctionProto
+
+from modelkit.errors import ParseError
 from modelkit.text import layout
 from modelkit.text.excerpts import Document
 from modelkit.text.layout import BLANK, STEP, Comment, Parts, block, listed, newline
+from modelkit.text.parser import read_part
 from modelkit.text.read_models import Parser
 from modelkit.text.scanner import CLOSERS
 from modelkit.text.spelling import TYPE_WORDS
@@ -37,13 +42,13 @@ _Write = Callable[[_Phrase, str], Parts]
 
 
 def format(text: str) -> str:
-    """Lay out the text of a model as the printer would.
+    """Lay out the text of a model or of a lone function as the printer would.
 
     Comments, blank lines between groups, the order of items and the spelling of numbers, names and
     strings are kept. The model never changes, and formatting the result changes nothing.
 
     Args:
-        text: A model, which must parse but need not be valid.
+        text: A model or a function, which must parse but need not be valid.
 
     Returns:
         The text, with a line feed ending each line.
@@ -61,12 +66,23 @@ def format(text: str) -> str:
 
 
 def format_document(document: Document) -> str:
-    Parser(document, raw_above=0).model()
+    _require_syntax(document)
     parts: Parts = []
     for unit in _split(_tree(tokens(document)), lambda last, _: last == "{"):
         parts += [newline(), newline()] if parts and _code(unit) else []
         parts += _unit(unit)
     return "".join(layout.chunks(layout.place_comments(parts)))
+
+
+def _require_syntax(document: Document) -> None:
+    """What is neither a model nor a function has the errors of the reading that got further."""
+    try:
+        Parser(document, raw_above=0).model()
+    except ParseError as as_model:
+        try:
+            read_part(document, FunctionProto(), Parser.function, "function")
+        except ParseError as as_function:
+            raise max(as_model, as_function, key=attrgetter("line", "column")) from None
 
 
 # Finding the parts

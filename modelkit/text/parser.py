@@ -50,7 +50,7 @@ def parse_graph(text: str) -> GraphProto:
         >>> mk.text.parse_graph("g (x) => (y) {y = Relu(x)}").node[0].op_type
         'Relu'
     """
-    return _parse(text, GraphProto(), Parser.graph, "graph")
+    return read_part(Document(text), GraphProto(), Parser.graph, "graph")
 
 
 def parse_function(text: str) -> FunctionProto:
@@ -69,7 +69,7 @@ def parse_function(text: str) -> FunctionProto:
         >>> mk.text.parse_function('<domain: "my"> Twice (x) => (y) {y = Add(x, x)}').domain
         'my'
     """
-    return _parse(text, FunctionProto(), Parser.function, "function")
+    return read_part(Document(text), FunctionProto(), Parser.function, "function")
 
 
 def parse_node(text: str) -> NodeProto:
@@ -88,7 +88,7 @@ def parse_node(text: str) -> NodeProto:
         >>> mk.text.parse_node("y = Softmax(x) <axis = 1>").attribute[0].i
         1
     """
-    return _parse(text, NodeProto(), Parser.node, "node")
+    return read_part(Document(text), NodeProto(), Parser.node, "node")
 
 
 def parse_type(text: str) -> TypeProto:
@@ -107,11 +107,15 @@ def parse_type(text: str) -> TypeProto:
         >>> mk.text.parse_type("float[N,3]").tensor_type.shape.dim[0].dim_param
         'N'
     """
-    return _parse(text, TypeProto(), lambda parser, proto, _: parser.type(proto), "type")
+    return read_part(
+        Document(text), TypeProto(), lambda parser, proto, _: parser.type(proto), "type"
+    )
 
 
-def _parse(text: str, proto: _P, read: Callable[[Parser, _P, FieldPath], None], what: str) -> _P:
-    parser = Parser(Document(text))
+def read_part(
+    document: Document, proto: _P, read: Callable[[Parser, _P, FieldPath], None], what: str
+) -> _P:
+    parser = Parser(document)
     with parser.reporting():
         parser.annotated(partial(read, parser), proto, ())
         parser.finish(what)

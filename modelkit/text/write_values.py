@@ -13,7 +13,7 @@ from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, bit_width, byte_count, kind_of
 from modelkit.protos.tensors import decode_text, from_array, to_array
-from modelkit.protos.weights import Weights, held_key
+from modelkit.protos.weights import Weights, held_array, held_key
 from modelkit.text import spelling
 from modelkit.text.digits import join_floats
 from modelkit.text.floats import bits_of
@@ -180,7 +180,7 @@ class ValueWriter:
                 raise Irregular("a tensor whose data does not fit its type and shape")
             return ["{" + ", ".join(map(self.data, proto.string_data[:shown])) + closing]
         key = held_key(proto)
-        data = _own_data(proto, stored, count, shown) if key is None else self.weights[key]
+        data = held_array(key, self.weights) if key else _own_data(proto, stored, count, shown)
         if code == TensorProto.BOOL and any(b.max() > 1 for b in _blocks(data, code, shown)):
             raise Irregular("a bool tensor that holds bytes other than 0 and 1")
         if self.portable and kind_of(DTYPES[code]) in "fc" and bit_width(code) > 16:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import FunctionProto, ModelProto, NodeProto, helper
 
-from modelkit.errors import BuildValueError, CheckError, printable
+from modelkit.errors import BuildValueError, CheckError, did_you_mean, printable
 from modelkit.infer.graph import write_type
 from modelkit.infer.shapes import shapeless, without_names
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.functions import (
+    FunctionKey,
     Functions,
     bind_attributes,
     called_functions,
     callee_key,
     expand_call,
+    function_key,
     function_table,
 )
 from modelkit.protos.names import Names, value_names
@@ -32,29 +34,71 @@ MAX_NODES = 5_000_000
 MAX_DEPTH = 31  # Protobuf cannot read a model whose subgraphs nest deeper.
 
 
-def inline_functions(model: ModelProto) -> ModelProto:
-    """The same model with no local functions. Their operators move to the model's opsets."""
+def inline_functions(model: ModelProto, names: Sequence[str] | None = None) -> ModelProto:
+    """The same model without these local functions, or any. All move to the model's opsets."""
     result = copy_of(model)
-    if not model.functions:
+    chosen = _chosen(model, names)
+    if not chosen:
         return result
     used = _used_functions(model)
-    result.ClearField("functions")
-    result.functions.extend(used)
+    if names is None:
+        result.ClearField("functions")
+        result.functions.extend(used)
     result = with_common_opsets(result)
     functions = function_table(result.functions)
-    roots = graphs_of(result)
+    kept = [function for key, function in functions.items() if key not in chosen]
+    inlined = {key: function for key, function in functions.items() if key in chosen}
+    roots: list[Body] = [*graphs_of(result), *kept]
     values = Names(name for root in roots for name in value_names(root))
     nodes = Names(node.name for root in roots for node in all_nodes(root))
-    _loosen_shared_declarations(result, functions)
+    _loosen_shared_declarations(result, functions, chosen)
+    for function in kept:
+        _require_same_defaults(function, inlined)
     for root in roots:
-        _inline(root, functions, values, nodes)
-    gone = {function.domain for function in model.functions} - set(NEWEST_OPSETS)
-    result.ClearField("functions")
-    domains = {canonical_domain(node.domain) for node in all_nodes(result)}
+        _inline(root, inlined, values, nodes)
+    for position in reversed(range(len(result.functions))):
+        if function_key(result.functions[position]) in chosen:
+            del result.functions[position]
+    opsets = opsets_of(result.opset_import)
+    for function in kept:
+        for domain in sorted(_domains(function) - opsets_of(function.opset_import).keys()):
+            function.opset_import.add(domain=domain, version=opsets.get(domain, 1))
+    gone = {key[0] for key in chosen} - set(NEWEST_OPSETS) - _domains(result)
     for position in reversed(range(len(result.opset_import))):
-        if result.opset_import[position].domain in gone - domains:
+        if result.opset_import[position].domain in gone:
             del result.opset_import[position]
     return result
+
+
+def _chosen(model: ModelProto, names: Sequence[str] | None) -> set[FunctionKey]:
+    by_name = defaultdict(set)
+    for key in map(function_key, model.functions):
+        by_name[key[1]].add(key)
+        by_name[f"{key[0]}.{key[1]}"].add(key)
+    for name in names or ():
+        if name not in by_name:
+            hint = did_you_mean(str(name), by_name)
+            raise BuildValueError(f"the model has no function {name!r}{hint}")
+    return {key for name in (by_name if names is None else names) for key in by_name[name]}
+
+
+def _domains(root: Body | ModelProto) -> set[str]:
+    return {canonical_domain(node.domain) for node in all_nodes(root)}
+
+
+def _require_same_defaults(caller: FunctionProto, inlined: Functions) -> None:
+    """An attribute that is passed on unset takes the callee's default, which inlining removes."""
+    for node in all_nodes(caller):
+        callee = inlined.get(callee_key(node), FunctionProto())
+        defaults = {attribute.name for attribute in callee.attribute_proto}
+        for attribute in node.attribute:
+            if attribute.name in defaults and attribute.ref_attr_name in caller.attribute:
+                raise BuildValueError(
+                    printable(
+                        f"{caller.name} needs the default of {attribute.name} in {callee.name}; "
+                        "inline both or neither"
+                    )
+                )
 
 
 def _used_functions(model: ModelProto) -> list[FunctionProto]:
@@ -128,19 +172,23 @@ def _merged_imports(model: ModelProto) -> dict[str, int]:
     return merged
 
 
-def _loosen_shared_declarations(model: ModelProto, functions: Functions) -> None:
+def _loosen_shared_declarations(
+    model: ModelProto, functions: Functions, chosen: set[FunctionKey]
+) -> None:
     """A function's names for sizes are its own, and its shapes may hold for only one call."""
     calls = Counter(callee_key(node) for root in graphs_of(model) for node in all_nodes(root))
     for key, function in reversed(list(functions.items())):  # Callers come first.
         for node in all_nodes(function):
             calls[callee_key(node)] += calls[key]
+        if key not in chosen:
+            continue
         for value in function.value_info if calls[key] > 1 else ():
             write_type(value.type, shapeless(from_proto(value.type)))
         for value in inner_declarations(function):
             write_type(value.type, without_names(from_proto(value.type)))
 
 
-def _inline(graph: GraphProto, functions: Functions, values: Names, node_names: Names) -> None:
+def _inline(graph: Body, functions: Functions, values: Names, node_names: Names) -> None:
     pending = list(reversed(graph.node))
     nodes: list[NodeProto] = []
     changed = False

@@ -22,7 +22,7 @@ from modelkit.protos.functions import FunctionKey, called_functions, callee_key
 from modelkit.protos.signature import allowed_types
 from modelkit.protos.types import has_kind
 from modelkit.protos.walk import all_nodes
-from modelkit.protos.weights import HOLD_ABOVE, data_size, held_key, read
+from modelkit.protos.weights import HOLD_ABOVE, data_size, held_array, held_key, read
 from modelkit.rewriting.reading import (
     attributes_of,
     element_of,
@@ -108,7 +108,7 @@ class Folder:
             return draft.constant(read(slot.tensor, constants.weights), slot.name)
         key = held_key(slot.tensor)
         if key and bit_width(slot.tensor.data_type) < 8:  # Compared as they are, still packed.
-            packed = constants.tensor(constants.weights[key])
+            packed = constants.tensor(held_array(key, constants.weights))
             return draft.pooled.setdefault((id(packed), slot.fact.type), slot)
         tensor = constants.tensor(read(slot.tensor, constants.weights))
         return draft.pooled.setdefault(id(tensor), slot)
