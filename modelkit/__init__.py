@@ -40,6 +40,7 @@ _LAZY = {
     "cond": "modelkit.builder.control",
     "loop": "modelkit.builder.control",
     "scan": "modelkit.builder.control",
+    "subgraph": "modelkit.builder.calls.bodies",
     "while_loop": "modelkit.builder.control",
     "function": "modelkit.builder.functions",
     "Graph": "modelkit.builder.graph",
@@ -67,6 +68,7 @@ _LAZY = {
 
 if _typing.TYPE_CHECKING:
     from modelkit import xp
+    from modelkit.builder.calls.bodies import subgraph
     from modelkit.builder.control import cond, loop, scan, while_loop
     from modelkit.builder.functions import function
     from modelkit.builder.graph import Graph
@@ -182,6 +184,7 @@ __all__ = [
     "simplify",
     "sparse_of",
     "sparse_tensor",
+    "subgraph",
     "tensor",
     "text",
     "to_python",

@@ -17,7 +17,7 @@ from modelkit.infer.graph import infer_types
 from modelkit.protos.damage import find_damage, is_too_deep, with_names_spelt_out
 from modelkit.protos.elements import Array
 from modelkit.protos.memory import require_unchanged, unchanging
-from modelkit.protos.metadata import set_metadata
+from modelkit.protos.metadata import metadata_of, set_metadata
 from modelkit.protos.origins import Origins
 from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Type, from_proto
@@ -142,7 +142,7 @@ class Model:
     @property
     def metadata(self) -> dict[str, str]:
         """A new dict of the model's metadata entries. `with_metadata` changes them."""
-        return {entry.key: entry.value for entry in self._bundle.proto.metadata_props}
+        return metadata_of(self._bundle.proto)
 
     def run(
         self, feeds: Mapping[str, Any] | None = None, outputs: str | Sequence[str] | None = None

@@ -15,7 +15,7 @@ HEADER = f"""\
 # Generated from onnx {onnx.__version__} by tools/operator_stub.py. Do not edit.
 # ruff: noqa: E501
 # fmt: off
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, overload
 
 from numpy.typing import NDArray
@@ -26,9 +26,11 @@ _In: TypeAlias = Any
 _Ints: TypeAlias = Sequence[Any] | int | Value | NDArray[Any]
 _Floats: TypeAlias = Sequence[float] | Any
 _Strings: TypeAlias = Sequence[str] | Any
+_Metadata: TypeAlias = Mapping[str, str]
 _Values: TypeAlias = tuple[Value, ...]
 """
 
+NOTES = "name: str = ..., doc: str = ..., metadata: _Metadata = ..."
 OPERATE = "def _operate(self, domain: str, name: str, args: Any, keywords: Any) -> Any: ..."
 
 ANNOTATIONS = {A.INT: "int", A.FLOAT: "float", A.STRING: "str"}
@@ -58,17 +60,21 @@ def parameters(versions: list[Operator]) -> list[str]:
 
 def signatures(versions: list[Operator]) -> list[str]:
     newest = versions[-1]
-    start = f"def _{newest.name}({', '.join(parameters(versions))}, outputs: "
+    start = f"def _{newest.name}({', '.join(parameters(versions))}, {NOTES}, outputs: "
     link = f'\n    """{specification_url(newest)}"""'
     if newest.name in COUNTED:
-        return [f"{start}int = ...) -> Any:{link}"]
+        return [f"{start}int | list[str] = ...) -> Any:{link}"]
     if newest.min_outputs > 1 or newest.outputs[-1].variadic:
         return [f"{start}int = ...) -> _Values:{link}"]
     single = f"{start}Literal[1] = ...) -> Value:{link}"
     if max(version.max_outputs for version in versions) == 1:
         return [single]
     counts = ", ".join(map(str, range(2, newest.max_outputs + 1)))
-    return ["@overload", single, "@overload", f"{start}Literal[{counts}]) -> _Values:{link}"]
+    several, named = (
+        f"{start}Literal[{counts}]) -> _Values:{link}",
+        f"{start}list[str]) -> Any:{link}",
+    )
+    return ["@overload", single, "@overload", several, "@overload", named]
 
 
 def static_method(name: str, lines: list[str]) -> list[str]:

@@ -9,10 +9,11 @@ import numpy as np
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
 
 from modelkit.builder.calls.append import list_operands
-from modelkit.builder.calls.attributes import encode_attributes
-from modelkit.builder.calls.bind import bind
+from modelkit.builder.calls.attributes import encode_attributes, reference_to
+from modelkit.builder.calls.bind import bind_outputs
 from modelkit.builder.calls.dispatch import call_operator, is_body
 from modelkit.builder.calls.literals import choose_dtypes, default_dtype, is_literal, literal_array
+from modelkit.builder.calls.notes import split_notes
 from modelkit.builder.handles import find_draft
 from modelkit.builder.methods import Chained
 from modelkit.builder.value import Value
@@ -42,7 +43,7 @@ class _Eager(Chained):
 class EagerArray(_Eager, np.ndarray[Any, np.dtype[Any]]):
     """A NumPy array that also takes chained calls, so code written for values runs on data."""
 
-    def named(self, name: str) -> EagerArray:
+    def named(self, name: str, **notes: Any) -> EagerArray:
         return self
 
     def __array_function__(
@@ -77,11 +78,16 @@ def call(
             raise BuildError(f"{name} {reason}, so it needs a graph; call g.op.{name}(...)")
     if draft is None and name == "SequenceEmpty":  # An empty list would forget its element type.
         draft = TRACING.get()
+    if draft is None and (body := TRACING.get()) and body.references:
+        is_constant = name in ("Constant", "ConstantOfShape")
+        draft = (
+            body if is_constant and any(reference_to(body, x) for x in keywords.values()) else None
+        )
     if draft is not None:
         return call_operator(draft, Value, domain, name, args, keywords)
     domains = eager_domains()
     operator = domains.operator(domain, name, keywords)
-    return one_or_tuple(compute(operator, *bind(operator, args, keywords), domains.current()))
+    return one_or_tuple(compute(operator, args, keywords, domains.current()))
 
 
 def eager_domains() -> Domains:
@@ -94,13 +100,11 @@ def one_or_tuple(results: list[Any]) -> Any:
 
 
 def compute(
-    operator: Operator,
-    inputs: Sequence[Any],
-    attributes: Mapping[str, Any],
-    outputs: int,
-    opsets: Mapping[str, int],
+    operator: Operator, args: Sequence[Any], keywords: Mapping[str, Any], opsets: Mapping[str, int]
 ) -> list[Any]:
     """The results of an operator. It refuses what a graph would, in the same words."""
+    inputs, attributes, positions = bind_outputs(operator, args, split_notes(keywords)[1])
+    outputs = max(positions) + 1
     dtypes = choose_dtypes(operator, inputs)
     values = [
         operand if _is_container(operator.input_at(i), operand) else as_data(operand, dtypes[i])
@@ -113,7 +117,8 @@ def compute(
             infer_call(operator, tuple(map(_fact, values)), encoded, outputs)
         except Conflict as conflict:
             raise BuildError(f"{conflict}{list_operands(operator, values, [])}") from None
-    return run(operator.domain, operator.name, values, protos, outputs, opsets)
+    results = run(operator.domain, operator.name, values, protos, outputs, opsets)
+    return [results[position] for position in positions]
 
 
 def run(

@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count
 from typing import Any, TypeVar, overload
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto
 
 from modelkit.builder.calls.append import apply, as_slot
-from modelkit.builder.calls.attributes import is_reference, refer
+from modelkit.builder.calls.attributes import function_attribute, refer, written_attribute
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.calls.literals import dtype_beside
+from modelkit.builder.calls.notes import NOTES, note_node, split_notes
+from modelkit.builder.conforming import conform
 from modelkit.builder.eager import as_data, as_eager
+from modelkit.builder.function_protos import ProtoFunction, register
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import find_draft
 from modelkit.builder.memory import WATCHER
@@ -26,10 +28,9 @@ from modelkit.errors import BuildError, BuildTypeError, BuildValueError, Modelki
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.write import Writer
-from modelkit.protos.attributes import attribute
-from modelkit.protos.functions import function_key
+from modelkit.protos.metadata import Metadata, noted
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
-from modelkit.protos.walk import all_nodes
+from modelkit.protos.walk import all_nodes, copy_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -39,19 +40,39 @@ _MAX_NESTING = 32  # Python may recurse on an attribute, and end. Deeper than th
 @overload
 def function(body: _F, /) -> _F: ...
 @overload
-def function(*, domain: str = ..., name: str | None = ...) -> Callable[[_F], _F]: ...
-def function(body: Any = None, /, *, domain: str = "local", name: str | None = None) -> Any:
+def function(proto: FunctionProto, /, *called: FunctionProto) -> Callable[..., Any]: ...
+@overload
+def function(
+    *,
+    domain: str = ...,
+    name: str | None = ...,
+    doc: str | None = ...,
+    metadata: Metadata | None = ...,
+) -> Callable[[_F], _F]: ...
+def function(
+    body: Any = None,
+    /,
+    *called: FunctionProto,
+    domain: str = "local",
+    name: str | None = None,
+    doc: str | None = None,
+    metadata: Metadata | None = None,
+) -> Any:
     """Make each call of a Python function one node, and its body a `FunctionProto`.
 
     Keyword-only parameters are attributes. Calls that trace to the same body share a definition;
     one that needs another body, for another type or rank, gets its own, `Name_1`. Called on arrays
-    alone, the function simply runs.
+    alone, the function simply runs. A call also takes `name`, `doc` and `metadata` for its node,
+    unless the function has a parameter of that name.
 
     Args:
         body: The function. Its arguments are values, or tuples, lists, dicts and dataclasses of
-            values.
+            values. Or a `FunctionProto`, which is converted to the graph's opset if need be.
+        *called: For a proto, the other functions that it calls.
         domain: The function's domain, which cannot be a standard one.
         name: Its name in the model, if not the one that it has in Python.
+        doc: Its doc string there, likewise.
+        metadata: Its metadata entries.
 
     Returns:
         A function with the same signature or, without `body`, a decorator.
@@ -66,32 +87,43 @@ def function(body: Any = None, /, *, domain: str = "local", name: str | None = N
         >>> [node.op_type for node in mk.trace(Act, mk.float32).proto.graph.node]
         ['Act']
     """
+    if isinstance(body, FunctionProto):
+        if (domain, name, doc, metadata) != ("local", None, None, None):
+            raise BuildTypeError("a FunctionProto has its own domain, name, doc and metadata")
+        return ProtoFunction(body, called)
     if canonical_domain(domain) in NEWEST_OPSETS:
         raise BuildValueError(f"a function needs a domain of its own, not the standard {domain!r}")
     if body is None:
-        return functools.partial(function, domain=domain, name=name)
-    if not callable(body):
+        return functools.partial(function, domain=domain, name=name, doc=doc, metadata=metadata)
+    if not callable(body) or called:
         raise BuildTypeError(
             f"mk.function decorates a function, not {body!r}; pass domain= by name"
         )
-    definition = _Definition(body, domain, name or _name_of(body))
+    header = FunctionProto(name=name or _name_of(body), domain=domain)
+    definition = _Definition(
+        body, noted(header, inspect.getdoc(body) if doc is None else doc, metadata)
+    )
 
     @functools.wraps(body)
     def call(*args: Any, **kwargs: Any) -> Any:
+        notes, kwargs = split_notes(kwargs, definition.own_keywords)
         draft = find_draft(leaves((args, kwargs)))
         if draft is None:
             return definition.run(args, kwargs)
-        return draft.journal.attempt(definition.add_call, draft, args, kwargs)
+        return draft.journal.attempt(definition.add_call, draft, args, kwargs, notes)
 
     return call
 
 
 class _Definition:
-    def __init__(self, body: Callable[..., Any], domain: str, name: str) -> None:
-        self._body, self._domain, self._name = body, domain, name
+    def __init__(self, body: Callable[..., Any], header: FunctionProto) -> None:
+        self._body, self._header = body, header
+        self._domain, self._name = header.domain, header.name
         self._signature = inspect.signature(body)
         parameters = self._signature.parameters
         self._attributes = {k: p for k, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self.own_keywords = NOTES if takes_any else parameters.keys()
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         bound, operands = self._bind(args, kwargs)
@@ -105,7 +137,9 @@ class _Definition:
             bound.arguments[key] = map_leaves(argument, operand)
         return self._body(*bound.args, **bound.kwargs)
 
-    def add_call(self, draft: Draft, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def add_call(
+        self, draft: Draft, args: Sequence[Any], kwargs: Mapping[str, Any], notes: dict[str, Any]
+    ) -> Any:
         bound, operands = self._bind(args, kwargs)
         inner = self._open_body(draft)
         peers = leaves(operands)
@@ -123,7 +157,7 @@ class _Definition:
             k: proto for k, v in given.items() if (proto := self._attribute(k, v)) is not None
         }
         for key, proto in protos.items():
-            bound.arguments[key] = refer(given[key], proto, inner)
+            bound.arguments[key] = refer(inner, given[key], proto)
 
         watcher = WATCHER.get()
         body = watcher.converted(self._body) if watcher else self._body
@@ -134,20 +168,17 @@ class _Definition:
         definition.ClearField("value_info")
         passed = [key for key in self._declare_attributes(definition) if key in kwargs]
         encoded = [protos[key].SerializeToString() for key in passed]
-        written = [
-            given[key].written_as(key)
-            if is_reference(given[key], draft, protos[key].type)
-            else data
-            for key, data in zip(passed, encoded, strict=True)
-        ]
+        written = [written_attribute(draft, given[key], protos[key]) for key in passed]
         draft.domains.require(self._domain, self._name, draft.domains.pinned.get(self._domain, 1))
         node = Node(draft.block, self._domain, register(draft, definition), inputs, encoded)
         draft.add_origins(writer.origins(inner.root, (node.key,)))
         if written != encoded:
             node.references = written
         slots = draft.add_node(node, [output.slot.fact for output in inner.root.outputs])
-        for slot in slots if is_declared else ():
-            draft.declare(slot, slot.fact.type)
+        if is_declared:
+            for slot in slots:
+                draft.declare(slot, slot.fact.type)
+        note_node(node, **notes)
         return refill(result, map(Value, slots))
 
     def _bind(
@@ -185,7 +216,7 @@ class _Definition:
         parameter = self._attributes[key]
         is_float = parameter.annotation in (float, "float") or isinstance(parameter.default, float)
         try:
-            return attribute(key, value, "FLOAT" if is_float else None)
+            return function_attribute(key, value, AttributeProto.FLOAT if is_float else None)
         except ModelkitError:
             if is_float and value is not None:
                 raise
@@ -201,8 +232,8 @@ class _Definition:
             given.add(slot)
             inner.add_output(inner.root, slot)
         Tracer(inner, Value).tie_outputs(inner.root)
-        doc = inspect.getdoc(self._body)
-        proto = FunctionProto(name=self._name, domain=self._domain, doc_string=doc)
+        conform(inner)
+        proto = copy_of(self._header)
         writer = Writer.of_needed(inner.root)
         writer.function(inner.root, proto)
         return proto, writer
@@ -219,19 +250,6 @@ class _Definition:
             else:
                 proto.attribute.append(key)
         return used
-
-
-def register(draft: Draft, definition: FunctionProto) -> str:
-    """The name under which the graph has this very definition, adding it if it is new."""
-    base = definition.name
-    for number in count(1):
-        known = draft.functions.get(function_key(definition))
-        if known is None:
-            draft.journal.put(draft.functions, function_key(definition), definition)
-        if known is None or known.SerializeToString() == definition.SerializeToString():
-            break
-        definition.name = f"{base}_{number}"
-    return definition.name
 
 
 def _name_of(body: Callable[..., Any]) -> str:

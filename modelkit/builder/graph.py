@@ -7,19 +7,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from onnx import SparseTensorProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, SparseTensorProto, TensorProto
 
 from modelkit.builder.assumptions import require_assumed
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
-from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.calls.literals import dtype_of, is_literal, literal_array
+from modelkit.builder.calls.notes import note_value
+from modelkit.builder.finishing import check_built, finish, write_header
+from modelkit.builder.function_protos import define
 from modelkit.builder.handles import Handle, find_draft, slot_of
 from modelkit.builder.node_view import FixedDict, NodeView
 from modelkit.builder.operators import Operators
 from modelkit.builder.value import Value
 from modelkit.errors import (
-    BuildCheckError,
     BuildError,
     BuildTypeError,
     BuildValueError,
@@ -31,24 +32,22 @@ from modelkit.graph.draft import Draft, describe
 from modelkit.graph.inference import target_faults
 from modelkit.graph.nodes import Node, Output, Slot, in_order
 from modelkit.graph.read import read_model
-from modelkit.graph.to_model import write_ir_version, write_model
-from modelkit.infer.check import find_problems, onnx_objection
+from modelkit.graph.to_model import write_imports, write_ir_version
+from modelkit.graph.write import Writer
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
-from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle, located, origins_of
-from modelkit.ort.check import find_refusals
+from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle, origins_of
 from modelkit.ort.loading import require_target
 from modelkit.protos.arrays import as_array
 from modelkit.protos.assumptions import as_ranges
 from modelkit.protos.elements import DTYPES, element_code
-from modelkit.protos.metadata import set_metadata
+from modelkit.protos.metadata import Metadata, noted
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
 from modelkit.protos.types import UNKNOWN, OptionalType, TensorType
-from modelkit.protos.walk import all_nodes, copy_of
+from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import store, to_bundle
 from modelkit.text.comments import Comments
-from modelkit.transform.branches import drop_impossible_branches
 
 
 class Graph:
@@ -56,8 +55,9 @@ class Graph:
 
     Args:
         name: The graph's name.
-        opset: The version of the default domain, or a dict that pins other domains too.
+        opset: The version of the default domain, or a dict of the domains to import.
         doc: The graph's doc string.
+        metadata: The graph's metadata entries. `build` takes the model's.
         promote: Whether Python's operators and NumPy's functions promote operands of different
             types as NumPy 2 does, by Cast nodes. ONNX's own operators never do.
         assume: The least and greatest value of named sizes, as in `{"N": (1, None)}`. Python may
@@ -84,6 +84,7 @@ class Graph:
         *,
         opset: int | Mapping[str, int] = DEFAULT_OPSET,
         doc: str = "",
+        metadata: Metadata | None = None,
         promote: bool = False,
         assume: Mapping[str, tuple[int | None, int | None]] | None = None,
         guards: bool = True,
@@ -94,7 +95,8 @@ class Graph:
         draft = Draft(name, opset)
         draft.promotes, draft.has_guards = bool(promote), bool(guards)
         draft.assumed.update(as_ranges({} if assume is None else assume))
-        self._open(draft, _text("doc", doc))
+        draft.root.header = noted(GraphProto(), doc, metadata)
+        self._open(draft)
         self._aim_at(target)
 
     @classmethod
@@ -124,7 +126,7 @@ class Graph:
     def over(cls, draft: Draft) -> Graph:
         """The `Graph` of a draft. Private to modelkit."""
         graph = cls.__new__(cls)
-        graph._open(draft, "")
+        graph._open(draft)
         return graph
 
     @property
@@ -148,13 +150,23 @@ class Graph:
         slots = [output.slot for output in in_order(self._draft.root.outputs)]
         return FixedDict({slot.name: Value(slot) for slot in slots})
 
-    def input(self, name: str, type: TypeLike, *, default: Any = None) -> Value:
+    def input(
+        self,
+        name: str,
+        type: TypeLike,
+        *,
+        default: Any = None,
+        doc: str = "",
+        metadata: Metadata | None = None,
+    ) -> Value:
         """Add an input, and return its value.
 
         Args:
             name: A name that no other value has.
             type: A type such as `mk.float32["N", 3]`, a `TypeProto`, or text: `"float[N,3]"`.
             default: An array that a run uses when it leaves the input out.
+            doc: Its doc string.
+            metadata: Its metadata entries.
 
         Raises:
             BuildError: The name is taken, or the default has another type.
@@ -172,17 +184,29 @@ class Graph:
                 raise BuildTypeError(
                     f"the default of input {name!r} is {stored.fact.type}, not {fact.type}"
                 )
+        info = noted(declaration(type), doc, metadata)
         slot = self._draft.named_input(name, fact)
-        slot.info, slot.tensor = declaration(type), stored.tensor if stored else None
+        slot.info, slot.tensor = info, stored.tensor if stored else None
         require_assumed(value := Value(slot))
         return value
 
-    def initializer(self, name: str, value: Any) -> Value:
+    def initializer(
+        self,
+        name: str,
+        value: Any,
+        *,
+        local: bool = False,
+        doc: str = "",
+        metadata: Metadata | None = None,
+    ) -> Value:
         """Add a named constant, and return its value. Changing the array later has no effect.
 
         Args:
             name: A name that no other value has.
             value: An array, a tensor proto, or a sparse proto or array.
+            local: Store it in the body that is being traced, and not in the main graph.
+            doc: Its doc string.
+            metadata: Its metadata entries.
 
         Raises:
             BuildError: The name is taken, or ONNX has no such element type.
@@ -192,6 +216,9 @@ class Graph:
             <Value w: float[2,3]>
         """
         slot = self._stored(value, None)
+        noted(getattr(slot.tensor, "values", slot.tensor), doc, metadata)
+        if local:
+            slot.block = self._draft.block
         self._draft.names.assign(slot, name)
         return Value(slot)
 
@@ -216,7 +243,15 @@ class Graph:
         target = None if dtype is None else DTYPES[element_code(dtype)]
         return Value(self._draft.journal.attempt(as_slot, self._draft, value, target))
 
-    def output(self, name: str, value: Any, type: TypeLike | None = None) -> Graph:
+    def output(
+        self,
+        name: str,
+        value: Any,
+        type: TypeLike | None = None,
+        *,
+        doc: str = "",
+        metadata: Metadata | None = None,
+    ) -> Graph:
         """Make a value an output, and return the graph.
 
         Given the name and the value of an output that has a declared type, it declares that
@@ -226,6 +261,8 @@ class Graph:
             name: The output's name, which the value takes.
             value: A value, or anything that can be a constant.
             type: What is known beyond the inferred type. It must agree with that.
+            doc: Its doc string.
+            metadata: Its metadata entries.
 
         Raises:
             BuildError: The name is taken, or the type is contradicted or not known.
@@ -236,7 +273,54 @@ class Graph:
             ['y']
         """
         self._draft.require_main_graph("an output")
-        self._draft.journal.attempt(self._add_output, name, value, type)
+
+        def add() -> None:
+            self._add_output(name, value, type)
+            for output in _as_outputs(self._draft.names.look_up(name)):
+                note_value(output, doc, metadata)
+
+        self._draft.journal.attempt(add)
+        return self
+
+    def keep(self, *parts: Value | FunctionProto) -> Graph:
+        """Have `build` write values and functions that no output needs, and return the graph.
+
+        Args:
+            *parts: Values, and functions. Those can then also be called by other protos.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> list(g.keep(g.initializer("labels", [1, 2])).output("y", 1).build().weights)
+            ['labels', 'const_0']
+        """
+        draft = self._draft
+        with draft.journal.attempting():
+            protos = [part for part in parts if isinstance(part, FunctionProto)]
+            for (domain, _, overload), name in define(draft, protos).items():
+                draft.journal.put(draft.kept_functions, (domain, name, overload), None)
+            for slot in (self._slot(part) for part in parts if not isinstance(part, FunctionProto)):
+                draft.journal.put(slot.block.kept, slot, slot)
+        return self
+
+    def annotate(self, value: Value | str, /, **parameters: Value | str) -> Graph:
+        """Record a value's quantization parameters, and return the graph.
+
+        Args:
+            value: A value or its name.
+            **parameters: Values or names by role. ONNX defines `SCALE_TENSOR` and
+                `ZERO_POINT_TENSOR`.
+
+        Example:
+            >>> g = mk.Graph("g")
+            >>> x = g.input("x", mk.uint8)
+            >>> model = g.annotate(x, SCALE_TENSOR=g.initializer("s", 0.5)).output("y", x).build()
+            >>> model.proto.graph.quantization_annotation[0].tensor_name
+            'x'
+        """
+        slot, roles = self._slot(value), {k: self._slot(v) for k, v in parameters.items()}
+        for parameter in roles.values():
+            self._draft.require_seen(slot.block, parameter)
+        self._draft.journal.put(slot.block.annotations, slot, roles)
         return self
 
     @contextmanager
@@ -383,8 +467,11 @@ class Graph:
         self,
         *,
         doc: str = "",
-        metadata: Mapping[str, str] | None = None,
+        metadata: Metadata | None = None,
         producer: str | None = None,
+        producer_version: str | None = None,
+        domain: str | None = None,
+        model_version: int | None = None,
         ir_version: int | None = None,
         debug: bool = False,
     ) -> Model:
@@ -396,7 +483,10 @@ class Graph:
             doc: The model's doc string.
             metadata: Entries to add to the model's metadata.
             producer: The producer's name, which for a new model is `modelkit` otherwise.
-            ir_version: A higher IR version than the model needs.
+            producer_version: Its version. Another producer drops that of an opened model.
+            domain: The model's namespace, such as `"com.example"`.
+            model_version: The version of the model itself.
+            ir_version: Another IR version than the lowest. At 3, weights are listed as inputs.
             debug: Write a name and its line of source into each node, so that the errors of other
                 runtimes, and of the model once it is saved, lead back too. No folder is written.
 
@@ -416,59 +506,43 @@ class Graph:
             raise BuildError(
                 f"graph {self.name!r} has no outputs; add one with g.output(name, value)"
             )
-        self._require_assumed_sizes()
-        with draft.journal.attempting():  # More guards may come after this build.
-            mark = draft.journal.mark()
-            self._tie_outputs()
-            proto, origins = write_model(draft)
-            draft.journal.undo(mark)
-        if self._doc:
-            proto.graph.doc_string = self._doc
-        if draft.is_retyped and any(node.op_type == "If" for node in all_nodes(proto)):
-            drop_impossible_branches(proto)
-        if doc:
-            proto.doc_string = _text("doc", doc)
-        if producer is not None:
-            proto.producer_name = _text("producer", producer)
-        set_metadata(proto, metadata or {})
+        proto, origins = finish(draft)
+        noted(proto, doc, metadata)
+        write_header(
+            proto,
+            producer,
+            producer_version=producer_version,
+            domain=domain,
+            model_version=model_version,
+        )
         if debug:
             origins.write_into(proto)
         write_ir_version(proto, draft, ir_version)
         bundle = to_bundle(proto, draft.constants.weights)
         comments = self._comments and self._comments.moved(bundle.proto, keeps_meaning=False)
         model = from_bundle(bundle, comments=comments, origins=origins)
-        # Each call and edit was checked as it was made, so onnx's quick check is enough.
-        if draft.inherited or onnx_objection(model.bundle.proto):
-            self._check(model)
-        if draft.target and (refusals := find_refusals(model.bundle)):
-            raise BuildCheckError(located(model, refusals))
+        check_built(draft, model)
         return model
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {len(self._draft.root.nodes)} nodes at opset {self.opset}>"
 
-    def _open(self, draft: Draft, doc: str) -> None:
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """A picture for a notebook, of the nodes that no output needs yet too."""
+        from modelkit.export.draw import notebook_pictures  # Few programs need it.
+
+        draft, model = self._draft, ModelProto()
+        writer = Writer.of_all(draft.root)
+        writer.graph(draft.root, model.graph)
+        write_imports(model, draft, writer.calls)
+        return notebook_pictures(from_bundle(to_bundle(model, draft.constants.weights)))
+
+    def _open(self, draft: Draft) -> None:
         draft.owner = self
-        self._draft, self._doc = draft, doc
+        self._draft = draft
         self._comments: Comments | None = None
         self.op = Operators(draft)
         """`op` for this graph, for calls that have no `Value` operand."""
-
-    def _tie_outputs(self) -> None:
-        """Make the outputs wait for the guards, those that an edit has put in a body too."""
-        draft = self._draft
-        bodies = [b for node in draft.root.all_nodes() for b in node.bodies] if draft.shell else []
-        for block in (*bodies, draft.root):
-            if block is draft.root or block.rest:
-                Tracer(draft, Value).tie_outputs(block)
-
-    def _require_assumed_sizes(self) -> None:
-        """A range for a size that no input has would never be checked."""
-        draft = self._draft
-        for name in () if draft.shell else draft.assumed:
-            if name not in draft.size_sources:
-                hint = did_you_mean(name, draft.size_sources)
-                raise BuildValueError(f"assume names {name!r}, which is a size of no input{hint}")
 
     def _aim_at(self, target: str | None) -> None:
         if target is not None:
@@ -549,18 +623,6 @@ class Graph:
                     fault = next(iter(later.values()))
                     warnings.warn(f"build() will fail unless this is mended: {fault}", stacklevel=4)
 
-    def _check(self, model: Model) -> None:
-        """A node that came with the model may be one that its runtime knows, or tolerates."""
-        inherited = tuple(message for _, message in self._draft.inherited)
-        problems = find_problems(model.bundle)
-        for problem in problems:
-            is_in_node = problem.path[-2:-1] in (("node",), ("attribute",))
-            if not is_in_node or not problem.message.endswith(inherited):
-                raise BuildCheckError(located(model, problems))
-        if problems:
-            message = f"the model came with this, and still has it: {BuildCheckError(problems[:3])}"
-            warnings.warn(message, stacklevel=3)
-
 
 def _as_outputs(slot: Slot) -> list[Output]:
     """The places of a slot among the outputs of the main graph."""
@@ -569,9 +631,3 @@ def _as_outputs(slot: Slot) -> list[Output]:
 
 def _explain_absent(slot: Slot, role: str, present: Mapping[str, Value]) -> str:
     return f"{printable(slot.name)} is not {role}{did_you_mean(slot.name, present)}"
-
-
-def _text(role: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise BuildTypeError(f"{role} is a string, not {type(value).__name__}")
-    return value

@@ -33,7 +33,7 @@ from modelkit.protos.types import Type
 
 
 def infer_node(
-    op_type: str,
+    op_type: str | NodeProto,
     inputs: Sequence[Any],
     /,
     *,
@@ -45,7 +45,7 @@ def infer_node(
     """The output types of an operator, for these inputs and attributes.
 
     Args:
-        op_type: The operator's name.
+        op_type: The operator's name, or a node, which brings its domain, attributes and outputs.
         inputs: For each input a type (a `Type`, a `TypeProto`, or text such as `"float[N,3]"`),
             an array whose values are then known, or None to omit it.
         opset: The version of the operator's domain. In another than the default domain, the
@@ -64,6 +64,9 @@ def infer_node(
         >>> mk.infer_node("Concat", ["float[N,3]", "float[M,3]"], axis=0)
         [float["M + N",3]]
     """
+    if isinstance(op_type, NodeProto):
+        attributes = {proto.name: proto for proto in op_type.attribute} | attributes
+        op_type, domain, outputs = op_type.op_type, op_type.domain, outputs or len(op_type.output)
     domain = canonical_domain(domain)
     if domain not in NEWEST_OPSETS:
         hint = did_you_mean(domain, NEWEST_OPSETS)

@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, Tensor
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.eager import as_eager
-from modelkit.builder.functions import register
+from modelkit.builder.function_protos import ProtoFunction, register
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean, printable
@@ -39,7 +39,7 @@ from modelkit.protos.weights import read, to_bundle
 from modelkit.transform.opset import with_opset
 
 
-def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
+def inline(model: ModelLike | FunctionProto, /, *inputs: Any, **named_inputs: Any) -> Any:
     """Apply another model to values of a graph, and return its output, or a tuple of them.
 
     The model is converted to the graph's opset, and its names are prefixed by its graph's name.
@@ -47,7 +47,7 @@ def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
 
     Args:
         model: A `Model`, an `onnx.ModelProto` or a path. The ranges that it assumes for its sizes
-            pass to the graph.
+            pass to the graph. Or a `FunctionProto`, whose attributes go by keyword.
         *inputs: Its inputs, in order. One that has a default may be left out, or be None.
         **named_inputs: Its inputs, by name.
 
@@ -62,8 +62,12 @@ def inline(model: ModelLike, /, *inputs: Any, **named_inputs: Any) -> Any:
         >>> mk.trace(lambda a: mk.inline(relu, a) + 1, mk.float32[3]).outputs
         {'output': float[3]}
     """
-    model = as_model(model)
-    given = _by_input_name(model, inputs, named_inputs)
+    if isinstance(model, FunctionProto):
+        model, given = ProtoFunction(model).applied(inputs, named_inputs)
+        model = model.inline_functions()
+    else:
+        model = as_model(model)
+        given = _by_input_name(model, inputs, named_inputs)
     draft = find_draft(given.values())
     if draft is None and any(n.op_type in RANDOM_OPERATORS for n in all_nodes(model.bundle.proto)):
         draft = TRACING.get()  # Running it now would freeze one draw into the traced graph.

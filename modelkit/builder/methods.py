@@ -125,8 +125,10 @@ def _signature(operator: Operator, *, is_chained: bool) -> inspect.Signature:
         P(name, P.KEYWORD_ONLY, default=P.empty if spec.required else None)
         for name, spec in sorted(operator.attributes.items())
     ]
-    outputs = P("outputs", P.KEYWORD_ONLY, default=None)
-    parameters = [P("self", P.POSITIONAL_ONLY), *inputs, *keywords, outputs]
+    common = (
+        P(name, P.KEYWORD_ONLY, default=None) for name in ("outputs", "name", "doc", "metadata")
+    )
+    parameters = [P("self", P.POSITIONAL_ONLY), *inputs, *keywords, *common]
     # A required input may follow an optional one, which Python's own functions cannot have.
     return inspect.Signature(parameters, __validate_parameters__=False)
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
+from types import MappingProxyType
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import numpy as np
-from onnx import AttributeProto, GraphProto
+from onnx import AttributeProto, GraphProto, NodeProto
 
 from modelkit.builder.calls.append import as_slot, input_slots
 from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.calls.literals import dtype_of
+from modelkit.builder.calls.notes import note_node
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, printable
@@ -20,6 +22,7 @@ from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot, is_in_graph
 from modelkit.graph.write import Writer
 from modelkit.protos.attributes import attribute, attribute_value
+from modelkit.protos.metadata import checked_text, metadata_of
 from modelkit.protos.signature import check_inputs
 from modelkit.protos.walk import all_tensors
 from modelkit.protos.weights import embed, read
@@ -35,8 +38,8 @@ _DICT_WRITERS = "__setitem__ __delitem__ __ior__ clear pop popitem setdefault up
 class NodeView:
     """A node of a graph. `g.nodes()`, `value.producer` and `value.consumers` give these.
 
-    Assigning to `name`, or to an item of `inputs` or `attributes`, edits the graph. The edit is
-    checked at once, and a refused one changes nothing.
+    Assigning to `name`, `doc` or `metadata`, or to an item of `inputs` or `attributes`, edits the
+    graph. The edit is checked at once, and a refused one changes nothing.
 
     Example:
         >>> g = mk.Graph("g")
@@ -69,6 +72,24 @@ class NodeView:
     @name.setter
     def name(self, name: str) -> None:
         _edit(self._node, "name", lambda: edit.set_name(self._node, name))
+
+    @property
+    def doc(self) -> str:
+        """The node's doc string. It can be set."""
+        return NodeProto.FromString(self._node.rest).doc_string
+
+    @doc.setter
+    def doc(self, doc: str) -> None:
+        _edit(self._node, "doc", lambda: note_node(self._node, doc=checked_text("doc", doc)))
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The node's metadata entries. The mapping is read-only, and another can be assigned."""
+        return MappingProxyType(metadata_of(NodeProto.FromString(self._node.rest)))
+
+    @metadata.setter
+    def metadata(self, entries: Mapping[str, str]) -> None:
+        _edit(self._node, "metadata", lambda: note_node(self._node, metadata=entries or {}))
 
     @property
     def inputs(self) -> list[Any]:

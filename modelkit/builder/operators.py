@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelkit.builder import eager, methods
-from modelkit.builder.calls.custom import add_contrib, add_declared, bind_contrib
+from modelkit.builder.calls.custom import add_contrib, add_declared
 from modelkit.builder.calls.literals import dtype_beside
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
@@ -42,8 +42,9 @@ class TrainingOperators(methods.TrainingOperators, _InGraph):
 class Operators(methods.DefaultOperators, _InGraph):
     """The operators of ONNX, with its semantics and defaults: `op.Conv(x, w, pads=[1] * 4)`.
 
-    Inputs go by position or by name, and attributes by keyword. `outputs=n` asks for optional or
-    variadic outputs. The graph comes from the operands; with arrays alone the result is computed
+    Inputs go by position or by name, and attributes by keyword. `outputs` asks for optional or
+    variadic outputs, by number or by a list of names. `name`, `doc` and `metadata` describe the
+    node. The graph comes from the operands; with arrays alone the result is computed
     at once. `op.ml`, `op.preview` and `op.training` hold the other standard domains.
 
     An input is a value, an array, a list or a Python number, which takes the element type of the
@@ -88,8 +89,9 @@ class Operators(methods.DefaultOperators, _InGraph):
             types: The type of its output, or a list with one for each, where `None` omits one.
                 With it, a node of another domain is taken as written.
             version: The version of the domain to import, which is 1 unless given.
-            **attributes: Its attributes. For onnxruntime's operators, also inputs by name, and
-                `outputs`: how many to return, or a list of their names.
+            **attributes: Its attributes, and the node's `name`, `doc` and `metadata`. For
+                onnxruntime's operators, also inputs by name, and `outputs`: how many to return, or
+                a list of their names.
 
         Returns:
             The output, or a tuple of them. On arrays alone, the engine computes them at once.
@@ -143,9 +145,7 @@ def _call(
     if draft is not None:
         slots = draft.journal.attempt(add_contrib, draft, operator, args, keywords, version)
         return list(map(Value, slots))
-    inputs, attributes, positions = bind_contrib(operator, args, keywords)
-    results = eager.compute(operator, inputs, attributes, max(positions) + 1, opsets)
-    return [results[position] for position in positions]
+    return eager.compute(operator, args, keywords, opsets)
 
 
 op = Operators()

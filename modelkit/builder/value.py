@@ -23,6 +23,7 @@ from modelkit.builder.array_functions import (
 from modelkit.builder.calls.append import add_call
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
+from modelkit.builder.calls.notes import note_value
 from modelkit.builder.handles import Form, Handle, Layout, slot_of
 from modelkit.builder.memory import Flags
 from modelkit.builder.methods import Chained
@@ -42,6 +43,7 @@ from modelkit.graph.journal import users_frames
 from modelkit.graph.nodes import Node, Slot, owners
 from modelkit.infer.shapes import merge
 from modelkit.protos.elements import Array
+from modelkit.protos.metadata import Metadata
 from modelkit.protos.types import SequenceType, TensorType, Type
 
 if TYPE_CHECKING:
@@ -319,11 +321,13 @@ class Value(Handle, Chained):
         """
         return constant_data(self._slot)
 
-    def named(self, name: str) -> Value:
+    def named(self, name: str, *, doc: str = "", metadata: Metadata | None = None) -> Value:
         """Set the value's name, and return the value.
 
         Args:
             name: A name that no other value of the graph has.
+            doc: A doc string, which the model records with the value's type.
+            metadata: Metadata entries, likewise.
 
         Raises:
             BuildError: The name is taken.
@@ -337,7 +341,9 @@ class Value(Handle, Chained):
         if slot.tensor is not None and draft.pooled.get(id(slot.tensor)) is slot:
             # Equal constants are one slot, and the first to be named keeps its name.
             slot = slot if slot.is_generated else draft.stored(slot.tensor, slot.fact)
-        draft.names.assign(slot, name)
+        with draft.journal.attempting():
+            draft.names.assign(slot, name)
+            note_value(slot, doc, metadata)
         self._slot = slot
         return self
 

@@ -9,7 +9,8 @@ from modelkit.errors import BuildValueError, did_you_mean
 from modelkit.export.diagram import Diagram
 from modelkit.export.dot import to_dot, to_svg
 from modelkit.export.mermaid import to_mermaid
-from modelkit.model import ModelLike, as_model, from_bundle, legible
+from modelkit.extras import MissingExtraError
+from modelkit.model import Model, ModelLike, as_model, from_bundle, legible
 from modelkit.protos.walk import all_nodes
 from modelkit.storage.load import load
 
@@ -63,3 +64,11 @@ def draw(
         for name in sorted(marked - made):
             raise BuildValueError(f"no node makes {name!r}{did_you_mean(name, map(str, made))}")
     return _WRITERS[format](Diagram(model, marked, max_nodes, depth))
+
+
+def notebook_pictures(model: Model) -> dict[str, str]:
+    """A picture by its media type. Without graphviz, the notebook draws it."""
+    try:
+        return {"image/svg+xml": draw(model, "svg")}
+    except MissingExtraError:
+        return {"text/vnd.mermaid": draw(model)}

@@ -13,17 +13,20 @@ from typing import Any
 
 import numpy as np
 from onnx import (
+    IR_VERSION,
     AttributeProto,
     FunctionProto,
     GraphProto,
+    ModelProto,
     NodeProto,
     SparseTensorProto,
     TensorProto,
+    TypeProto,
     ValueInfoProto,
 )
 
 from modelkit.errors import BuildError, printable
-from modelkit.export.python_limits import TRACED, buildable, left_out_of
+from modelkit.export.python_forms import has_python_bodies, has_python_functions, require_buildable
 from modelkit.export.python_syntax import (
     TensorWriter,
     call_lines,
@@ -31,8 +34,10 @@ from modelkit.export.python_syntax import (
     element_source,
     indented,
     keyword_arguments,
+    notes_source,
     plain_source,
     quoted,
+    text_source,
     type_source,
 )
 from modelkit.graph.domains import NAMESPACES
@@ -41,18 +46,29 @@ from modelkit.infer.graph import model_flow
 from modelkit.infer.shapes import shapeless
 from modelkit.model import Model, ModelLike, as_model
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
-from modelkit.protos.functions import FunctionKey, callee_key, function_table
-from modelkit.protos.names import Names
+from modelkit.protos.functions import (
+    FunctionKey,
+    called_functions,
+    callee_key,
+    function_key,
+    function_table,
+)
+from modelkit.protos.metadata import has_notes
+from modelkit.protos.names import Names, rename_captures
+from modelkit.protos.origins import first_output
 from modelkit.protos.schemas import canonical_domain, find_operator
 from modelkit.protos.traits import Outputs, traits_of
 from modelkit.protos.types import UNKNOWN, Type, from_proto
+from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import (
     Body,
     all_nodes,
     all_tensors,
     captured_names,
     copy_of,
+    given_names,
     initializers,
     node_order,
     used_names,
@@ -63,8 +79,19 @@ from modelkit.text import to_text
 
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}
 _LONGEST_NAME = 40
-_CALL_KEYWORDS = {"domain", "types", "version", "name", "doc", "op_type", "inputs", "outputs"}
+_CALL_KEYWORDS = {
+    "domain",
+    "types",
+    "version",
+    "name",
+    "doc",
+    "metadata",
+    "op_type",
+    "inputs",
+    "outputs",
+}
 
+_Stored = TensorProto | SparseTensorProto
 _Scope = ChainMap[str, str]
 """Python's name for each of the model's values."""
 
@@ -72,10 +99,9 @@ _Scope = ChainMap[str, str]
 def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None) -> str:
     """Write a model as Python source that uses the builder.
 
-    The source's `build()` returns a model with the same signature, metadata and results.
-    Intermediate values become Python variables, so their names are not kept, and their types only
-    where inference would not find them. Anything else that
-    the builder cannot say, such as notes on single nodes, is listed in a comment at the top.
+    The source's `build()` returns the same model, but for the names of inner values, which become
+    Python variables, and for types that inference makes more exact. A body or a function that
+    tracing would not give back as it is goes into the source as ONNX text.
 
     Args:
         model: A `Model`, an `onnx.ModelProto` or a path.
@@ -86,8 +112,8 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
         The source of a module.
 
     Raises:
-        BuildError: The model has training information, lists an output twice, uses a value that
-            it never defines, or has functions that cannot be brought to one opset.
+        BuildError: The model has training information or device configurations, lists an output
+            twice, or uses a value that it never defines.
 
     Example:
         >>> model = mk.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }")
@@ -104,11 +130,10 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
 
 def write_source(model: Model, weights: str | None) -> tuple[str, dict[str, Array]]:
     """The source, and the arrays that it will look for in the file of this name."""
-    writer = _Writer(buildable(model), weights is not None)
+    require_buildable(model.bundle.proto)
+    writer = _Writer(model, weights is not None)
     body, arrays = "\n".join(writer.module()), writer.tensors.filed
-    return _preamble(
-        body, weights if arrays else None, left_out_of(model.bundle.proto)
-    ) + body, arrays
+    return _preamble(body, weights if arrays else None) + body, arrays
 
 
 def write_arrays(file: Path, arrays: dict[str, Any], like: Path | None = None) -> None:
@@ -116,9 +141,8 @@ def write_arrays(file: Path, arrays: dict[str, Any], like: Path | None = None) -
         np.savez(stream, **arrays)
 
 
-def _preamble(body: str, weights: str | None, left_out: list[str]) -> str:
+def _preamble(body: str, weights: str | None) -> str:
     groups: list[dict[str, object]] = [
-        {f"# Left out: {'; '.join(left_out)}.": left_out},
         {"from base64 import b64decode": "b64decode(" in body, "from pathlib import Path": weights},
         {"import numpy as np": "np." in body or weights, "import onnx": "onnx.TypeProto" in body},
         {"import modelkit as mk": True, "from modelkit import op": "op." in body},
@@ -131,103 +155,157 @@ def _preamble(body: str, weights: str | None, left_out: list[str]) -> str:
 class _Writer:
     def __init__(self, model: Model, has_file: bool) -> None:
         self.tensors = TensorWriter(model.bundle.weights, has_file)
-        self._model, self._graph = model, model.bundle.proto.graph
-        self._flow = model_flow(model.bundle.proto)
+        self._model, self._proto = model, model.bundle.proto
+        self._flow = model_flow(self._proto)
         self._names = Names({*_RESERVED, *keyword.kwlist, *dir(builtins)})
-        self._functions: dict[FunctionKey, tuple[str, FunctionProto, dict[str, str]]] = {}
-        """Python's name for each function, its proto, and the default of each attribute."""
-        self._defaults: dict[str, str] = {}
-        """Those of the function being written."""
-        attributes = (name for each in model.bundle.proto.functions for name in _attributes(each))
-        self._parameters = {
-            name: self._identifier(name, lower=False) for name in dict.fromkeys(attributes)
-        }
-        """Python's name for each attribute. They are taken first, so that most stay as they are."""
-        self._omitted: dict[FunctionKey, int] = {}
-        """The first input that some call of each function leaves out."""
-        for node in all_nodes(model.bundle.proto) if model.bundle.proto.functions else ():
-            first = [*node.input, ""].index("")
-            self._omitted[callee_key(node)] = min(first, self._omitted.get(callee_key(node), first))
-
-    _declares = False
+        self._are_traced = has_python_functions(self._proto)
+        self._functions: dict[FunctionKey, tuple[str, FunctionProto]] = {}
+        """Python's name for each function, and its proto."""
+        attributes = (name for each in self._proto.functions for name in _attributes(each))
+        self._are_traced &= all(self._names.fresh(name) == name for name in set(attributes))
+        graph = self._proto.graph
+        given = [*given_names(graph), *(value.name for value in graph.output)]
+        self._model_names = Names(given)
+        """The names that the source gives to values, which are shared by all bodies."""
+        self._named: dict[str, str] = {}
+        """Those names, by Python's."""
+        self._main = _Scope()
+        self._declares = self._omits_types = False
 
     def module(self) -> Iterator[str]:
-        proto = self._model.bundle.proto
-        for key, function in function_table(proto.functions).items():
-            yield from self._function(key, function)
-        graph, scope = self._graph, _Scope()
-        opsets = self._model.opsets
-        opset = plain_source(opsets[""] if list(opsets) == [""] else opsets)
-        doc = [f"doc={quoted(graph.doc_string)}"] if graph.doc_string else []
+        proto, graph = self._proto, self._proto.graph
         lines: list[str] = []
-        stored = initializers(graph)
-        declared = {value.name: value.type for value in graph.input}
+        for key, function in function_table(proto.functions).items():
+            write = self._function if self._are_traced else self._function_text
+            yield from write(key, function)
+        if not self._are_traced:
+            names = (self._functions[function_key(f)][0] for f in proto.functions)
+            lines += call_lines("g.keep", [f"{name}_proto" for name in names])
+        scope, stored = self._main, initializers(graph)
+        declared = {value.name: value for value in graph.input}
         for name in self._model.inputs:
-            default = [f"default={self.tensors.source(stored.pop(name))}"] if name in stored else []
-            arguments = [quoted(name), declared_source(declared[name]), *default]
+            default = []
+            if (tensor := stored.pop(name, None)) is not None:
+                is_noted = isinstance(tensor, TensorProto) and has_notes(tensor)
+                default = [
+                    f"default={(self.tensors.proto if is_noted else self.tensors.source)(tensor)}"
+                ]
+            value = declared[name]
+            arguments = [quoted(name), declared_source(value.type), *default, *notes_source(value)]
             lines += call_lines(f"{self._define(scope, name)} = g.input", arguments)
         for name, tensor in stored.items():
-            arguments = [quoted(name), self.tensors.source(tensor)]
-            lines += call_lines(f"{self._define(scope, name)} = g.initializer", arguments)
+            lines += self._initializer(scope, name, name, tensor)
+        self._named = {variable: name for name, variable in scope.items()}
         lines += ["", *self._nodes(graph, scope, self._flow.graph(graph, {})), ""]
         for value in graph.output:
             type = [] if from_proto(value.type) is UNKNOWN else [declared_source(value.type)]
-            lines += call_lines("g.output", [quoted(value.name), _use(scope, value.name), *type])
-        header = {"doc": proto.doc_string, "metadata": self._model.metadata}
-        lines += call_lines(
-            "return g.build", [f"{k}={plain_source(v)}" for k, v in header.items() if v]
-        )
+            arguments = [quoted(value.name), _use(scope, value.name), *type, *notes_source(value)]
+            lines += call_lines("g.output", arguments)
+        end = ".infer_types(strict=False)" if self._omits_types else ""
+        lines += call_lines("return g.build", _header(proto), end)
+        opsets = self._model.opsets
+        is_implied = list(opsets) == [""] and any(not node.domain for node in all_nodes(proto))
+        opset = plain_source(opsets[""] if is_implied else opsets)
         # The model has each node that it needs, so a declaration must add no guard.
-        options = [f"opset={opset}", *doc, *["guards=False"] * self._declares]
+        options = [f"opset={opset}", *notes_source(graph), *["guards=False"] * self._declares]
         start = call_lines("g = mk.Graph", [quoted(graph.name or "main"), *options])
         yield from ["def build():", *indented([*start, *lines]), ""]
 
     def _function(self, key: FunctionKey, function: FunctionProto) -> Iterator[str]:
         scope, name = _Scope(), self._identifier(function.name, lower=False)
         inputs = [self._define(scope, value) for value in function.input]
-        self._defaults = dict.fromkeys(_attributes(function), "None")
-        self._defaults |= {a.name: self._value(a) for a in function.attribute_proto if a.name}
-        keywords = [f"{self._parameters[k]}={default}" for k, default in self._defaults.items()]
-        omitted = self._omitted.get(key, len(inputs))
-        parameters = [*inputs[:omitted], *(f"{value}=None" for value in inputs[omitted:])]
-        parameters += ["*", *keywords] if keywords else []
-        first = inputs[0] if omitted else f"next(x for x in [{', '.join(inputs)}] if x is not None)"
+        keywords = [*function.attribute]
+        keywords += (f"{a.name}={self._value(a)}" for a in function.attribute_proto)
         found = self._flow.function(key, function, dict.fromkeys(function.input, NOTHING))
-        body = [
-            f"g = {first}.graph",
-            *self._nodes(function, scope, found),
-            _return(scope, function.output),
-        ]
-        if not any("g." in line for line in body[1:]):
-            del body[0]
-        self._functions[key] = name, function, self._defaults
-        yield f"@mk.function(domain={quoted(function.domain)}, name={quoted(function.name)})"
+        body = [*self._nodes(function, scope, found), _return(scope, function.output)]
+        if any("g." in line for line in body):
+            body.insert(0, f"g = {inputs[0]}.graph")
+        self._functions[key] = name, function
+        header = [f"domain={quoted(function.domain)}", f"name={quoted(function.name)}"]
+        yield from call_lines("@mk.function", [*header, *notes_source(function)])
+        parameters = [*inputs, "*", *keywords] if keywords else inputs
         yield from [*call_lines(f"def {name}", parameters, ":"), *indented(body), "", ""]
+
+    def _function_text(self, key: FunctionKey, function: FunctionProto) -> Iterator[str]:
+        name = self._identifier(function.name, lower=False)
+        while self._names.fresh(f"{name}_proto") != f"{name}_proto":
+            name = self._identifier(function.name, lower=False)
+        called = called_functions(function_table(self._proto.functions), all_nodes(function))
+        protos = [name, *(self._functions[function_key(other)][0] for other in called)]
+        self._functions[key] = name, function
+        yield f"{name}_proto = mk.text.parse_function({self._text(function)})"
+        yield from [*call_lines(f"{name} = mk.function", [f"{p}_proto" for p in protos]), "", ""]
+
+    def _initializer(
+        self, scope: _Scope, name: str, new_name: str, tensor: _Stored, *options: str
+    ) -> list[str]:
+        notes = notes_source(getattr(tensor, "values", tensor))
+        arguments = [quoted(new_name), self.tensors.source(tensor), *options, *notes]
+        return call_lines(f"{self._define(scope, name)} = g.initializer", arguments)
 
     def _nodes(self, body: Body, scope: _Scope, found: Findings) -> Iterator[str]:
         outputs = body.output if isinstance(body, GraphProto) else ()
         types = {value.name: from_proto(value.type) for value in (*body.value_info, *outputs)}
         nodes, declared = list(body.node), set(types)
-        if body is self._graph:  # `g.output` is soon enough for an output that nothing reads.
-            read = {name for node in nodes for name in used_names(node)}
+        read = {name for node in nodes for name in used_names(node)}
+        if body is self._proto.graph:  # `g.output` is soon enough for an output that nothing reads.
             declared -= {value.name for value in outputs} - read
+        typed: set[str] = set()
         for position in node_order(nodes):
             node, place = nodes[position], ("node", position)
-            if any(node.output):
-                inner = {
-                    name: found.inner.get(place + path) for name, path, _ in subgraph_places(node)
-                }
-                yield from self._node(node, scope, types, found.facts, inner)
-                if not declared.isdisjoint(node.output):
-                    yield from self._declarations(node, scope, found.facts)
+            inner = {name: found.inner.get(place + path) for name, path, _ in subgraph_places(node)}
+            yield from self._node(node, scope, types, found.facts, inner)
+            for name, type in self._declarations(node, found.facts, declared).items():
+                typed.add(name)
+                yield from [self._declaration(scope[name], type)] if type else []
+        self._omits_types |= any(value.name not in typed for value in body.value_info)
+        yield from self._remarks(body, scope, read)
 
-    def _declarations(self, node: NodeProto, scope: _Scope, facts: Facts) -> Iterator[str]:
-        """The declared types of a node's outputs, where they say more than inference finds."""
-        domain = canonical_domain(node.domain)
-        if domain in NAMESPACES or callee_key(node) in self._functions:  # Others take `types=`.
-            for name, own in zip(node.output, self._flow.node(node, facts).outputs, strict=False):
-                if name and _type(facts, name) not in (own.type, UNKNOWN):
-                    yield self._declaration(scope[name], _type(facts, name))
+    def _remarks(self, body: Body, scope: _Scope, read: set[str]) -> Iterator[str]:
+        """What a body says of its values, and those that it has for nothing."""
+        if isinstance(body, FunctionProto):
+            read |= set(body.output)
+        else:
+            ports = [] if body is self._proto.graph else [*body.input, *body.output]
+            for value in filter(has_notes, (*ports, *body.value_info)):
+                if value.name in scope:
+                    yield from self._naming(scope, value.name, *notes_source(value))
+            for note in body.quantization_annotation:
+                roles = {e.key: _use(scope, e.value) for e in note.quant_parameter_tensor_names}
+                arguments = [_use(scope, note.tensor_name), *keyword_arguments(roles)]
+                yield from call_lines("g.annotate", arguments)
+            read |= {value.name for value in (*body.input, *body.output)}
+        unused = [name for name in given_names(body) if name not in read]
+        unused += (first_output(node) for node in body.node if read.isdisjoint(node.output))
+        if unused := [name for name in unused if name not in getattr(body, "input", ())]:
+            yield from call_lines("g.keep", [scope[name] for name in unused])
+
+    def _naming(self, scope: _Scope, name: str, *notes: str) -> Iterator[str]:
+        """Give a value a name in the model, which is its own unless another body has taken that."""
+        variable = _use(scope, name)
+        if is_new := variable not in self._named:
+            is_output = variable == self._main.get(name) and name in self._model.outputs
+            self._named[variable] = name if is_output else self._model_names.fresh(name)
+        if is_new or notes:
+            yield from call_lines(f"{variable}.named", [quoted(self._named[variable]), *notes])
+
+    def _declarations(
+        self, node: NodeProto, facts: Facts, declared: set[str]
+    ) -> dict[str, Type | None]:
+        """The declared types that say more than inference finds. None where the call gives it."""
+        if declared.isdisjoint(node.output):
+            return {}
+        if (
+            canonical_domain(node.domain) not in NAMESPACES
+            and callee_key(node) not in self._functions
+        ):
+            return dict.fromkeys(node.output)
+        pairs = zip(node.output, self._flow.node(node, facts).outputs, strict=False)
+        return {
+            name: _type(facts, name)
+            for name, own in pairs
+            if name and _type(facts, name) not in (own.type, UNKNOWN)
+        }
 
     def _declaration(self, variable: str, type: Type) -> str:
         self._declares = True
@@ -245,35 +323,41 @@ class _Writer:
         inputs = [_use(scope, name) if name else "None" for name in node.input]
         operator = find_operator(domain, node.op_type, self._model.opsets.get(domain, 1))
         local = self._functions.get(callee_key(node))
-        is_traced = operator and operator.name in TRACED and str(operator) != "Scan-8"
+        is_traced = bool(inner) and has_python_bodies(node, self._model.opsets.get("", 0))
         attributes = {}
-        for attribute in node.attribute:
+        for attribute in map(copy_of, node.attribute) if inner else node.attribute:
             if attribute.HasField("g") and is_traced:
-                attributes[attribute.name] = self._identifier(attribute.name)
+                graph, function = attribute.g, self._identifier(attribute.name)
                 found = inner.get(attribute.name) or Findings({})
-                yield from self._subgraph(
-                    attributes[attribute.name], attribute.g, scope, node, found
-                )
-            else:
-                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    for name in captured_names(graph):  # A graph proto finds them by name.
-                        yield f"{_use(scope, name)}.named({quoted(name)})"
-                if not local:
-                    attributes[attribute.name] = self._value(attribute, bool(operator))
+                yield from self._subgraph(function, graph, scope, node, found)
+                arguments = [function, quoted(graph.name), *notes_source(graph)]
+                attributes[attribute.name] = f"mk.subgraph({', '.join(arguments)})"
+                continue
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                captured = captured_names(graph)  # A graph proto finds them by name.
+                for name in captured:
+                    yield from self._naming(scope, name)
+                rename_captures(graph, {name: self._named[scope[name]] for name in captured})
+            attributes[attribute.name] = self._value(attribute, bool(operator and not local))
+        notes = {"name": quoted(spelt_out(node.name))} if node.name else {}
+        notes |= dict(note.split("=", 1) for note in notes_source(node))
+        late_notes = {}
         if local:
-            callee, function, defaults = local
-            outputs += [""] * (len(function.output) - len(outputs))
-            keywords = [
-                self._passed(a, defaults[a.name]) for a in node.attribute if a.name in defaults
-            ]
+            callee, function_proto = local
+            outputs += [""] * (len(function_proto.output) - len(outputs))
+            own = [*_attributes(function_proto), *function_proto.input]
+            late_notes = {key: notes.pop(key) for key in own if key in notes}
+            keywords = keyword_arguments({k: v for k, v in attributes.items() if k in own})
         elif operator and domain in NAMESPACES:
             callee = f"{'op' if any(node.input) else 'g.op'}.{NAMESPACES[domain]}{operator.name}"
             keywords = keyword_arguments(attributes)
             has_parts = traits_of(domain, operator.name).outputs is Outputs.PARTS
-            if has_parts or len(outputs) > max(1, operator.min_outputs):
+            if not all(outputs) and not operator.outputs[-1].variadic:
+                pairs = zip(operator.outputs, outputs, strict=False)
+                keywords.append(f"outputs={plain_source([f.name for f, name in pairs if name])}")
+                outputs = list(filter(None, outputs))
+            elif has_parts or len(outputs) > max(1, operator.min_outputs):
                 keywords.append(f"outputs={len(outputs)}")
-            if operator.name == "Constant" and [a.HasField("t") for a in node.attribute] == [True]:
-                callee, keywords = "g.constant", list(attributes.values())
         else:
             callee, inputs = "g.op.custom", [quoted(node.op_type), *inputs]
             given = (types.get(name) or _type(facts, name) for name in outputs)
@@ -283,34 +367,26 @@ class _Writer:
             keywords = [f"domain={quoted(domain)}", f"types=[{listed}]"]
             keywords += keyword_arguments(_clear_of_call_keywords(node.attribute, attributes))
         targets = ", ".join(self._define(scope, name) if name else "_" for name in outputs)
-        yield from call_lines(f"{targets} = {callee}", inputs + keywords)
-
-    def _passed(self, attribute: AttributeProto, default: str) -> str:
-        """A keyword for a local function. One passed on unset leaves the callee's default."""
-        value = self._value(attribute)
-        if self._defaults.get(attribute.ref_attr_name) == "None" != default:
-            value = f"{default} if {value} is None else {value}"
-        return f"{self._parameters[attribute.name]}={value}"
+        yield from call_lines(f"{targets} = {callee}", inputs + keywords + keyword_arguments(notes))
+        if node.input and not node.input[-1] and scope is self._main and operator:
+            late_notes["inputs"] = f"[{', '.join(inputs)}]"  # A call drops the gaps at the end.
+        for key, note in late_notes.items():
+            yield f"{scope[first_output(node)]}.producer.{key} = {note}"
 
     def _subgraph(
         self, name: str, graph: GraphProto, outer: _Scope, node: NodeProto, found: Findings
     ) -> Iterator[str]:
-        scope, stored = outer.new_child(), initializers(graph)
-        passed = {"If": 0, "Loop": max(len(node.input), 2)}.get(node.op_type, len(node.input))
-        if len(graph.input) == passed:  # What the node passes in overrides any default.
-            stored = {k: v for k, v in stored.items() if all(k != x.name for x in graph.input)}
-        inputs = [
-            self._define(scope, value.name) for value in graph.input if value.name not in stored
-        ]
+        scope = outer.new_child()
+        inputs = [self._define(scope, value.name) for value in graph.input]
         lines = [
             self._declaration(scope[value.name], type)
             for value in graph.input
-            if value.name not in stored and (type := _input_type(node, value, found.facts))
+            if (type := _input_type(node, value, found.facts))
         ]
-        for key, tensor in stored.items():
-            lines += call_lines(
-                f"{self._define(scope, key)} = g.constant", [self.tensors.source(tensor)]
-            )
+        for key, tensor in initializers(graph).items():
+            new_name = self._model_names.fresh(key)
+            lines += self._initializer(scope, key, new_name, tensor, "local=True")
+            self._named[scope[key]] = new_name
         lines += [
             *self._nodes(graph, scope, found),
             _return(scope, [value.name for value in graph.output]),
@@ -319,30 +395,38 @@ class _Writer:
 
     def _value(self, attribute: AttributeProto, is_standard: bool = False) -> str:
         if attribute.ref_attr_name:
-            return self._parameters.get(attribute.ref_attr_name, "None")
-        if is_standard and attribute.name in ("to", "dtype") and attribute.HasField("i"):
-            return element_source(attribute.i)
+            if not any(attribute.ref_attr_name in _attributes(f) for f in self._proto.functions):
+                raise BuildError(f"the attribute {attribute.name!r} refers to that of no function")
+            return attribute.ref_attr_name
         if attribute.type not in FIELDS:
             raise BuildError(f"the attribute {attribute.name!r} does not say what kind it is")
         kind = ITEM_KINDS.get(attribute.type, attribute.type)
         content = getattr(attribute, FIELDS[attribute.type])
-        if attribute.type in ITEM_KINDS and not content and not is_standard:
-            return f'mk.attribute({quoted(attribute.name)}, [], "{KIND_NAMES[attribute.type]}")'
-        if kind in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING):
-            return plain_source(attribute_value(attribute), is_float32=True)
-        if attribute.type in ITEM_KINDS:
-            return f"[{', '.join(map(self._part, content))}]"
-        return self._part(content)
+        if is_standard and attribute.name in ("to", "dtype") and attribute.HasField("i"):
+            value = element_source(attribute.i)
+        elif kind in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING):
+            value = plain_source(attribute_value(attribute), is_float32=True)
+        elif attribute.type in ITEM_KINDS:
+            value = f"[{', '.join(map(self._part, content))}]"
+        else:
+            value = self._part(content)
+        if not attribute.doc_string and (is_standard or value != "[]"):
+            return value
+        value = str(attribute.i) if attribute.HasField("i") else value
+        arguments = [quoted(attribute.name), value, quoted(KIND_NAMES[attribute.type])]
+        doc = [f"doc={quoted(spelt_out(attribute.doc_string))}"] if attribute.doc_string else []
+        return f"mk.attribute({', '.join(arguments + doc)})"
 
-    def _part(self, part: object) -> str:
-        if isinstance(part, TensorProto | SparseTensorProto):
-            return self.tensors.source(part)
+    def _part(self, part: TypeProto | GraphProto | _Stored) -> str:
         if isinstance(part, GraphProto):
-            whole = copy_of(part)
-            for tensor in all_tensors(whole):
-                embed(tensor, self._model.bundle.weights)
-            return f"mk.text.parse_graph({quoted(to_text(whole))})"
-        return type_source(from_proto(part))  # type: ignore[arg-type]
+            return f"mk.text.parse_graph({self._text(part)})"
+        return declared_source(part) if isinstance(part, TypeProto) else self.tensors.proto(part)
+
+    def _text(self, body: Body) -> str:
+        whole = copy_of(body)
+        for tensor in all_tensors(whole):
+            embed(tensor, self._model.bundle.weights)
+        return text_source(to_text(whole))
 
     def _define(self, scope: _Scope, name: str) -> str:
         scope[name] = self._identifier(name)
@@ -356,6 +440,22 @@ class _Writer:
             spelt = spelt[-_LONGEST_NAME - 1 :].partition("_")[2] or words[-1][:_LONGEST_NAME]
         spelt = spelt.lower() if lower else spelt
         return self._names.fresh(spelt if spelt[:1].isalpha() else f"v{spelt}")
+
+
+def _header(model: ModelProto) -> list[str]:
+    """The arguments of `build`."""
+    fields = {
+        name: getattr(model, name) for name in ("producer_version", "domain", "model_version")
+    }
+    producer = {} if model.producer_name == "modelkit" else {"producer": model.producer_name}
+    settings = producer | {name: value for name, value in fields.items() if value}
+    is_higher = required_ir_version(model)[0] < model.ir_version <= IR_VERSION
+    if is_higher or required_ir_version(model)[0] == model.ir_version == 3:
+        settings["ir_version"] = model.ir_version
+    spelt = {
+        k: plain_source(v if isinstance(v, int) else spelt_out(v)) for k, v in settings.items()
+    }
+    return [*notes_source(model), *keyword_arguments(spelt)]
 
 
 def _attributes(function: FunctionProto) -> list[str]:

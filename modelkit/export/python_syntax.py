@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, TypeProto
 
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array, is_numpy_own
+from modelkit.protos.metadata import has_notes, metadata_of
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import (
     SCALAR_TYPES,
@@ -40,6 +42,21 @@ def quoted(text: str | bytes) -> str:
     spelt = ascii(text)
     has_no_quotes = spelt[0] == "'" and "'" not in spelt[1:-1] and '"' not in spelt
     return f'"{spelt[1:-1]}"' if has_no_quotes else spelt
+
+
+def text_source(text: str) -> str:
+    """A string of several lines, written so that it can be read."""
+    lines = (
+        ascii(line + "'\"")[1:-4].replace("\\'", "'") for line in text.rstrip("\n").split("\n")
+    )
+    return '"""\n' + "\n".join(lines).replace('""', '"\\"') + '\n"""'
+
+
+def notes_source(proto: Any) -> list[str]:
+    """The keywords for a doc string and metadata."""
+    entries = {spelt_out(key): spelt_out(value) for key, value in metadata_of(proto).items()}
+    notes = {"doc": spelt_out(proto.doc_string), "metadata": entries}
+    return [f"{key}={plain_source(note)}" for key, note in notes.items() if note]
 
 
 def element_source(code: int) -> str:
@@ -121,6 +138,13 @@ class TensorWriter:
     def __init__(self, weights: Weights, has_file: bool) -> None:
         self.filed: dict[str, Array] = {}
         self._weights, self._has_file = weights, has_file
+
+    def proto(self, tensor: TensorProto | SparseTensorProto) -> str:
+        """Like `source`, with the name and the notes that an array cannot have."""
+        if isinstance(tensor, SparseTensorProto) or not (tensor.name or has_notes(tensor)):
+            return self.source(tensor)
+        name = [f"name={quoted(tensor.name)}"] if tensor.name else []
+        return f"mk.tensor({', '.join([self.source(tensor), *name, *notes_source(tensor)])})"
 
     def source(self, tensor: TensorProto | SparseTensorProto) -> str:
         if isinstance(tensor, SparseTensorProto):

@@ -32,6 +32,8 @@ class Domains:
     def __init__(self, opset: int | Mapping[str, int], journal: Journal) -> None:
         given = opset if isinstance(opset, Mapping) else {"": opset}
         self.pinned = {"": DEFAULT_OPSET} | {canonical_domain(d): v for d, v in given.items()}
+        self.listed = {canonical_domain(d): v for d, v in given.items() if given is opset}
+        """Those of a dict, which are imported even if no node needs them."""
         for version in self.pinned.values():
             if isinstance(version, bool) or not isinstance(version, int):
                 raise BuildTypeError(f"an opset is an int, not {version!r}")

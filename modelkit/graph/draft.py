@@ -69,6 +69,8 @@ class Draft:
         """Whether nodes made by a library's code take the line of the user's call."""
         self.handlers: list[Any] = parent.handlers if parent else []
         """The `try` statements around the code that is being traced."""
+        self.references: dict[int, Any] = {}
+        """In a function, its attribute parameters, by the identity of what its Python sees."""
         self.questions: dict[Slot, tuple[Size, str, Size]] = {}
         """The comparison of sizes that a condition stands for."""
         self.labels: dict[str, tuple[Slot, int]] = {}
@@ -82,6 +84,10 @@ class Draft:
         """Shape computations, which are made once."""
         self.pooled: dict[Hashable, Slot] = {}
         """Constants by content."""
+        self.sparse: list[Slot] = []
+        """The sparse initializers that did not come with the model."""
+        self.kept_functions: dict[FunctionKey, None] = {}
+        """Those that are written even if nothing calls them."""
         self.size_sources: dict[str, dict[Slot, int]] = {}
         """For each named size, the inputs that have it and the axis."""
         self.computed: dict[Node, list[Any] | bool] = {}
@@ -132,6 +138,8 @@ class Draft:
         """An initializer that has no name yet."""
         slot = Slot(self.root, fact)
         slot.tensor, slot.serial = tensor, next_serial()
+        if isinstance(tensor, SparseTensorProto):
+            self.sparse.append(slot)
         return slot
 
     def constant(self, array: Array, name: str = "") -> Slot:

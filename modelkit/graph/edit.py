@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from onnx import AttributeProto, TensorProto, ValueInfoProto
 
-from modelkit.errors import BuildError, BuildTypeError, BuildValueError, printable
+from modelkit.errors import BuildError, BuildValueError, printable
 from modelkit.graph.changes import Change, change_between
 from modelkit.graph.cycles import ancestors, is_among, leads_to_settled, put_before
 from modelkit.graph.draft import Draft, describe
@@ -18,6 +18,7 @@ from modelkit.graph.revision import Revision
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.shapes import sizes_in
 from modelkit.protos.damage import spelt_out
+from modelkit.protos.metadata import checked_text
 from modelkit.protos.traits import TRAITS
 from modelkit.protos.walk import copy_of
 
@@ -145,8 +146,7 @@ def set_attributes(node: Node, attributes: Sequence[bytes]) -> None:
 
 def set_name(node: Node, name: str) -> None:
     """Name a node. onnxruntime refuses two nodes of one name in one graph."""
-    if not isinstance(name, str):
-        raise BuildTypeError(f"a node's name is a string, not {type(name).__name__}")
+    checked_text("a node's name", name)
     draft = node.block.draft
     holder = draft.node_names.get((node.block, name))
     if name and holder and holder is not node and holder.is_alive and holder.name == name:

@@ -35,6 +35,8 @@ class Block:
     """The attribute of the owner that holds it."""
     rest: GraphProto | None = None
     """The other fields of the proto that it was read from, `value_info` among them."""
+    header: GraphProto | None = None
+    """The name, doc string and metadata that a user gave it."""
     token: Slot | None = None
     """The result of its last guard."""
 
@@ -49,7 +51,10 @@ class Block:
         """Each input and output has a number, for `in_order`."""
         self.nodes: list[Node] = []
         self.kept: dict[Node | Slot, Slot] = {}
-        """What came with the model unused, and is written back. A node has a stand-in output."""
+        """What came with the model unused, and is written back, and what a user asked to keep.
+        A node that came so has a stand-in output."""
+        self.annotations: dict[Slot, dict[str, Slot]] = {}
+        """The parameters of quantized values, by role."""
         self.loaded: dict[str, Slot] = {}
         """The values by the names that `rest` has for them."""
         self.known: dict[object, bool] = {}
@@ -70,6 +75,7 @@ class Block:
     def ends(self) -> list[Slot]:
         """The values that must be written, with all that they need."""
         kept = [slot for slot in self.kept.values() if slot.node is None or slot.node.is_alive]
+        kept += (slot for roles in self.annotations.values() for slot in roles.values())
         return [*(output.slot for output in self.outputs), *self.inputs, *kept]
 
     def all_nodes(self) -> Iterator[Node]:

@@ -10,7 +10,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import BuildError, BuildValueError
 from modelkit.graph.changes import Change, lasting, retyped
-from modelkit.graph.draft import Draft
+from modelkit.graph.draft import Draft, describe
 from modelkit.graph.nodes import Node, in_order
 from modelkit.graph.revision import true_type
 from modelkit.graph.write import Writer, needed
@@ -21,6 +21,7 @@ from modelkit.protos.functions import FunctionKey, called_functions, callee_key,
 from modelkit.protos.names import rename_captures
 from modelkit.protos.origins import Origins
 from modelkit.protos.schemas import opsets_of
+from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import Size, from_proto
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_nodes, bodies, copy_of
@@ -44,7 +45,10 @@ def write_model(draft: Draft) -> tuple[ModelProto, Origins]:
             retyped(info, true_type(output, labels) or output.slot.fact.type)
     if model.training_info:
         _rename_in_training(model, draft)
-    write_imports(model, draft, writer.calls)
+    if not draft.shell:
+        for domain, version in draft.domains.listed.items():
+            model.opset_import.add(domain=domain, version=version)
+    write_imports(model, draft, writer.calls | draft.kept_functions.keys())
     for key, change in draft.doubted_functions.items():
         _loosen_function(model, key, Change(change))
     write_ranges(model, draft.assumed)
@@ -78,6 +82,8 @@ def write_imports(model: ModelProto, draft: Draft, calls: set[FunctionKey]) -> N
 
 def write_ir_version(model: ModelProto, draft: Draft, asked: int | None) -> None:
     """Set the lowest IR version. A loaded model keeps its own unless an edit needs more."""
+    if asked == 3:
+        _list_weights(model, draft)
     needed, feature = required_ir_version(model)
     if asked is None:
         if needed > draft.loaded_ir_need:
@@ -96,6 +102,20 @@ def write_ir_version(model: ModelProto, draft: Draft, asked: int | None) -> None
         inputs = [copy_of(value) for value in model.graph.input if value.name not in weights]
         model.graph.ClearField("input")
         model.graph.input.extend(inputs)
+
+
+def _list_weights(model: ModelProto, draft: Draft) -> None:
+    """Before IR version 4, each initializer is listed as an input, and none is a default."""
+    for slot in draft.root.inputs:
+        if slot.tensor is not None and not draft.is_constant(slot):
+            raise BuildValueError(
+                f"ir_version=3 is too low: the default of {describe(slot)} needs IR version 4"
+            )
+    graph = model.graph
+    listed = {value.name for value in graph.input}
+    for tensor in graph.initializer:
+        if tensor.name not in listed:
+            graph.input.add(name=tensor.name, type=tensor_type(tensor).proto)
 
 
 def _loosen_function(model: ModelProto, key: FunctionKey, change: Change) -> None:

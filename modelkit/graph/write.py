@@ -12,6 +12,7 @@ from modelkit.graph.changes import retyped
 from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
 from modelkit.protos.functions import FunctionKey
 from modelkit.protos.origins import Scope, Table
+from modelkit.protos.walk import defined_names
 
 
 class Writer:
@@ -42,6 +43,12 @@ class Writer:
         return cls(sorted(nodes, key=attrgetter("serial")), slots)
 
     @classmethod
+    def of_all(cls, root: Block) -> Writer:
+        """A writer of every node that is alive, to show a graph that is under way."""
+        nodes = list(root.all_nodes())
+        return cls(nodes, [*root.ends(), *(slot for node in nodes for slot in node.needs())])
+
+    @classmethod
     def of_node(cls, node: Node) -> Writer:
         """A writer of one node with all that is alive in its bodies, to infer or to run it."""
         nodes = [inner for body in node.bodies for inner in body.all_nodes()]
@@ -54,10 +61,15 @@ class Writer:
         else:
             graph.CopyFrom(block.rest)
             self._update_notes(block, graph)
+        if block.header is not None:
+            graph.MergeFrom(block.header)
         graph.input.extend(_declaration(slot, slot.info) for slot in in_order(block.inputs))
         for output in in_order(block.outputs):
             is_revised = output.is_revised or (output.slot.is_revised and bool(block.parent))
-            graph.output.append(value_info(output.slot, output.info, is_revised))
+            if output.info is None:  # It has the notes of its value.
+                graph.output.append(value_info(output.slot, output.slot.info, True))
+            else:
+                graph.output.append(value_info(output.slot, output.info, is_revised))
         for slot in self._stored[block]:
             if isinstance(slot.tensor, TensorProto):
                 graph.initializer.append(slot.tensor)
@@ -65,7 +77,15 @@ class Writer:
             elif slot.tensor is not None:
                 graph.sparse_initializer.append(slot.tensor)
                 graph.sparse_initializer[-1].values.name = slot.name
+            if slot.info is not None and slot not in block.inputs:
+                _note(graph, slot, slot.info)
         self._add_nodes(block, graph)
+        written = defined_names(graph) if block.annotations else ()
+        for slot, roles in block.annotations.items():
+            if slot.name in written:
+                annotation = graph.quantization_annotation.add(tensor_name=slot.name)
+                for role, parameter in roles.items():
+                    annotation.quant_parameter_tensor_names.add(key=role, value=parameter.name)
 
     def function(self, block: Block, function: FunctionProto) -> None:
         function.input.extend(slot.name for slot in block.inputs)

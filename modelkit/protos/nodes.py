@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from onnx import AttributeProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from modelkit.errors import BuildTypeError, printable, require_utf8
 from modelkit.protos.attributes import attribute
+from modelkit.protos.metadata import Metadata, noted, set_metadata
 from modelkit.protos.types import Type, as_type
 
 
@@ -20,6 +21,7 @@ def node(
     name: str = "",
     domain: str = "",
     doc: str = "",
+    metadata: Any = None,
     **attributes: Any,
 ) -> NodeProto:
     """Make a `NodeProto`, which is not checked against the operator's schema.
@@ -31,6 +33,7 @@ def node(
         name: The node's name.
         domain: The operator's domain.
         doc: The node's doc string.
+        metadata: Its metadata entries, as a dict.
         **attributes: Values as `mk.attribute` takes them; None omits one. An `AttributeProto`
             keeps its own name, so it can be one such as `domain`.
 
@@ -42,6 +45,10 @@ def node(
     proto = helper.make_node(
         op_type, _names(inputs), _names(outputs), name or None, doc or None, domain or None
     )
+    if isinstance(metadata, Mapping):
+        set_metadata(proto, metadata)
+    else:  # No attribute is a dict, so anything else is one.
+        attributes["metadata"] = metadata
     for key, value in attributes.items():
         if isinstance(value, AttributeProto):
             proto.attribute.append(value)
@@ -51,21 +58,24 @@ def node(
     return proto
 
 
-def value_info(name: str, type: Type | TypeProto) -> ValueInfoProto:
+def value_info(
+    name: str, type: Type | TypeProto, *, doc: str = "", metadata: Metadata | None = None
+) -> ValueInfoProto:
     """Make a `ValueInfoProto`, which declares the type of the value `name`.
 
     Args:
         name: The value's name.
         type: Its type.
+        doc: Its doc string.
+        metadata: Its metadata entries.
 
     Example:
         >>> mk.value_info("x", mk.float32["N"]).type == mk.float32["N"].proto
         True
     """
     require_utf8(name)
-    return helper.make_value_info(
-        name, type if isinstance(type, TypeProto) else as_type(type).proto
-    )
+    proto = type if isinstance(type, TypeProto) else as_type(type).proto
+    return noted(helper.make_value_info(name, proto), doc, metadata)
 
 
 def describe_node(proto: NodeProto) -> str:

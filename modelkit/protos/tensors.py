@@ -21,6 +21,7 @@ from modelkit.protos.elements import (
     element_name,
     is_numpy_own,
 )
+from modelkit.protos.metadata import Metadata, noted
 from modelkit.protos.types import TensorType
 
 TOO_MANY = 2**63
@@ -33,6 +34,8 @@ def tensor(
     name: str = "",
     shape: Sequence[int] | None = None,
     raw: bool = True,
+    doc: str = "",
+    metadata: Metadata | None = None,
 ) -> TensorProto:
     """Make a `TensorProto` from lists, scalars, arrays, strings, or another tensor.
 
@@ -44,6 +47,8 @@ def tensor(
         name: The tensor's name.
         shape: A shape to give the values.
         raw: Whether the values go into `raw_data`, or else into the typed field.
+        doc: Its doc string.
+        metadata: Its metadata entries.
 
     Raises:
         BuildError: A value does not fit `dtype`, or the values do not fill `shape`.
@@ -62,7 +67,7 @@ def tensor(
         if math.prod(_sizes(shape)) != array.size:
             raise BuildValueError(f"{array.size} values do not fill the shape {list(shape)}")
         array = array.reshape(shape)
-    return from_array(array, name, raw=raw)
+    return noted(from_array(array, name, raw=raw), doc, metadata)
 
 
 def from_array(array: Array, name: str = "", *, raw: bool = True) -> TensorProto:

@@ -13,6 +13,7 @@ from onnx import TypeProto
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.literals import is_literal, literal_kind
+from modelkit.builder.finishing import require_assumed_sizes
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import Form, Handle
 from modelkit.builder.trees import has_keys, leaf_names, leaves, refill
@@ -100,7 +101,7 @@ def fill(graph: Graph, function: Callable[..., Any], inputs: Sequence[Any]) -> R
         for value in values:
             value._form = Form.EITHER  # A caller may pass a number for an input of rank 0.
         arguments.append(refill(spec, values))
-    graph._require_assumed_sizes()
+    require_assumed_sizes(graph._draft)
     result, run = run_traced(graph._draft, function, arguments, {}, is_whole=True)
     results = leaves(result)
     if not results:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from onnx import ModelProto, SparseTensorProto, TensorProto
+from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto
 
 from modelkit.errors import (
     BuildKeyError,
@@ -34,7 +34,7 @@ class Initializers(Mapping[str, Array]):
     """Read-only arrays by name, each read when it is asked for. A sparse one comes as dense."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._tensors, self._weights = initializers(bundle.proto.graph), bundle.weights
+        self._tensors, self._weights = _stored(bundle.proto.graph), bundle.weights
 
     def __getitem__(self, name: str) -> Array:
         _refuse_unknown(name, self._tensors)
@@ -67,7 +67,7 @@ def with_weights(bundle: Bundle, arrays: Mapping[str, Any]) -> Bundle:
     if not isinstance(arrays, Mapping):
         raise BuildTypeError(f"weights are a dict of arrays by name, not {type(arrays).__name__}")
     model, weights = copy_of(bundle.proto), dict(bundle.weights)
-    old, tensors = initializers(bundle.proto.graph), initializers(model.graph)
+    old, tensors = _stored(bundle.proto.graph), _stored(model.graph)
     for name, value in arrays.items():
         _refuse_unknown(name, tensors)
         tensor = tensors[name]
@@ -89,6 +89,17 @@ def with_weights(bundle: Bundle, arrays: Mapping[str, Any]) -> Bundle:
         refuse_new_faults(bundle.proto, result.faults, "the model cannot take these weights")
         model = result.model
     return to_bundle(model, weights)
+
+
+def _stored(graph: GraphProto) -> dict[str, _Stored]:
+    """The initializers, and the sparse Constants that the builder writes for sparse ones."""
+    constants = (node for node in graph.node if node.op_type == "Constant" and node.output)
+    return initializers(graph) | {
+        node.output[0]: attribute.sparse_tensor
+        for node in constants
+        for attribute in node.attribute
+        if attribute.HasField("sparse_tensor")
+    }
 
 
 def _deciding_shapes(model: ModelProto, tensors: Mapping[str, _Stored]) -> set[str]:

@@ -108,7 +108,7 @@ def assert_same(actual, expected, *, rtol=1e-5, atol=1e-6):
     elif isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         ours, theirs = [actual[key] for key in expected], list(expected.values())
-        np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
+        np.testing.assert_allclose(ours, theirs, rtol=float(rtol), atol=atol)
     elif expected is None:
         assert actual is None
     else:
@@ -116,7 +116,7 @@ def assert_same(actual, expected, *, rtol=1e-5, atol=1e-6):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if kind_of(expected.dtype) == "f":
             ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
-            np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
+            np.testing.assert_allclose(ours, theirs, rtol=float(rtol), atol=atol)
         else:
             np.testing.assert_array_equal(actual, expected)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from modelkit.builder.calls.attributes import (
     encode_attributes,
-    is_reference,
-    with_references,
+    reference_to,
+    written_attribute,
 )
 from modelkit.builder.calls.bind import bind
 from modelkit.builder.calls.literals import (
@@ -37,6 +38,7 @@ from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType
 
+_TENSOR_FIELDS = {AttributeProto.TENSOR: "value", AttributeProto.SPARSE_TENSOR: "sparse_value"}
 _CONSTANT_FIELDS = {
     AttributeProto.FLOAT: "value_float",
     AttributeProto.INT: "value_int",
@@ -60,8 +62,9 @@ def add_call(
         return added
     slots = input_slots(draft, operator, inputs)
     encoded = written = encode_attributes(operator, attributes) if attributes else ()
-    if draft.parent and attributes:
-        written = with_references(draft, operator, attributes, encoded)
+    if draft.references and attributes:
+        protos = map(AttributeProto.FromString, encoded)
+        written = tuple(map(partial(written_attribute, draft), attributes.values(), protos))
     block = draft.block
     if once:
         key = (operator, written, *slots)
@@ -101,7 +104,7 @@ def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list
             slots.append(operand)
         elif isinstance(operand, Handle) and not operand._is_weak:
             slots.append(slot_of(draft, operand))
-        elif type(operand) is np.ndarray and operand.dtype in NUMERIC:
+        elif type(operand) is np.ndarray and operand.dtype in NUMERIC and not draft.references:
             slots.append(draft.constant(operand))
         else:
             if dtypes is None and is_literal(operand):
@@ -121,6 +124,9 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         return operand
     if isinstance(operand, Stale):
         raise operand.refusal()
+    source = reference_to(draft, operand) if draft.references else None
+    if source and source.type in _TENSOR_FIELDS and draft.opset >= 11:
+        return apply(draft, "Constant", once=True, **{_TENSOR_FIELDS[source.type]: operand})
     if type(operand) is np.ndarray:
         return draft.constant(as_array(operand))
     if isinstance(operand, TensorProto):
@@ -129,7 +135,9 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         slot = draft.stored(operand, Fact(tensor_type(operand)))
         draft.names.generate(slot, "const")
         return slot
-    is_int64_list = type(operand) is list and dtype == np.int64  # Most shapes and axes.
+    is_int64_list = (
+        type(operand) is list and dtype == np.int64 and not source
+    )  # Most shapes and axes.
     if is_int64_list and all(type(x) is int and -(2**63) <= x < 2**63 for x in operand):
         return draft.constant(np.array(operand, np.int64))
     if not is_literal(operand):
@@ -146,8 +154,8 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         return _pack(draft, operand, dtype)
     array = literal_array(operand, dtype)
     # An attribute holds float32, which would lose digits of a float64 operand.
-    if is_reference(operand, draft) and draft.opset >= 12 and dtype != np.float64:
-        field = _CONSTANT_FIELDS.get(operand.attribute.type)
+    if source and draft.opset >= 12 and dtype != np.float64:
+        field = _CONSTANT_FIELDS.get(source.type)
         if field:
             return cast_slot(draft, apply(draft, "Constant", once=True, **{field: operand}), dtype)
     return draft.constant(array)

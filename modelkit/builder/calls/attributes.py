@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+from google.protobuf.message import Message
 from onnx import AttributeProto, TypeProto, ValueInfoProto
 
-from modelkit.protos.attributes import attribute_value
+from modelkit.graph.draft import Draft
+from modelkit.protos.attributes import attribute, attribute_value
+from modelkit.protos.elements import element_code
 from modelkit.protos.schema_attributes import schema_attribute
 from modelkit.protos.schemas import Operator
-from modelkit.protos.types import Type, as_type
+from modelkit.protos.types import TensorType, Type, as_type
+from modelkit.protos.walk import copy_of
 from modelkit.text import parse_type
 
 TypeLike = Type | TypeProto | str
@@ -30,59 +36,80 @@ def encode_attributes(operator: Operator, attributes: Mapping[str, Any]) -> tupl
     return tuple([_encode(operator, name, value) for name, value in attributes.items()])
 
 
-class Reference:
-    """An attribute parameter of a function, as its Python body sees it.
+class Reference(NamedTuple):
+    """An attribute parameter of a function, and the object that its Python body sees for it.
 
-    It is the value given to this call, and also knows the parameter's name. Handed straight to an
+    That is the value given to this call, with an identity of its own. Handed straight to an
     operator, it is written as a reference, so one definition serves every value. Anything that
-    Python computes from it is a plain value, which is written into a definition of its own.
+    Python computes from it is another object, which is written into a definition of its own.
     """
 
+    value: Any
     attribute: AttributeProto
-    owner: object
-
-    def written_as(self, name: str) -> bytes:
-        """A serialized attribute called `name` that refers to the parameter."""
-        source = self.attribute
-        proto = AttributeProto(name=name, type=source.type, ref_attr_name=source.name)
-        return proto.SerializeToString()
 
 
-class _Int(Reference, int): ...
+class _Int(int): ...
 
 
-class _Float(Reference, float): ...
+class _Float(float): ...
 
 
-class _Str(Reference, str): ...
+class _Str(str): ...
 
 
-class _List(Reference, list[Any]): ...
+class _Tuple(tuple[Any, ...]): ...
 
 
-class _Tuple(Reference, tuple[Any, ...]): ...
+_DISTINCT: dict[type, Any] = {int: _Int, float: _Float, str: _Str, list: list}
+_LARGEST_REFERENCE = 2**20  # A larger array is a weight, which must be able to go to a data file.
 
 
-_CLASSES: dict[type, Any] = {int: _Int, float: _Float, str: _Str, list: _List}
-
-
-def refer(value: Any, attribute: AttributeProto, owner: object) -> Any:
-    """`value` as a reference to `attribute`, or as it is if Python cannot subclass it."""
-    cls = _CLASSES.get(type(attribute_value(attribute)))
-    if cls is None or isinstance(value, bool | bytes):
+def refer(draft: Draft, value: Any, proto: AttributeProto) -> Any:
+    """What the body `draft` sees for an attribute of its function."""
+    if isinstance(value, bool | bytes) or getattr(value, "nbytes", 0) > _LARGEST_REFERENCE:
         return value
-    reference = (_Tuple if isinstance(value, tuple) else cls)(value)
-    reference.attribute, reference.owner = attribute, owner
-    return reference
+    if isinstance(value, np.ndarray):
+        value = value.view()
+    elif isinstance(value, np.dtype):
+        value = np.dtype(value, copy=True)
+    elif isinstance(value, Type | Message | type):
+        value = copy.copy(value)  # A class, such as `np.int64`, stays itself.
+    elif cls := _DISTINCT.get(type(attribute_value(proto))):
+        value = (_Tuple if isinstance(value, tuple) else cls)(value)
+    draft.references[id(value)] = Reference(value, proto)
+    return value
 
 
-def is_reference(value: Any, owner: object, kind: int | None = None) -> bool:
-    """Whether `value` can be written as a reference in the function `owner`, for this kind."""
-    return (
-        isinstance(value, Reference)
-        and value.owner is owner
-        and kind in (None, value.attribute.type)
+def reference_to(draft: Draft, value: Any) -> AttributeProto | None:
+    """The attribute that a value stands for in a function's body, unless it has been changed."""
+    if id(value) not in draft.references or (draft.is_lowering and isinstance(value, type)):
+        return None
+    proto: AttributeProto = draft.references[id(value)].attribute
+    is_mutable = isinstance(value, list | np.ndarray | Message)
+    is_changed = is_mutable and function_attribute(proto.name, value, proto.type) != proto
+    return None if is_changed else proto
+
+
+def written_attribute(draft: Draft, value: Any, proto: AttributeProto) -> bytes:
+    """`proto`, which was made from `value`, serialized; or a reference that gives the same."""
+    source = reference_to(draft, value)
+    if source and source.type == proto.type and source.t.dims == proto.t.dims:
+        proto = AttributeProto(name=proto.name, type=proto.type, ref_attr_name=source.name)
+    return proto.SerializeToString()
+
+
+def function_attribute(name: str, value: Any, kind: int | None) -> AttributeProto:
+    """The attribute of a call of a function. An element type is its number."""
+    if isinstance(value, AttributeProto):
+        proto = copy_of(value)
+        proto.name = name
+        return proto
+    is_element = isinstance(value, np.dtype | type) or (
+        isinstance(value, TensorType) and value.shape == ()
     )
+    if is_element and kind in (None, AttributeProto.INT):
+        value = element_code(value)
+    return attribute(name, value, kind)
 
 
 def _encode(operator: Operator, name: str, value: Any) -> bytes:
@@ -99,14 +126,3 @@ def _encode_simple(operator: Operator, name: str, value: Any, spelling: str) -> 
     if isinstance(value, str) and operator.attributes[name].kind == AttributeProto.TYPE_PROTO:
         value = read_type(value)
     return schema_attribute(operator, name, value).SerializeToString()
-
-
-def with_references(
-    owner: object, operator: Operator, attributes: Mapping[str, Any], encoded: tuple[bytes, ...]
-) -> tuple[bytes, ...]:
-    return tuple(
-        value.written_as(name)
-        if is_reference(value, owner, operator.attributes[name].kind)
-        else data
-        for (name, value), data in zip(attributes.items(), encoded, strict=True)
-    )

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import AttributeProto
 
 from modelkit.builder.handles import Handle
-from modelkit.errors import BuildTypeError, BuildValueError
+from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean, printable
 from modelkit.protos.schemas import Operator, versions_of
 from modelkit.protos.signature import check_inputs, check_outputs, check_required, explain_unknown
 from modelkit.protos.traits import implied_outputs
@@ -62,6 +62,29 @@ def bind(
     _finish_inputs(operator, inputs)
     check_required(operator, attributes)
     return inputs, attributes, _count_outputs(operator, inputs, attributes, outputs)
+
+
+def bind_outputs(
+    operator: Operator, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any], list[int]]:
+    """Like `bind`, with the positions of the outputs to return. `outputs` may list their names."""
+    asked = keywords.get("outputs")
+    if not isinstance(asked, list | tuple):
+        inputs, attributes, count = bind(operator, args, keywords)
+        return inputs, attributes, list(range(count))
+    names = [formal.name for formal in operator.outputs]
+    for name in asked:
+        if name not in names:
+            hint = did_you_mean(str(name), names) or f"; it has {', '.join(names)}"
+            raise BuildValueError(f"{operator.name} has no output {printable(str(name))}{hint}")
+    for formal in operator.outputs:
+        if not formal.optional and formal.name not in asked:
+            raise BuildValueError(f"{operator.name} cannot leave out its output {formal.name}")
+    if not asked or operator.outputs[-1].variadic:
+        raise BuildValueError(f"outputs is the number of outputs of {operator.name}, not {asked!r}")
+    positions = list(map(names.index, asked))
+    counted = {**keywords, "outputs": max(positions, default=-1) + 1}
+    return *bind(operator, args, counted)[:2], positions
 
 
 class _Rules:

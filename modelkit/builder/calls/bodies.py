@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal
 from modelkit.builder.handles import Wrap
 from modelkit.builder.trees import leaves
-from modelkit.errors import BuildError, BuildIndexError, BuildTypeError
+from modelkit.errors import BuildError, BuildIndexError, BuildTypeError, BuildValueError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Block, Node, Slot
@@ -28,6 +29,7 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Flow
 from modelkit.infer.shapes import clash
 from modelkit.protos import nodes
+from modelkit.protos.metadata import Metadata, checked_text, noted
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import UNKNOWN, SequenceType, TensorType, Type, common_type, has_kind
 
@@ -37,6 +39,37 @@ MAX_NESTING = 31
 """Protobuf cannot read a model whose bodies lie deeper."""
 
 _BOOL, _INT64 = TensorType(TensorProto.BOOL), TensorType(TensorProto.INT64)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A body, with the name and the notes of its graph."""
+
+    function: Body
+    header: GraphProto
+
+
+def subgraph(
+    function: Body, name: str, *, doc: str = "", metadata: Metadata | None = None
+) -> Subgraph:
+    """Name and describe the graph of a body for `op.If`, `op.Loop`, `op.Scan` or `op.SequenceMap`.
+
+    Args:
+        function: The body, as those operators take it.
+        name: The graph's name.
+        doc: Its doc string.
+        metadata: Its metadata entries.
+
+    Example:
+        >>> g = mk.Graph("g")
+        >>> x = g.input("x", mk.float32)
+        >>> y = op.If(x > 0, then_branch=mk.subgraph(x.Relu, "up"), else_branch=x.Neg)
+        >>> y.producer.attributes["then_branch"].name
+        'up'
+    """
+    if not checked_text("a graph's name", name):
+        raise BuildValueError("a graph needs a name")
+    return Subgraph(function, noted(GraphProto(name=name), doc, metadata))
 
 
 class StateChanges(BuildError):
@@ -116,7 +149,8 @@ class Tracer:
             known = condition.fact.values
             if not known or known[0] is None:
                 raise
-        results = draft.trace(then_branch if known[0] else else_branch, [], {})
+        taken = then_branch if known[0] else else_branch
+        results = draft.trace(taken.function if isinstance(taken, Subgraph) else taken, [], {})
         return [as_slot(draft, result) for result in leaves(results)]
 
     def add_loop(self, trips: Any, flag: Any, state: Sequence[Any], body: Body) -> list[Slot]:
@@ -236,8 +270,10 @@ class Tracer:
     def _trace(
         self, name: str, body: Body, facts: Sequence[Fact], *known: tuple[Slot, bool]
     ) -> tuple[Block, list[Any]]:
-        require_function(name, body, *(f"value_{i}" for i in range(len(facts))))
         draft, block = self._draft, self.open_block(name)
+        if isinstance(body, Subgraph):
+            body, block.header = body.function, body.header
+        require_function(name, body, *(f"value_{i}" for i in range(len(facts))))
         for position, fact in enumerate(facts):
             is_control = name == "loop_body" and position < 2
             self._add_input(block, fact, ("trip", "going")[position] if is_control else "item")

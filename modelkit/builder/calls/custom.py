@@ -7,12 +7,12 @@ from typing import Any
 
 from onnx import NodeProto
 
-from modelkit.builder.calls.append import add_call, as_slot
+from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import declaration
-from modelkit.builder.calls.bind import bind
-from modelkit.builder.calls.dispatch import add_proto, with_operands
+from modelkit.builder.calls.dispatch import add_proto, add_with_outputs
+from modelkit.builder.calls.notes import note_node, split_notes
 from modelkit.builder.handles import Wrap
-from modelkit.errors import BuildError, BuildValueError, did_you_mean, printable
+from modelkit.errors import BuildValueError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Slot
@@ -23,27 +23,6 @@ from modelkit.protos.schemas import Operator
 from modelkit.protos.types import from_proto
 
 
-def bind_contrib(
-    operator: Operator, args: Sequence[Any], keywords: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any], list[int]]:
-    """Like `bind`, with the positions of the outputs to return. `outputs` may list their names."""
-    asked = keywords.get("outputs")
-    if not isinstance(asked, list | tuple):
-        inputs, attributes, count = bind(operator, args, keywords)
-        return inputs, attributes, list(range(count))
-    names = [formal.name for formal in operator.outputs]
-    for name in asked:
-        if name not in names:
-            hint = did_you_mean(str(name), names) or f"; it has {', '.join(names)}"
-            raise BuildValueError(f"{operator.name} has no output {printable(str(name))}{hint}")
-    for formal in operator.outputs:
-        if not formal.optional and formal.name not in asked:
-            raise BuildValueError(f"{operator.name} cannot leave out its output {formal.name}")
-    positions = list(map(names.index, asked))
-    counted = {**keywords, "outputs": max(positions, default=-1) + 1}
-    return *bind(operator, args, counted)[:2], positions
-
-
 def add_contrib(
     draft: Draft,
     operator: Operator,
@@ -52,16 +31,13 @@ def add_contrib(
     version: int | None,
 ) -> list[Slot]:
     """Add one of onnxruntime's operators, checked and inferred like a standard one."""
-    try:
-        inputs, attributes, positions = bind_contrib(operator, args, keywords)
-    except BuildError as error:
-        raise with_operands(error, args, keywords) from None
     if operator.domain and (version is not None or operator.domain not in draft.domains.pinned):
         draft.domains.require(operator.domain, operator.name, version or 1)
-    omitted = set(range(max(positions))).difference(positions)
-    slots = add_call(draft, operator, inputs, attributes, max(positions) + 1, omitted=omitted)
-    made = dict(zip(sorted(set(positions)), slots, strict=True))
-    return [made[position] for position in positions]
+    notes, keywords = split_notes(keywords)
+    slots = add_with_outputs(draft, operator, args, keywords)
+    assert slots[0].node
+    note_node(slots[0].node, **notes)
+    return slots
 
 
 def add_declared(
@@ -89,6 +65,7 @@ def add_declared(
     pairs = zip(inputs, dtypes, strict=True)
     operands = [None if x is None else as_slot(draft, x, dtype) for x, dtype in pairs]
     node = add_proto(draft, wrap, proto, operands, count, omitted)
+    note_node(node, node.name or None)
     faults = infer_new(node)
     if function is not None or proto.domain != MICROSOFT:  # It may be for a later onnxruntime.
         require_sound(node, faults)

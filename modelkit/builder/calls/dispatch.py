@@ -9,7 +9,8 @@ from onnx import AttributeProto, GraphProto, NodeProto
 
 from modelkit.builder.calls import bodies
 from modelkit.builder.calls.append import add_call, input_slots
-from modelkit.builder.calls.bind import bind
+from modelkit.builder.calls.bind import bind, bind_outputs
+from modelkit.builder.calls.notes import NOTES, note_node, split_notes
 from modelkit.builder.handles import Handle, Wrap, slot_of
 from modelkit.errors import BuildError, BuildTypeError
 from modelkit.graph.draft import Draft
@@ -18,6 +19,7 @@ from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.read import read_node
 from modelkit.infer.flow import NOTHING
 from modelkit.protos.contrib import find_contrib
+from modelkit.protos.functions import callee_key
 from modelkit.protos.schema_attributes import schema_attribute
 from modelkit.protos.schemas import NEWEST_OPSETS, Operator, canonical_domain
 from modelkit.protos.walk import all_nodes
@@ -32,7 +34,8 @@ def call_operator(
     keywords: Mapping[str, Any],
 ) -> Any:
     """Add a standard operator, and return its one result or a tuple of them."""
-    slots = draft.journal.attempt(_add_standard, draft, wrap, domain, name, args, keywords)
+    add = _add_standard if NOTES.isdisjoint(keywords) else _add_noted
+    slots = draft.journal.attempt(add, draft, wrap, domain, name, args, keywords)
     return wrap(slots[0]) if len(slots) == 1 else tuple(map(wrap, slots))
 
 
@@ -46,7 +49,22 @@ def with_operands(
 
 
 def is_body(value: Any) -> bool:
-    return callable(value) and not isinstance(value, type)
+    return isinstance(value, bodies.Subgraph) or (callable(value) and not isinstance(value, type))
+
+
+def _add_noted(
+    draft: Draft,
+    wrap: Wrap,
+    domain: str,
+    name: str,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> list[Slot]:
+    notes, keywords = split_notes(keywords)
+    slots = _add_standard(draft, wrap, domain, name, args, keywords)
+    if (node := slots[0].node) and node.op_type == name:  # An If may have given way to a branch.
+        note_node(node, **notes)
+    return slots
 
 
 def _add_standard(
@@ -57,6 +75,10 @@ def _add_standard(
     args: Sequence[Any],
     keywords: Mapping[str, Any],
 ) -> list[Slot]:
+    if keywords and isinstance(keywords.get("outputs"), list | tuple):
+        return add_with_outputs(
+            draft, draft.domains.operator(domain, name, keywords), args, keywords
+        )
     try:
         operator = draft.domains.operator(domain, name, keywords)
         inputs, attributes, outputs = bind(operator, args, keywords)
@@ -73,6 +95,20 @@ def _add_standard(
         require_sound(node, infer_new(node))
         return [slot for slot in node.outputs if slot]
     return add_call(draft, operator, inputs, attributes, outputs)
+
+
+def add_with_outputs(
+    draft: Draft, operator: Operator, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[Slot]:
+    """Add a call whose `outputs` may list the names of those to return."""
+    try:
+        inputs, attributes, positions = bind_outputs(operator, args, keywords)
+    except BuildError as error:
+        raise with_operands(error, args, keywords) from None
+    omitted = set(range(max(positions))).difference(positions)
+    slots = add_call(draft, operator, inputs, attributes, max(positions) + 1, omitted=omitted)
+    made = dict(zip(sorted(set(positions)), slots, strict=True))
+    return [made[position] for position in positions]
 
 
 def _add_traced(
@@ -102,6 +138,8 @@ def add_proto(
     """Add a node that may have subgraph protos, which capture the graph's values by name."""
     for inner in all_nodes(GraphProto(node=[proto])):
         domain = canonical_domain(inner.domain)
+        if callee_key(inner) in draft.functions:
+            continue
         if domain in NEWEST_OPSETS and not find_contrib(domain, inner.op_type, draft.opset):
             draft.domains.operator(domain, inner.op_type, [a.name for a in inner.attribute])
         elif domain not in draft.domains.pinned:
