@@ -22,7 +22,7 @@ from modelkit import op
 REPOSITORY = "distilbert/distilgpt2"
 LAYERS, HEADS, HEAD_WIDTH, END_OF_TEXT = 6, 12, 64, 50256
 
-Tensor = mk.Value | NDArray[np.number]
+Tensor = mk.Value | NDArray[np.float32 | np.int64]
 Cache = tuple[Tensor, Tensor]
 
 

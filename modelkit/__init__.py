@@ -40,7 +40,7 @@ _LAZY = {
     "cond": "modelkit.builder.control",
     "loop": "modelkit.builder.control",
     "scan": "modelkit.builder.control",
-    "subgraph": "modelkit.builder.calls.bodies",
+    "subgraph": "modelkit.builder.calls.subgraphs",
     "while_loop": "modelkit.builder.control",
     "function": "modelkit.builder.functions",
     "Graph": "modelkit.builder.graph",
@@ -68,7 +68,7 @@ _LAZY = {
 
 if _typing.TYPE_CHECKING:
     from modelkit import xp
-    from modelkit.builder.calls.bodies import subgraph
+    from modelkit.builder.calls.subgraphs import subgraph
     from modelkit.builder.control import cond, loop, scan, while_loop
     from modelkit.builder.functions import function
     from modelkit.builder.graph import Graph

@@ -171,12 +171,13 @@ def _code(text: str, lexer: Lexer, options: dict[str, str] | None = None) -> str
     formatter = HtmlFormatter(
         cssclass=f"language-{lexer.aliases[0]} highlight",
         wrapcode=True,
-        filename=options.get("title", ""),
         linenos="inline" if first else False,
         linenostart=int(first[0]) if first else 1,
         hl_lines=[line for a, b in ranges for line in range(int(a), int(b or a) + 1)],
     )
-    return str(highlight(text, lexer, formatter))
+    # Pygments has a `filename` for this, which its older releases do not escape.
+    title = options.get("title", "") and f'<span class="filename">{escape(options["title"])}</span>'
+    return str(highlight(text, lexer, formatter)).replace(">", f">{title}", 1)
 
 
 def _picture(_: Checked, model: Model) -> str:

@@ -246,8 +246,9 @@ class Model:
         Example:
             >>> mk.trace(lambda x: x + 1, mk.float32[2]).save_test_case("add", {"x": [1, 2]})
         """
+        listed: Sequence[Any] = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
         data_sets = []
-        for feeds in inputs if isinstance(inputs, list | tuple) and inputs else [inputs]:
+        for feeds in listed:
             results = self.run(feeds)
             given = checked_feeds(feeds, self.inputs)
             # Runners go by position: of the inputs with no default, or else of all.

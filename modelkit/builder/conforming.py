@@ -56,19 +56,21 @@ def round_down(draft: Draft, pool: Node) -> None:
 
 
 def _mean_variance_normalization(draft: Draft, node: Node) -> None:
-    """The standard's function body has no default for `axes`, and constants of float alone."""
+    """Up to version 13, its function body has no default for `axes`, and only float constants."""
     [x], given = node.inputs, _attributes(node)
     element = getattr(x and x.fact.type, "element", 0)
+    if draft.domains.operator("", node.op_type).since > 13:
+        return
     if element in (0, TensorProto.FLOAT):
         if "axes" not in given and draft.opset >= 13:
             _become(node, axes=[0, 2, 3], **given)
         return
-    axes, epsilon = given.setdefault("axes", [0, 2, 3]), given.get("epsilon", 1e-9)
+    axes = given.setdefault("axes", [0, 2, 3])
     if element == TensorProto.DOUBLE:
         centred = apply(draft, "Sub", x, apply(draft, "ReduceMean", x, axes=axes or None))
         squares = apply(draft, "Mul", centred, centred)
         deviation = apply(draft, "Sqrt", apply(draft, "ReduceMean", squares, axes=axes or None))
-        _become(node, "Div", [centred, apply(draft, "Add", deviation, epsilon)])
+        _become(node, "Div", [centred, apply(draft, "Add", deviation, 1e-9)])
     else:
         wide = apply(draft, node.op_type, apply(draft, "Cast", x, to=np.float32), **given)
         _become(node, "Cast", [wide], to=element)

@@ -18,7 +18,6 @@ from modelkit.model import Model, located
 from modelkit.ort.check import find_refusals
 from modelkit.protos.metadata import checked_text
 from modelkit.protos.origins import Origins
-from modelkit.protos.walk import all_nodes
 from modelkit.transform.branches import drop_impossible_branches
 
 
@@ -36,7 +35,10 @@ def finish(draft: Draft) -> tuple[ModelProto, Origins]:
                 round_down(draft, pool)
             proto, origins = write_model(draft)
         draft.journal.undo(mark)
-    if draft.is_retyped and any(node.op_type == "If" for node in all_nodes(proto)):
+    choices = [node for node in draft.root.all_nodes() if node.op_type == "If"]
+    new = (node for node in choices if not (draft.shell and node.is_settled))
+    is_decided = any(slot.fact.values for node in new for slot in node.inputs if slot)
+    if choices and (draft.is_retyped or (is_decided and not _passes_strict_inference(proto))):
         drop_impossible_branches(proto)
     return proto, origins
 

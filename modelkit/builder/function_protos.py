@@ -24,12 +24,12 @@ from modelkit.model import Model
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
 from modelkit.protos.schemas import (
     canonical_domain,
-    find_operator,
     opsets_of,
 )
 from modelkit.protos.types import Type, type_of
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_nodes, copy_of
+from modelkit.transform.functions import fits_opset
 from modelkit.transform.opset import with_opset
 
 
@@ -83,7 +83,7 @@ class ProtoFunction:
         references = [
             written_attribute(draft, attributes[proto.name], proto) for proto in call.attribute
         ]
-        if not all(_fits(function, draft.opset) for function in functions):
+        if not all(fits_opset(function, draft.opset) for function in functions):
             pairs = zip(self._proto.input, inputs, strict=False)
             types = {name: slot.fact.type for name, slot in pairs if slot}
             model = with_opset(self._model(call, types, draft.domains.pinned), draft.opset)
@@ -175,10 +175,3 @@ def register(draft: Draft, definition: FunctionProto) -> str:
             break
         definition.name = f"{base}_{number}"
     return definition.name
-
-
-def _fits(function: FunctionProto, opset: int) -> bool:
-    """Whether a function's operators are the same at an opset, as onnx's checker requires."""
-    own = opsets_of(function.opset_import).get("", opset)
-    names = {node.op_type for node in all_nodes(function) if not canonical_domain(node.domain)}
-    return all(find_operator("", name, own) is find_operator("", name, opset) for name in names)

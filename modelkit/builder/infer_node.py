@@ -66,7 +66,8 @@ def infer_node(
     """
     if isinstance(op_type, NodeProto):
         attributes = {proto.name: proto for proto in op_type.attribute} | attributes
-        op_type, domain, outputs = op_type.op_type, op_type.domain, outputs or len(op_type.output)
+        domain, outputs = op_type.domain, outputs or len(op_type.output) or None
+        op_type = op_type.op_type
     domain = canonical_domain(domain)
     if domain not in NEWEST_OPSETS:
         hint = did_you_mean(domain, NEWEST_OPSETS)

@@ -10,7 +10,13 @@ from onnx import TensorProto, TypeProto
 from typer import Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_model
+from modelkit.cli.models import (
+    STREAM,
+    choose_destination,
+    read_model,
+    refuse_overwriting,
+    write_model,
+)
 from modelkit.cli.terminal import UsageError, progress, tell
 from modelkit.cli.values import files_named, read_feeds
 from modelkit.errors import ParseError
@@ -65,8 +71,7 @@ def convert(
 
     The output's suffix picks the format: .onnx, .onnxtxt, .json or .textproto.
     """
-    destination = options.one_destination(target, output)
-    refuse_overwriting(destination, path, in_place=True)
+    destination = choose_destination(target, output, path, in_place=True)
     refuse_overwriting(destination, *files_named(sample or []))
     if (keep or not keep_io) and not precision:
         raise UsageError("--keep and --no-keep-io need --precision")

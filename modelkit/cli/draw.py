@@ -10,10 +10,10 @@ from typer import Option
 from modelkit.cli import options
 from modelkit.cli.models import (
     STREAM,
+    choose_destination,
     label,
     read_model,
     refuse_model_suffix,
-    refuse_overwriting,
     write_document,
 )
 from modelkit.cli.terminal import UsageError, progress
@@ -45,8 +45,7 @@ def draw(
     depth: Annotated[int | None, Option(min=0, help="Open this many levels of scope.")] = None,
 ) -> None:
     """Draw a model, as Mermaid, DOT or SVG."""
-    destination = options.one_destination(target, output)
-    refuse_overwriting(destination, path)
+    destination = choose_destination(target, output, path)
     refuse_model_suffix(destination, "name a .mmd, .dot or .svg")
     format = format or format_of(destination)
     if _FORMATS.get(Path(destination).suffix.lower(), format) != format:

@@ -8,7 +8,12 @@ from onnx import GraphProto
 from typer import Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_model
+from modelkit.cli.models import (
+    STREAM,
+    choose_destination,
+    read_model,
+    write_model,
+)
 from modelkit.cli.terminal import UsageError
 from modelkit.model import changed
 from modelkit.protos.walk import defined_names
@@ -40,10 +45,9 @@ def extract(
     binary: options.Binary = False,
 ) -> None:
     """Cut out the part of a model between some of its values."""
-    destination = options.one_destination(target, output)
+    destination = choose_destination(target, output, path)
     if not inputs and not outputs:
         raise UsageError("say where to cut, with --from, --to or both")
-    refuse_overwriting(destination, path)
     model = read_model(path)
     proto, weights = model.bundle
     part = extract_part(proto, *(_names(side, proto.graph) for side in (inputs, outputs)))

@@ -72,6 +72,20 @@ def write_document(chunks: Iterable[str], path: str) -> None:
             file.writelines(with_line_ends_of(Path(path), encoded))
 
 
+def choose_destination(
+    argument: str | None, option: str, source: str, *, in_place: bool = False
+) -> str:
+    """Where to write. A second path replaces no other file, since `*.onnx` gives one too."""
+    if argument is not None and option != STREAM:
+        raise UsageError("give the output once, as an argument or with --output")
+    output = option if argument is None else argument
+    refuse_overwriting(output, source, in_place=in_place)
+    is_second = argument not in (None, STREAM, source)
+    if is_second and os.path.isfile(output) and not is_stream(Path(output)):
+        raise UsageError(f"{output} exists; to replace it, write -o {output}")
+    return output
+
+
 def refuse_overwriting(output: str, *sources: str, in_place: bool = False) -> None:
     """Refuse an output that would destroy one of `sources`, or a data file of one.
 

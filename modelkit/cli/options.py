@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
 from modelkit.cli.terminal import UsageError
-from modelkit.storage.files import is_stream
 
 _T = TypeVar("_T")
 
@@ -55,15 +52,6 @@ Ranges = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, help="The seed for generated inputs.")]
 MaxTrips = Annotated[int, Option(min=0, help="Stop a Loop that goes past this many trips.")]
-
-
-def one_destination(argument: str | None, option: str) -> str:
-    if argument is not None and option != "-":
-        raise UsageError("give the output once, as an argument or with --output")
-    # `*.onnx` gives a second path too.
-    if argument and argument != "-" and os.path.isfile(argument) and not is_stream(Path(argument)):
-        raise UsageError(f"{argument} exists; to replace it, write -o {argument}")
-    return option if argument is None else argument
 
 
 def parse_dims(entries: Sequence[str] | None) -> dict[str, list[int]]:

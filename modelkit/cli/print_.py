@@ -10,7 +10,12 @@ from typing import Annotated
 from typer import Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, read_model, refuse_overwriting, write_document
+from modelkit.cli.models import (
+    STREAM,
+    choose_destination,
+    read_model,
+    write_document,
+)
 from modelkit.cli.terminal import UsageError, has_colour, inert
 from modelkit.errors import ParseError
 from modelkit.model import comments_of
@@ -30,8 +35,7 @@ def print_(
     portable: Annotated[bool, Option("--portable", help="Keep to what onnx.parser reads.")] = False,
 ) -> None:
     """Write a model as ONNX text."""
-    output = options.one_destination(target, output)
-    refuse_overwriting(output, path)
+    output = choose_destination(target, output, path)
     format = named_format(Path(output))
     if format not in (None, TEXT):
         raise UsageError(f"{output} would not load as ONNX text; name a .onnxtxt, or use convert")

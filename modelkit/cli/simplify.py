@@ -10,7 +10,14 @@ from warnings import catch_warnings
 from typer import Exit, Option
 
 from modelkit.cli import options
-from modelkit.cli.models import STREAM, label, read_model, refuse_overwriting, write_model
+from modelkit.cli.models import (
+    STREAM,
+    choose_destination,
+    label,
+    read_model,
+    refuse_overwriting,
+    write_model,
+)
 from modelkit.cli.terminal import FINDING, in_options, progress, tell
 from modelkit.cli.values import files_named, read_feeds
 from modelkit.errors import VerificationError, printable
@@ -45,8 +52,7 @@ def simplify(
     """
     from modelkit.rewriting.simplifier.simplify import simplify as simplify_model
 
-    destination = options.one_destination(target, output)
-    refuse_overwriting(destination, path, in_place=True)
+    destination = choose_destination(target, output, path, in_place=True)
     refuse_overwriting(destination, *files_named(inputs or []))
     sizes, ranges = options.parse_dims(dim), options.parse_ranges(range)
     model = read_model(path)

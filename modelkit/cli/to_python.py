@@ -11,9 +11,9 @@ from pathlib import Path
 from modelkit.cli import options
 from modelkit.cli.models import (
     STREAM,
+    choose_destination,
     read_model,
     refuse_model_suffix,
-    refuse_overwriting,
     write_document,
 )
 from modelkit.cli.terminal import UsageError
@@ -31,8 +31,7 @@ def to_python(
     Large weights go beside the output, in a .npz file of the same name. If another file has
     that name, they take a numbered one.
     """
-    destination = options.one_destination(target, output)
-    refuse_overwriting(destination, path)
+    destination = choose_destination(target, output, path)
     refuse_model_suffix(destination, "name a .py file")
     file = Path(destination)
     if file.is_dir() or file.suffix.lower() == ".npz":

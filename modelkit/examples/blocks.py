@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from modelkit.errors import CheckError, ModelkitError, ParseError, Problem, did_you_mean
@@ -71,7 +72,7 @@ def _options(block: Block) -> dict[str, str]:
     def refusal(word: str, message: str) -> ParseError:
         return block.fence.error(max(info.find(word, 1), 0), message)
 
-    info, options = block.fence.text, {}
+    info, options = block.fence.text, dict[str, str]()
     words = shlex.shlex(re.sub(r'("[^"]*")|[{}]', lambda match: match[1] or " ", info), posix=True)
     words.whitespace_split, words.commenters, words.escape = True, "", ""
     try:
@@ -141,6 +142,11 @@ def _located(name: str, folder: Path) -> Path:
         raise ModelkitError(
             f"there is no file '{brief(name)}' beside the page or in the working directory"
         )
-    if not any(path.resolve().is_relative_to(root.resolve()) for root in (folder, Path())):
-        raise ModelkitError(f"{name!r} is outside the page's folder and the working directory")
+    sites = (f for f in folder.resolve().parents if any(f.glob("mkdocs.y*ml")))
+    project = (folder, Path(), *islice(sites, 1))
+    if not any(path.resolve().is_relative_to(root.resolve()) for root in project):
+        raise ModelkitError(
+            f"{name!r} is outside the project: the page's folder, the working directory, and the "
+            "folder of mkdocs.yml"
+        )
     return path

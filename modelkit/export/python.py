@@ -22,11 +22,16 @@ from onnx import (
     SparseTensorProto,
     TensorProto,
     TypeProto,
-    ValueInfoProto,
 )
 
 from modelkit.errors import BuildError, printable
-from modelkit.export.python_forms import has_python_bodies, has_python_functions, require_buildable
+from modelkit.export.python_forms import (
+    can_be_traced,
+    has_lone_integer,
+    has_python_bodies,
+    has_python_functions,
+    require_buildable,
+)
 from modelkit.export.python_syntax import (
     TensorWriter,
     call_lines,
@@ -43,8 +48,7 @@ from modelkit.export.python_syntax import (
 from modelkit.graph.domains import NAMESPACES
 from modelkit.infer.flow import NOTHING, Facts, Findings, subgraph_places
 from modelkit.infer.graph import model_flow
-from modelkit.infer.shapes import shapeless
-from modelkit.model import Model, ModelLike, as_model
+from modelkit.model import Model, ModelLike, as_model, from_bundle
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
@@ -58,7 +62,7 @@ from modelkit.protos.functions import (
 from modelkit.protos.metadata import has_notes
 from modelkit.protos.names import Names, rename_captures
 from modelkit.protos.origins import first_output
-from modelkit.protos.schemas import canonical_domain, find_operator
+from modelkit.protos.schemas import DEFAULT_OPSET, canonical_domain, find_operator
 from modelkit.protos.traits import Outputs, traits_of
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.versions import required_ir_version
@@ -73,9 +77,11 @@ from modelkit.protos.walk import (
     node_order,
     used_names,
 )
-from modelkit.protos.weights import embed
+from modelkit.protos.weights import embed, to_bundle
 from modelkit.storage.atomic import writing
+from modelkit.storage.files import as_path
 from modelkit.text import to_text
+from modelkit.transform.functions import fits_opset, with_common_opsets
 
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}
 _LONGEST_NAME = 40
@@ -122,15 +128,19 @@ def to_python(model: ModelLike, *, weights: str | os.PathLike[str] | None = None
         >>> module["build"]()
         <Model 'g' ('x': float[N]) => ('y': float[N])>
     """
-    source, arrays = write_source(as_model(model), weights and Path(weights).name)
-    if weights and arrays:
-        write_arrays(Path(weights), arrays)
+    file = None if weights is None else as_path(weights)
+    source, arrays = write_source(as_model(model), file.name if file else None)
+    if file and arrays:
+        write_arrays(file, arrays)
     return source
 
 
 def write_source(model: Model, weights: str | None) -> tuple[str, dict[str, Array]]:
     """The source, and the arrays that it will look for in the file of this name."""
-    require_buildable(model.bundle.proto)
+    proto = model.bundle.proto
+    require_buildable(proto)
+    if not all(fits_opset(f, model.opsets.get("", DEFAULT_OPSET)) for f in proto.functions):
+        model = from_bundle(to_bundle(with_common_opsets(proto), model.bundle.weights))
     writer = _Writer(model, weights is not None)
     body, arrays = "\n".join(writer.module()), writer.tensors.filed
     return _preamble(body, weights if arrays else None) + body, arrays
@@ -157,6 +167,7 @@ class _Writer:
         self.tensors = TensorWriter(model.bundle.weights, has_file)
         self._model, self._proto = model, model.bundle.proto
         self._flow = model_flow(self._proto)
+        self._flow.tries_dead_branches = True
         self._names = Names({*_RESERVED, *keyword.kwlist, *dir(builtins)})
         self._are_traced = has_python_functions(self._proto)
         self._functions: dict[FunctionKey, tuple[str, FunctionProto]] = {}
@@ -248,8 +259,7 @@ class _Writer:
         types = {value.name: from_proto(value.type) for value in (*body.value_info, *outputs)}
         nodes, declared = list(body.node), set(types)
         read = {name for node in nodes for name in used_names(node)}
-        if body is self._proto.graph:  # `g.output` is soon enough for an output that nothing reads.
-            declared -= {value.name for value in outputs} - read
+        declared -= {value.name for value in outputs} - read  # These are declared as outputs.
         typed: set[str] = set()
         for position in node_order(nodes):
             node, place = nodes[position], ("node", position)
@@ -323,14 +333,15 @@ class _Writer:
         inputs = [_use(scope, name) if name else "None" for name in node.input]
         operator = find_operator(domain, node.op_type, self._model.opsets.get(domain, 1))
         local = self._functions.get(callee_key(node))
-        is_traced = bool(inner) and has_python_bodies(node, self._model.opsets.get("", 0))
+        opset = self._model.opsets.get("", 0)
+        is_traced = has_python_bodies(node, opset) and can_be_traced(node, opset, facts, inner)
         attributes = {}
         for attribute in map(copy_of, node.attribute) if inner else node.attribute:
             if attribute.HasField("g") and is_traced:
                 graph, function = attribute.g, self._identifier(attribute.name)
                 found = inner.get(attribute.name) or Findings({})
-                yield from self._subgraph(function, graph, scope, node, found)
-                arguments = [function, quoted(graph.name), *notes_source(graph)]
+                yield from self._subgraph(function, graph, scope, found)
+                arguments = [function, quoted(graph.name), *_ports(graph), *notes_source(graph)]
                 attributes[attribute.name] = f"mk.subgraph({', '.join(arguments)})"
                 continue
             for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
@@ -341,13 +352,15 @@ class _Writer:
             attributes[attribute.name] = self._value(attribute, bool(operator and not local))
         notes = {"name": quoted(spelt_out(node.name))} if node.name else {}
         notes |= dict(note.split("=", 1) for note in notes_source(node))
-        late_notes = {}
+        edits = {}
         if local:
             callee, function_proto = local
             outputs += [""] * (len(function_proto.output) - len(outputs))
             own = [*_attributes(function_proto), *function_proto.input]
-            late_notes = {key: notes.pop(key) for key in own if key in notes}
+            edits = {key: notes.pop(key) for key in own if key in notes}
             keywords = keyword_arguments({k: v for k, v in attributes.items() if k in own})
+            if not any(node.input):  # With no value to find the graph by, it would simply run.
+                callee, inputs = "g.op.custom", [quoted(node.op_type), f"domain={quoted(domain)}"]
         elif operator and domain in NAMESPACES:
             callee = f"{'op' if any(node.input) else 'g.op'}.{NAMESPACES[domain]}{operator.name}"
             keywords = keyword_arguments(attributes)
@@ -368,21 +381,19 @@ class _Writer:
             keywords += keyword_arguments(_clear_of_call_keywords(node.attribute, attributes))
         targets = ", ".join(self._define(scope, name) if name else "_" for name in outputs)
         yield from call_lines(f"{targets} = {callee}", inputs + keywords + keyword_arguments(notes))
-        if node.input and not node.input[-1] and scope is self._main and operator:
-            late_notes["inputs"] = f"[{', '.join(inputs)}]"  # A call drops the gaps at the end.
-        for key, note in late_notes.items():
+        # A call drops the gaps at the end of its inputs, and makes vectors of some scalars.
+        is_tidied = node.input[-1:] == [""] or has_lone_integer(node, opset, facts)
+        if operator and is_tidied and scope is self._main:
+            edits["inputs"] = f"[{', '.join(inputs)}]"
+        for key, note in edits.items():
             yield f"{scope[first_output(node)]}.producer.{key} = {note}"
 
     def _subgraph(
-        self, name: str, graph: GraphProto, outer: _Scope, node: NodeProto, found: Findings
+        self, name: str, graph: GraphProto, outer: _Scope, found: Findings
     ) -> Iterator[str]:
         scope = outer.new_child()
         inputs = [self._define(scope, value.name) for value in graph.input]
-        lines = [
-            self._declaration(scope[value.name], type)
-            for value in graph.input
-            if (type := _input_type(node, value, found.facts))
-        ]
+        lines = []
         for key, tensor in initializers(graph).items():
             new_name = self._model_names.fresh(key)
             lines += self._initializer(scope, key, new_name, tensor, "local=True")
@@ -469,12 +480,14 @@ def _type(facts: Facts, name: str) -> Type:
     return (facts.get(name) or NOTHING).type
 
 
-def _input_type(node: NodeProto, value: ValueInfoProto, facts: Facts) -> Type | None:
-    """What a body declares of an input, if the node passes in something of no known rank."""
-    inferred, declared = _type(facts, value.name), from_proto(value.type)
-    if inferred != shapeless(declared) or declared is UNKNOWN:
-        return None
-    return inferred if node.op_type == "Loop" else declared  # A Loop's state may change shape.
+def _ports(graph: GraphProto) -> Iterator[str]:
+    """The arguments of `mk.subgraph` for the types that a body declares."""
+    for role, values in (("inputs", graph.input), ("outputs", graph.output)):
+        types = [
+            "None" if from_proto(v.type) is UNKNOWN else declared_source(v.type) for v in values
+        ]
+        if set(types) - {"None"}:
+            yield f"{role}=[{', '.join(types)}]"
 
 
 def _use(scope: _Scope, name: str) -> str:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import BuildError, printable
+from modelkit.infer.flow import NOTHING, Facts, Findings
 from modelkit.infer.shapes import sizes_in
 from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
-from modelkit.protos.types import from_proto
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator, opsets_of
+from modelkit.protos.traits import VECTORS
+from modelkit.protos.types import Shape, from_proto
 from modelkit.protos.walk import all_nodes, initializers, producers, subgraphs
 
 _TRACED = ("If", "Loop", "Scan", "SequenceMap")
@@ -54,6 +57,26 @@ def has_python_bodies(node: NodeProto, opset: int) -> bool:
     )
 
 
+def can_be_traced(
+    node: NodeProto, opset: int, facts: Facts, inner: Mapping[str, Findings | None]
+) -> bool:
+    """Whether, with these types, tracing would neither drop a branch nor reshape an operand."""
+    conditions = node.input[1:2] if node.op_type == "Loop" else []
+    found = [(a.g, findings) for a in node.attribute if (findings := inner.get(a.name))]
+    return not any(_shape(facts, name) for name in conditions) and not any(
+        findings.is_impossible
+        or any(has_lone_integer(n, opset, findings.facts) for n in graph.node)
+        for graph, findings in found
+    )
+
+
+def has_lone_integer(node: NodeProto, opset: int, facts: Facts) -> bool:
+    """Whether a scalar stands for a list of integers."""
+    operator = None if node.domain else find_operator("", node.op_type, opset)
+    pairs = zip(operator.inputs if operator else (), node.input, strict=False)
+    return any(formal.name in VECTORS and _shape(facts, name) == () for formal, name in pairs)
+
+
 def has_python_functions(model: ModelProto) -> bool:
     """Whether `@mk.function` would give a model just the functions that it has."""
     calls = defaultdict(list)
@@ -64,6 +87,10 @@ def has_python_functions(model: ModelProto) -> bool:
         _is_plain_function(function, opsets) and _are_plain(calls[function_key(function)], function)
         for function in model.functions
     )
+
+
+def _shape(facts: Facts, name: str) -> Shape | None:
+    return getattr((facts.get(name) or NOTHING).type, "shape", None)
 
 
 def _is_plain_body(graph: GraphProto, op_type: str, passed: int) -> bool:

@@ -91,7 +91,7 @@ class Revision:
                 self._journal.set(slot, "is_revised", False)
 
     def _infer(self, node: Node, change: Change) -> None:
-        self._draft.is_retyped = True
+        self._draft.is_retyped |= self._draft.shell is not None
         facts, faults = infer(node)
         self._judge(node, self._first_new(node, faults))
         for slot, fact in zip(node.outputs, facts, strict=True):

@@ -144,6 +144,9 @@ TRAITS: dict[tuple[str, str], Traits] = {
 }
 """By domain and operator."""
 
+VECTORS = frozenset({"K", "axes", "starts", "ends", "steps"})
+"""The inputs and attributes that are lists of integers, and are often given as a lone one."""
+
 RANDOM_OPERATORS = frozenset(name for (_, name), traits in TRAITS.items() if traits.random)
 
 _NO_TRAITS = Traits()

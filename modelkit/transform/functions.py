@@ -22,7 +22,7 @@ from modelkit.protos.functions import (
     function_table,
 )
 from modelkit.protos.names import Names, value_names
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
+from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator, opsets_of
 from modelkit.protos.types import from_proto
 from modelkit.protos.walk import Body, all_nodes, copy_of, graphs_of, inner_declarations, subgraphs
 from modelkit.transform.opset import with_opset
@@ -129,6 +129,13 @@ def _depth(body: Body, depths: Mapping[object, int]) -> int:
         for node in body.node
     )
     return max(levels, default=0)
+
+
+def fits_opset(function: FunctionProto, opset: int) -> bool:
+    """Whether a function's operators are the same at an opset, as onnx's checker requires."""
+    own = opsets_of(function.opset_import).get("", opset)
+    names = {node.op_type for node in all_nodes(function) if not canonical_domain(node.domain)}
+    return all(find_operator("", name, own) is find_operator("", name, opset) for name in names)
 
 
 def with_common_opsets(model: ModelProto) -> ModelProto:

@@ -127,10 +127,10 @@ def test_constants_are_shared_only_when_equal_bit_for_bit():
     assert (g.constant(7).named("p").name, g.constant(7).named("q").name) == ("p", "q")
 
 
-def test_a_writeable_array_is_copied_and_a_read_only_one_is_not(tmp_path):
+def test_an_array_is_copied_unless_nothing_can_write_to_it(tmp_path):
     g, x = start()
     changing, frozen = np.ones((4, 400), np.float32), np.full((4, 2**17), 3, np.float32)
-    frozen.flags.writeable = False
+    frozen = np.frombuffer(frozen.tobytes(), np.float32).reshape(frozen.shape)
     np.save(tmp_path / "w.npy", frozen + 1)
     mapped = np.load(tmp_path / "w.npy", mmap_mode="r")
     g.output("a", x @ changing).output("b", x @ frozen + x @ g.initializer("m", mapped))
@@ -174,7 +174,7 @@ def test_sparse_initializers_defaults_and_containers():
     g.output("y", x + sparse + bias + items.SequenceAt(-1) + maybe.OptionalGetElement())
     model, one = g.build(), floats(1, 1)
     assert run_both(model, x=one, items=[one], maybe=one).tolist() == [4, 10]
-    assert len(model.proto.graph.sparse_initializer) == 1
+    assert model.with_weights({"s": floats(1, 0)}).weights["s"].tolist() == [1, 0]
 
 
 def test_other_domains_are_imported_at_the_versions_that_they_need():

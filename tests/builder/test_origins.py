@@ -1,6 +1,6 @@
 """A failure leads back to the line that made the node. Such lines here end with a label."""
 
-import pickle
+import copy
 import re
 from pathlib import Path
 
@@ -68,7 +68,7 @@ def edited(model):
 CHANGES = {
     "none": lambda m: m,
     "copy": mk.Model,
-    "pickle": lambda m: pickle.loads(pickle.dumps(m)),
+    "deepcopy": copy.deepcopy,
     "rename": lambda m: m.rename({n.output[0]: f"v{i}" for i, n in enumerate(m.proto.graph.node)}),
     "opset": lambda m: m.with_opset(17),
     "several": lambda m: m.with_dims(S=1).infer_types().sort_nodes().with_metadata(a="b"),

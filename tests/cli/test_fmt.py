@@ -1,10 +1,12 @@
 """`modelkit fmt`, and what other commands do with comments and syntax errors."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
+import modelkit as mk
 from tests.support.commands import SAVED_AS, modelkit
 
 MESSY = "g(float x)=>(float y){\ny=Elu<alpha=.5>(x)# soft\n}\n"
@@ -45,7 +47,7 @@ def test_a_folder_with_a_file_that_does_not_parse():
     [
         ("m.onnx", "not ONNX text"),
         ("m.md", "Markdown"),
-        ("u.onnxtxt", "not UTF-8"),
+        ("u.onnxtxt", "UTF-16"),
         ("no", "No such"),
     ],
 )
@@ -71,3 +73,36 @@ def test_json_gives_each_problem_its_place():
     places = [[(d["line"], d["column"]) for d in record["diagnostics"]] for record in records]
     assert places == [[(1, 4), (2, 13)], [(2, 11)]]
     assert records[0]["problems"] == [each["message"] for each in records[0]["diagnostics"]]
+
+
+def test_a_line_added_to_a_file_of_crlf_does_not_change_the_rest():
+    Path("m.onnxtxt").write_bytes(TIDY.replace("\n", "\r\n").encode() + b"# added\n")
+    assert modelkit("fmt", "m.onnxtxt")[0] == 0
+    assert Path("m.onnxtxt").read_bytes() == (TIDY + "# added\n").replace("\n", "\r\n").encode()
+
+
+@pytest.mark.parametrize("command", ["fmt", "test", "check", "print"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_every_command_names_utf16(command, encoding):
+    Path("m.onnxtxt").write_text(TIDY, encoding)
+    assert "UTF-16" in modelkit(command, "m.onnxtxt")[1]
+
+
+@pytest.mark.parametrize("command", ["fmt", "test"])
+def test_a_folder_that_cannot_be_read_is_a_failure(command, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if path.endswith("shut"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    Path("shut").mkdir()
+    monkeypatch.setattr(os, "scandir", scandir)
+    status, said = modelkit(command, ".")
+    assert status == 2 and "shut" in said
+
+
+def test_a_lone_function_is_formatted():
+    tidy = '<domain: "my">\nF <a> (x) => (y) {\n  y = Elu(x) <alpha: float = @a>  # soft\n}\n'
+    assert mk.text.format(tidy.replace(" = ", "=")) == tidy
+    with pytest.raises(mk.ParseError, match=":3:"):
+        mk.text.format(tidy.replace("Elu(x)", "Elu(x]"))

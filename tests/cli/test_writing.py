@@ -26,6 +26,15 @@ WRITERS = [
     "verify m.onnx a=b.npy --against reference --reproducer {}",
 ]
 
+SECOND_PATHS = [
+    "print m.onnx out.onnxtxt",
+    "convert m.onnx out.onnx",
+    "simplify m.onnx out.onnx",
+    "extract --to t m.onnx out.onnx",
+    "draw m.onnx out.dot",
+    "to-python m.onnx out.py",
+]
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -60,7 +69,37 @@ def test_nothing_that_is_read_is_overwritten(line):
 
 def test_a_copy_of_a_model_keeps_the_data_that_it_shares():
     shutil.copy("m.onnx", "backup.onnx")
-    assert_refused("convert backup.onnx m.onnx", "m.onnx.data, the data of backup.onnx")
+    assert invoke("convert backup.onnx -o m.onnx").exit_code == 0
+    assert mk.diff("backup.onnx", weighted()) == mk.diff("m.onnx", weighted()) == []
+
+
+@pytest.mark.parametrize("line", SECOND_PATHS)
+def test_a_second_path_replaces_nothing(line):
+    Path(output := line.split()[-1]).write_text("earlier")
+    assert_refused(line, f"-o {output}")
+    assert invoke(line.replace(" out", " -o out")).exit_code == 0
+    assert Path(output).read_bytes() != b"earlier"
+
+
+@pytest.mark.parametrize("line", [*SECOND_PATHS[::5], "convert m.onnx out.json"])
+def test_a_replaced_file_keeps_its_mode_owner_and_line_ends(line):
+    (file := Path(line.split()[-1])).write_bytes(b"a\r\nb\r\n")
+    owner = 1234 if os.geteuid() == 0 else os.geteuid()
+    os.chown(file, owner, -1)
+    file.chmod(0o600)
+    assert invoke(line.replace(" out", " -o out")).exit_code == 0
+    for written in Path().glob("out.*"):
+        assert (written.stat().st_mode & 0o777, written.stat().st_uid) == (0o600, owner)
+    assert file.read_bytes().count(b"\n") == file.read_bytes().count(b"\r\n") > 2
+
+
+def test_to_python_leaves_the_weights_that_a_copy_of_the_source_reads():
+    assert invoke("to-python m.onnx net.py").exit_code == 0
+    shutil.copy("net.py", "old.py")
+    mk.Model(weighted(2)).save("m.onnx")
+    assert invoke("to-python m.onnx -o net.py").exit_code == 0
+    models = [runpy.run_path(name)["build"]() for name in ("old.py", "net.py")]
+    assert [model.weights["w"][1] for model in models] == [1, 2]
 
 
 def test_convert_works_in_place():
@@ -71,10 +110,7 @@ def test_convert_works_in_place():
 @pytest.mark.parametrize(
     "line",
     [
-        "print m.onnx out.onnxtxt",
-        "convert m.onnx out.onnx",
-        "draw m.onnx out.dot",
-        "to-python m.onnx out.py",
+        *(line.replace(" out", " -o out") for line in SECOND_PATHS),
         *(f"run m.onnx -o out.{suffix}" for suffix in ("npy", "npz", "pb", "json")),
     ],
 )
@@ -115,10 +151,10 @@ def test_to_python_replaces_only_its_own_weights():
     mine = Path("net.npz").read_bytes()
     for value in (2, 3):
         mk.Model(weighted(value)).save("m.onnx")
-        assert invoke("to-python m.onnx net.py").exit_code == 0
+        assert invoke("to-python m.onnx -o net.py").exit_code == 0
         assert runpy.run_path("net.py")["build"]().run({"x": 1.0})["y"][1] == 2 * value
     assert sorted(files()) == ["a=b.npy", "m.onnx", "net.1.npz", "net.npz", "net.py"]
     assert Path("net.npz").read_bytes() == mine
     mk.Model(weighted(size=2)).save("m.onnx")
-    assert invoke("to-python m.onnx net.py").exit_code == 0
+    assert invoke("to-python m.onnx -o net.py").exit_code == 0
     assert sorted(files()) == ["a=b.npy", "m.onnx", "net.npz", "net.py"]

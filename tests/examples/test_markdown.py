@@ -3,6 +3,7 @@
 import html
 import re
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import markdown
 import pytest
 
 import modelkit as mk
+from tests.support.commands import modelkit
 
 RELU = "g (float[N] x) => (float[N] y) {\n  y = Relu(x)\n}\n"
 EXAMPLE = "\n#> x = float[2] {1, -2}\n#< y = float[2] {1, 0}\n"
@@ -144,3 +146,87 @@ def test_mkdocs_fails_with_the_file_and_its_true_line(caplog):
     with pytest.raises(Abort):
         build(load_config())
     assert "docs/index.md:9:3: " in caplog.text
+
+
+def by_command(page):
+    Path("page.md").write_text(block(RELU + EXAMPLE) + "\n" + page)
+    return modelkit("test", "page.md")
+
+
+def indented(text, margin="    "):
+    return textwrap.indent(text, margin, lambda _: True)
+
+
+TEXT_ONLY = {
+    "a comment": f"<!--\n{block(WRONG)}-->\n",
+    "indented code": f"Write:\n\n{indented(block(WRONG))}",
+    "code in a list": f"- Write:\n\n{indented(block(WRONG), ' ' * 8)}",
+    "another fence": f"````markdown\n{block(WRONG)}````\n",
+    "a second class": f"``` {{ .text .onnx }}\n{WRONG}```\n",
+}
+BLOCKS = {
+    "an id first": f"``` {{ #net .onnx title='a .b' }}\n{WRONG}```\n",
+    "an id and a class last": f"~~~{{.onnx #net .wide}}\n{WRONG}~~~\n",
+    "a list": f"- Write:\n\n{indented(block(WRONG))}",
+    "raw HTML": f"<details>\n{block(WRONG)}</details>\n",
+    "after a lone fence": f"Write:\n\n    ```\n\nThen:\n\n{block(WRONG)}",
+}
+
+
+@pytest.mark.parametrize("name", TEXT_ONLY)
+def test_what_markdown_shows_as_text_is_text(name):
+    page = TEXT_ONLY[name]
+    theirs = markdown.markdown(page, extensions=["fenced_code"])
+    assert "language-onnx" not in theirs or name == "a comment"
+    assert name == "a comment" or converted(page, "fenced_code") == theirs
+    assert "modelkit" not in converted(page) and by_command(page)[0] == 0
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_what_markdown_shows_as_a_block_is_checked(name):
+    with pytest.raises(mk.CheckError, match="did you mean Relu"):
+        converted(BLOCKS[name])
+    assert by_command(BLOCKS[name])[0] == 1
+    assert RELU in words(converted(BLOCKS[name].replace("Rleu", "Relu")))
+
+
+@pytest.mark.parametrize("head", ['=== "Tab"', "??? note", '!!! tip "Title"'])
+def test_the_command_knows_the_usual_containers(head):
+    assert by_command(f"{head}\n\n{indented(block(WRONG))}")[0] == 1
+
+
+def test_a_block_that_is_not_closed_is_reported():
+    with pytest.raises(mk.CheckError, match="not closed"):
+        converted(f"```onnx\n{RELU}")
+
+
+def test_a_file_stays_inside_the_project(monkeypatch):
+    Path("secret.onnxtxt").write_text(RELU)
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    Path("link.onnxtxt").symlink_to("../secret.onnxtxt")
+    for name in ("../secret.onnxtxt", "link.onnxtxt"):
+        with pytest.raises(mk.CheckError, match="outside the project"):
+            converted(block("", f"file={name}"))
+
+
+def test_scripts_share_no_module_and_no_stream(capfd):
+    for name in ("Neg", "Abs"):
+        Path(name).mkdir()
+        Path(name, "layers.py").write_text(f"import os\nos.write(1, b'in {name}')\nact = '{name}'")
+        Path(name, "net.py").write_text(
+            "import layers, modelkit as mk\nmodel = mk.trace(getattr(mk.op, layers.act), 1.0)"
+        )
+        page = words(converted(block("", f"file={name}/net.py show=results")))
+        assert f"= {name}(" in page and f"in {name}" in page
+    assert "layers" not in sys.modules and not capfd.readouterr().out
+
+
+def test_update_keeps_an_edit_made_meanwhile():
+    Path("net.py").write_text(
+        "import modelkit as mk\nprint('typed', file=open('page.md', 'a'), flush=True)\n"
+        "model = mk.trace(lambda x: -x, mk.float32)"
+    )
+    Path("page.md").write_text(page := block("#> x = float {2}\n", "file=net.py"))
+    status, said = modelkit("test", "--update", "page.md")
+    assert (status, Path("page.md").read_text()) == (2, page + "typed\n") and "changed" in said

@@ -128,7 +128,7 @@ def test_update_writes_the_expectations_and_nothing_else(way, margin):
     def saved(examples):
         text = PICK + "\n".join(examples)
         if margin is not None:
-            text = "Prose.\n\n" + textwrap.indent(f"```onnx\n{text}```\n", margin, lambda _: True)
+            text = "!!! note\n\n" + textwrap.indent(f"```onnx\n{text}```\n", margin, lambda _: True)
         return SAVED_AS[way](text)
 
     name = "m.onnxtxt" if margin is None else "page.md"

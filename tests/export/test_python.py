@@ -9,16 +9,13 @@ from onnx import helper
 import modelkit as mk
 from tests.builder.test_control import PROGRAMS
 from tests.builder.test_editing import FEEDS, NET
+from tests.builder.test_fields import model_with_every_field
 from tests.builder.test_functions import Twice
 from tests.builder.test_node_cases import failures
 from tests.support.engine import OUTDATED_CASES, assert_same, floats, run_onnxruntime, sample
+from tests.support.generated import generate, seeds
 from tests.support.models import at_opset
-
-
-def rebuilt(source):
-    namespace = {}
-    exec(source, namespace)
-    return namespace["build"]()
+from tests.support.rebuilt import losses, rebuilt
 
 
 def assert_same_results(a, b, feeds):
@@ -30,6 +27,7 @@ def test_every_node_case():
     def check(proto, feeds):
         model = mk.Model(proto)
         again = rebuilt(mk.to_python(model))
+        assert losses(model, again) == []
         if {"Bernoulli", "RandomUniformLike"} & {node.op_type for node in proto.graph.node}:
             assert again.outputs == model.outputs
         else:
@@ -184,9 +182,9 @@ def test_declarations_are_written_where_they_add_to_inference():
     )
     source = mk.to_python(model)
     typed = [line.strip() for line in source.splitlines() if ".typed(" in line]
-    assert typed == ['rows.typed(mk.float32["R", 4])', "r.typed(mk.float32[4])"]
+    assert typed == ['rows.typed(mk.float32["R", 4])']
     text = rebuilt(source).to_text()
-    assert "float[R,4] " in text and "scan_body (float[4] " in text
+    assert "float[R,4] " in text and "b (float[4] " in text
 
 
 def test_an_output_listed_twice_is_refused():
@@ -208,15 +206,52 @@ def test_what_onnxruntime_writes_into_the_default_domain_is_rebuilt():
     assert_same(through_python(model).run(feeds)["y"], model.run(feeds)["y"])
 
 
-def test_denotations_stay_and_a_comment_lists_what_cannot():
-    proto = mk.parse("g (float[N] x) => (float[N] y) { [flip] y = Neg(x) }").proto
-    proto.graph.input[0].type.denotation = "TENSOR"
-    proto.graph.output[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
-    proto.model_version = 2
-    source = mk.to_python(proto)
-    assert source.startswith("# Left out: the names of nodes; the model's domain and version.\n")
-    graph = rebuilt(source).proto.graph
-    assert (graph.input, graph.output) == (proto.graph.input, proto.graph.output)
+@pytest.mark.parametrize("seed", seeds(30))
+def test_a_generated_model_comes_back(seed):
+    proto = generate(seed, feeds=0).proto
+    assert losses(proto, through_python(proto)) == []
+
+
+def test_all_that_the_builder_can_say_comes_back():
+    model = model_with_every_field()
+    assert losses(model, through_python(model)) == []
+
+
+FUNCTIONS = {
+    "unused": "g (float x) => (float y) { y = Neg(x) } FUNCTION F (p) => (q) { q = Abs(p) }",
+    "an attribute left unset": """g (float x) => (float y) { t = my.F(x) y = my.F <a = 0.5> (t) }
+        FUNCTION F <a> (p) => (q) { q = Elu <alpha: float = @a> (p) }""",
+    "an attribute called name": """g (float x) => (float y) { [n] y = my.F <name = 0.5> (x) }
+        FUNCTION F <name> (p) => (q) { q = Elu <alpha: float = @name> (p) }""",
+    "no input": """g () => (float y) { y = my.F <v = float {1}> () }
+        FUNCTION F <v> () => (q) { q = Constant <value: tensor = @v> () }""",
+    "an input left out": """g (float x) => (float y) { y = my.F(x, "", x) }
+        FUNCTION F (p, low, high) => (q) { q = Clip(p, low, high) }""",
+    "a result that is captured": """g (float x, bool c) => (float y) { t = Neg(x)
+        y = If(c) <then_branch = a () => (float u) { u = Abs(t) },
+                   else_branch = b () => (float w) <float w = {1}> {}> }""",
+    "weights in bodies": """g (bool c) => (float y) {
+        y = If(c) <then_branch = a () => (float u) <float w = {1}> { u = Abs(w) },
+                   else_branch = b () => (float u) <float w = {2}> { u = Abs(w) }> }""",
+    "a vector counter": """g (int64 n, bool c) => (int64[?,1] y) { y = Loop(n, c) <body =
+        b (int64[1] i, bool c1) => (bool c2, int64[1] o) {
+            c2 = Identity(c1) o = Identity(i) }> }""",
+    "what nothing needs": "g (float x) => (float y) <float w = {1}> { t = Abs(x) y = Neg(x) }",
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_what_tracing_would_change_comes_back(name):
+    header = '<domain: "my", opset_import: ["" : 21]>'
+    model = mk.parse(FUNCTIONS[name].replace("FUNCTION", header))
+    assert losses(model, through_python(model)) == []
+
+
+def test_what_the_builder_lacks_is_refused():
+    proto = mk.parse("g (float x) => (float y) { y = Neg(x) }").proto
+    proto.configuration.add(name="pair", num_devices=2)
+    with pytest.raises(mk.BuildError, match="device configurations"):
+        mk.to_python(proto)
 
 
 def test_a_long_name_is_cut_to_its_last_words():

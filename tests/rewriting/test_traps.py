@@ -60,7 +60,7 @@ def test_a_sparse_weight_stays_sparse():
     g = mk.Graph("g")
     weight = g.initializer("w", mk.sparse_tensor(np.eye(100, dtype=np.float32)))
     small = mk.simplify(g.output("y", g.input("x", mk.float32[100]) @ weight.Transpose()).build())
-    assert (len(small.proto.graph.sparse_initializer), operators(small)) == (1, "Transpose MatMul")
+    assert len(small.to_bytes()) < 2000 and operators(small) == "Transpose MatMul"
 
 
 def test_a_model_that_is_trained_is_left_with_a_warning():

@@ -9,7 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from modelkit.errors import BuildTypeError, ParseError, StorageError
 from modelkit.model import Model, load
-from modelkit.protos.weights import is_mapped, to_proto
+from modelkit.protos.memory import mapped_files
+from modelkit.protos.weights import to_proto
 from modelkit.storage.load import load_bytes
 from tests.support.models import weighted
 from tests.support.same_model import differences
@@ -37,10 +38,11 @@ def refer(path, **entries):
     path.write_bytes(model.SerializeToString())
 
 
-def test_external_data_is_mapped_and_read_only(path):
+def test_external_data_is_mapped_and_read_only(path, monkeypatch):
+    monkeypatch.setattr("modelkit.storage.load.MAP_ABOVE", 0)
     model = load(path)
     assert len(model.bundle.weights) == 2
-    assert all(is_mapped(a) and not a.flags.writeable for a in model.bundle.weights.values())
+    assert all(mapped_files([a]) and not a.flags.writeable for a in model.bundle.weights.values())
     assert differences(model.proto, weighted()) == []
     assert differences(pickle.loads(pickle.dumps(model)).proto, weighted()) == []
 
@@ -238,7 +240,8 @@ def test_without_a_suffix_the_content_gives_the_format(tmp_path, suffix):
     assert differences(load(file.rename(tmp_path / "m")).proto, weighted()) == []
 
 
-def test_more_data_files_than_may_be_open_load(tmp_path):
+def test_more_data_files_than_may_be_open_load(tmp_path, monkeypatch):
+    monkeypatch.setattr("modelkit.storage.load.MAP_ABOVE", 0)
     resource = pytest.importorskip("resource")
     proto = weighted()
     arrays = {f"w{i}": np.full(300, i, np.float32) for i in range(150)}
@@ -250,5 +253,5 @@ def test_more_data_files_than_may_be_open_load(tmp_path):
         models = [load(tmp_path / "m.onnx") for _ in range(3)]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert is_mapped(models[0].weights["w"])
+    assert mapped_files(models[0].bundle.weights.values())
     assert all(np.array_equal(m.weights[k], a) for m in models for k, a in arrays.items())

@@ -209,7 +209,11 @@ def test_permissions_follow_the_umask_and_then_the_file(path):
     assert modes() == {0o640}
     path.chmod(0o600)
     Model(weighted()).save(path, external_data=True)
-    assert modes() == {0o600}
+    assert modes() == {0o600, 0o640}
+    path.with_name(f"{path.name}.data").chmod(0o600)
+    path.chmod(0o644)
+    Model(weighted()).save(path, external_data=True)
+    assert modes() == {0o644, 0o600}
 
 
 @posix
@@ -254,8 +258,7 @@ def test_views_of_any_kind_are_streamed(path, monkeypatch):
 
 
 def test_tensors_are_aligned_and_shared_ones_are_written_once(path):
-    large = np.ones(2**19, np.float32)
-    large.flags.writeable = False
+    large = np.frombuffer(np.ones(2**19, np.float32).tobytes(), np.float32)
     odd = [np.ones(2201, dtype) for dtype in (np.bool_, ml_dtypes.int4, ml_dtypes.bfloat16)]
     model = holding(*odd, np.ones(1501, np.complex128), large, large)
     for saved in (model, None):

@@ -1,8 +1,10 @@
 """A `Model` never changes, and a load sees one whole model."""
 
 import builtins
+import os
 import pickle
 import random
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -15,14 +17,17 @@ from modelkit.storage import load as loading
 from tests.support.generated import generate, seeds
 from tests.support.models import weighted
 
+LARGE = 300_000
+"""So many floats make a file that is mapped."""
+
 
 def read_only(array):
     array.flags.writeable = False
     return array
 
 
-def mapped(folder, mode):
-    np.ones(600, np.float32).tofile(file := folder / f"{len(list(folder.iterdir()))}.bin")
+def mapped(folder, mode, size=600):
+    np.ones(size, np.float32).tofile(file := folder / f"{len(list(folder.iterdir()))}.bin")
     return np.memmap(file, np.float32, mode)
 
 
@@ -74,11 +79,80 @@ def test_a_constant_keeps_the_values_that_it_had_when_it_was_used(source, tmp_pa
 
 
 def test_a_read_only_map_and_a_broadcast_cost_no_copy(tmp_path):
-    map, g = mapped(tmp_path, "r"), mk.Graph("g")
+    map, g = mapped(tmp_path, "r", LARGE), mk.Graph("g")
     g.output("a", g.initializer("map", map.reshape(2, -1).T))
     g.output("b", g.initializer("wide", np.broadcast_to(np.ones(3), (10**6, 3))))
-    weights = g.build().with_metadata(key="value").weights
-    assert np.shares_memory(weights["map"], map) and weights["wide"].strides[0] == 0
+    model = g.build().with_metadata(key="value")
+    assert any(np.shares_memory(held, map) for held in model.bundle.weights.values())
+    assert model.weights["wide"].strides[0] == 0
+
+
+def scaling(fill):
+    return mk.trace(lambda x: x * np.full(LARGE, fill, np.float32), mk.float32)
+
+
+def overwrite_keeping_the_time(file):
+    before = file.stat()
+    with open(file, "r+b") as stream:
+        stream.write(bytes(4))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+USES = {
+    "run": lambda model: model.run({"x": 1}),
+    "weights": lambda model: dict(model.weights),
+    "proto": lambda model: model.proto,
+    "text": lambda model: model.to_text(),
+    "save": lambda model: model.save("copy.onnx", external_data=True),
+    "pickle": pickle.dumps,
+    "to_python": mk.to_python,
+    "diff": lambda model: mk.diff(model, scaling(1)),
+    "edit": lambda model: mk.Graph.from_model(model).build().run({"x": 1}),
+    "inline": lambda model: mk.trace(lambda x: mk.inline(model, x), mk.float32).to_bytes(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("change", [lambda file: file.write_bytes(b""), overwrite_keeping_the_time])
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_a_mapped_file_that_has_changed_is_an_error(use, change, is_loaded, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scaling(1).save("m.onnx", external_data=True)
+    map = np.memmap("m.onnx.data", np.float32, "r")
+    model = mk.load("m.onnx") if is_loaded else mk.trace(lambda x: x * map, mk.float32)
+    [taken] = model.weights.values()
+    model.run({"x": 1})
+    change(tmp_path / "m.onnx.data")
+    with pytest.raises(mk.StorageError, match=r"m\.onnx\.data has changed"):
+        USES[use](model)
+    assert taken[0] == 1 and not (tmp_path / "copy.onnx").exists()
+
+
+def test_a_mapped_file_may_be_renamed_linked_or_replaced(tmp_path):
+    scaling(1).save(path := tmp_path / "m.onnx", external_data=True)
+    model, data = mk.load(path), tmp_path / "m.onnx.data"
+    for act in (lambda: data.chmod(0o600), lambda: os.link(data, tmp_path / "a"), data.unlink):
+        act()
+        assert model.run({"x": 3})["output"][0] == 3
+
+
+def test_a_large_array_is_copied_though_it_is_read_only_or_lies_in_bytes():
+    frozen = read_only(np.ones(LARGE, np.float32))
+    for array in (frozen, pickle.loads(pickle.dumps(frozen.copy(), protocol=4))):
+        model = mk.Graph("g").output("y", array).build()
+        if not array.flags.writeable:
+            array.flags.writeable = True
+        array[0] = 7
+        assert model.run()["y"][0] == 1
+
+
+def test_a_pickle_holds_no_path_or_source(tmp_path):
+    traced = mk.trace(lambda x: x * 2, mk.float32)  # A remark.
+    traced.save(tmp_path / "m.onnxtxt")
+    for model in (traced, mk.load(tmp_path / "m.onnxtxt")):
+        data = pickle.dumps(model)
+        assert not re.search(rb"A remark|Mul\(|onnxtxt|test_unchanging", data)
+        assert mk.diff(pickle.loads(data), model) == []
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -4,6 +4,7 @@ import onnx
 
 import modelkit as mk
 from modelkit.infer.shapes import merge
+from modelkit.protos.metadata import has_notes
 from modelkit.protos.names import rename_all
 from modelkit.protos.types import from_proto
 from modelkit.protos.walk import bodies, given_names
@@ -46,7 +47,9 @@ def _normal(model):
         kept = public if root is graph else ()
         rename_all(root, lambda name, n=numbers, k=kept: name if name in k else f"#{next(n)}", {})
     for body in bodies(model):
-        _refill(body.value_info, sorted(body.value_info, key=lambda value: value.name))
+        stored = {tensor.name for tensor in getattr(body, "initializer", ())}  # They have types.
+        infos = (value for value in body.value_info if value.name not in stored or has_notes(value))
+        _refill(body.value_info, sorted(infos, key=lambda value: value.name))
         if isinstance(body, onnx.FunctionProto):
             _refill(body.opset_import, sorted(body.opset_import, key=lambda entry: entry.domain))
     return model

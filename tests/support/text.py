@@ -10,7 +10,7 @@ from modelkit.protos.walk import copy_of
 from modelkit.text import parse_model, to_text
 from modelkit.text.excerpts import Document
 from modelkit.text.scanner import END, Scanner
-from tests.support.same_model import differences
+from tests.support.same_model import differences, is_repeated
 
 UPSTREAM_IS_CURRENT = tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)
 """Older parsers refuse subnormal numbers, and leave a stray `i` in `alpha: float = 1`."""
@@ -55,7 +55,7 @@ def computation(model):
             elif field.message_type:
                 if field.name in ("g", "t"):  # Nothing refers to these by name.
                     value.ClearField("name")
-                pending += value if field.is_repeated else [value]
+                pending += value if is_repeated(field) else [value]
     return model
 
 

@@ -8,7 +8,7 @@ from onnx import AttributeProto, ModelProto, TensorProto
 from modelkit.errors import ModelkitError
 from modelkit.protos.walk import copy_of
 from modelkit.text import parse_model, parse_node, to_text
-from tests.support.same_model import differences
+from tests.support.same_model import differences, is_repeated
 from tests.support.text import assert_comes_back
 
 RICH = """
@@ -45,7 +45,7 @@ def messages_in(message):
     yield message
     for field, value in message.ListFields():
         if field.message_type:
-            for item in value if field.is_repeated else [value]:
+            for item in value if is_repeated(field) else [value]:
                 yield from messages_in(item)
 
 
@@ -53,7 +53,7 @@ def fill(message, field, depth=0):
     """Give a field a value that it did not have, and fill all that lies a few levels inside it."""
     value = getattr(message, field.name)
     if field.message_type:
-        inner = value.add() if field.is_repeated else value
+        inner = value.add() if is_repeated(field) else value
         inner.SetInParent()
         for inner_field in field.message_type.fields if depth < 4 else []:
             if not is_large(inner_field):
@@ -64,9 +64,9 @@ def fill(message, field, depth=0):
         Field.TYPE_BYTES: b'\xff\0"\n',
         Field.TYPE_FLOAT: 0.1,
         Field.TYPE_DOUBLE: 0.1,
-        Field.TYPE_ENUM: 1 if field.is_repeated or value != 1 else 0,
+        Field.TYPE_ENUM: 1 if is_repeated(field) or value != 1 else 0,
     }.get(field.type, 7)
-    if field.is_repeated:
+    if is_repeated(field):
         value.append(sample)
     else:
         setattr(message, field.name, sample * 2 if sample == value else sample)

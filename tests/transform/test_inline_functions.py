@@ -1,5 +1,7 @@
+import onnx
 import pytest
 
+import modelkit as mk
 from modelkit.errors import BuildValueError
 from modelkit.model import Model
 from modelkit.protos.walk import all_nodes
@@ -133,3 +135,24 @@ def test_inlining_deeper_than_protobuf_reads_is_refused():
     model = at_opset(21, "g (bool c) => (bool y) { y = my.F0(c) }" + "".join(map(level, range(41))))
     with pytest.raises(BuildValueError, match="nest subgraphs 41 deep"):
         model.inline_functions()
+
+
+NESTED = """g (float x) => (float y) { t = my.A <k = 2.0> (x) y = my.B(t) }
+    <domain: "my", opset_import: ["my" : 1]> A <k> (x) => (y) { y = my.B <s: float = @k> (x) }
+    <domain: "my", opset_import: ["" : 21]> B <s> (x) => (y) { y = Elu <alpha: float = @s> (x) }"""
+
+
+@pytest.mark.parametrize(("names", "left"), [("A", ["B"]), (["my.B"], ["A"]), ([], ["A", "B"])])
+def test_only_some_functions(names, left):
+    model = mk.parse(NESTED)
+    result = model.inline_functions(names)
+    onnx.checker.check_model(result.proto, full_check=True)
+    assert [function.name for function in result.proto.functions] == left
+    assert result.run({"x": -1}) == model.run({"x": -1})
+
+
+def test_a_wrong_choice_of_functions_is_refused():
+    with pytest.raises(mk.BuildError, match="no function 'C'"):
+        mk.parse(NESTED).inline_functions(["C"])
+    with pytest.raises(mk.BuildError, match="default of s"):
+        mk.parse(NESTED.replace("B <s> ", "B <s: float = 3> ")).inline_functions("B")

@@ -66,7 +66,8 @@ _LARGEST_REFERENCE = 2**20  # A larger array is a weight, which must be able to 
 
 def refer(draft: Draft, value: Any, proto: AttributeProto) -> Any:
     """What the body `draft` sees for an attribute of its function."""
-    if isinstance(value, bool | bytes) or getattr(value, "nbytes", 0) > _LARGEST_REFERENCE:
+    is_large = isinstance(value, np.ndarray) and value.nbytes > _LARGEST_REFERENCE
+    if is_large or isinstance(value, bool | bytes):
         return value
     if isinstance(value, np.ndarray):
         value = value.view()

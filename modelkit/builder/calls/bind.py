@@ -13,14 +13,11 @@ from modelkit.builder.handles import Handle
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean, printable
 from modelkit.protos.schemas import Operator, versions_of
 from modelkit.protos.signature import check_inputs, check_outputs, check_required, explain_unknown
-from modelkit.protos.traits import implied_outputs
+from modelkit.protos.traits import VECTORS, implied_outputs
 
 # Arguments whose name changed when they moved between attribute and input.
 _RENAMED = {"k": "K", "value": "constant_value", "paddings": "pads"}
 _ALIASES = _RENAMED | {new: old for old, new in _RENAMED.items()}
-
-# Lists of integers for which a lone integer is accepted.
-_VECTORS = frozenset({"K", "axes", "starts", "ends", "steps"})
 
 _NONE = type(None)
 _SIMPLE = frozenset({int, float, str})
@@ -98,12 +95,12 @@ class _Rules:
         needs_care = (
             self.is_variadic
             or operator.outputs[-1].variadic
-            or not _VECTORS.isdisjoint(self.positions)
+            or not VECTORS.isdisjoint(self.positions)
             or any(spec.required for spec in operator.attributes.values())
         )
         self.plain_counts = range(max(1, operator.min_inputs), 0 if needs_care else len(formal) + 1)
         """Calls with this many positional arguments need no sorting."""
-        self.plain_keywords = operator.attributes.keys() - _VECTORS - {"k", "training_mode"}
+        self.plain_keywords = operator.attributes.keys() - VECTORS - {"k", "training_mode"}
         """Nor do these keywords, when they are numbers or strings."""
 
 
@@ -142,7 +139,7 @@ def _as_attribute(operator: Operator, name: str, value: Any) -> Any:
             f"not computed by the graph{hint}"
         )
     is_list = operator.attributes[name].kind == AttributeProto.INTS
-    if is_list and name in _VECTORS and isinstance(value, int | np.integer):
+    if is_list and name in VECTORS and isinstance(value, int | np.integer):
         return [value]
     if name == "k" and np.ndim(value) == 1 and len(value) == 1:
         return value[0]
@@ -159,7 +156,7 @@ def _finish_inputs(operator: Operator, inputs: list[Any]) -> None:
     inputs += [None] * (operator.min_inputs - len(inputs))
     check_inputs(operator, [value is not None for value in inputs])
     for position, value in enumerate(inputs):
-        if operator.input_at(position).name in _VECTORS and _is_lone_integer(value):
+        if operator.input_at(position).name in VECTORS and _is_lone_integer(value):
             inputs[position] = [value]
 
 

@@ -7,8 +7,8 @@ here works out a type: the finished node is inferred as it would be in a model t
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,10 @@ from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal
+from modelkit.builder.calls.subgraphs import Declarations, as_subgraph, one_for_each
 from modelkit.builder.handles import Wrap
 from modelkit.builder.trees import leaves
-from modelkit.errors import BuildError, BuildIndexError, BuildTypeError, BuildValueError
+from modelkit.errors import BuildError, BuildIndexError, BuildTypeError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Block, Node, Slot
@@ -29,9 +30,9 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Flow
 from modelkit.infer.shapes import clash
 from modelkit.protos import nodes
-from modelkit.protos.metadata import Metadata, checked_text, noted
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import UNKNOWN, SequenceType, TensorType, Type, common_type, has_kind
+from modelkit.protos.walk import copy_of
 
 Body = Callable[..., Any]
 
@@ -39,37 +40,6 @@ MAX_NESTING = 31
 """Protobuf cannot read a model whose bodies lie deeper."""
 
 _BOOL, _INT64 = TensorType(TensorProto.BOOL), TensorType(TensorProto.INT64)
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """A body, with the name and the notes of its graph."""
-
-    function: Body
-    header: GraphProto
-
-
-def subgraph(
-    function: Body, name: str, *, doc: str = "", metadata: Metadata | None = None
-) -> Subgraph:
-    """Name and describe the graph of a body for `op.If`, `op.Loop`, `op.Scan` or `op.SequenceMap`.
-
-    Args:
-        function: The body, as those operators take it.
-        name: The graph's name.
-        doc: Its doc string.
-        metadata: Its metadata entries.
-
-    Example:
-        >>> g = mk.Graph("g")
-        >>> x = g.input("x", mk.float32)
-        >>> y = op.If(x > 0, then_branch=mk.subgraph(x.Relu, "up"), else_branch=x.Neg)
-        >>> y.producer.attributes["then_branch"].name
-        'up'
-    """
-    if not checked_text("a graph's name", name):
-        raise BuildValueError("a graph needs a name")
-    return Subgraph(function, noted(GraphProto(name=name), doc, metadata))
 
 
 class StateChanges(BuildError):
@@ -81,9 +51,11 @@ class Tracer:
 
     def __init__(self, draft: Draft, wrap: Wrap) -> None:
         self._draft, self._wrap = draft, wrap
+        self._declared: defaultdict[Block, Declarations] = defaultdict(list)
+        """What a user has declared of the outputs that each body is yet to get."""
 
     def add_if(self, flag: Any, then_branch: Body, else_branch: Body) -> list[Slot]:
-        condition = as_condition(self._draft, flag, "the condition of If")
+        condition = _one_bool(self._draft, flag, "the condition of If")
         then_block, first = self._trace("then_branch", then_branch, [], (condition, True))
         else_block, second = self._trace("else_branch", else_branch, [], (condition, False))
         if len(first) != len(second) or not first:
@@ -142,15 +114,16 @@ class Tracer:
         Exporters write such nodes: a Squeeze for when a size is 1, on a tensor where it is not.
         """
         draft = self._draft
-        condition = as_condition(draft, flag, "the condition of If")
+        condition = _one_bool(draft, flag, "the condition of If")
         try:
             return draft.journal.attempt(self.add_if, condition, then_branch, else_branch)
         except BuildError:
             known = condition.fact.values
             if not known or known[0] is None:
                 raise
-        taken = then_branch if known[0] else else_branch
-        results = draft.trace(taken.function if isinstance(taken, Subgraph) else taken, [], {})
+        results = draft.trace(
+            as_subgraph(then_branch if known[0] else else_branch).function, [], {}
+        )
         return [as_slot(draft, result) for result in leaves(results)]
 
     def add_loop(self, trips: Any, flag: Any, state: Sequence[Any], body: Body) -> list[Slot]:
@@ -178,6 +151,7 @@ class Tracer:
                 inputs.append(passed)
                 self._add_input(block, Fact(_INT64), "guard")
                 results.insert(len(dtypes), block.token)
+                self._declared[block].insert(len(dtypes), None)
             self._close(block, results, dtypes)
             return len(results) - 1
 
@@ -271,16 +245,22 @@ class Tracer:
         self, name: str, body: Body, facts: Sequence[Fact], *known: tuple[Slot, bool]
     ) -> tuple[Block, list[Any]]:
         draft, block = self._draft, self.open_block(name)
-        if isinstance(body, Subgraph):
-            body, block.header = body.function, body.header
-        require_function(name, body, *(f"value_{i}" for i in range(len(facts))))
+        given = as_subgraph(body)
+        require_function(name, given.function, *(f"value_{i}" for i in range(len(facts))))
         for position, fact in enumerate(facts):
             is_control = name == "loop_body" and position < 2
             self._add_input(block, fact, ("trip", "going")[position] if is_control else "item")
         with draft.inside(block):
             for condition, answer in known:
                 guards.learn(draft, condition, answer)
-            return block, leaves(draft.trace(body, list(map(self._wrap, block.inputs)), {}))
+            results = leaves(draft.trace(given.function, list(map(self._wrap, block.inputs)), {}))
+        if given.header:
+            block.header = given.header
+            infos = one_for_each(given.inputs, len(facts), "inputs")
+            for slot, info in zip(block.inputs, infos, strict=True):
+                slot.info = _with_notes(info, slot)
+            self._declared[block] = one_for_each(given.outputs, len(results), "outputs")
+        return block, results
 
     def _add_input(self, block: Block, fact: Fact, stem: str) -> None:
         slot = Slot(block, fact)
@@ -298,7 +278,8 @@ class Tracer:
                 if not is_own or (slot.node is None and isinstance(slot.fact.type, TensorType)):
                     slot = apply(draft, "Identity", slot)
                 given.add(slot)
-                draft.add_output(block, slot)
+                info = self._declared[block].pop(0) if self._declared[block] else None
+                draft.add_output(block, slot, info and _with_notes(info, slot))
 
     def _add(
         self,
@@ -335,13 +316,19 @@ def require_function(role: str, function: Any, *parameters: str) -> None:
 
 
 def as_condition(draft: Draft, flag: Any, role: str) -> Slot:
+    slot = _one_bool(draft, flag, role)
+    has_axes = isinstance(slot.fact.type, TensorType) and slot.fact.type.shape
+    return apply(draft, "Reshape", slot, np.zeros(0, np.int64)) if has_axes else slot
+
+
+def _one_bool(draft: Draft, flag: Any, role: str) -> Slot:
     slot = as_slot(draft, flag)
     type = slot.fact.type
     shape = type.shape if isinstance(type, TensorType) else None
     if type is not UNKNOWN and (not has_kind(type, "b") or any(clash(n, 1) for n in shape or ())):
         fix = "reduce it with any() or all()" if has_kind(type, "b") else "write a comparison"
         raise BuildTypeError(f"{role} must be one bool, not {type}; {fix}")
-    return apply(draft, "Reshape", slot, np.zeros(0, np.int64)) if shape else slot
+    return slot
 
 
 def scanned_types(types: Sequence[Type], axes: Sequence[int]) -> list[Type]:
@@ -357,6 +344,15 @@ def scanned_types(types: Sequence[Type], axes: Sequence[int]) -> list[Type]:
         raise (BuildIndexError if " axis " in fault.message else BuildError)(fault.message)
     [inner] = found.inner.values()
     return [fact.type for fact in inner.outputs]
+
+
+def _with_notes(declared: ValueInfoProto | None, slot: Slot) -> ValueInfoProto | None:
+    """A value's own declaration, with another's type."""
+    if declared is None or slot.info is None:
+        return declared or slot.info
+    info = copy_of(slot.info)
+    info.type.CopyFrom(declared.type)
+    return info
 
 
 def _entering(fact: Fact) -> Fact:

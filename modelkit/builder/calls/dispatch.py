@@ -11,6 +11,7 @@ from modelkit.builder.calls import bodies
 from modelkit.builder.calls.append import add_call, input_slots
 from modelkit.builder.calls.bind import bind, bind_outputs
 from modelkit.builder.calls.notes import NOTES, note_node, split_notes
+from modelkit.builder.calls.subgraphs import Subgraph
 from modelkit.builder.handles import Handle, Wrap, slot_of
 from modelkit.errors import BuildError, BuildTypeError
 from modelkit.graph.draft import Draft
@@ -49,7 +50,7 @@ def with_operands(
 
 
 def is_body(value: Any) -> bool:
-    return isinstance(value, bodies.Subgraph) or (callable(value) and not isinstance(value, type))
+    return isinstance(value, Subgraph) or (callable(value) and not isinstance(value, type))
 
 
 def _add_noted(

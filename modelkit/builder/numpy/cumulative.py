@@ -64,8 +64,8 @@ def _cumulative(total: Callable[..., Value], neutral: int) -> Callable[..., Valu
     return accumulate
 
 
-implements("numpy.cumulative_sum", order="K")(_cumulative(cumsum, 0))
-implements("numpy.cumulative_prod", order="K")(_cumulative(cumprod, 1))
+implements(np.cumulative_sum, order="K")(_cumulative(cumsum, 0))
+implements(np.cumulative_prod, order="K")(_cumulative(cumprod, 1))
 implements(np.nancumsum, order="K")(
     lambda a, axis=None, dtype=None: cumsum(replace_nan(a, 0), axis, dtype)
 )

@@ -134,7 +134,7 @@ implements(np.vsplit, view=True)(_splitter(2, 0))
 implements(np.dsplit, view=True)(_splitter(3, 2))
 
 
-@implements("numpy.unstack", view=True)
+@implements(np.unstack, view=True)
 def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
     require_rank(x, 1)
     count = sizes(x)[axis_in(x, axis)]

@@ -52,6 +52,8 @@ def test_unary(name, data, opset, style):
     x = data.draw(arrays(dtypes_of(name), shapes()))
     if name == "reciprocal" and x.dtype.kind != "f":
         x = np.where(x == 0, np.ones_like(x), x)  # NumPy's answer for 0 depends on the processor.
+    if name == "sinc" and np.isnan(np.sinc(np.zeros((), x.dtype))):
+        x = np.where(x == 0, np.ones_like(x), x)  # Older NumPy gives NaN there in float16.
     assert_like_numpy(getattr(np, name), x, opset=opset, style=style)
 
 

@@ -156,7 +156,6 @@ def test_strings():
     assert_like_numpy(function, np.array([["a", "b"], ["c", "a"]], object))
 
 
-@pytest.mark.skipif(not hasattr(np, "unstack"), reason="np.unstack came with NumPy 2.1")
 def test_unstack():
     assert_like_numpy(lambda x: np.unstack(x, axis=1), BLOCK)
 
