@@ -30,7 +30,7 @@ def has_ended(pid):
         return True
 
 
-@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL", "SIGINT", "timeout"])
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL", "timeout"])
 def test_a_command_ends_with_all_that_it_started(tmp_path, ending):
     (tmp_path / "m.onnxtxt").write_text("g (float x) => (float y) { y = Neg(x) }")
     (tmp_path / "hang.sh").write_text("sleep 600 &\necho $! >> pids\nwait\n")

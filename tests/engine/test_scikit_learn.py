@@ -153,3 +153,19 @@ def test_dicts():
     )
     types = [("x", DictionaryType(StringTensorType([]), FloatTensorType([])))]
     assert_agree(to_onnx(pipeline, initial_types=types), {"c": 0.5, "a": 2.0, "unseen": 1.0})
+
+
+def test_a_converted_forest_joins_a_traced_pipeline():
+    x = np.random.default_rng(0).normal(size=(40, 4))
+    scaler, forest = (
+        preprocessing.StandardScaler(),
+        ensemble.RandomForestRegressor(3, random_state=0),
+    )
+    forest.fit(scaler.fit_transform(x), x[:, 0])
+    converted = to_onnx(forest, x[:1].astype(np.float32))
+
+    def predict(x):
+        return mk.inline(converted, scaler.transform(x).astype(np.float32))[:, 0]
+
+    result = mk.trace(predict, mk.float64["N", 4]).run({"x": x})["output"]
+    np.testing.assert_allclose(result, forest.predict(scaler.transform(x)), 1e-5)

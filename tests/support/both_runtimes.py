@@ -1,11 +1,11 @@
 """Running a traced function on the engine, and on onnxruntime with its optimizations on."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import modelkit as mk
 from modelkit.builder.trees import leaves
+from tests.support.runtimes import runners
 
 
 class Traced:
@@ -20,16 +20,14 @@ class Traced:
         ]
         self.function, self.model = function, mk.trace(function, *types)
         self.model.check()
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        self._session = onnxruntime.InferenceSession(self.model.to_bytes(), options)
+        self._runs = runners(self.model)
 
     def results(self, *arrays):
         """For each runtime, its results beside the Python's. Their shapes and types are equal."""
         with np.errstate(all="ignore"):
             wanted = list(map(np.asarray, leaves(self.function(*(a.copy() for a in arrays)))))
         feeds = dict(zip(self.model.inputs, arrays, strict=True))
-        for found in (list(self.model.run(feeds).values()), self._session.run(None, feeds)):
+        for found in (run(feeds) for run in self._runs):
             assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in wanted]
             yield found, wanted
 
@@ -44,8 +42,9 @@ class Traced:
         feeds = dict(zip(self.model.inputs, arrays, strict=True))
         with pytest.raises(mk.RunError, match=f"{error.__name__}.*{reason}"):
             self.model.run(feeds)
-        with pytest.raises(Exception, match=f"{error.__name__}.*{reason}"):
-            self._session.run(None, feeds)
+        for run in self._runs[1:]:
+            with pytest.raises(Exception, match=f"{error.__name__}.*{reason}"):
+                run(feeds)
 
 
 def assert_agrees(function, *arrays, rtol=0.0, atol=0.0):

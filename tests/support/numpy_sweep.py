@@ -11,11 +11,11 @@ from functools import cache, partial
 from operator import attrgetter
 
 import numpy as np
-import onnxruntime
 
 import modelkit as mk
 from modelkit.protos.elements import element_code
 from modelkit.protos.types import TensorType
+from tests.support.runtimes import runners
 
 OUTCOMES = ["Traces with free sizes", "Needs fixed sizes", "Some calls are refused", "Refused"]
 FREE, FIXED, PARTLY, REFUSED = OUTCOMES
@@ -365,15 +365,13 @@ def traced(call, is_free):
 
 def assert_agrees(model, function, *examples, tolerance=None):
     """Compare a model with its function on each list of arrays, on both runtimes."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    session = onnxruntime.InferenceSession(model.proto.SerializeToString(), options)
+    runs = runners(model)
     for arrays in examples:
         expected = list(_leaves(function(*(array.copy() for array in arrays))))
         feeds = dict(zip(model.inputs, arrays, strict=True))
         is_single = any(array.dtype == np.float32 for array in (*arrays, *expected))
         rtol = (2e-5 if is_single else 1e-9) if tolerance is None else tolerance
-        for results in (model.run(feeds).values(), session.run(None, feeds)):
+        for results in (run(feeds) for run in runs):
             for result, wanted in zip(results, expected, strict=True):
                 if wanted.dtype.kind == "f":
                     np.testing.assert_allclose(result, wanted, rtol, rtol / 10, strict=True)

@@ -4,24 +4,12 @@ import copy
 import linecache
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import modelkit as mk
 from modelkit.builder.trees import leaves
 from modelkit.protos.walk import all_nodes
-
-
-def runners(model, on_onnxruntime=True):
-    """A function of the feeds for the engine, and one for onnxruntime with its optimizations."""
-    runs = [lambda feeds: list(model.run(feeds).values())]
-    if on_onnxruntime:
-        options, quiet = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
-        options.log_severity_level = quiet.log_severity_level = 4
-        options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(model.to_bytes(), options)
-        runs.append(lambda feeds: session.run(None, feeds, quiet))
-    return runs
+from tests.support.runtimes import runners
 
 
 def assert_agrees(model, function, examples, *, on_onnxruntime=True, exact_types=False):

@@ -10,7 +10,8 @@ import pytest
 import modelkit as mk
 from tests.support.generated import seeds
 from tests.support.generated_programs import Program
-from tests.support.scripts import defined, runners
+from tests.support.runtimes import runners
+from tests.support.scripts import defined
 
 EXAMPLES = [
     (np.array(x, np.float64), np.array(u, np.uint8), np.array(n))

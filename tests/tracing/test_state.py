@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from tests.support.scripts import check, runners
+from tests.support.runtimes import runners
+from tests.support.scripts import check
 
 VECTOR = mk.float64["N"]
 SHARED = np.random.default_rng(0)

@@ -61,6 +61,8 @@ def with_keywords(function: Any, args: Sequence[Any], keywords: dict[str, Any]) 
     targets = out if isinstance(out, tuple) else (out,)
     where = keywords.pop("where", True) if is_ufunc else True
     dtype = keywords.pop("dtype", None) if is_ufunc else None
+    if isinstance(dtype, type) and issubclass(dtype, np.dtype):  # Such as `np.dtypes.Int8DType`.
+        dtype = dtype.type
     # The other functions that take `out` convert their result to its type, whatever that loses.
     is_strict = is_ufunc or function in (np.clip, np.concatenate, np.stack, np.einsum)
     casting = keywords.pop("casting", "same_kind" if is_strict else "unsafe")

@@ -221,6 +221,11 @@ def lexsort(keys: Any, axis: int = -1) -> Any:
     return order
 
 
+@stands_for("numpy.minmax")
+def minmax(a: Any, axis: Any = None, **options: Any) -> Any:
+    return np.min(a, axis, **options), np.max(a, axis, **options)
+
+
 @stands_for("numpy.matvec")
 def matvec(x1: Any, x2: Any, /) -> Any:
     return (x1 @ np.expand_dims(x2, -1))[..., 0]

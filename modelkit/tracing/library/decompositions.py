@@ -76,7 +76,7 @@ def svd(
 ) -> Any:
     x, dtype = as_matrices(a, is_square=hermitian)
     x = symmetric(x, lower=True) if hermitian else x
-    if np.isnan(x).any():
+    if (~np.isfinite(x) if _svd_refuses_infinity() else np.isnan(x)).any():
         raise LinAlgError("SVD did not converge")
     *batch, m, n = x.shape
     k, scale = min(m, n), _scale(x, (-2, -1))
@@ -97,6 +97,23 @@ def svd(
     u = u.reshape(*batch, m, m if full_matrices else k)
     v = v.reshape(*batch, n, n if full_matrices else k)
     return SVDResult(u.astype(dtype), s, v.mT.astype(dtype))
+
+
+@implements("numpy.linalg._umath_linalg.svd", traced=True)
+def singular_values_or_nan(a: Any, signature: str) -> Any:
+    """What `np.linalg.cond` calls, since numbers that are not finite are no error to it."""
+    is_finite = np.isfinite(a).all((-2, -1))[..., None]
+    values = np.linalg.svdvals(np.where(is_finite[..., None], a, 0).astype(np.float64))
+    return np.where(is_finite, values, np.nan)
+
+
+def _svd_refuses_infinity() -> bool:
+    """Older NumPy gives NaN."""
+    try:
+        np.linalg.svdvals([[np.inf]])
+    except LinAlgError:
+        return True
+    return False
 
 
 @implements(np.linalg.lstsq, traced=True)

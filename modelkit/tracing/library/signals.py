@@ -93,7 +93,11 @@ for _name in ("fft", "ifft", "rfft", "irfft"):
         _as_numpys(_name + _axes)
 
 
-@implements("scipy.fft._pocketfft.pypocketfft.good_size", traced=True)
+@implements(
+    "scipy.fft._pocketfft.pypocketfft.good_size",
+    "scipy.fft._duccfft.pyduccfft.good_size",
+    traced=True,
+)
 def next_fast_len(target: Any, real: bool = False) -> Any:
     """The next length that has only small factors. SciPy's public name is a cache of this."""
     if target < 0:

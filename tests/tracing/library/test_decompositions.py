@@ -235,9 +235,15 @@ def test_a_singular_matrix_can_be_caught():
     traced.assert_agrees(2 * np.eye(3))
 
 
-def test_what_is_not_finite_and_no_error_gives_nan():
-    function = lambda a, b: (np.linalg.svdvals(a), np.linalg.eigvalsh(b))  # noqa: E731
-    assert_agrees(function, np.array([[2, 1], [np.inf, 2]]), np.array([[2, 1], [np.nan, 2]]))
+def test_what_is_not_finite_gives_nan_or_an_error_as_in_numpy():
+    assert_agrees(np.linalg.eigvalsh, np.array([[2, 1], [np.nan, 2]]))
+    traced = Traced(np.linalg.svdvals, infinite := np.array([[2, 1], [np.inf, 2]]), free=True)
+    try:
+        np.linalg.svdvals(infinite)
+    except np.linalg.LinAlgError as error:
+        traced.assert_fails(type(error), "converge", infinite)
+    else:
+        traced.assert_agrees(infinite)
 
 
 @pytest.mark.parametrize("n", [3, 20, 500])

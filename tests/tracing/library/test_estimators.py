@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import skl2onnx
 from sklearn import (
     compose,
     decomposition,
@@ -65,15 +64,8 @@ def test_the_checks_of_the_input_are_guards():
     assert_fails(model, X[:1] * np.nan, match="contains NaN")
 
 
-def test_a_forest_is_refused_by_name_with_a_recipe_that_works():
+def test_a_forest_is_refused_by_name_with_a_recipe():
     forest = ensemble.RandomForestRegressor(3, random_state=0)
     pipeline = make_pipeline(preprocessing.StandardScaler(), forest).fit(X, Y)
     with pytest.raises(mk.BuildError, match=r"^RandomForestRegressor cannot.*skl2onnx.*mk.inline"):
         mk.trace(pipeline.predict, mk.float64["N", 4])
-    converted = skl2onnx.to_onnx(forest, X[:1].astype(np.float32))
-
-    def predict(x):
-        return mk.inline(converted, pipeline[0].transform(x).astype(np.float32))[:, 0]
-
-    result = mk.trace(predict, mk.float64["N", 4]).run({"x": X})["output"]
-    np.testing.assert_allclose(result, pipeline.predict(X), 1e-5)
