@@ -12,7 +12,7 @@ Output:
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from numpy.typing import NBitBase, NDArray
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -22,7 +22,7 @@ from modelkit import op
 REPOSITORY = "distilbert/distilgpt2"
 LAYERS, HEADS, HEAD_WIDTH, END_OF_TEXT = 6, 12, 64, 50256
 
-Tensor = mk.Value | NDArray[np.number[NBitBase]]
+Tensor = mk.Value | NDArray[np.number]
 Cache = tuple[Tensor, Tensor]
 
 

@@ -31,7 +31,7 @@ HEADS, KEY_HEADS, HEAD_WIDTH, EPSILON, ROPE_BASE, LONGEST = 9, 3, 64, 1e-5, 100_
 END_OF_TURN, BLOCK = 2, 32
 MICROSOFT = "com.microsoft"
 
-Feeds = dict[str, NDArray[np.float32 | np.int64]]
+Feeds = dict[str, NDArray[np.number]]
 
 
 class Llama:

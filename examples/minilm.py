@@ -11,7 +11,6 @@ import math
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -21,7 +20,7 @@ REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 LAYERS, HEADS, WIDTH = 6, 12, 384
 
 
-def build(weights: dict[str, NDArray[np.float32]]) -> mk.Model:
+def build(weights: dict[str, np.ndarray]) -> mk.Model:
     g = mk.Graph("minilm")
     ids = g.input("input_ids", mk.int64["B", "S"])
     mask = g.input("attention_mask", mk.int64["B", "S"])

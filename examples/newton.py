@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import modelkit as mk
 
-Tensor = mk.Value | NDArray[np.float32 | np.float64]
+Tensor = mk.Value | NDArray[np.floating]
 
 
 @mk.function(domain="newton")

@@ -7,7 +7,6 @@ Output:
 """
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.datasets import load_iris
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
@@ -20,7 +19,7 @@ data, labels = load_iris(return_X_y=True)
 pipeline = make_pipeline(StandardScaler(), PCA(3), LogisticRegression()).fit(data, labels)
 
 
-def classify(x: NDArray[np.generic]) -> dict[str, NDArray[np.generic]]:
+def classify(x: np.ndarray) -> dict[str, np.ndarray]:
     return {"label": pipeline.predict(x), "probabilities": pipeline.predict_proba(x)}
 
 

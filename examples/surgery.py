@@ -9,7 +9,6 @@ Output:
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
 
 import modelkit as mk
 
@@ -34,7 +33,7 @@ def edit(model: mk.Model) -> mk.Model:
     return g.build()
 
 
-def by_hand(model: mk.Model, feeds: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+def by_hand(model: mk.Model, feeds: dict[str, np.ndarray]) -> np.ndarray:
     """Run the original up to its last normalization, and do the rest in NumPy."""
     start = mk.Graph.from_model(model).nodes("ReduceMean")[-2].inputs[0].name
     x = model.run(feeds, start)[start]

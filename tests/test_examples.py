@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -52,6 +53,8 @@ def test_mypy_passes_the_examples_and_catches_misspellings(tmp_path):
         "mk.cond(x > 0, lambda: x, lambda: -x).Sgin()\n"
     )
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", wrong, *EXAMPLES]
+    if np.lib.NumpyVersion(np.__version__) < "2.3.0":  # Its generic types have no defaults yet.
+        command.append("--allow-any-generics")
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     errors = [line for line in report.splitlines() if ": error:" in line]
     words = ["Rleu", "Sofmax", "axs", "Tnah", "axes", "rael", "eig", "Sgin"]

@@ -53,7 +53,12 @@ class Block:
 
 
 def find_fences(page: str, filename: str = "") -> Iterator[Block]:
-    """What may be `onnx` blocks. A fence inside a block of another language is only text."""
+    """What may be `onnx` blocks."""
+    return (block for block in _all_fences(page, filename) if _LANGUAGE.match(block.fence.text))
+
+
+def _all_fences(page: str, filename: str) -> Iterator[Block]:
+    """Those of any language. A fence inside another's block is only text."""
     lines = [line.rstrip("\r") for line in Document.of_file(page).text.split("\n")]
     last = -1
     for first, line in enumerate(lines):
@@ -62,11 +67,10 @@ def find_fences(page: str, filename: str = "") -> Iterator[Block]:
         margin, marks, info = opening.groups()
         inside = _inside(lines, first, margin, marks)
         last = first + len(inside)
-        if _LANGUAGE.match(info):
-            body = "".join(line + "\n" for line in inside[:-1])
-            fence = Document(info, filename, first, opening.start(3))
-            text = Document(body, filename, first + 1, len(margin))
-            yield Block(first, [line[len(margin) :], *inside], margin, marks, fence, text)
+        body = "".join(line + "\n" for line in inside[:-1])
+        fence = Document(info, filename, first, opening.start(3))
+        text = Document(body, filename, first + 1, len(margin))
+        yield Block(first, [line[len(margin) :], *inside], margin, marks, fence, text)
 
 
 def _inside(lines: list[str], first: int, margin: str, marks: str) -> list[str]:
@@ -133,7 +137,11 @@ class _Listing(Fences):
         return [""] * len(blocks)
 
     def _take_out(self, lines: list[str]) -> list[str]:
-        return [_CONTAINER.sub(r"\1!!! note", line) for line in super()._take_out(lines)]
+        lines = [_CONTAINER.sub(r"\1!!! note", line) for line in super()._take_out(lines)]
+        # No extension takes the other fences here, and their code must not be read as HTML.
+        for block in reversed(list(_all_fences("\n".join(lines), ""))):
+            lines[block.first : block.first + len(block.lines)] = [f"{block.margin}code"]
+        return lines
 
 
 def shown_blocks(page: str, filename: str) -> list[Block]:

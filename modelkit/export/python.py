@@ -460,8 +460,8 @@ def _header(model: ModelProto) -> list[str]:
     }
     producer = {} if model.producer_name == "modelkit" else {"producer": model.producer_name}
     settings = producer | {name: value for name, value in fields.items() if value}
-    is_higher = required_ir_version(model)[0] < model.ir_version <= IR_VERSION
-    if is_higher or required_ir_version(model)[0] == model.ir_version == 3:
+    lowest = required_ir_version(model, counts_unused=False)[0]
+    if lowest < model.ir_version <= IR_VERSION or lowest == model.ir_version == 3:
         settings["ir_version"] = model.ir_version
     spelt = {
         k: plain_source(v if isinstance(v, int) else spelt_out(v)) for k, v in settings.items()

@@ -32,7 +32,7 @@ def read_model(bundle: Bundle, origins: Table | None = None) -> Draft:
     draft.constants.weights.update(bundle.weights)
     draft.functions.update({function_key(function): function for function in model.functions})
     draft.assumed.update(read_ranges(model))
-    draft.loaded_ir_need = required_ir_version(model)[0]
+    draft.loaded_ir_need = required_ir_version(model, counts_unused=False)[0]
     found = model_flow(model).graph(model.graph, {})
     shell = copy_of(model)
     origins = origins or {}

@@ -84,7 +84,7 @@ def write_ir_version(model: ModelProto, draft: Draft, asked: int | None) -> None
     """Set the lowest IR version. A loaded model keeps its own unless an edit needs more."""
     if asked == 3:
         _list_weights(model, draft)
-    needed, feature = required_ir_version(model)
+    needed, feature = required_ir_version(model, counts_unused=False)
     if asked is None:
         if needed > draft.loaded_ir_need:
             model.ir_version = max(needed, model.ir_version)

@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TypeProt
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import element_name
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
-from modelkit.protos.walk import bodies
+from modelkit.protos.walk import all_nodes, bodies
 
 Need = tuple[int, str]
 """An IR version, and the feature that needs it."""
@@ -38,9 +38,13 @@ def min_ir_version(opsets: Mapping[str, int]) -> int:
     return max((version for version, _ in _opset_needs(opsets)), default=_OLDEST)
 
 
-def required_ir_version(model: ModelProto) -> Need:
+def required_ir_version(model: ModelProto, *, counts_unused: bool = True) -> Need:
     """The lowest IR version for a model's opsets and features, and what sets it."""
-    needs = [(_OLDEST, "opset imports"), *_opset_needs(opsets_of(model.opset_import))]
+    opsets = opsets_of(model.opset_import)
+    if not counts_unused and opsets.keys() - {""}:
+        used = {"", *(node.domain for node in all_nodes(model))}
+        opsets = {domain: version for domain, version in opsets.items() if domain in used}
+    needs = [(_OLDEST, "opset imports"), *_opset_needs(opsets)]
     if model.training_info:
         needs.append((7, "training information"))
     if model.configuration:

@@ -171,7 +171,8 @@ def _map_external_data(
                     contents[location] = _contents(locate_data(location, file), location in mapped)
                 if checksum := reference.get("checksum"):
                     if location not in digests:
-                        digests[location] = hashlib.sha1(contents[location].data).hexdigest()
+                        digest = hashlib.sha1(contents[location].data, usedforsecurity=False)
+                        digests[location] = digest.hexdigest()
                     if str(checksum).lower() != digests[location]:
                         raise StorageError("it does not have the checksum that the model records")
                 data = _bytes_of(tensor, reference, contents[location])

@@ -195,6 +195,10 @@ def test_the_command_knows_the_usual_containers(head):
     assert by_command(f"{head}\n\n{indented(block(WRONG))}")[0] == 1
 
 
+def test_the_command_does_not_read_other_code_as_html():
+    assert by_command(f"```html title=a\n<!-- <script>\n```\n\n{block(WRONG)}\n-->")[0] == 1
+
+
 def test_a_block_that_is_not_closed_is_reported():
     with pytest.raises(mk.CheckError, match="not closed"):
         converted(f"```onnx\n{RELU}")

@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -27,7 +28,10 @@ def test_every_node_case():
     def check(proto, feeds):
         model = mk.Model(proto)
         again = rebuilt(mk.to_python(model))
-        assert losses(model, again) == []
+        if losses(model, again):  # Only a case that onnx itself refuses may change, to suit it.
+            onnx.checker.check_model(again.proto, full_check=True)
+            with pytest.raises(onnx.shape_inference.InferenceError):
+                onnx.checker.check_model(proto, full_check=True)
         if {"Bernoulli", "RandomUniformLike"} & {node.op_type for node in proto.graph.node}:
             assert again.outputs == model.outputs
         else:

@@ -35,8 +35,7 @@ def call_operator(
     keywords: Mapping[str, Any],
 ) -> Any:
     """Add a standard operator, and return its one result or a tuple of them."""
-    add = _add_standard if NOTES.isdisjoint(keywords) else _add_noted
-    slots = draft.journal.attempt(add, draft, wrap, domain, name, args, keywords)
+    slots = draft.journal.attempt(_add_standard, draft, wrap, domain, name, args, keywords)
     return wrap(slots[0]) if len(slots) == 1 else tuple(map(wrap, slots))
 
 
@@ -53,21 +52,6 @@ def is_body(value: Any) -> bool:
     return isinstance(value, Subgraph) or (callable(value) and not isinstance(value, type))
 
 
-def _add_noted(
-    draft: Draft,
-    wrap: Wrap,
-    domain: str,
-    name: str,
-    args: Sequence[Any],
-    keywords: Mapping[str, Any],
-) -> list[Slot]:
-    notes, keywords = split_notes(keywords)
-    slots = _add_standard(draft, wrap, domain, name, args, keywords)
-    if (node := slots[0].node) and node.op_type == name:  # An If may have given way to a branch.
-        note_node(node, **notes)
-    return slots
-
-
 def _add_standard(
     draft: Draft,
     wrap: Wrap,
@@ -76,6 +60,12 @@ def _add_standard(
     args: Sequence[Any],
     keywords: Mapping[str, Any],
 ) -> list[Slot]:
+    if keywords and not NOTES.isdisjoint(keywords):
+        notes, keywords = split_notes(keywords)
+        slots = _add_standard(draft, wrap, domain, name, args, keywords)
+        if (node := slots[0].node) and node.op_type == name:  # An If may give way to a branch.
+            note_node(node, **notes)
+        return slots
     if keywords and isinstance(keywords.get("outputs"), list | tuple):
         return add_with_outputs(
             draft, draft.domains.operator(domain, name, keywords), args, keywords
