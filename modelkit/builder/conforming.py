@@ -150,7 +150,7 @@ def _unstore(draft: Draft, slot: Slot) -> None:
 
 def _new_nodes(draft: Draft, op_types: Any) -> list[Node]:
     nodes = (node for node in draft.root.all_nodes() if node.op_type in op_types)
-    return [node for node in nodes if not (node.domain or node.is_settled or node.references)]
+    return [node for node in nodes if not (node.domain or node.is_settled)]
 
 
 def _become(node: Node, op_type: str = "", inputs: Any = None, /, **attributes: Any) -> None:
@@ -158,6 +158,7 @@ def _become(node: Node, op_type: str = "", inputs: Any = None, /, **attributes: 
     operator = draft.domains.operator("", op_type or node.op_type)
     draft.journal.set(node, "op_type", operator.name)
     draft.journal.set(node, "attributes", encode_attributes(operator, attributes))
+    draft.journal.set(node, "references", ())  # The form may hold for these attributes alone.
     if inputs:
         _set_inputs(node, inputs)
 

@@ -13,7 +13,7 @@ from modelkit.builder.calls.attributes import encode_attributes, reference_to
 from modelkit.builder.calls.bind import bind_outputs
 from modelkit.builder.calls.dispatch import call_operator, is_body
 from modelkit.builder.calls.literals import choose_dtypes, default_dtype, is_literal, literal_array
-from modelkit.builder.calls.notes import split_notes
+from modelkit.builder.calls.notes import NOTES, split_notes
 from modelkit.builder.handles import find_draft
 from modelkit.builder.methods import Chained
 from modelkit.builder.value import Value
@@ -78,16 +78,20 @@ def call(
             raise BuildError(f"{name} {reason}, so it needs a graph; call g.op.{name}(...)")
     if draft is None and name == "SequenceEmpty":  # An empty list would forget its element type.
         draft = TRACING.get()
-    if draft is None and (body := TRACING.get()) and body.references:
-        is_constant = name in ("Constant", "ConstantOfShape")
-        draft = (
-            body if is_constant and any(reference_to(body, x) for x in keywords.values()) else None
-        )
+    if draft is None and (traced := TRACING.get()) and _needs_node(traced, name, keywords):
+        draft = traced
     if draft is not None:
         return call_operator(draft, Value, domain, name, args, keywords)
     domains = eager_domains()
     operator = domains.operator(domain, name, keywords)
     return one_or_tuple(compute(operator, args, keywords, domains.current()))
+
+
+def _needs_node(draft: Draft, name: str, keywords: Mapping[str, Any]) -> bool:
+    """Whether computing a call now would lose the node's name or notes, or a reference."""
+    is_constant = name in ("Constant", "ConstantOfShape")
+    has_reference = is_constant and any(reference_to(draft, x) for x in keywords.values())
+    return has_reference or not NOTES.isdisjoint(keywords)
 
 
 def eager_domains() -> Domains:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto
+from onnx import AttributeProto, FunctionProto, ValueInfoProto
 
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.attributes import function_attribute, refer, written_attribute
@@ -28,9 +28,9 @@ from modelkit.errors import BuildError, BuildTypeError, BuildValueError, Modelki
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.write import Writer
-from modelkit.protos.metadata import Metadata, noted
+from modelkit.protos.metadata import Metadata, has_notes, metadata_of, noted
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
-from modelkit.protos.walk import all_nodes, copy_of
+from modelkit.protos.walk import all_nodes, copy_of, defined_names
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -87,6 +87,8 @@ def function(
         >>> [node.op_type for node in mk.trace(Act, mk.float32).proto.graph.node]
         ['Act']
     """
+    if hasattr(body, "to_function_proto"):  # One of onnxscript's.
+        body = body.to_function_proto()
     if isinstance(body, FunctionProto):
         if (domain, name, doc, metadata) != ("local", None, None, None):
             raise BuildTypeError("a FunctionProto has its own domain, name, doc and metadata")
@@ -166,6 +168,7 @@ class _Definition:
         # Declarations would tie the body to this call's shapes, so the call's outputs get them.
         is_declared = bool(definition.value_info) or any(o.slot.info for o in inner.root.outputs)
         definition.ClearField("value_info")
+        definition.value_info.extend(_notes_on_values(inner, definition))
         passed = [key for key in self._declare_attributes(definition) if key in kwargs]
         encoded = [protos[key].SerializeToString() for key in passed]
         written = [written_attribute(draft, given[key], protos[key]) for key in passed]
@@ -250,6 +253,17 @@ class _Definition:
             else:
                 proto.attribute.append(key)
         return used
+
+
+def _notes_on_values(body: Draft, definition: FunctionProto) -> Iterator[ValueInfoProto]:
+    """Their doc strings and metadata, without the types that they have in this call."""
+    written = defined_names(definition)
+    made = (slot for node in body.root.nodes for slot in node.outputs if slot)
+    for slot in (*body.root.inputs, *made):
+        if slot.info and has_notes(slot.info) and slot.name in written:
+            yield noted(
+                ValueInfoProto(name=slot.name), slot.info.doc_string, metadata_of(slot.info)
+            )
 
 
 def _name_of(body: Callable[..., Any]) -> str:

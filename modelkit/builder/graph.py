@@ -40,8 +40,9 @@ from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle,
 from modelkit.ort.loading import require_target
 from modelkit.protos.arrays import as_array
 from modelkit.protos.assumptions import as_ranges
+from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES, element_code
-from modelkit.protos.metadata import Metadata, noted
+from modelkit.protos.metadata import Metadata, metadata_of, noted
 from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
 from modelkit.protos.types import UNKNOWN, OptionalType, TensorType
@@ -277,6 +278,8 @@ class Graph:
         def add() -> None:
             self._add_output(name, value, type)
             for output in _as_outputs(self._draft.names.look_up(name)):
+                if (own := output.slot.info) and output.slot.node:  # What `named` gave the value.
+                    note_value(output, spelt_out(own.doc_string), metadata_of(own) or None)
                 note_value(output, doc, metadata)
 
         self._draft.journal.attempt(add)
@@ -296,8 +299,10 @@ class Graph:
         draft = self._draft
         with draft.journal.attempting():
             protos = [part for part in parts if isinstance(part, FunctionProto)]
-            for (domain, _, overload), name in define(draft, protos).items():
-                draft.journal.put(draft.kept_functions, (domain, name, overload), None)
+            for key, name in define(draft, protos).items():
+                if name != key[1]:
+                    raise BuildValueError(f"the graph has another function {printable(key[1])}")
+                draft.journal.put(draft.kept_functions, key, None)
             for slot in (self._slot(part) for part in parts if not isinstance(part, FunctionProto)):
                 draft.journal.put(slot.block.kept, slot, slot)
         return self
@@ -320,7 +325,8 @@ class Graph:
         slot, roles = self._slot(value), {k: self._slot(v) for k, v in parameters.items()}
         for parameter in roles.values():
             self._draft.require_seen(slot.block, parameter)
-        self._draft.journal.put(slot.block.annotations, slot, roles)
+        annotations = slot.block.annotations
+        self._draft.journal.put(annotations, slot, annotations.get(slot, {}) | roles)
         return self
 
     @contextmanager

@@ -22,6 +22,7 @@ from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot, is_in_graph
 from modelkit.graph.write import Writer
 from modelkit.protos.attributes import attribute, attribute_value
+from modelkit.protos.memory import detached
 from modelkit.protos.metadata import checked_text, metadata_of
 from modelkit.protos.signature import check_inputs
 from modelkit.protos.walk import all_tensors
@@ -253,8 +254,7 @@ def _attribute_value(node: Node, proto: AttributeProto) -> Any:
 
 def _frozen(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
+        return detached(value)
     return FixedList(map(_frozen, value)) if isinstance(value, list) else value
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, TypeProto
 
 from modelkit.builder import memory
 from modelkit.builder.array_functions import (
@@ -23,7 +23,7 @@ from modelkit.builder.array_functions import (
 from modelkit.builder.calls.append import add_call
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
-from modelkit.builder.calls.notes import note_value
+from modelkit.builder.calls.notes import note_value, with_notes
 from modelkit.builder.handles import Form, Handle, Layout, slot_of
 from modelkit.builder.memory import Flags
 from modelkit.builder.methods import Chained
@@ -43,6 +43,7 @@ from modelkit.graph.journal import users_frames
 from modelkit.graph.nodes import Node, Slot, owners
 from modelkit.infer.shapes import merge
 from modelkit.protos.elements import Array
+from modelkit.protos.memory import detached
 from modelkit.protos.metadata import Metadata
 from modelkit.protos.types import SequenceType, TensorType, Type
 
@@ -319,7 +320,8 @@ class Value(Handle, Chained):
             >>> g.input("x", mk.int64).const_value is None
             True
         """
-        return constant_data(self._slot)
+        data = constant_data(self._slot)
+        return detached(data) if isinstance(data, np.ndarray) else data
 
     def named(self, name: str, *, doc: str = "", metadata: Metadata | None = None) -> Value:
         """Set the value's name, and return the value.
@@ -379,6 +381,9 @@ class Value(Handle, Chained):
             elif slot.node is None:  # Other inputs keep the type that they were given.
                 self._slot = slot = self.Identity()._slot
             draft.declare(slot, merged)
+        if isinstance(type, TypeProto) and (slot := slot_of(draft, self)).node:
+            draft.declare(slot, merged)
+            draft.journal.set(slot, "info", with_notes(declaration(type), slot))  # For denotations.
         return self
 
     def reshape(self, *shape: Any, **keywords: Any) -> Value:

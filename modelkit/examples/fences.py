@@ -29,7 +29,7 @@ _LANGUAGE = re.compile(
     rf"\.?({'|'.join(LANGUAGES)})(?![^\s{{}}])",
     re.IGNORECASE,
 )
-_LITERAL = re.compile(r"<!--.*?(?:-->|\Z)|<(pre|code|script|style|textarea)\b.*?</\1>", re.S | re.I)
+_LITERAL = re.compile(r"<!--.*?(?:-->|\Z)|<(code|script|style|textarea)\b.*?</\1>", re.S | re.I)
 # Tabs and folded notes indent what they hold, as a note does.
 _CONTAINER = re.compile(r"^([ \t>]*)(?:\?\?\?\+? |===[!+]* \").*")
 

@@ -37,6 +37,7 @@ from modelkit.export.python_syntax import (
     call_lines,
     declared_source,
     element_source,
+    has_denotations,
     indented,
     keyword_arguments,
     notes_source,
@@ -85,17 +86,8 @@ from modelkit.transform.functions import fits_opset, with_common_opsets
 
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}
 _LONGEST_NAME = 40
-_CALL_KEYWORDS = {
-    "domain",
-    "types",
-    "version",
-    "name",
-    "doc",
-    "metadata",
-    "op_type",
-    "inputs",
-    "outputs",
-}
+_CALL_KEYWORDS = {"domain", "types", "version", "op_type", "inputs", "outputs"}
+_CALL_KEYWORDS |= {"name", "doc", "metadata"}
 
 _Stored = TensorProto | SparseTensorProto
 _Scope = ChainMap[str, str]
@@ -195,12 +187,7 @@ class _Writer:
         scope, stored = self._main, initializers(graph)
         declared = {value.name: value for value in graph.input}
         for name in self._model.inputs:
-            default = []
-            if (tensor := stored.pop(name, None)) is not None:
-                is_noted = isinstance(tensor, TensorProto) and has_notes(tensor)
-                default = [
-                    f"default={(self.tensors.proto if is_noted else self.tensors.source)(tensor)}"
-                ]
+            default = [f"default={self._default(stored.pop(name))}"] if name in stored else []
             value = declared[name]
             arguments = [quoted(name), declared_source(value.type), *default, *notes_source(value)]
             lines += call_lines(f"{self._define(scope, name)} = g.input", arguments)
@@ -213,7 +200,11 @@ class _Writer:
             arguments = [quoted(value.name), _use(scope, value.name), *type, *notes_source(value)]
             lines += call_lines("g.output", arguments)
         end = ".infer_types(strict=False)" if self._omits_types else ""
-        lines += call_lines("return g.build", _header(proto), end)
+        if 0 < proto.ir_version < required_ir_version(proto, counts_unused=False)[0]:
+            lines += call_lines("proto = g.build", _header(proto), f"{end}.proto")
+            lines += [f"proto.ir_version = {proto.ir_version}", "return mk.Model(proto)"]
+        else:
+            lines += call_lines("return g.build", _header(proto), end)
         opsets = self._model.opsets
         is_implied = list(opsets) == [""] and any(not node.domain for node in all_nodes(proto))
         opset = plain_source(opsets[""] if is_implied else opsets)
@@ -247,6 +238,10 @@ class _Writer:
         yield f"{name}_proto = mk.text.parse_function({self._text(function)})"
         yield from [*call_lines(f"{name} = mk.function", [f"{p}_proto" for p in protos]), "", ""]
 
+    def _default(self, tensor: _Stored) -> str:
+        is_noted = isinstance(tensor, TensorProto) and has_notes(tensor)
+        return self.tensors.proto(tensor) if is_noted else self.tensors.source(tensor)
+
     def _initializer(
         self, scope: _Scope, name: str, new_name: str, tensor: _Stored, *options: str
     ) -> list[str]:
@@ -267,19 +262,25 @@ class _Writer:
             yield from self._node(node, scope, types, found.facts, inner)
             for name, type in self._declarations(node, found.facts, declared).items():
                 typed.add(name)
-                yield from [self._declaration(scope[name], type)] if type else []
+                if type:
+                    self._declares = True
+                    yield f"{scope[name]}.typed({type_source(type)})"
         self._omits_types |= any(value.name not in typed for value in body.value_info)
         yield from self._remarks(body, scope, read)
 
     def _remarks(self, body: Body, scope: _Scope, read: set[str]) -> Iterator[str]:
         """What a body says of its values, and those that it has for nothing."""
         if isinstance(body, FunctionProto):
-            read |= set(body.output)
+            read |= {*body.input, *body.output}
         else:
             ports = [] if body is self._proto.graph else [*body.input, *body.output]
             for value in filter(has_notes, (*ports, *body.value_info)):
                 if value.name in scope:
                     yield from self._naming(scope, value.name, *notes_source(value))
+            for value in body.value_info:
+                if has_denotations(value.type) and value.name in scope:
+                    self._declares = True
+                    yield f"{scope[value.name]}.typed({declared_source(value.type)})"
             for note in body.quantization_annotation:
                 roles = {e.key: _use(scope, e.value) for e in note.quant_parameter_tensor_names}
                 arguments = [_use(scope, note.tensor_name), *keyword_arguments(roles)]
@@ -287,7 +288,7 @@ class _Writer:
             read |= {value.name for value in (*body.input, *body.output)}
         unused = [name for name in given_names(body) if name not in read]
         unused += (first_output(node) for node in body.node if read.isdisjoint(node.output))
-        if unused := [name for name in unused if name not in getattr(body, "input", ())]:
+        if unused:
             yield from call_lines("g.keep", [scope[name] for name in unused])
 
     def _naming(self, scope: _Scope, name: str, *notes: str) -> Iterator[str]:
@@ -316,10 +317,6 @@ class _Writer:
             for name, own in pairs
             if name and _type(facts, name) not in (own.type, UNKNOWN)
         }
-
-    def _declaration(self, variable: str, type: Type) -> str:
-        self._declares = True
-        return f"{variable}.typed({type_source(type)})"
 
     def _node(
         self,

@@ -9,7 +9,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from modelkit.errors import BuildError, printable
 from modelkit.infer.flow import NOTHING, Facts, Findings
-from modelkit.infer.shapes import sizes_in
+from modelkit.infer.shapes import merge, sizes_in
 from modelkit.protos.functions import callee_key, function_key
 from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator, opsets_of
 from modelkit.protos.traits import VECTORS
@@ -60,10 +60,15 @@ def has_python_bodies(node: NodeProto, opset: int) -> bool:
 def can_be_traced(
     node: NodeProto, opset: int, facts: Facts, inner: Mapping[str, Findings | None]
 ) -> bool:
-    """Whether, with these types, tracing would neither drop a branch nor reshape an operand."""
+    """Whether tracing would drop no branch, reshape nothing and refuse nothing."""
     conditions = node.input[1:2] if node.op_type == "Loop" else []
     found = [(a.g, findings) for a in node.attribute if (findings := inner.get(a.name))]
-    return not any(_shape(facts, name) for name in conditions) and not any(
+    if any(_shape(facts, name) for name in conditions):
+        return False
+    state = zip(node.input[2:], found[0][0].input[2:], strict=False) if conditions and found else ()
+    if any(merge(from_proto(v.type), (facts.get(n) or NOTHING).type) is None for n, v in state):
+        return False
+    return not any(
         findings.is_impossible
         or any(has_lone_integer(n, opset, findings.facts) for n in graph.node)
         for graph, findings in found

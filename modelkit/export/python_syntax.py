@@ -82,9 +82,11 @@ def type_source(type: Type) -> str:
 
 def declared_source(proto: TypeProto) -> str:
     """A declared type. Only its proto can hold denotations."""
-    sizes = proto.tensor_type.shape.dim
-    has_denotations = proto.denotation or any(size.denotation for size in sizes)
-    return _proto_source(proto) if has_denotations else type_source(from_proto(proto))
+    return _proto_source(proto) if has_denotations(proto) else type_source(from_proto(proto))
+
+
+def has_denotations(proto: TypeProto) -> bool:
+    return bool(proto.denotation) or any(size.denotation for size in proto.tensor_type.shape.dim)
 
 
 def _proto_source(proto: TypeProto) -> str:

@@ -72,7 +72,8 @@ class Fault(NamedTuple):
     def of_call(self, op_type: str) -> str:
         """The message for whoever is making the node, which has no name yet."""
         is_own = len(self.way) == 1 and len(self.path) <= 2
-        return self.message if is_own else f"{printable(op_type)} fails at {self}"
+        at = "" if self.way and self.way[0].startswith("in ") else "at "
+        return self.message if is_own else f"{printable(op_type)} fails {at}{self}"
 
     def __str__(self) -> str:
         return f"{' '.join(self.way)}: {self.message}" if self.way else self.message

@@ -1,8 +1,9 @@
-"""The arrays of other libraries, read through `__array__` or DLPack without importing them."""
+"""The arrays and models of other libraries, read without importing them."""
 
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -27,6 +28,12 @@ _REFUSALS = (TypeError, ValueError, RuntimeError, BufferError)
 def is_array(value: Any) -> bool:
     """Whether a value offers its elements as an array, and so has an element type of its own."""
     return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+
+
+def as_ir_model(value: Any) -> Any:
+    """The `onnx_ir.Model` that a value is or, as PyTorch's `ONNXProgram`, holds. Otherwise None."""
+    ir, model = sys.modules.get("onnx_ir"), getattr(value, "model", value)
+    return model if ir and isinstance(model, ir.Model) else None
 
 
 def to_numpy(value: Any) -> Array:

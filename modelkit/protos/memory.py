@@ -86,10 +86,17 @@ def unchanging(array: Array) -> Array:
     is_frozen = not any(part.flags.writeable for part in chain if isinstance(part, np.ndarray))
     if is_frozen and (isinstance(chain[-1], bytes | _Private) or _is_watched(chain)):
         return array
-    return private_copy(array)
+    return _private_copy(array)
 
 
-def private_copy(array: Array) -> Array:
+def detached(array: Array) -> Array:
+    """A read-only array to give to a user. A change to a mapped file could not be refused there."""
+    array = _private_copy(array) if mapped_files([array]) else array.view()
+    array.flags.writeable = False
+    return array
+
+
+def _private_copy(array: Array) -> Array:
     # Of an axis that is broadcast, one row is enough.
     distinct = array[(*(slice(None if step else 1) for step in array.strides), ...)]
     copy = _Private(distinct.shape, array.dtype)
@@ -108,8 +115,20 @@ def _is_watched(chain: list[Any]) -> bool:
     path = next((part.filename for part in chain if isinstance(part, np.memmap)), None)
     if path and memory not in _FILES and len(memory) > MAP_ABOVE:
         with suppress(OSError), open(path, "rb") as stream:
-            _FILES[memory] = MappedFile(stream)
+            if _inode_of(memory) == os.fstat(stream.fileno()).st_ino:  # The path may be reused.
+                _FILES[memory] = MappedFile(stream)
     return memory in _FILES and not _FILES[memory].has_changed()
+
+
+def _inode_of(memory: mmap.mmap) -> int | None:
+    """Only Linux tells which file a map is of."""
+    address = np.frombuffer(memory, np.uint8).ctypes.data
+    with open("/proc/self/maps", "rb") as maps:
+        for span, _, _, _, inode, *_ in map(bytes.split, maps):
+            start, end = (int(part, 16) for part in span.split(b"-"))
+            if start <= address < end:
+                return int(inode)
+    return None
 
 
 def _metadata(status: os.stat_result) -> tuple[int, ...]:

@@ -41,6 +41,9 @@ def node(
         >>> print(mk.text.to_text(mk.node("Elu", ["x"], ["y"], alpha=0.5)))
         y = Elu(x) <alpha = 0.5>
     """
+    for key, text in (("name", name), ("doc", doc)):
+        if not isinstance(text, str | None):
+            raise BuildTypeError(f"{key} is a string; pass an attribute of that name as {key}_=")
     require_utf8(op_type, name, domain, doc, *attributes)
     proto = helper.make_node(
         op_type, _names(inputs), _names(outputs), name or None, doc or None, domain or None

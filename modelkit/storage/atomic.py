@@ -77,7 +77,7 @@ def own_data(path: Path) -> set[str]:
 def other_users(path: Path, names: set[str]) -> dict[str, Path]:
     """For each of these data files that a model beside `path` uses, one such model."""
     wanted = {os.path.realpath(path.parent / name): name for name in names}
-    ours = {*wanted, *map(os.path.realpath, (path, _staged(path)))}
+    ours = {*wanted, *map(os.path.realpath, (path, *working_files(path)))}
     users: dict[str, Path] = {}
     for other in path.parent.iterdir() if wanted else ():
         if os.path.realpath(other) not in ours:
@@ -91,9 +91,7 @@ class Replacement:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._staged = _staged(path)
-        # Lists the owned files while a save is under way, so the next can tidy up after a kill.
-        self._journal = path.with_name(f".{_stem(path)}.saving")
+        self._staged, self._journal = working_files(path)
         self._owned = own_data(path) | _unshared(path, self._left_over())
 
     def data_names(self) -> Iterator[str]:
@@ -204,5 +202,9 @@ def _unshared(path: Path, names: set[str]) -> set[str]:
     return names - other_users(path, names).keys()
 
 
-def _staged(path: Path) -> Path:
-    return path.with_name(f".{_stem(path)}.tmp")
+def working_files(path: Path) -> tuple[Path, Path]:
+    """Where a save stages each file, and its journal.
+
+    That lists the files that it owns, so that the next save can tidy up after a kill.
+    """
+    return path.with_name(f".{_stem(path)}.tmp"), path.with_name(f".{_stem(path)}.saving")

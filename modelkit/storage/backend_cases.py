@@ -36,6 +36,8 @@ def save_case(
         }
         folder.mkdir(parents=True, exist_ok=True)
         save(bundle, folder / "model.onnx")
+        for link in filter(Path.is_symlink, folder.glob("test_data_set_*")):
+            link.unlink()  # What it leads to is another case's.
         for file, data in files.items():
             file.parent.mkdir(exist_ok=True)
             with writing(file) as stream:

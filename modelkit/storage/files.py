@@ -18,6 +18,7 @@ PathLike = str | os.PathLike[str]
 
 _LONGEST_PATH = 4096
 _SAMPLE_BYTES = 2**16
+_ABILITIES = {"read": "readable", "write": "writable"}
 _NO_PATH = r"^\x08|[\0\ud800-\udc7f\udd00-\udfff]"  # How a model starts, or what has no bytes.
 
 _STAND_INS = {
@@ -69,6 +70,8 @@ def file_object(file: object, method: str) -> BinaryIO | None:
     """The argument itself, if it is a file object with this method and not a path."""
     if isinstance(file, io.TextIOBase):
         raise BuildTypeError('a model needs a binary file; open it with "rb" or "wb"')
+    if isinstance(file, io.IOBase) and (file.closed or not getattr(file, _ABILITIES[method])()):
+        raise StorageError(f"cannot {method} the file: it is closed, or open in another mode")
     return cast(BinaryIO, file) if hasattr(file, method) else None
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, Protocol
 
+from modelkit.protos.foreign import as_ir_model
 from modelkit.protos.weights import Bundle, to_bundle
 from modelkit.storage.files import failing_as
 from modelkit.storage.load import with_external_data
@@ -21,10 +22,9 @@ class IrModel(Protocol):
 
 def from_ir(model: Any) -> Bundle | None:
     """The bundle for an `onnx_ir.Model` or an `ONNXProgram`, or None for anything else."""
-    ir = sys.modules.get("onnx_ir")
-    model = getattr(model, "model", model)
-    if ir is None or not isinstance(model, ir.Model):
+    if (model := as_ir_model(model)) is None:
         return None
+    ir = sys.modules["onnx_ir"]
     graphs = [*model.graphs(), *model.functions.values()]
     tensors = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
     tensors += (a.value for graph in graphs for node in graph for a in node.attributes.values())

@@ -14,7 +14,7 @@ from google.protobuf.message import EncodeError
 from modelkit.errors import StorageError, require_utf8
 from modelkit.protos.tensors import absence_of
 from modelkit.protos.weights import PROTOBUF_LIMIT, Bundle, held_key
-from modelkit.storage.atomic import file_to_replace, other_users, replacing
+from modelkit.storage.atomic import file_to_replace, other_users, replacing, working_files
 from modelkit.storage.external import Layout, with_progress
 from modelkit.storage.files import (
     PathLike,
@@ -45,7 +45,7 @@ def save(
     given = file_object(path, "write")
     file = name_of(given) if given else as_path(path)
     format = format_of(file)
-    name = as_path(external_data) if isinstance(external_data, str | os.PathLike) else None
+    name = as_path(external_data) if isinstance(external_data, str | bytes | os.PathLike) else None
     with failing_as(f"cannot save {file}"):
         refuse_absent_data(bundle)
         size = _size_in_one_file(bundle)
@@ -111,7 +111,7 @@ def _checked_name(asked: Path, model: Path) -> str:
     name = Path(os.path.normpath(asked)).as_posix()
     require_utf8(name)
     with failing_as(f"the data file {name!r}"):
-        if locate_data(name, model) == model.resolve():
+        if locate_data(name, model) in map(Path.resolve, (model, *working_files(model))):
             raise StorageError("it is the model's own file")
         file_to_replace(model.parent / name)
         for other in other_users(model, {name}).values():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -23,6 +24,7 @@ from onnx import (
 
 from modelkit.errors import BuildTypeError
 from modelkit.protos.elements import DTYPES
+from modelkit.protos.foreign import as_ir_model
 from modelkit.protos.types import Type
 from modelkit.protos.weights import Bundle, Weights
 from modelkit.text import fields, layout, spelling
@@ -60,6 +62,8 @@ def to_text(proto: Any, *, portable: bool = False) -> str:
         proto = proto.proto
     elif isinstance(getattr(proto, "bundle", None), Bundle):
         return str(proto.to_text(portable=portable))
+    elif (model := as_ir_model(proto)) is not None:
+        proto = sys.modules["onnx_ir"].serde.serialize_model(model)
     elif isinstance(proto, Bundle):
         return "".join(model_chunks(proto, portable=portable))
     return "".join(layout.chunks(Printer({}, portable, shorten=False).anything(proto)))

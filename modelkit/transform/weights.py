@@ -17,7 +17,7 @@ from modelkit.errors import (
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array
 from modelkit.protos.foreign import is_array
-from modelkit.protos.memory import mapped_files, private_copy
+from modelkit.protos.memory import detached
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array, to_dense
 from modelkit.protos.traits import traits_of
 from modelkit.protos.types import type_of
@@ -40,13 +40,8 @@ class Initializers(Mapping[str, Array]):
         _refuse_unknown(name, self._tensors)
         tensor = self._tensors[name]
         if isinstance(tensor, TensorProto):
-            array = read(tensor, self._weights)
-            # Once it is the caller's, a change to the file could no longer be refused.
-            array = private_copy(array) if mapped_files([array]) else array.view()
-        else:
-            array = to_dense(tensor)
-        array.flags.writeable = False
-        return array
+            return detached(read(tensor, self._weights))
+        return detached(to_dense(tensor))
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors

@@ -55,6 +55,12 @@ def test_a_sparse_weight_keeps_its_name_and_the_graph_is_as_it_was(opset):
     assert_conforms(g.build(), {}, -g.build().weights["w"])
 
 
+def test_an_attribute_that_is_a_reference():
+    x, w = sample((1, 1, 2)), sample((1, 1, 2))
+    spread = mk.function(lambda a, *, k: a.ConvTranspose(w, output_shape=k))
+    assert_conforms(mk.trace(lambda x: spread(x, k=[1, 1, 3]), x), {"x": x}, spread(x, k=[3]))
+
+
 def test_a_range_of_constants_of_two_ranks():
     g = mk.Graph("g")
     assert_conforms(g.output("y", g.op.Range([0], 3, 1)).build(), {}, np.arange(3))

@@ -47,7 +47,7 @@ def model_with_every_field():
     }
     attributes = singles | {f"{key}s": [value] for key, value in singles.items()}
     attributes["noted"] = mk.attribute("noted", 1, doc="An attribute.")
-    inputs = y.named("inner", **NOTES), g.initializer("sparse", sparse), *others
+    inputs = y.typed(denoted).named("inner", **NOTES), g.initializer("sparse", sparse), *others
     y = op.custom("Any", *inputs, domain="my", types=x.type, **attributes)
     branch = mk.subgraph(lambda: y.Neg().named("minus", **NOTES), "branch", **NOTES)
     z = op.If(g.input("c", mk.bool_), then_branch=branch, else_branch=y.Abs)
@@ -98,6 +98,20 @@ def test_notes_reach_their_parts():
     assert [graph.node[0].name, mul.name, branch.name] == ["leak", "mul", "branch"]
 
 
+def test_notes_are_not_lost_on_the_way():
+    inner = mk.function(lambda a: a.Relu().named("q", doc="Inner.").Neg())
+    proto = mk.trace(lambda x: inner(x) + op.Constant(value=floats(1), name="c"), floats(1)).proto
+    assert (
+        proto.functions[0].value_info[0].doc_string == "Inner." and proto.graph.node[1].name == "c"
+    )
+    g = mk.Graph("g")
+    x = g.input("x", mk.float32)
+    g.annotate(x, SCALE_TENSOR=x).annotate(x, ZERO_POINT_TENSOR=x)
+    graph = g.output("y", x.Relu().named("y", **NOTES), x.type, doc="Other.").build().proto.graph
+    assert len(graph.quantization_annotation[0].quant_parameter_tensor_names) == 2
+    assert (graph.output[0].doc_string, len(graph.output[0].metadata_props)) == ("Other.", 1)
+
+
 def test_any_node_can_be_described_later_and_data_ignores_notes():
     g = mk.Graph("g")
     y = np.exp(g.input("x", mk.float32))
@@ -112,6 +126,15 @@ def test_any_node_can_be_described_later_and_data_ignores_notes():
     [
         (lambda g, x: x.Neg(name="taken"), "another Relu node"),
         (lambda g, x: op.custom("A", x, domain="my", types=x.type, name="taken"), "another Relu"),
+        (
+            lambda g, x: op.Loop(
+                1,
+                True,
+                x,
+                body=mk.subgraph(lambda i, c, s: (c, s), "b", inputs=[None, None, "int8"]),
+            ),
+            "declared int8",
+        ),
         (lambda g, x: x.Neg(doc=1), "doc is a string"),
         (lambda g, x: x.Neg(metadata={"a": 1}), "metadata holds strings"),
         (lambda g, x: g.input("i", mk.float32, metadata="a"), "dict of strings"),

@@ -92,11 +92,24 @@ def test_a_tensor_is_a_reference(body):
 
 
 def test_an_element_type_is_a_reference_however_it_is_written():
-    cast = mk.function(lambda x, *, dtype: x.Cast(to=mk.float64).Cast(to=dtype))
+    cast = mk.function(lambda x, *, dtype: x.Cast(to=mk.float16).Cast(to=dtype))
     types = [6, mk.float64, np.int64, np.dtype("float32")]
     model = mk.trace(lambda x: [cast(x, dtype=dtype) for dtype in types], mk.float32)
     assert list(model.outputs.values()) == [mk.int32, mk.float64, mk.int64, mk.float32]
     assert len(model.proto.functions) == 1
+
+
+@pytest.mark.parametrize("given", [mk.float32, np.dtype("f"), floats(1), (1, 2)])
+def test_the_body_gets_the_very_object(given):
+    chosen = mk.function(lambda x, *, b: x + (1 if b is given else 2))
+    assert results(lambda x: chosen(x, b=given), floats(0))[1] == [1]
+
+
+def test_a_kept_function_needs_its_own_name():
+    g = mk.Graph("g")
+    mk.function(lambda x: x + 1, domain="my", name="Soft")(g.input("x", mk.float32))
+    with pytest.raises(mk.BuildError, match="another function"):
+        g.keep(ELU)
 
 
 def test_what_python_computes_or_changes_is_no_reference():

@@ -221,7 +221,7 @@ def test_all_that_the_builder_can_say_comes_back():
     assert losses(model, through_python(model)) == []
 
 
-FUNCTIONS = {
+AWKWARD = {
     "unused": "g (float x) => (float y) { y = Neg(x) } FUNCTION F (p) => (q) { q = Abs(p) }",
     "an attribute left unset": """g (float x) => (float y) { t = my.F(x) y = my.F <a = 0.5> (t) }
         FUNCTION F <a> (p) => (q) { q = Elu <alpha: float = @a> (p) }""",
@@ -240,14 +240,16 @@ FUNCTIONS = {
     "a vector counter": """g (int64 n, bool c) => (int64[?,1] y) { y = Loop(n, c) <body =
         b (int64[1] i, bool c1) => (bool c2, int64[1] o) {
             c2 = Identity(c1) o = Identity(i) }> }""",
+    "a low IR version": """<ir_version: 10, opset_import: ["" : 23]>
+        g (float x) => (float y) { y = Neg(x) }""",
     "what nothing needs": "g (float x) => (float y) <float w = {1}> { t = Abs(x) y = Neg(x) }",
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", AWKWARD)
 def test_what_tracing_would_change_comes_back(name):
     header = '<domain: "my", opset_import: ["" : 21]>'
-    model = mk.parse(FUNCTIONS[name].replace("FUNCTION", header))
+    model = mk.parse(AWKWARD[name].replace("FUNCTION", header))
     assert losses(model, through_python(model)) == []
 
 

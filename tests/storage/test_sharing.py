@@ -64,6 +64,7 @@ def test_the_data_file_can_be_named(name):
         ("../w.bin", "outside"),
         ("/w.bin", "absolute"),
         ("m.onnx", "own file"),
+        (".m.onnx.tmp", "own file"),
         ("none/w.bin", "does not exist"),
         ("other.onnx.data", "other.onnx uses it"),
     ],
@@ -107,6 +108,8 @@ def test_file_objects():
         model.save(io.BytesIO(), external_data=True)
     with pytest.raises(mk.BuildError, match="binary"):
         model.save(io.StringIO())
+    with pytest.raises(mk.StorageError, match="closed"):
+        model.save(file)
 
 
 def test_a_member_of_an_archive_takes_no_data_from_the_working_directory():
@@ -124,6 +127,7 @@ def test_whatever_takes_a_model_takes_one_of_onnx_ir(external_data):
     theirs = onnx_ir.load("sub/m.onnx")
     assert mk.Model(theirs).weights["w"][1] == 2 and mk.diff(theirs, theirs) == []
     assert mk.Session(theirs).run(None, {"x": 1})[0][1] == 4
+    assert "= Mul(" in mk.text.to_text(theirs)
     assert mk.verify(mk.simplify(theirs), theirs).passed
 
 
@@ -157,6 +161,15 @@ def test_a_test_case_passes_in_onnx_s_runner():
     shutil.copy("case/test_data_set_0/output_0.pb", "case/test_data_set_1")
     with pytest.raises(AssertionError):
         tests[0](unittest.TestCase(), "CPU")
+
+
+def test_a_test_case_leaves_what_a_link_leads_to():
+    mk.parse(CASE).save_test_case("a", FEEDS)
+    before = names()
+    Path("b").mkdir()
+    Path("b/test_data_set_1").symlink_to("../a/test_data_set_1")
+    mk.parse(CASE).save_test_case("b", FEEDS[0])
+    assert set(before) < set(names()) and not Path("b/test_data_set_1").exists()
 
 
 def test_commands_read_the_feeds_of_a_test_case():

@@ -5,9 +5,11 @@ import os
 import pickle
 import random
 import re
+import shutil
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,12 +122,13 @@ def test_a_mapped_file_that_has_changed_is_an_error(use, change, is_loaded, tmp_
     scaling(1).save("m.onnx", external_data=True)
     map = np.memmap("m.onnx.data", np.float32, "r")
     model = mk.load("m.onnx") if is_loaded else mk.trace(lambda x: x * map, mk.float32)
-    [taken] = model.weights.values()
+    [(name, taken)] = model.weights.items()
+    constant = mk.Graph.from_model(model).value(name).const_value
     model.run({"x": 1})
     change(tmp_path / "m.onnx.data")
     with pytest.raises(mk.StorageError, match=r"m\.onnx\.data has changed"):
         USES[use](model)
-    assert taken[0] == 1 and not (tmp_path / "copy.onnx").exists()
+    assert taken[0] == constant[0] == 1 and not (tmp_path / "copy.onnx").exists()
 
 
 def test_a_mapped_file_may_be_renamed_linked_or_replaced(tmp_path):
@@ -134,6 +137,15 @@ def test_a_mapped_file_may_be_renamed_linked_or_replaced(tmp_path):
     for act in (lambda: data.chmod(0o600), lambda: os.link(data, tmp_path / "a"), data.unlink):
         act()
         assert model.run({"x": 3})["output"][0] == 3
+
+
+def test_a_map_whose_path_is_now_another_file_s_is_copied(tmp_path):
+    map = mapped(tmp_path, "r", LARGE)
+    old = (path := Path(map.filename)).rename(tmp_path / "old")
+    shutil.copy(old, path)
+    model = mk.Graph("g").output("y", map).build()
+    old.write_bytes(bytes(map.nbytes))
+    assert model.run()["y"][0] == 1
 
 
 def test_a_large_array_is_copied_though_it_is_read_only_or_lies_in_bytes():

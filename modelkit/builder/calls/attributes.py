@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from functools import lru_cache
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ def encode_attributes(operator: Operator, attributes: Mapping[str, Any]) -> tupl
 class Reference(NamedTuple):
     """An attribute parameter of a function, and the object that its Python body sees for it.
 
-    That is the value given to this call, with an identity of its own. Handed straight to an
+    That is the value given to this call, which is known by its identity. Handed straight to an
     operator, it is written as a reference, so one definition serves every value. Anything that
     Python computes from it is another object, which is written into a definition of its own.
     """
@@ -57,10 +57,7 @@ class _Float(float): ...
 class _Str(str): ...
 
 
-class _Tuple(tuple[Any, ...]): ...
-
-
-_DISTINCT: dict[type, Any] = {int: _Int, float: _Float, str: _Str, list: list}
+_DISTINCT: dict[type, Any] = {int: _Int, float: _Float, str: _Str}
 _LARGEST_REFERENCE = 2**20  # A larger array is a weight, which must be able to go to a data file.
 
 
@@ -69,22 +66,16 @@ def refer(draft: Draft, value: Any, proto: AttributeProto) -> Any:
     is_large = isinstance(value, np.ndarray) and value.nbytes > _LARGEST_REFERENCE
     if is_large or isinstance(value, bool | bytes):
         return value
-    if isinstance(value, np.ndarray):
-        value = value.view()
-    elif isinstance(value, np.dtype):
-        value = np.dtype(value, copy=True)
-    elif isinstance(value, Type | Message | type):
-        value = copy.copy(value)  # A class, such as `np.int64`, stays itself.
-    elif cls := _DISTINCT.get(type(attribute_value(proto))):
-        value = (_Tuple if isinstance(value, tuple) else cls)(value)
+    if isinstance(value, Real | str):  # Python shares these, so they need an identity.
+        value = _DISTINCT[type(attribute_value(proto))](value)
     draft.references[id(value)] = Reference(value, proto)
     return value
 
 
 def reference_to(draft: Draft, value: Any) -> AttributeProto | None:
     """The attribute that a value stands for in a function's body, unless it has been changed."""
-    if id(value) not in draft.references or (draft.is_lowering and isinstance(value, type)):
-        return None
+    if id(value) not in draft.references or (draft.is_lowering and _is_element(value)):
+        return None  # Our own code may name the same element type for a reason of its own.
     proto: AttributeProto = draft.references[id(value)].attribute
     is_mutable = isinstance(value, list | np.ndarray | Message)
     is_changed = is_mutable and function_attribute(proto.name, value, proto.type) != proto
@@ -105,12 +96,14 @@ def function_attribute(name: str, value: Any, kind: int | None) -> AttributeProt
         proto = copy_of(value)
         proto.name = name
         return proto
-    is_element = isinstance(value, np.dtype | type) or (
-        isinstance(value, TensorType) and value.shape == ()
-    )
-    if is_element and kind in (None, AttributeProto.INT):
+    if _is_element(value) and kind in (None, AttributeProto.INT):
         value = element_code(value)
     return attribute(name, value, kind)
+
+
+def _is_element(value: Any) -> bool:
+    is_scalar_type = isinstance(value, TensorType) and value.shape == ()
+    return is_scalar_type or isinstance(value, np.dtype | type)
 
 
 def _encode(operator: Operator, name: str, value: Any) -> bytes:

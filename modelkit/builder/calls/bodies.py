@@ -19,6 +19,7 @@ from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal
+from modelkit.builder.calls.notes import with_notes
 from modelkit.builder.calls.subgraphs import Declarations, as_subgraph, one_for_each
 from modelkit.builder.handles import Wrap
 from modelkit.builder.trees import leaves
@@ -28,11 +29,18 @@ from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Flow
-from modelkit.infer.shapes import clash
+from modelkit.infer.shapes import clash, merge
 from modelkit.protos import nodes
 from modelkit.protos.schemas import DEFAULT_OPSET
-from modelkit.protos.types import UNKNOWN, SequenceType, TensorType, Type, common_type, has_kind
-from modelkit.protos.walk import copy_of
+from modelkit.protos.types import (
+    UNKNOWN,
+    SequenceType,
+    TensorType,
+    Type,
+    common_type,
+    from_proto,
+    has_kind,
+)
 
 Body = Callable[..., Any]
 
@@ -258,7 +266,11 @@ class Tracer:
             block.header = given.header
             infos = one_for_each(given.inputs, len(facts), "inputs")
             for slot, info in zip(block.inputs, infos, strict=True):
-                slot.info = _with_notes(info, slot)
+                if info and merge(declared := from_proto(info.type), slot.fact.type) is None:
+                    raise BuildTypeError(
+                        f"an input is declared {declared}, but is {slot.fact.type}"
+                    )
+                slot.info = with_notes(info, slot)
             self._declared[block] = one_for_each(given.outputs, len(results), "outputs")
         return block, results
 
@@ -279,7 +291,7 @@ class Tracer:
                     slot = apply(draft, "Identity", slot)
                 given.add(slot)
                 info = self._declared[block].pop(0) if self._declared[block] else None
-                draft.add_output(block, slot, info and _with_notes(info, slot))
+                draft.add_output(block, slot, info and with_notes(info, slot))
 
     def _add(
         self,
@@ -344,15 +356,6 @@ def scanned_types(types: Sequence[Type], axes: Sequence[int]) -> list[Type]:
         raise (BuildIndexError if " axis " in fault.message else BuildError)(fault.message)
     [inner] = found.inner.values()
     return [fact.type for fact in inner.outputs]
-
-
-def _with_notes(declared: ValueInfoProto | None, slot: Slot) -> ValueInfoProto | None:
-    """A value's own declaration, with another's type."""
-    if declared is None or slot.info is None:
-        return declared or slot.info
-    info = copy_of(slot.info)
-    info.type.CopyFrom(declared.type)
-    return info
 
 
 def _entering(fact: Fact) -> Fact:

@@ -46,3 +46,12 @@ def note_value(place: Slot | Output, doc: str, metadata: Metadata | None) -> Non
     if place.info is None:
         journal.set(place, "is_revised", True)
     journal.set(place, "info", info)
+
+
+def with_notes(declared: ValueInfoProto | None, slot: Slot) -> ValueInfoProto | None:
+    """A value's own declaration, with another's type."""
+    if declared is None or slot.info is None:
+        return declared or slot.info
+    info = copy_of(slot.info)
+    info.type.CopyFrom(declared.type)
+    return info
