@@ -187,3 +187,8 @@ def test_a_graph_under_way_shows_as_a_picture(monkeypatch):
     assert "Tanh" in picture and "<b>" not in picture
     monkeypatch.setenv("PATH", "")
     assert "Tanh" in g._repr_mimebundle_()["text/vnd.mermaid"]
+
+
+def test_a_node_proto_can_be_inferred():
+    node = mk.node("Split", ["x"], ["a", "b"], num_outputs=2)
+    assert mk.infer_node(node, ["float[4]"]) == [mk.float32[2]] * 2

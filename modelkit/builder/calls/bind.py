@@ -11,6 +11,7 @@ from onnx import AttributeProto
 
 from modelkit.builder.handles import Handle
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean, printable
+from modelkit.protos.attributes import attribute_value
 from modelkit.protos.schemas import Operator, versions_of
 from modelkit.protos.signature import check_inputs, check_outputs, check_required, explain_unknown
 from modelkit.protos.traits import VECTORS, implied_outputs
@@ -193,13 +194,17 @@ def _count_outputs(
         if implied not in (None, count):
             raise BuildValueError(f"Split makes {implied} parts here, not outputs={count}")
         if "num_outputs" in operator.attributes and len(inputs) == 1:
-            attributes["num_outputs"] = count
+            attributes.setdefault("num_outputs", count)
     return count
 
 
 def _implied_outputs(
     operator: Operator, inputs: list[Any], attributes: dict[str, Any]
 ) -> int | None:
+    attributes = {
+        name: attribute_value(value) if isinstance(value, AttributeProto) else value
+        for name, value in attributes.items()
+    }
     if operator.name == "Split":
         split = inputs[1] if len(inputs) > 1 else attributes.get("split")
         if isinstance(split, Handle):
