@@ -8,12 +8,7 @@ from onnx import GraphProto
 from typer import Option
 
 from modelkit.cli import options
-from modelkit.cli.models import (
-    STREAM,
-    choose_destination,
-    read_model,
-    write_model,
-)
+from modelkit.cli.models import STREAM, choose_destination, read_model, write_model
 from modelkit.cli.terminal import UsageError
 from modelkit.model import changed
 from modelkit.protos.walk import defined_names

@@ -10,12 +10,7 @@ from typing import Annotated
 from typer import Option
 
 from modelkit.cli import options
-from modelkit.cli.models import (
-    STREAM,
-    choose_destination,
-    read_model,
-    write_document,
-)
+from modelkit.cli.models import STREAM, choose_destination, read_model, write_document
 from modelkit.cli.terminal import UsageError, has_colour, inert
 from modelkit.errors import ParseError
 from modelkit.model import comments_of

@@ -91,9 +91,8 @@ def _test_file(path: str, settings: Settings, update: bool) -> Counter[str]:
 
 
 def _run_page(path: str, text: str, settings: Settings) -> tuple[list[Problem], list[Outcome]]:
-    from modelkit.examples.blocks import (
-        check_block,
-    )  # Other commands start sooner without Markdown.
+    # Other commands start sooner without Markdown.
+    from modelkit.examples.blocks import check_block
     from modelkit.examples.fences import shown_blocks
 
     blocks = [check_block(block, Path(path).parent, settings) for block in shown_blocks(text, path)]

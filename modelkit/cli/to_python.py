@@ -58,18 +58,16 @@ def _weights_file(source: Path) -> Path:
     return next(
         file
         for file in map(source.with_suffix, suffixes)
-        if not os.path.lexists(file) or (_is_weights(file) and _readers(file) == {source.resolve()})
+        if not os.path.lexists(file) or _is_only_for(file, source)
     )
 
 
-def _readers(weights: Path) -> set[Path]:
+def _is_only_for(weights: Path, source: Path) -> bool:
     mention = f".with_name({quoted(weights.name)})".encode()
-    sources = (file for file in weights.parent.glob("*.py*") if file.is_file())
-    return {file.resolve() for file in sources if mention in file.read_bytes()}
-
-
-def _is_weights(file: Path) -> bool:
-    if not zipfile.is_zipfile(file):
+    sources = {file.resolve() for file in (source, *source.parent.glob("*.py*"))}
+    readable = (file for file in sources if file.is_file() and os.access(file, os.R_OK))
+    readers = [file for file in readable if mention in file.read_bytes()]
+    if readers != [source.resolve()] or not zipfile.is_zipfile(weights):
         return False
-    with zipfile.ZipFile(file) as archive:
+    with zipfile.ZipFile(weights) as archive:
         return all(re.fullmatch(r"w\d+\.npy", name) for name in archive.namelist())
