@@ -70,10 +70,8 @@ def signatures(versions: list[Operator]) -> list[str]:
     if max(version.max_outputs for version in versions) == 1:
         return [single]
     counts = ", ".join(map(str, range(2, newest.max_outputs + 1)))
-    several, named = (
-        f"{start}Literal[{counts}]) -> _Values:{link}",
-        f"{start}list[str]) -> Any:{link}",
-    )
+    several = f"{start}Literal[{counts}]) -> _Values:{link}"
+    named = f"{start}list[str]) -> Any:{link}"
     return ["@overload", single, "@overload", several, "@overload", named]
 
 

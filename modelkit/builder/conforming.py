@@ -6,7 +6,7 @@ stay as they are.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,18 +24,18 @@ from modelkit.protos.types import TensorType
 from modelkit.protos.weights import store
 
 
-def conform(draft: Draft) -> None:
-    for node in _new_nodes(draft, _FORMS):
+def conform(draft: Draft, nodes: Iterable[Node]) -> None:
+    for node in _new_nodes(nodes, _FORMS):
         with draft.inside(node.block):
             _FORMS[node.op_type](draft, node)
-    for slot in draft.sparse:
-        if _is_read_as_dense(slot) and not draft.parent:  # A function has only Constant nodes.
+    if not draft.parent:  # A function has only Constant nodes.
+        for slot in filter(_is_read_as_dense, draft.sparse):
             _unstore(draft, slot)
 
 
-def open_pools(draft: Draft) -> list[Node]:
+def open_pools(draft: Draft, nodes: Iterable[Node]) -> list[Node]:
     """The pools that may have a last window in the padding, which onnx counts before opset 22."""
-    pools = _new_nodes(draft, ("MaxPool", "AveragePool", "LpPool")) if draft.opset < 22 else []
+    pools = _new_nodes(nodes, ("MaxPool", "AveragePool", "LpPool")) if draft.opset < 22 else []
     return [pool for pool in pools if _attributes(pool).get("ceil_mode")]
 
 
@@ -143,14 +143,14 @@ def _unstore(draft: Draft, slot: Slot) -> None:
     node = Node(slot.block, "", "Constant", [], (data,))
     node.outputs = [slot]
     draft.append(node)
-    for owner, field, value in ((slot, "node", node), (slot, "tensor", None)):
-        draft.journal.set(owner, field, value)
+    draft.journal.set(slot, "node", node)
+    draft.journal.set(slot, "tensor", None)
     draft.journal.set(draft, "is_rewired", True)
 
 
-def _new_nodes(draft: Draft, op_types: Any) -> list[Node]:
-    nodes = (node for node in draft.root.all_nodes() if node.op_type in op_types)
-    return [node for node in nodes if not (node.domain or node.is_settled)]
+def _new_nodes(nodes: Iterable[Node], op_types: Container[str]) -> list[Node]:
+    chosen = (node for node in nodes if node.op_type in op_types)
+    return [node for node in chosen if not (node.domain or node.is_settled)]
 
 
 def _become(node: Node, op_type: str = "", inputs: Any = None, /, **attributes: Any) -> None:

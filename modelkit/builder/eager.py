@@ -76,8 +76,6 @@ def call(
         if draft is None:
             reason = "draws new numbers on each run" if name in RANDOM_OPERATORS else "has a body"
             raise BuildError(f"{name} {reason}, so it needs a graph; call g.op.{name}(...)")
-    if draft is None and name == "SequenceEmpty":  # An empty list would forget its element type.
-        draft = TRACING.get()
     if draft is None and (traced := TRACING.get()) and _needs_node(traced, name, keywords):
         draft = traced
     if draft is not None:
@@ -88,10 +86,10 @@ def call(
 
 
 def _needs_node(draft: Draft, name: str, keywords: Mapping[str, Any]) -> bool:
-    """Whether computing a call now would lose the node's name or notes, or a reference."""
+    """Whether computing a call now would lose an element type, a reference, a name or notes."""
     is_constant = name in ("Constant", "ConstantOfShape")
     has_reference = is_constant and any(reference_to(draft, x) for x in keywords.values())
-    return has_reference or not NOTES.isdisjoint(keywords)
+    return name == "SequenceEmpty" or has_reference or not NOTES.isdisjoint(keywords)
 
 
 def eager_domains() -> Domains:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 from onnx import ModelProto, shape_inference
 
@@ -27,15 +26,16 @@ def finish(draft: Draft) -> tuple[ModelProto, Origins]:
     with draft.journal.attempting():
         mark = draft.journal.mark()
         _tie_outputs(draft)
-        conform(draft)
+        nodes = list(draft.root.all_nodes())
+        conform(draft, nodes)
         proto, origins = write_model(draft)
         # Models declare either size for such a pool, and onnx's own needs no change.
-        if (pools := open_pools(draft)) and not _passes_strict_inference(proto):
+        if (pools := open_pools(draft, nodes)) and not _passes_strict_inference(proto):
             for pool in pools:
                 round_down(draft, pool)
             proto, origins = write_model(draft)
         draft.journal.undo(mark)
-    choices = [node for node in draft.root.all_nodes() if node.op_type == "If"]
+    choices = [node for node in nodes if node.op_type == "If" and node.is_alive]
     new = (node for node in choices if not (draft.shell and node.is_settled))
     is_decided = any(slot.fact.values for node in new for slot in node.inputs if slot)
     if choices and (draft.is_retyped or (is_decided and not _passes_strict_inference(proto))):
@@ -43,20 +43,27 @@ def finish(draft: Draft) -> tuple[ModelProto, Origins]:
     return proto, origins
 
 
-def write_header(proto: ModelProto, producer: str | None, **fields: Any) -> None:
+def write_header(
+    proto: ModelProto,
+    producer: str | None,
+    producer_version: str | None,
+    domain: str | None,
+    model_version: int | None,
+) -> None:
     """Set the fields that are not None."""
     if producer is not None and checked_text("producer", producer) != proto.producer_name:
         proto.producer_name = producer
         proto.ClearField("producer_version")  # It was the earlier producer's.
-    for name, value in fields.items():
-        if name == "model_version" and value is not None:
-            if isinstance(value, bool) or not hasattr(value, "__index__"):
-                raise BuildTypeError(f"model_version is an int, not {value!r}")
-            if not -(2**63) <= value < 2**63:
-                raise BuildValueError(f"model_version {value} does not fit in int64")
-            proto.model_version = value
-        elif value is not None:
-            setattr(proto, name, checked_text(name, value))
+    if producer_version is not None:
+        proto.producer_version = checked_text("producer_version", producer_version)
+    if domain is not None:
+        proto.domain = checked_text("domain", domain)
+    if model_version is not None:
+        if isinstance(model_version, bool) or not hasattr(model_version, "__index__"):
+            raise BuildTypeError(f"model_version is an int, not {model_version!r}")
+        if not -(2**63) <= model_version < 2**63:
+            raise BuildValueError(f"model_version {model_version} does not fit in int64")
+        proto.model_version = model_version
 
 
 def check_built(draft: Draft, model: Model) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from onnx import FunctionProto, ModelProto, NodeProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import function_attribute, written_attribute
@@ -22,10 +22,7 @@ from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Slot
 from modelkit.model import Model
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
-from modelkit.protos.schemas import (
-    canonical_domain,
-    opsets_of,
-)
+from modelkit.protos.schemas import canonical_domain, opsets_of
 from modelkit.protos.types import Type, type_of
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_nodes, copy_of
@@ -154,14 +151,23 @@ def define(draft: Draft, functions: Sequence[FunctionProto]) -> dict[FunctionKey
     """Add functions to a graph, and give their names there: new ones where it has others."""
     names: dict[FunctionKey, str] = {}
     for key, function in function_table(map(copy_of, functions)).items():
-        opsets = draft.domains.pinned | opsets_of(function.opset_import)
-        for node in all_nodes(function):
-            node.op_type = names.get(callee_key(node), node.op_type)
-            if domain := canonical_domain(node.domain):
-                draft.domains.require(domain, node.op_type, opsets.get(domain, 1))
+        adopt_calls(draft, function, draft.domains.pinned | opsets_of(function.opset_import), names)
         draft.domains.require(key[0], key[1], draft.domains.pinned.get(key[0], 1))
         names[key] = register(draft, function)
     return names
+
+
+def adopt_calls(
+    draft: Draft,
+    root: GraphProto | FunctionProto,
+    opsets: Mapping[str, int],
+    names: Mapping[FunctionKey, str],
+) -> None:
+    """Have nodes call functions by their `names` in a graph, and the graph import their domains."""
+    for node in all_nodes(root):
+        node.op_type = names.get(callee_key(node), node.op_type)
+        if domain := canonical_domain(node.domain):
+            draft.domains.require(domain, node.op_type, opsets.get(domain, 1))
 
 
 def register(draft: Draft, definition: FunctionProto) -> str:

@@ -235,7 +235,7 @@ class _Definition:
             given.add(slot)
             inner.add_output(inner.root, slot)
         Tracer(inner, Value).tie_outputs(inner.root)
-        conform(inner)
+        conform(inner, inner.root.all_nodes())
         proto = copy_of(self._header)
         writer = Writer.of_needed(inner.root)
         writer.function(inner.root, proto)

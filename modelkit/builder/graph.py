@@ -514,13 +514,7 @@ class Graph:
             )
         proto, origins = finish(draft)
         noted(proto, doc, metadata)
-        write_header(
-            proto,
-            producer,
-            producer_version=producer_version,
-            domain=domain,
-            model_version=model_version,
-        )
+        write_header(proto, producer, producer_version, domain, model_version)
         if debug:
             origins.write_into(proto)
         write_ir_version(proto, draft, ir_version)

@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, Tensor
 
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.eager import as_eager
-from modelkit.builder.function_protos import ProtoFunction, register
+from modelkit.builder.function_protos import ProtoFunction, adopt_calls, register
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean, printable
@@ -30,7 +30,7 @@ from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import ML, canonical_domain, opsets_of
+from modelkit.protos.schemas import ML, opsets_of
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.traits import RANDOM_OPERATORS
 from modelkit.protos.types import Size, TensorType, Type, from_proto
@@ -186,11 +186,8 @@ class _Inlining:
         opsets: Mapping[str, int],
         function_names: Mapping[FunctionKey, str],
     ) -> None:
+        adopt_calls(self._draft, root, opsets, function_names)
         for node in all_nodes(root):
-            domain = canonical_domain(node.domain)
-            node.op_type = function_names.get(callee_key(node), node.op_type)
-            if domain:
-                self._draft.domains.require(domain, node.op_type, opsets.get(domain, 1))
             node.ClearField("device_configurations")  # They name devices of the other model.
         for body in bodies(root):
             if body is not root and isinstance(body, GraphProto):

@@ -30,10 +30,12 @@ class Domains:
     """A domain is pinned by the user, or else gets the lowest version that its operators need."""
 
     def __init__(self, opset: int | Mapping[str, int], journal: Journal) -> None:
-        given = opset if isinstance(opset, Mapping) else {"": opset}
-        self.pinned = {"": DEFAULT_OPSET} | {canonical_domain(d): v for d, v in given.items()}
-        self.listed = {canonical_domain(d): v for d, v in given.items() if given is opset}
+        self.listed: dict[str, int] = {}
         """Those of a dict, which are imported even if no node needs them."""
+        if isinstance(opset, Mapping):
+            self.listed = {canonical_domain(domain): version for domain, version in opset.items()}
+            opset = DEFAULT_OPSET
+        self.pinned = {"": opset} | self.listed
         for version in self.pinned.values():
             if isinstance(version, bool) or not isinstance(version, int):
                 raise BuildTypeError(f"an opset is an int, not {version!r}")

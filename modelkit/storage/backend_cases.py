@@ -44,10 +44,8 @@ def save_case(
                 stream.write(data)
         # A runner would take what is left of an earlier case for a part of this one.
         for data_set in folder.glob("test_data_set_*/"):
-            for file in {
-                *numbered(data_set, "input"),
-                *numbered(data_set, "output"),
-            } - files.keys():
+            present = {*numbered(data_set, "input"), *numbered(data_set, "output")}
+            for file in present - files.keys():
                 file.unlink()
             with suppress(OSError):
                 data_set.rmdir()

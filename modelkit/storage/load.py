@@ -90,9 +90,8 @@ def _load_object(stream: BinaryIO, weights: bool) -> tuple[Bundle, Source | None
             has_folder = _is_at(stream, file)
         except (OSError, AttributeError):  # A member of an archive has a name too.
             has_folder = False
-        return with_external_data(model, file) if weights and has_folder else to_bundle(
-            model
-        ), source
+        bundle = with_external_data(model, file) if weights and has_folder else to_bundle(model)
+        return bundle, source
 
 
 def with_external_data(model: ModelProto, file: Path) -> Bundle:

@@ -135,9 +135,8 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         slot = draft.stored(operand, Fact(tensor_type(operand)))
         draft.names.generate(slot, "const")
         return slot
-    is_int64_list = (
-        type(operand) is list and dtype == np.int64 and not source
-    )  # Most shapes and axes.
+    # Most shapes and axes.
+    is_int64_list = type(operand) is list and dtype == np.int64 and not source
     if is_int64_list and all(type(x) is int and -(2**63) <= x < 2**63 for x in operand):
         return draft.constant(np.array(operand, np.int64))
     if not is_literal(operand):

@@ -81,7 +81,7 @@ def bind_outputs(
     if not asked or operator.outputs[-1].variadic:
         raise BuildValueError(f"outputs is the number of outputs of {operator.name}, not {asked!r}")
     positions = list(map(names.index, asked))
-    counted = {**keywords, "outputs": max(positions, default=-1) + 1}
+    counted = {**keywords, "outputs": max(positions) + 1}
     return *bind(operator, args, counted)[:2], positions
 
 

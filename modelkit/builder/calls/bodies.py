@@ -129,9 +129,8 @@ class Tracer:
             known = condition.fact.values
             if not known or known[0] is None:
                 raise
-        results = draft.trace(
-            as_subgraph(then_branch if known[0] else else_branch).function, [], {}
-        )
+        taken = as_subgraph(then_branch if known[0] else else_branch)
+        results = draft.trace(taken.function, [], {})
         return [as_slot(draft, result) for result in leaves(results)]
 
     def add_loop(self, trips: Any, flag: Any, state: Sequence[Any], body: Body) -> list[Slot]:

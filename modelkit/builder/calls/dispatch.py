@@ -67,9 +67,8 @@ def _add_standard(
             note_node(node, **notes)
         return slots
     if keywords and isinstance(keywords.get("outputs"), list | tuple):
-        return add_with_outputs(
-            draft, draft.domains.operator(domain, name, keywords), args, keywords
-        )
+        operator = draft.domains.operator(domain, name, keywords)
+        return add_with_outputs(draft, operator, args, keywords)
     try:
         operator = draft.domains.operator(domain, name, keywords)
         inputs, attributes, outputs = bind(operator, args, keywords)
