@@ -20,9 +20,9 @@ from onnx.backend.test.loader import load_model_tests
 
 from modelkit.errors import BuildValueError, ModelkitError
 from modelkit.model import Model, Session
+from modelkit.ops.traits import traits_of
 from modelkit.protos.containers import to_value
-from modelkit.protos.schemas import NEWEST_OPSETS, opsets_of
-from modelkit.protos.traits import RANDOM_OPERATORS
+from modelkit.protos.versions import NEWEST_OPSETS, opsets_of
 
 OUTCOMES = (
     "same results",
@@ -119,7 +119,7 @@ def shipped_cases():
         cases = load_model_tests(kind="node")
     for case in cases:
         model = case.model or onnx.load(Path(case.model_dir, "model.onnx"))
-        is_random = any(node.op_type in RANDOM_OPERATORS for node in model.graph.node)
+        is_random = any(traits_of(node.domain, node.op_type).random for node in model.graph.node)
         if "" in opsets_of(model.opset_import) and not is_random:
             inputs, outputs = case.data_sets[0] if case.data_sets else _stored_data(case, model)
             names = [value.name for value in model.graph.input]

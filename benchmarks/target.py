@@ -4,8 +4,8 @@ import onnx
 from onnx import helper
 
 import modelkit as mk
+from modelkit.ops.schemas import find_operator
 from modelkit.protos.elements import ELEMENT_NAMES
-from modelkit.protos.schemas import find_operator
 from modelkit.verification.runtime import load_error
 from tests.support.node_cases import node_cases
 

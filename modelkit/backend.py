@@ -13,8 +13,8 @@ from modelkit.engine import session as engine
 from modelkit.engine.feeds import checked_feeds
 from modelkit.errors import RunError
 from modelkit.model import ModelLike, as_model
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.types import UNKNOWN
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.walk import initializers
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -6,16 +6,29 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import onnx.parser
 
 FieldPath = tuple[str | int, ...]
 """A place in a proto, as field names and indices: `("graph", "node", 3)`."""
 
+MIXED_TYPES = "mixed types"
+"""The code of an error about operands whose element types differ."""
+BAD_AXIS = "bad axis"
+
+_E = TypeVar("_E", bound="ModelkitError")
+
 
 class ModelkitError(Exception):
-    """The base of every error that modelkit raises.
+    """The base of every error that modelkit raises. Its message is made of the first three fields.
+
+    Attributes:
+        summary: What is wrong.
+        hint: What to do about it, if that is given apart.
+        details: Further lines, such as the operands of a call.
+        code: A name for the kind of mistake, where code must tell it from others, or else `""`.
 
     Example:
         >>> try:
@@ -24,6 +37,27 @@ class ModelkitError(Exception):
         ...     print(error)
         300 does not fit in int8
     """
+
+    def __init__(self, summary: Any = "", *, hint: str = "", details: str = "", code: str = ""):
+        self.summary, self.hint, self.details, self.code = summary, hint, details, code
+        super().__init__(self._message() if hint or details else summary)
+
+    def advise(self, hint: str) -> None:
+        """Give the error another hint."""
+        self.hint = hint
+        self.args = (self._message(),)
+
+    def as_kind(self, kind: type[_E], *, before: str = "", details: str = "") -> _E:
+        """The same mistake as another kind of error, with words before it and lines after it."""
+        return kind(
+            f"{before}{self.summary}",
+            hint=self.hint,
+            details=self.details + details,
+            code=self.code,
+        )
+
+    def _message(self) -> str:
+        return f"{self.summary}{self.hint and '; '}{self.hint}{self.details}"
 
 
 class BuildError(ModelkitError):
@@ -37,8 +71,8 @@ class BuildError(ModelkitError):
     is_refusal = True
     """Whether the Python might have gone on, so that no `except` in traced code may hide it."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, *args: Any, **fields: str) -> None:
+        super().__init__(*args, **fields)
         if (raised := RAISED.get()) is not None:
             raised.append(self)
 
@@ -93,13 +127,6 @@ class ScalarError(BuildTypeError):
 class DataDependenceError(BuildTypeError):
     """Python asked for the data of a value, which exists only when the model runs."""
 
-    remedy = ""
-
-    def advise(self, remedy: str) -> None:
-        """End the message with a remedy, unless it has one."""
-        if not self.remedy:
-            self.remedy, self.args = remedy, (f"{self.args[0]}; {remedy}",)
-
 
 class StateError(UnsupportedError):
     """A traced function would not do the same in its next call."""
@@ -113,19 +140,17 @@ class StorageError(ModelkitError):
     """
 
 
-class _Problem(NamedTuple):
-    message: str
-    path: FieldPath = ()
-
-
-class Problem(_Problem):
-    """One fault in a model or its text. It unpacks as `message, path`.
+@dataclass(frozen=True)
+class Problem:
+    """One fault in a model or its text.
 
     Attributes:
-        message: What is wrong. For text, it starts with the file, line and column.
+        reason: What is wrong.
         path: The part of the proto that holds the fault, such as `("graph", "node", 3)`.
         line: The line, from 1, or None if the model did not come from text.
         column: The column, likewise.
+        file: The name of the text, likewise.
+        excerpt: The lines that show the place, in the text or in Python.
 
     Example:
         >>> try:
@@ -135,14 +160,24 @@ class Problem(_Problem):
         2 12
     """
 
+    reason: str
+    path: FieldPath = ()
     line: int | None = None
     column: int | None = None
+    file: str | None = None
+    excerpt: str = ""
 
-    def at(self, line: int, column: int) -> Problem:
-        """The same problem, at a place in a text."""
-        located = Problem(*self)
-        located.line, located.column = line, column
-        return located
+    @property
+    def message(self) -> str:
+        """The reason, after the file, line and column of text, and with the excerpt."""
+        if self.line is None:
+            return self.reason + self.excerpt
+        return f"{self.file}:{self.line}:{self.column}: {self.with_excerpt()}"
+
+    def with_excerpt(self) -> str:
+        """The reason, with the excerpt below its first line."""
+        first, newline, rest = self.reason.partition("\n")
+        return f"{first}{self.excerpt}{newline}{rest}"
 
 
 class CheckError(ModelkitError):
@@ -195,11 +230,12 @@ class ParseError(ModelkitError, onnx.parser.ParseError):
         [(1, 4), (2, 13)]
     """
 
-    def __init__(self, message: str, line: int = 1, column: int = 1) -> None:
-        super().__init__(message)
-        self.line = line
-        self.column = column
-        self.problems = [Problem(message).at(line, column)]
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.message)
+        self.line, self.column, self.problems = problem.line, problem.column, [problem]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problems[0],), vars(self)
 
 
 class VerificationError(ModelkitError, AssertionError):
@@ -212,6 +248,11 @@ class VerificationError(ModelkitError, AssertionError):
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
+
+
+def summary_of(error: Exception) -> str:
+    """What is wrong, without advice or operands."""
+    return str(error.summary if isinstance(error, ModelkitError) else error)
 
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:

@@ -106,7 +106,7 @@ class _CheckedFences(Fences):
     def _html(self, checked: Checked) -> str:
         text = _code(_text(checked), OnnxLexer(), checked.options)
         if checked.expected_errors:
-            messages = (re.sub(r"^.*?:\d+:\d+: ", "", p.message) for p in checked.expected_errors)
+            messages = (p.with_excerpt() for p in checked.expected_errors)
             output = _code("\n".join(messages), TextLexer())
             return f'<div class="modelkit-error">{text}{output}</div>'
         if not (checked.model and checked.tabs):

@@ -19,8 +19,8 @@ from modelkit.protos.elements import Array
 from modelkit.protos.memory import require_unchanged, unchanging
 from modelkit.protos.metadata import metadata_of, set_metadata
 from modelkit.protos.origins import Origins
-from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Type, from_proto
+from modelkit.protos.versions import opsets_of
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, to_bundle, to_proto
 from modelkit.storage.backend_cases import save_case
@@ -34,7 +34,7 @@ from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
 from modelkit.transform.extract import extract
 from modelkit.transform.functions import inline_functions
-from modelkit.transform.opset import with_opset
+from modelkit.transform.opset.convert import with_opset
 from modelkit.transform.order import sort_nodes
 from modelkit.transform.rename import rename
 from modelkit.transform.retype import with_dims, with_inputs

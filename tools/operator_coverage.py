@@ -6,9 +6,9 @@ from pathlib import Path
 import onnx
 
 from modelkit.engine.registry import find_kernel
-from modelkit.protos.contrib import MICROSOFT, contrib_names, find_contrib
-from modelkit.protos.functions import has_body
-from modelkit.protos.schemas import NEWEST_OPSETS, find_operator, operator_history
+from modelkit.ops.contrib import MICROSOFT, contrib_names, find_contrib
+from modelkit.ops.schemas import find_operator, has_body, operator_history
+from modelkit.protos.versions import NEWEST_OPSETS
 
 PATH = Path(__file__).parents[1] / "docs" / "operators.md"
 

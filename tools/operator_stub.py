@@ -7,7 +7,7 @@ import onnx
 from onnx import AttributeProto as A
 
 from modelkit.builder import methods
-from modelkit.protos.schemas import Operator, operator_history, specification_url, versions_of
+from modelkit.ops.schemas import Operator, operator_history, specification_url, versions_of
 
 PATH = Path(methods.__file__).with_suffix(".pyi")
 

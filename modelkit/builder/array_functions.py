@@ -18,7 +18,7 @@ import numpy as np
 
 from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.handles import Handle, has_slot
-from modelkit.errors import BuildError, BuildTypeError, UnsupportedError
+from modelkit.errors import MIXED_TYPES, BuildError, BuildTypeError, UnsupportedError
 from modelkit.graph.draft import Draft
 from modelkit.protos.types import TensorType
 
@@ -239,11 +239,10 @@ def _explain(error: BuildError, function: Any, could_promote: bool) -> None:
     """Name the function that the user called, and none of those that it called in turn."""
     if function is np.ufunc:  # It stands for the keywords of a call, which names itself.
         return
+    if could_promote and error.code == MIXED_TYPES:
+        error.code = ""
+        error.advise(f"{error.hint}, or pass promote=True")
     cause = error.__dict__.setdefault("_cause", str(error))
-    summary, newline, operands = cause.partition("\n")
-    is_about_mixing = "astype" in summary and (operands or "operand" in summary)
-    if could_promote and is_about_mixing:
-        cause = f"{summary}, or pass promote=True{newline}{operands}"
     is_syntax = function in _SYNTAX or _full_name(function).startswith("modelkit.")
     error.args = (cause if is_syntax else f"{numpy_name(function)}: {cause}",)
 

@@ -15,7 +15,7 @@ from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Output
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.types import Shape, Size
 
 _OPERATIONS: dict[str, Any] = {"//": operator.floordiv, "min": np.minimum, "max": np.maximum}

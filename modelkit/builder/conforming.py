@@ -18,9 +18,9 @@ from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.infer.shapes import sizes_in
 from modelkit.protos.attributes import attribute, attribute_value
-from modelkit.protos.schemas import NEWEST_OPSETS
 from modelkit.protos.tensors import to_dense
 from modelkit.protos.types import TensorType
+from modelkit.protos.versions import NEWEST_OPSETS
 from modelkit.protos.weights import store
 
 

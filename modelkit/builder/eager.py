@@ -24,11 +24,12 @@ from modelkit.graph.draft import TRACING, Draft
 from modelkit.graph.journal import Journal
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
+from modelkit.ops.schemas import Operator, Parameter
+from modelkit.ops.traits import traits_of
 from modelkit.protos.arrays import as_array
 from modelkit.protos.containers import to_value
-from modelkit.protos.schemas import DEFAULT_OPSET, Operator, Parameter
-from modelkit.protos.traits import RANDOM_OPERATORS
 from modelkit.protos.types import UNKNOWN
+from modelkit.protos.versions import DEFAULT_OPSET
 
 
 class _Eager(Chained):
@@ -71,10 +72,12 @@ def call(
 ) -> Any:
     """Add a standard operator to the operands' graph, or compute it if they have none."""
     draft = draft or find_draft(args) or find_draft(keywords.values())
-    if draft is None and (name in RANDOM_OPERATORS or any(map(is_body, keywords.values()))):
+    if draft is None and (traits_of(domain, name).random or any(map(is_body, keywords.values()))):
         draft = TRACING.get()
         if draft is None:
-            reason = "draws new numbers on each run" if name in RANDOM_OPERATORS else "has a body"
+            reason = (
+                "draws new numbers on each run" if traits_of(domain, name).random else "has a body"
+            )
             raise BuildError(f"{name} {reason}, so it needs a graph; call g.op.{name}(...)")
     if draft is None and (traced := TRACING.get()) and _needs_node(traced, name, keywords):
         draft = traced
@@ -118,7 +121,9 @@ def compute(
         try:
             infer_call(operator, tuple(map(_fact, values)), encoded, outputs)
         except Conflict as conflict:
-            raise BuildError(f"{conflict}{list_operands(operator, values, [])}") from None
+            raise conflict.as_kind(
+                BuildError, details=list_operands(operator, values, [])
+            ) from None
     results = run(operator.domain, operator.name, values, protos, outputs, opsets)
     return [results[position] for position in positions]
 

@@ -22,12 +22,11 @@ from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Slot
 from modelkit.model import Model
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
-from modelkit.protos.schemas import canonical_domain, opsets_of
 from modelkit.protos.types import Type, type_of
-from modelkit.protos.versions import required_ir_version
+from modelkit.protos.versions import canonical_domain, opsets_of, required_ir_version
 from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.transform.functions import fits_opset
-from modelkit.transform.opset import with_opset
+from modelkit.transform.opset.convert import with_opset
 
 
 class ProtoFunction:

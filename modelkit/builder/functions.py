@@ -29,7 +29,7 @@ from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.write import Writer
 from modelkit.protos.metadata import Metadata, has_notes, metadata_of, noted
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.walk import all_nodes, copy_of, defined_names
 
 _F = TypeVar("_F", bound=Callable[..., Any])

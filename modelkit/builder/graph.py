@@ -43,9 +43,9 @@ from modelkit.protos.assumptions import as_ranges
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES, element_code
 from modelkit.protos.metadata import Metadata, metadata_of, noted
-from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
 from modelkit.protos.types import UNKNOWN, OptionalType, TensorType
+from modelkit.protos.versions import DEFAULT_OPSET
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import store, to_bundle
 from modelkit.text.comments import Comments

@@ -19,17 +19,12 @@ from modelkit.graph.nodes import Slot
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.graph import infer_node_facts
 from modelkit.infer.rules.sources import tensor_fact
+from modelkit.ops.schema_attributes import schema_attribute
+from modelkit.ops.schemas import explain_missing, find_operator
 from modelkit.protos.arrays import as_array
-from modelkit.protos.schema_attributes import schema_attribute
-from modelkit.protos.schemas import (
-    DEFAULT_OPSET,
-    NEWEST_OPSETS,
-    canonical_domain,
-    explain_missing,
-    find_operator,
-)
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import Type
+from modelkit.protos.versions import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain
 
 
 def infer_node(

@@ -25,18 +25,18 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in, unsized
 from modelkit.model import Model, ModelLike, as_model, changed, origins_of
+from modelkit.ops.traits import traits_of
 from modelkit.protos.assumptions import Range, read_ranges
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import ML, opsets_of
 from modelkit.protos.tensors import tensor_type
-from modelkit.protos.traits import RANDOM_OPERATORS
 from modelkit.protos.types import Size, TensorType, Type, from_proto
+from modelkit.protos.versions import ML, opsets_of
 from modelkit.protos.walk import all_nodes, bodies, copy_of, initializers, sorted_nodes
 from modelkit.protos.weights import read, to_bundle
-from modelkit.transform.opset import with_opset
+from modelkit.transform.opset.convert import with_opset
 
 
 def inline(model: ModelLike | FunctionProto, /, *inputs: Any, **named_inputs: Any) -> Any:
@@ -69,7 +69,9 @@ def inline(model: ModelLike | FunctionProto, /, *inputs: Any, **named_inputs: An
         model = as_model(model)
         given = _by_input_name(model, inputs, named_inputs)
     draft = find_draft(given.values())
-    if draft is None and any(n.op_type in RANDOM_OPERATORS for n in all_nodes(model.bundle.proto)):
+    if draft is None and any(
+        traits_of(n.domain, n.op_type).random for n in all_nodes(model.bundle.proto)
+    ):
         draft = TRACING.get()  # Running it now would freeze one draw into the traced graph.
     if draft is None:
         results = [as_eager(result) for result in model.run(given).values()]

@@ -15,15 +15,15 @@ from onnx import defs
 from modelkit.errors import BuildAttributeError, ModelkitError, did_you_mean
 from modelkit.graph.domains import NAMESPACES
 from modelkit.graph.journal import users_frames
-from modelkit.protos.attributes import KIND_NAMES, attribute_value
-from modelkit.protos.schemas import (
-    DEFAULT_OPSET,
+from modelkit.ops.schemas import (
     Operator,
     explain_missing,
     operator_history,
     specification_url,
     versions_of,
 )
+from modelkit.protos.attributes import KIND_NAMES, attribute_value
+from modelkit.protos.versions import DEFAULT_OPSET
 
 
 class _Operating:

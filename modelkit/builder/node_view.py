@@ -21,10 +21,10 @@ from modelkit.graph import edit
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot, is_in_graph
 from modelkit.graph.write import Writer
+from modelkit.ops.signature import check_inputs
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.memory import detached
 from modelkit.protos.metadata import checked_text, metadata_of
-from modelkit.protos.signature import check_inputs
 from modelkit.protos.walk import all_tensors
 from modelkit.protos.weights import embed, read
 

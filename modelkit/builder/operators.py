@@ -12,9 +12,10 @@ from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
 from modelkit.errors import BuildAttributeError, BuildValueError, printable
 from modelkit.graph.draft import Draft
+from modelkit.ops.contrib import contrib_hint, find_contrib
+from modelkit.ops.schemas import Operator, versions_of
 from modelkit.protos import nodes
-from modelkit.protos.contrib import contrib_hint, find_contrib
-from modelkit.protos.schemas import NEWEST_OPSETS, Operator, canonical_domain, versions_of
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain
 
 
 class _InGraph(methods.Namespace):

@@ -20,8 +20,9 @@ from modelkit.builder.value import COMPARISONS, Value, call_numpy, no_data
 from modelkit.errors import BuildIndexError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
-from modelkit.infer import dims, ranges
+from modelkit.infer import ranges
 from modelkit.infer.facts import Fact
+from modelkit.ops import dims
 from modelkit.protos.assumptions import Range
 from modelkit.protos.elements import Array
 from modelkit.protos.types import Size, TensorType, has_kind

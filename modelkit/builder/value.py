@@ -669,10 +669,8 @@ class Value(Handle, Chained):
 
 def no_data(message: str, remedy: str = "") -> DataDependenceError:
     """The error for Python that asks for data. Under the tracer, that knows the remedy best."""
-    error = DataDependenceError(message)
-    if remedy or not memory.WATCHER.get():
-        error.advise(remedy or "decorate this function with @mk.script")
-    return error
+    fallback = "" if memory.WATCHER.get() else "decorate this function with @mk.script"
+    return DataDependenceError(message, hint=remedy or fallback)
 
 
 def call_numpy(draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

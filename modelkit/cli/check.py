@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -14,7 +13,7 @@ from modelkit.cli import options
 from modelkit.cli.models import label, read_model
 from modelkit.cli.terminal import FINDING, MISUSE, UsageError, explain, progress, say, tell
 from modelkit.cli.values import emit_json
-from modelkit.errors import CheckError, ModelkitError, ParseError, Problem
+from modelkit.errors import CheckError, ModelkitError, ParseError, Problem, StorageError
 from modelkit.model import Model, Session
 from modelkit.ort.loading import require_target
 from modelkit.verification.inputs import InputMaker, OptionError
@@ -56,7 +55,8 @@ def check(
             except (CheckError, ParseError) as error:
                 problems += error.problems
             except ModelkitError as error:
-                problems.append(Problem(explain(error)))
+                names_file = isinstance(error, StorageError)
+                problems.append(Problem(explain(error), file=path if names_file else None))
                 is_misuse = _is_misuse(error, path)
         status = max(status, MISUSE if is_misuse else FINDING if problems else 0)
         messages = [problem.message for problem in problems]
@@ -65,7 +65,7 @@ def check(
         if is_misuse:
             tell(f"error: {messages[0]}", "red")
         elif not json:
-            _show(label(path), messages)
+            _show(label(path), problems)
     if json:
         emit_json(records)
     raise Exit(status)
@@ -86,10 +86,8 @@ def _is_misuse(error: ModelkitError, path: str) -> bool:
     return is_unreadable or isinstance(error, UsageError | OptionError)
 
 
-def _show(name: str, problems: list[str]) -> None:
+def _show(name: str, problems: list[Problem]) -> None:
     for problem in problems:
-        # Messages about text already start with their file, line and column.
-        is_located = problem.startswith((f"{Path(name)}:", f"cannot load {Path(name)}:"))
-        say(problem if is_located else f"{name}: {problem}", "red")
+        say(problem.message if problem.file else f"{name}: {problem.message}", "red")
     if not problems:
         say(f"{name}: ok", "green")

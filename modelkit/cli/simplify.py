@@ -18,7 +18,7 @@ from modelkit.cli.models import (
     refuse_overwriting,
     write_model,
 )
-from modelkit.cli.terminal import FINDING, in_options, progress, tell
+from modelkit.cli.terminal import FINDING, progress, tell
 from modelkit.cli.values import files_named, read_feeds
 from modelkit.errors import VerificationError, printable
 from modelkit.model import Model
@@ -75,10 +75,10 @@ def simplify(
                     progress=update,
                 )
         except VerificationError as error:
-            tell(in_options(str(error)), "red")
+            tell(str(error), "red")
             tell("The simplified model was not written; --no-verify writes it all the same.")
             raise Exit(FINDING) from None
-        tell(in_options(str(report)), "green")
+        tell(str(report), "green")
     write_model(small, destination, binary=binary, external_data=external_data)
 
 

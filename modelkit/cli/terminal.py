@@ -57,14 +57,7 @@ def explain(error: Exception) -> str:
         return f"{error.filename or 'cannot write'}: {error.strerror or error}"
     if isinstance(error, ParseError):
         return "\n".join(problem.message for problem in error.problems)
-    return in_options(str(error)) or "there is not enough memory"
-
-
-def in_options(message: str) -> str:
-    """A message from the library, with its advice about keywords put in the terms of options."""
-    return message.replace("; raise max_trips if", "; raise --max-trips if").replace(
-        "\nSupply your own with kernels=", "\nFrom Python, supply your own with kernels="
-    )
+    return str(error) or "there is not enough memory"
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from modelkit.cli.terminal import (
     MISUSE,
     UsageError,
     explain,
-    in_options,
     progress,
     say,
     tell,
@@ -84,7 +83,7 @@ def _test_file(path: str, settings: Settings, update: bool) -> Counter[str]:
             problems += outcome.problems
             counts["failed" if outcome.problems else "passed"] += 1
     for problem in problems:
-        say(in_options(problem.message), "red")
+        say(problem.message, "red")
     if stale:
         rewrite(path, text, updated(text, stale))
     return counts + Counter(updated=len(stale))

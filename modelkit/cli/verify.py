@@ -17,7 +17,7 @@ from modelkit.cli.models import (
     refuse_same_output,
     write_document,
 )
-from modelkit.cli.terminal import FINDING, UsageError, in_options, progress, say, tell
+from modelkit.cli.terminal import FINDING, UsageError, progress, say, tell
 from modelkit.cli.values import emit_json, files_named, read_feeds
 from modelkit.errors import VerificationError, printable
 from modelkit.export.draw import draw as draw_model
@@ -114,7 +114,7 @@ def verify(
         measured = {"amplifier": report.amplifier, "profile": [row._asdict() for row in rows]}
         emit_json(report.to_dict() | (measured if profile else {}))
     else:
-        say(in_options(str(report)), "green" if report.passed else "red")
+        say(str(report), "green" if report.passed else "red")
         if profile:
             say(f"\n{_worst_rows(report)}")
     if plot:

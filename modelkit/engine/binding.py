@@ -15,10 +15,10 @@ from modelkit.engine.precision import widened
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.streams import Stream
 from modelkit.engine.values import SEQUENCES, as_value, frozen
+from modelkit.ops.choices import check_choice
+from modelkit.ops.schemas import Operator
+from modelkit.ops.signature import check_attribute, check_inputs, check_outputs, check_required
 from modelkit.protos.attributes import attribute_value
-from modelkit.protos.choices import check_choice
-from modelkit.protos.schemas import Operator
-from modelkit.protos.signature import check_attribute, check_inputs, check_outputs, check_required
 from modelkit.protos.tensors import tensor_type, to_dense
 from modelkit.protos.weights import Weights, read
 

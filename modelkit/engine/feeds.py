@@ -12,6 +12,7 @@ from onnx import GraphProto
 
 from modelkit.engine.values import frozen
 from modelkit.errors import ModelkitError, RunError, printable
+from modelkit.ops import dims
 from modelkit.protos.arrays import as_array
 from modelkit.protos.assumptions import Ranges
 from modelkit.protos.elements import DTYPES, Array, element_code, element_name, kind_of
@@ -64,12 +65,23 @@ def checked_feeds(
             values[name] = frozen(_convert(value, types[name], name, sizes))
         except (ValueError, ModelkitError) as error:
             raise RunError(printable(f"input '{name}' must be {types[name]}: {error}")) from None
+    _check_formulas(sizes)
     for name, bounds in (assumed or {}).items():
         if name in sizes and not bounds.holds(sizes[name][0]):
             size, source = sizes[name]
             message = f"{name} is {size} in {source}, but the model assumes that it is {bounds}"
             raise RunError(printable(message))
     return values
+
+
+def _check_formulas(sizes: _Sizes) -> None:
+    """Passes rely on a formula such as `past + S` in an input's type, so feeds must keep to it."""
+    numbers = {name: size for name, (size, _) in sizes.items() if not dims.is_formula(name)}
+    for formula in sizes.keys() - numbers.keys():
+        size, source = sizes[formula]
+        if isinstance(wanted := dims.substitute(formula, numbers), int) and wanted != size:
+            message = f"{formula} is {size} in {source}, but the other sizes make it {wanted}"
+            raise RunError(printable(message))
 
 
 def _convert(value: Any, type: Type, name: str, sizes: _Sizes) -> Any:

@@ -13,8 +13,7 @@ from modelkit.engine.plan import Plan
 from modelkit.engine.registry import Constants, Run
 from modelkit.engine.steps import NodeError, Routine, describe_value
 from modelkit.engine.watch import Frame, Trace
-from modelkit.protos.functions import schema_body
-from modelkit.protos.schemas import Operator
+from modelkit.ops.schemas import Operator, schema_body
 from modelkit.protos.tensors import from_array, tensor_type
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.walk import copy_of

@@ -11,8 +11,8 @@ import numpy as np
 from modelkit.engine.checks import MEMORY_BYTES
 from modelkit.engine.registry import Run
 from modelkit.engine.values import frozen
+from modelkit.ops.schemas import Operator
 from modelkit.protos.elements import Array
-from modelkit.protos.schemas import Operator
 
 HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
 

@@ -22,19 +22,13 @@ from modelkit.engine.nested import bind_call, bind_schema_body, bind_subgraphs
 from modelkit.engine.registry import Constants, Kernel, Run, find_kernel
 from modelkit.engine.steps import Routine, Step
 from modelkit.errors import BuildError, CheckError, RunError, printable
-from modelkit.protos.contrib import known_operator
-from modelkit.protos.functions import FunctionKey, bind_attributes, function_table, has_body
+from modelkit.ops.contrib import known_operator
+from modelkit.ops.schemas import Operator, explain_missing, find_operator, has_body
+from modelkit.ops.traits import traits_of
+from modelkit.protos.functions import FunctionKey, bind_attributes, function_table
 from modelkit.protos.names import rename_captures
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import (
-    NEWEST_OPSETS,
-    Operator,
-    canonical_domain,
-    explain_missing,
-    find_operator,
-    opsets_of,
-)
-from modelkit.protos.traits import traits_of
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.walk import (
     Body,
     captured_names,
@@ -53,8 +47,8 @@ _Opsets = Mapping[str, int]
 class UnrunnableError(RunError):
     """These nodes cannot run, whatever is fed."""
 
-    def __init__(self, message: str, *nodes: NodeProto) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *nodes: NodeProto, details: str = "") -> None:
+        super().__init__(message, details=details)
         self.nodes = nodes
 
 
@@ -108,9 +102,9 @@ class Resolver:
             unsupported = sorted(self._unsupported.items())
             lines = [f"  {name}: {why}" for name, (why, _) in unsupported]
             lines = ["the engine cannot run these operators:", *lines]
-            lines.append("Supply your own with kernels={(domain, op_type): function}.")
+            advice = "\nFrom Python, supply your own with kernels={(domain, op_type): function}."
             nodes = (node for _, (_, node) in unsupported)
-            raise UnrunnableError("\n".join(map(printable, lines)), *nodes)
+            raise UnrunnableError("\n".join(map(printable, lines)), *nodes, details=advice)
 
     def _routine(self, body: Body, opsets: _Opsets) -> Routine:
         stored = {}

@@ -22,8 +22,8 @@ from modelkit.protos.assumptions import read_ranges
 from modelkit.protos.memory import mapped_files
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.origins import Origins, spell_lines
-from modelkit.protos.schemas import canonical_domain, opsets_of
 from modelkit.protos.types import OptionalType, TensorType, Type, from_proto
+from modelkit.protos.versions import canonical_domain, opsets_of
 from modelkit.protos.weights import Bundle
 
 _PLANS_KEPT = 8

@@ -13,9 +13,9 @@ from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.values import SEQUENCES, Prefix, as_value
 from modelkit.engine.watch import Frame
 from modelkit.errors import ModelkitError, RunError, printable
+from modelkit.ops.schemas import Operator, Parameter
+from modelkit.ops.signature import accepts, bind_types
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import Operator, Parameter
-from modelkit.protos.signature import accepts, bind_types
 from modelkit.protos.types import UNKNOWN, OptionalType, Type, type_of
 
 

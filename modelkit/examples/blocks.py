@@ -109,10 +109,7 @@ def _expect_error(checked: Checked, folder: Path) -> None:
         checked.expected_errors = error.problems
     else:
         raise ModelkitError("this block is marked as an error, but its model is valid")
-    # Only the message counts: the line that it quotes may well hold the same words.
-    messages = [
-        re.sub(r"^.*?:\d+:\d+: (.*)\n.*\n *\^", r"\1", p.message) for p in checked.expected_errors
-    ]
+    messages = [problem.reason for problem in checked.expected_errors]
     if not any(wanted in " ".join(message.split()) for message in messages):
         raise fence.error(0, f"expected an error with {wanted!r}, but got:\n" + "\n".join(messages))
 

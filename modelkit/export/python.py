@@ -50,6 +50,8 @@ from modelkit.graph.domains import NAMESPACES
 from modelkit.infer.flow import NOTHING, Facts, Findings, subgraph_places
 from modelkit.infer.graph import model_flow
 from modelkit.model import Model, ModelLike, as_model, from_bundle
+from modelkit.ops.schemas import find_operator
+from modelkit.ops.traits import Outputs, traits_of
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
@@ -63,10 +65,8 @@ from modelkit.protos.functions import (
 from modelkit.protos.metadata import has_notes
 from modelkit.protos.names import Names, rename_captures
 from modelkit.protos.origins import first_output
-from modelkit.protos.schemas import DEFAULT_OPSET, canonical_domain, find_operator
-from modelkit.protos.traits import Outputs, traits_of
 from modelkit.protos.types import UNKNOWN, Type, from_proto
-from modelkit.protos.versions import required_ir_version
+from modelkit.protos.versions import DEFAULT_OPSET, canonical_domain, required_ir_version
 from modelkit.protos.walk import (
     Body,
     all_nodes,

@@ -10,10 +10,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from modelkit.errors import BuildError, printable
 from modelkit.infer.flow import NOTHING, Facts, Findings
 from modelkit.infer.shapes import merge, sizes_in
+from modelkit.ops.schemas import find_operator
+from modelkit.ops.traits import VECTORS
 from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator, opsets_of
-from modelkit.protos.traits import VECTORS
 from modelkit.protos.types import Shape, from_proto
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.walk import all_nodes, initializers, producers, subgraphs
 
 _TRACED = ("If", "Loop", "Scan", "SequenceMap")

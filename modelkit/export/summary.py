@@ -8,8 +8,8 @@ from typing import Any
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 from modelkit.model import Model, legible
-from modelkit.protos.schemas import canonical_domain
 from modelkit.protos.tensors import element_count
+from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import all_nodes, bodies
 from modelkit.protos.weights import data_size
 

@@ -7,7 +7,6 @@ from enum import IntEnum
 
 from onnx import ValueInfoProto
 
-from modelkit.infer import dims
 from modelkit.infer.graph import write_type
 from modelkit.infer.shapes import (
     is_complete,
@@ -17,6 +16,7 @@ from modelkit.infer.shapes import (
     tensor_in,
     unsized,
 )
+from modelkit.ops import dims
 from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, from_proto
 
 

@@ -6,16 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 from modelkit.errors import BuildAttributeError, BuildError, BuildTypeError
 from modelkit.graph.journal import Journal
-from modelkit.protos.schemas import (
-    DEFAULT_OPSET,
-    NEWEST_OPSETS,
-    Operator,
-    canonical_domain,
-    explain_missing,
-    find_operator,
-    versions_of,
-)
-from modelkit.protos.versions import min_ir_version
+from modelkit.ops.schemas import Operator, explain_missing, find_operator, versions_of
+from modelkit.protos.versions import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain, min_ir_version
 
 NAMESPACES = {
     "": "",

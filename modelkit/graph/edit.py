@@ -17,9 +17,9 @@ from modelkit.graph.nodes import Block, Node, Output, Slot
 from modelkit.graph.revision import Revision
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.shapes import sizes_in
+from modelkit.ops.traits import TRAITS
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.metadata import checked_text
-from modelkit.protos.traits import TRAITS
 from modelkit.protos.walk import copy_of
 
 

@@ -12,10 +12,10 @@ from modelkit.errors import ModelkitError
 from modelkit.graph.nodes import Node, Output, Slot, owners
 from modelkit.graph.to_model import write_imports
 from modelkit.graph.write import Writer, value_info
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import called_functions, callee_key
 from modelkit.protos.tensors import to_dense
-from modelkit.protos.traits import traits_of
 from modelkit.protos.walk import all_nodes
 from modelkit.protos.weights import Bundle, read
 

@@ -11,10 +11,10 @@ from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.graph.write import Writer
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import Fault, Findings, Flow
+from modelkit.ops.contrib import known_operator
+from modelkit.ops.schemas import Operator
 from modelkit.ort.loading import node_refusal
-from modelkit.protos.contrib import known_operator
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import Operator
 from modelkit.protos.types import UNKNOWN
 
 

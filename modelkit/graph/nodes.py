@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from onnx import GraphProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from modelkit.infer.facts import Fact
+from modelkit.ops.traits import Traits, traits_of
 from modelkit.protos.assumptions import Ranges
 from modelkit.protos.functions import FunctionKey
 from modelkit.protos.origins import Origin
@@ -164,6 +165,16 @@ class Node:
     @property
     def key(self) -> FunctionKey:
         return self.domain, self.op_type, self.overload
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.domain, self.op_type)
+
+    @property
+    def operator(self):
+        from modelkit.graph.inference import operator_of
+
+        return operator_of(self)
 
     def needs(self) -> list[Slot]:
         """Its inputs, and the ends of its bodies, from which what they capture follows."""

@@ -16,8 +16,7 @@ from modelkit.protos.assumptions import read_ranges
 from modelkit.protos.functions import function_key
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.origins import Scope, Table, first_output
-from modelkit.protos.schemas import canonical_domain, opsets_of
-from modelkit.protos.versions import required_ir_version
+from modelkit.protos.versions import canonical_domain, opsets_of, required_ir_version
 from modelkit.protos.walk import copy_of, initializers, node_order, subgraphs
 from modelkit.protos.weights import Bundle
 

@@ -18,7 +18,7 @@ from modelkit.graph.nodes import Node, Output, Slot, in_order, owners
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import Fault
 from modelkit.infer.shapes import merge
-from modelkit.protos.traits import TRAITS
+from modelkit.ops.traits import TRAITS
 from modelkit.protos.types import Size, Type, from_proto, has_kind
 
 _SIZED_BY_CONTROL = {("", "If"): (0,), ("", "Loop"): (0, 1)}

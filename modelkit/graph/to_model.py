@@ -14,16 +14,15 @@ from modelkit.graph.draft import Draft, describe
 from modelkit.graph.nodes import Node, in_order
 from modelkit.graph.revision import true_type
 from modelkit.graph.write import Writer, needed
-from modelkit.infer import dims
 from modelkit.infer.shapes import sizes_in
+from modelkit.ops import dims
 from modelkit.protos.assumptions import write_ranges
 from modelkit.protos.functions import FunctionKey, called_functions, callee_key, function_key
 from modelkit.protos.names import rename_captures
 from modelkit.protos.origins import Origins
-from modelkit.protos.schemas import opsets_of
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import Size, from_proto
-from modelkit.protos.versions import required_ir_version
+from modelkit.protos.versions import opsets_of, required_ir_version
 from modelkit.protos.walk import all_nodes, bodies, copy_of
 
 

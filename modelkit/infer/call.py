@@ -7,31 +7,38 @@ from typing import Any, NoReturn, TypeGuard, TypeVar
 
 from onnx import AttributeProto
 
-from modelkit.errors import BuildError, plural, printable
+from modelkit.errors import BAD_AXIS, BuildError, plural, printable
 from modelkit.infer.facts import MAX_KNOWN, BadIndex, Conflict, Fact
 from modelkit.infer.shapes import broadcast_size, clash, is_complete
+from modelkit.ops.schemas import Operator
+from modelkit.ops.signature import bind_types, check_inputs, check_outputs
 from modelkit.protos.attributes import attribute_value
 from modelkit.protos.elements import element_name
-from modelkit.protos.schemas import Operator
-from modelkit.protos.signature import bind_types, check_inputs, check_outputs
-from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, has_kind
+from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, has_kind, interned
 
 _ALL = slice(None)
+
+Protos = Mapping[str, AttributeProto]
 
 
 class Call:
     """A call whose counts, attribute kinds and element types fit the schema."""
 
-    __slots__ = ("attributes", "inputs", "operator", "results")
+    __slots__ = ("_decoded", "attributes", "inputs", "operator", "results", "subject")
 
     def __init__(
         self,
         operator: Operator,
         inputs: tuple[Fact | None, ...],
-        attributes: Mapping[str, AttributeProto],
+        attributes: Protos,
         results: tuple[Type, ...],
+        decoded: dict[str, Any] | None = None,
     ) -> None:
+        self._decoded = {} if decoded is None else decoded
+        """The values of attributes, which calls with the same attributes share."""
         self.operator = operator
+        self.subject = ""
+        """The name for messages, where one operator borrows the rule of another."""
         self.inputs = inputs
         self.attributes = attributes
         self.results = results
@@ -66,10 +73,13 @@ class Call:
         return (None,) * count if values is None and count is not None else values
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """An attribute's value, else the schema's default, else `default`."""
-        spec = self.operator.attributes.get(name)
-        proto = self.attributes.get(name) or (spec.default if spec else None)
-        return default if proto is None else attribute_value(proto)
+        """An attribute's value, else the schema's default, else `default`. Do not change it."""
+        if name not in self._decoded:
+            spec = self.operator.attributes.get(name)
+            proto = self.attributes.get(name) or (spec.default if spec else None)
+            self._decoded[name] = None if proto is None else attribute_value(proto)
+        value = self._decoded[name]
+        return default if value is None else value
 
     def argument(self, name: str, default: Any = None) -> tuple[Any, ...] | None:
         """A list that is an attribute at some opsets and an input at others.
@@ -88,7 +98,7 @@ class Call:
         """An axis counted from the front."""
         if not -rank <= axis < rank:
             valid = f"the axes are {-rank} to {rank - 1}" if rank else "a scalar has no axes"
-            self.fail(f"cannot use axis {axis} with {self.type(0)}: {valid}")
+            self.fail(f"cannot use axis {axis} with {self.type(0)}: {valid}", code=BAD_AXIS)
         return axis % rank
 
     def axes(self, axes: Sequence[int], rank: int) -> list[int]:
@@ -172,6 +182,8 @@ class Call:
     def broadcast(self, a: Shape | None, b: Shape | None) -> Shape | None:
         if a is None or b is None:
             return None
+        if not b or a == b:
+            return a
         if len(a) < len(b):
             a = (1,) * (len(b) - len(a)) + a
         extra = len(a) - len(b)
@@ -195,17 +207,20 @@ class Call:
         if not element and isinstance(implied := self.results[output], TensorType):
             element = implied.element
         if shape is None:
-            return Fact(TensorType(element, None))
-        sizes = [None if isinstance(n, int) and not 0 <= n < 2**63 else n for n in shape]
-        type = TensorType(element, tuple(sizes))
-        if values is None or len(values) != small_count(type.shape):
-            return Fact(type)
-        if None in values and (values.count(None) == len(values) or not has_kind(type, "biu")):
-            return Fact(type)
-        return Fact(type, tuple(values))
+            return Fact(interned(element, None))
+        for size in shape:
+            if type(size) is int and not 0 <= size < 2**63:
+                shape = [None if type(n) is int and not 0 <= n < 2**63 else n for n in shape]
+                break
+        made = interned(element, tuple(shape))
+        if values is None or len(values) != small_count(made.shape):
+            return Fact(made)
+        if None in values and (values.count(None) == len(values) or not has_kind(made, "biu")):
+            return Fact(made)
+        return Fact(made, tuple(values))
 
-    def fail(self, message: str, kind: Callable[[str], Conflict] = Conflict) -> NoReturn:
-        raise kind(f"{self.operator.name} {message}")
+    def fail(self, message: str, kind: type[Conflict] = Conflict, code: str = "") -> NoReturn:
+        raise kind(f"{self.subject or self.operator.name} {message}", code=code)
 
     def _refuse(self, position: int, need: str, meaning: str = "") -> NoReturn:
         name, why = self.operator.input_at(position).name, meaning and f" ({meaning})"
@@ -233,7 +248,7 @@ def bind_facts(
         check_outputs(operator, outputs)
         implied, results = bind_types(operator, [fact and fact.type for fact in inputs], outputs)
     except BuildError as error:
-        raise Conflict(str(error)) from None
+        raise error.as_kind(Conflict) from None
     return tuple(map(_filled, inputs, implied)), results
 
 

@@ -24,12 +24,17 @@ from modelkit.infer.shapes import is_complete, sizes_in
 from modelkit.infer.tensor_data import data_faults, rich_nodes
 from modelkit.infer.upstream import plain_words
 from modelkit.infer.wiring import Wiring, repeated_names
-from modelkit.protos.contrib import MICROSOFT, find_contrib
+from modelkit.ops.contrib import MICROSOFT, find_contrib
 from modelkit.protos.functions import function_key, function_table
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.types import from_proto
-from modelkit.protos.versions import Need, required_ir_version
+from modelkit.protos.versions import (
+    NEWEST_OPSETS,
+    Need,
+    canonical_domain,
+    opsets_of,
+    required_ir_version,
+)
 from modelkit.protos.walk import all_nodes, bodies, copy_of
 from modelkit.protos.weights import Bundle
 
@@ -136,9 +141,7 @@ def _function_problems(model: ModelProto) -> Iterator[Problem]:
     try:
         function_table(model.functions)
     except CheckError as error:
-        names = [f"function {printable(function.name)} " for function in model.functions]
-        position = next(i for i, name in enumerate(names) if str(error).startswith(name))
-        yield Problem(str(error), ("functions", position))
+        yield from error.problems
 
 
 def _interface_faults(model: ModelProto) -> Iterator[Fault]:

@@ -8,11 +8,11 @@ from typing import Protocol
 
 from onnx import GraphProto, TensorProto
 
-from modelkit.errors import plural, printable
-from modelkit.infer import dims
+from modelkit.errors import BAD_AXIS, plural, printable
 from modelkit.infer.call import Call, spell
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.shapes import clash, either, has_items, map_sizes, merge, shapeless, sizes_in
+from modelkit.ops import dims
 from modelkit.protos.types import (
     UNKNOWN,
     OptionalType,
@@ -298,7 +298,7 @@ def _unstacked(call: Call, types: list[Type], axes: list[int]) -> tuple[Size, li
         if isinstance(type, TensorType) and type.shape is not None:
             shape = list(type.shape)
             if not -len(shape) <= axis < len(shape):
-                call.fail(f"cannot go along axis {axis} of {type}")
+                call.fail(f"cannot go along axis {axis} of {type}", code=BAD_AXIS)
             size = shape.pop(axis)
             if clash(length, size):
                 call.fail(f"needs inputs that are equally long, not {length} and {size} ({type})")

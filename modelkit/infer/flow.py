@@ -10,7 +10,6 @@ from typing import NamedTuple
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
 from modelkit.errors import FieldPath, did_you_mean, plural, printable
-from modelkit.infer import dims
 from modelkit.infer.call import Call, bind_facts
 from modelkit.infer.control import CONTROL_RULES
 from modelkit.infer.facts import ALIKE, BadIndex, Conflict, Fact, proved, trusted
@@ -18,19 +17,15 @@ from modelkit.infer.node import infer_call
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.shapes import has_items, merge, shapeless, sizes_in, unsized, without_names
 from modelkit.infer.upstream import ask_onnx
-from modelkit.protos.contrib import known_operator
+from modelkit.ops import dims
+from modelkit.ops.contrib import known_operator
+from modelkit.ops.schemas import Operator, explain_missing
+from modelkit.ops.signature import ANY_TENSOR, attribute_faults
 from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import (
-    NEWEST_OPSETS,
-    Operator,
-    canonical_domain,
-    explain_missing,
-    opsets_of,
-)
-from modelkit.protos.signature import ANY_TENSOR, attribute_faults
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import UNKNOWN, SparseType, Type, from_proto
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.walk import Body, captured_names, node_needs, topological_order, used_names
 
 MAX_DEPTH = 64
@@ -58,6 +53,7 @@ class Fault(NamedTuple):
     function: FunctionKey | None = None
     is_shared: bool = False
     """One mistake that many nodes run into, so it is told only once."""
+    code: str = ""
 
     @property
     def is_declaration(self) -> bool:
@@ -204,7 +200,7 @@ class Flow:
             elif domain in NEWEST_OPSETS:
                 raise Conflict(_explain_missing(domain, node.op_type, opset))
         except Conflict as conflict:
-            found.faults.append(Fault(str(conflict)))
+            found.faults.append(Fault(str(conflict), code=conflict.code))
         found.outputs += [NOTHING] * (len(node.output) - len(found.outputs))
         found.faults = [fault.within((), describe_node(node)) for fault in found.faults]
         subgraphs.report(found)

@@ -12,8 +12,8 @@ from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.flow import Fault, Findings, Flow
 from modelkit.infer.shapes import is_complete, merge, sizes_in
 from modelkit.protos.functions import Functions, function_key
-from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import MapType, OptionalType, SequenceType, Type, from_proto
+from modelkit.protos.versions import opsets_of
 from modelkit.protos.walk import copy_of
 
 

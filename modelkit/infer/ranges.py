@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable
 
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.assumptions import Range, Ranges
 from modelkit.protos.types import Size
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.types import (
     UNKNOWN,
     MapType,

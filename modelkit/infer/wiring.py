@@ -10,10 +10,12 @@ from onnx import FunctionProto, GraphProto, NodeProto
 from modelkit.errors import FieldPath, did_you_mean, printable
 from modelkit.infer.flow import Fault, quoted, subgraph_places
 from modelkit.infer.tensor_data import rich_nodes
+from modelkit.ops.schemas import find_operator
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import canonical_domain, find_operator
+from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import Body, find_cycle, node_needs, topological_order
 
+_TOO_EARLY = "used before its node"
 _MAX_SUGGESTIONS = 20  # Each one reads every name in scope.
 
 _Scope = ChainMap[str, str]
@@ -71,10 +73,11 @@ class Wiring:
                 message = f"is used before {later[name]} defines it; move that node up"
             else:
                 message = f"is not defined{self._hint(name, scope)}"
-            yield Fault(f"{quoted(name)} {message}", ("input", position), (way,))
+            code = _TOO_EARLY if name in later else ""
+            yield Fault(f"{quoted(name)} {message}", ("input", position), (way,), code=code)
         for name, path, graph in subgraph_places(node):
             for fault in self._body(graph, scope, later):
-                if not (in_cycle and "is used before" in fault.message):
+                if not (in_cycle and fault.code == _TOO_EARLY):
                     yield fault.within(path, f"in {printable(name)} of {way}")
 
     def _hint(self, name: str, scope: _Scope) -> str:

@@ -12,8 +12,8 @@ from modelkit.infer.graph import as_problems, model_flow
 from modelkit.ort.loading import model_refusal, node_refusal
 from modelkit.protos.functions import bind_attributes, callee_key
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import opsets_of
 from modelkit.protos.tensors import tensor_type
+from modelkit.protos.versions import opsets_of
 from modelkit.protos.walk import Body, copy_of
 from modelkit.protos.weights import Bundle, Weights, to_proto
 

@@ -20,14 +20,14 @@ from modelkit.errors import BuildValueError, did_you_mean, printable
 from modelkit.extras import import_extra
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete
+from modelkit.ops.contrib import known_operator
+from modelkit.ops.schemas import Operator
 from modelkit.ort.process import PeerCrashError, PeerError, PeerTimeoutError, shared_process
-from modelkit.protos.contrib import known_operator
 from modelkit.protos.elements import ELEMENT_NAMES
 from modelkit.protos.functions import Functions, called_functions
-from modelkit.protos.schemas import NEWEST_OPSETS, Operator, canonical_domain
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import TensorType
-from modelkit.protos.versions import required_ir_version
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, required_ir_version
 from modelkit.protos.walk import all_nodes, subgraphs, used_names
 from modelkit.protos.weights import Bundle, Weights, to_proto
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
-from modelkit.errors import BuildValueError, CheckError, printable
+from modelkit.errors import BuildValueError, CheckError, Problem, printable
 from modelkit.protos.names import Names, rename_all
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import Operator, canonical_domain
-from modelkit.protos.types import Type
+from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import all_nodes, copy_of, find_cycle, topological_order
 
 FunctionKey = tuple[str, str, str]
@@ -37,8 +36,10 @@ def function_table(functions: Iterable[FunctionProto]) -> dict[FunctionKey, Func
     ]
     order = topological_order(calls)
     if len(order) < len(listed):
-        names = [printable(listed[i].name) for i in reversed(find_cycle(calls, order))]
-        raise CheckError(f"function {names[0]} is recursive: {' -> '.join([*names, names[0]])}")
+        cycle = find_cycle(calls, order)[::-1]
+        way = " -> ".join(printable(listed[i].name) for i in (*cycle, cycle[0]))
+        reason = f"function {printable(listed[cycle[0]].name)} is recursive: {way}"
+        raise CheckError([Problem(reason, ("functions", cycle[0]))])
     return {function_key(listed[i]): listed[i] for i in order}
 
 
@@ -109,36 +110,3 @@ def called_functions(functions: Functions, nodes: Iterable[NodeProto]) -> list[F
             called.add(key)
             pending.extend(all_nodes(functions[key]))
     return [function for key, function in functions.items() if key in called]
-
-
-def has_body(operator: Operator) -> bool:
-    schema = operator.schema
-    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-
-
-def schema_body(
-    operator: Operator, node: NodeProto, input_types: Sequence[Type], opset: int
-) -> FunctionProto | None:
-    """The function that a schema defines for this call, with its attributes bound.
-
-    It is the newest body written for `opset` or below, else the oldest; its `opset_import` says
-    which. An omitted input has the type UNKNOWN.
-    """
-    schema = operator.schema
-    fixed: list[int] = schema.function_opset_versions  # type: ignore[attr-defined]
-    dependent: list[int] = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-    if not fixed and not dependent:
-        return None
-    versions = sorted(fixed + dependent)
-    version = max((v for v in versions if v <= opset), default=versions[0])
-    if version in dependent:
-        types = [type.proto.SerializeToString() for type in input_types]
-        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, node.SerializeToString(), types
-        )
-    else:
-        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-    if not data:
-        return None
-    defaults = [spec.default for spec in operator.attributes.values() if spec.default is not None]
-    return bind_attributes(FunctionProto.FromString(data), [*defaults, *node.attribute])

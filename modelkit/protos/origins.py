@@ -9,6 +9,7 @@ from __future__ import annotations
 import linecache
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import PureWindowsPath
 from types import CodeType
@@ -139,7 +140,7 @@ class Origins:
     def locate(self, problem: Problem) -> Problem:
         """The problem with the line of its node, or of the node whose result it declares."""
         lines = self._on_path(problem.path) if self.table else []
-        return Problem(problem.message + spell_lines(lines), problem.path) if lines else problem
+        return replace(problem, excerpt=spell_lines(lines))
 
     def write_into(self, model: ModelProto) -> dict[str, list[Line]]:
         """Give the nodes of a copy of our proto names and lines. Returns the lines by the names."""

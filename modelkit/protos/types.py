@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from functools import lru_cache
+from threading import Lock
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from onnx import TensorProto, TensorShapeProto, TypeProto, helper
@@ -50,7 +53,7 @@ UNKNOWN = Type()
 """The type of a value about which nothing is known."""
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, init=False, eq=False, repr=False)
 class TensorType(Type):
     """The type of a tensor. Index an element type to give it a shape, or by `...` for any rank.
 
@@ -65,7 +68,10 @@ class TensorType(Type):
     """
 
     element: int
-    shape: Shape | None = ()
+    shape: Shape | None
+
+    def __new__(cls, element: int, shape: Shape | None = ()) -> TensorType:
+        return interned(element, shape)
 
     def __getitem__(self, sizes: Any) -> TensorType:
         if sizes is Ellipsis:
@@ -90,6 +96,32 @@ class TensorType(Type):
         if self.shape == ():
             return element_name(self.element)
         return f"{element_name(self.element)}[{','.join(map(_spell, self.shape or ()))}]"
+
+
+_IN_USE: WeakValueDictionary[tuple[int, Shape | None], TensorType] = WeakValueDictionary()
+_INTERNING = Lock()
+
+
+@lru_cache(maxsize=4096)
+def interned(element: int, shape: Shape | None) -> TensorType:
+    """The one object for a tensor type, so that types are hashed and compared by identity."""
+    if shape and not _PLAIN_SIZES.issuperset(map(type, shape)):
+        shape = tuple(map(_plain_size, shape))
+    new = object.__new__(TensorType)
+    object.__setattr__(new, "element", int(element))
+    object.__setattr__(new, "shape", shape)
+    with _INTERNING:
+        return _IN_USE.setdefault((element, shape), new)
+
+
+_PLAIN_SIZES = frozenset({int, str, type(None)})
+
+
+def _plain_size(size: Any) -> Any:
+    """An interned type serves whoever asks next, so it holds no subclass of `int` or `str`."""
+    if isinstance(size, str):
+        return str(size)
+    return operator.index(size) if isinstance(size, int | np.integer) else size
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -369,7 +401,7 @@ def _common(types: list[Type]) -> Type:
 def _tensor_from_proto(proto: TypeProto.Tensor | TypeProto.SparseTensor) -> TensorType:
     if not proto.HasField("shape"):
         return TensorType(proto.elem_type, None)
-    return TensorType(proto.elem_type, tuple([_size_from_proto(dim) for dim in proto.shape.dim]))
+    return interned(proto.elem_type, tuple(map(_size_from_proto, proto.shape.dim[:])))
 
 
 def _size_from_proto(dim: TensorShapeProto.Dimension) -> Size:

@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TypeProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    OperatorSetIdProto,
+    TypeProto,
+    defs,
+    helper,
+)
 
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import element_name
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.walk import all_nodes, bodies
+
+DEFAULT_OPSET = 21
+"""A constant, so that upgrading onnx never changes what a program builds."""
+
+ML = "ai.onnx.ml"
+
+NEWEST_OPSETS: dict[str, int] = {
+    domain: newest for domain, (_, newest) in defs.C.schema_version_map().items()
+}
+"""The standard domains, each with the highest version that the installed onnx knows."""
 
 Need = tuple[int, str]
 """An IR version, and the feature that needs it."""
@@ -20,6 +38,15 @@ _OLDEST = 3  # The first IR version with opset imports.
 
 # The highest element type of each IR version, from the notes on `Version` in onnx.proto.
 _LAST_ELEMENT = {3: 15, 4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26, 14: 28}
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    """An `opset_import` field as a dict, with the default domain spelt `""`."""
+    return {canonical_domain(entry.domain): entry.version for entry in imports}
 
 
 def min_ir_version(opsets: Mapping[str, int]) -> int:

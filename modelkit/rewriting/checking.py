@@ -16,8 +16,8 @@ from modelkit.graph.to_model import write_imports
 from modelkit.graph.write import Writer
 from modelkit.infer.shapes import is_complete, names_of
 from modelkit.model import Model, Session, from_bundle
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES, Array, kind_of
-from modelkit.protos.traits import traits_of
 from modelkit.protos.types import TensorType
 from modelkit.protos.weights import to_bundle
 from modelkit.rewriting.reading import element_of, producer, shape_of
@@ -162,7 +162,7 @@ class _Comparison:
         return f"{self._what} changes the result{example}. {_ADVICE}\nBefore against after:"
 
     def _cannot_run(self, error: object) -> Exception:
-        cause = str(error).partition("\nSupply your own")[0].partition("\nIf the model needs")[0]
+        cause = error.summary if isinstance(error, ModelkitError) else error
         why = (
             f"{self._what} cannot be checked; exact=False applies it unchecked. The cause: {cause}"
         )

@@ -21,8 +21,8 @@ from modelkit.protos.functions import (
     function_key,
     function_table,
 )
-from modelkit.protos.schemas import opsets_of
 from modelkit.protos.types import Size, Type
+from modelkit.protos.versions import opsets_of
 from modelkit.protos.walk import all_nodes, copy_of, node_order, subgraphs
 from modelkit.protos.weights import Bundle
 from modelkit.rewriting.driver import Driver

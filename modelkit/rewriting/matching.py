@@ -13,8 +13,8 @@ from modelkit.graph.draft import describe
 from modelkit.graph.evaluate import constant_data, is_constant
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot
-from modelkit.infer import dims
-from modelkit.protos.traits import Outputs, traits_of
+from modelkit.ops import dims
+from modelkit.ops.traits import Outputs, traits_of
 from modelkit.rewriting.likeness import (
     are_alike,
     are_equal_constants,
@@ -42,8 +42,6 @@ _MAX_STEPS = 50_000  # For one node. The orders of a long sum are too many to tr
 _MAX_GUESSES = 256
 _MAX_REPEATS = 2**20  # A larger tensor is not read to see whether it repeats one number.
 
-_ASSOCIATIVE = {name: name for name in ("Add", "And", "Max", "Min", "Mul", "Or", "Xor")}
-_ASSOCIATIVE |= {"Sum": "Add"}
 
 _Bound = dict[Any, Any]
 """The model's value for each parameter and its node for each node of the pattern, and more."""
@@ -75,7 +73,7 @@ class Miss:
 
 def family(node: Node) -> tuple[str, str]:
     """A node's operator, with Sum counted as Add."""
-    return node.domain, _ASSOCIATIVE.get(node.op_type, node.op_type)
+    return node.domain, "Add" if node.op_type == "Sum" else node.op_type
 
 
 def sketches_at(pattern: Pattern, node: Node) -> list[Trace]:
@@ -323,7 +321,7 @@ def _bind(bound: _Bound, name: str, value: Any) -> Iterator[_Bound]:
 
 def _is_associative(node: Node) -> bool:
     """Before opset 7, only the second operand was broadcast."""
-    return node.op_type in _ASSOCIATIVE and not node.domain and node.block.draft.opset >= 7
+    return node.traits.associative and node.block.draft.opset >= 7
 
 
 def _is_elementwise(node: Node) -> bool:

@@ -21,16 +21,17 @@ from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
-from modelkit.errors import BuildError, BuildTypeError, BuildValueError
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError, summary_of
 from modelkit.graph.draft import Draft
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.write import needed
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import unsized
+from modelkit.ops.schemas import Operator
 from modelkit.protos.elements import Array
-from modelkit.protos.schemas import DEFAULT_OPSET, NEWEST_OPSETS, Operator
 from modelkit.protos.types import UNKNOWN, Shape, TensorType, Type
+from modelkit.protos.versions import DEFAULT_OPSET, NEWEST_OPSETS
 from modelkit.rewriting.reading import attributes_of, producer
 
 _FLOAT, _INT, _BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
@@ -171,7 +172,7 @@ class Pattern:
             try:
                 self._traces[key] = Trace(self, opset, facts, keywords)
             except (BuildError, LookupError, ValueError, TypeError) as error:
-                self._traces[key] = str(error).partition("\n")[0]
+                self._traces[key] = summary_of(error)
         return self._traces[key]
 
     def _sketch(self, opset: int, element: int) -> dict[Hashable, Trace]:

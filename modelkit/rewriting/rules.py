@@ -11,7 +11,7 @@ from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.literals import dtype_of
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
-from modelkit.errors import BuildError, BuildTypeError, did_you_mean, plural, printable
+from modelkit.errors import BuildError, BuildTypeError, did_you_mean, plural, printable, summary_of
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.read import read_model
@@ -101,7 +101,7 @@ class Rule:
                     return printable(f"{start} matches at {label(root)}.")
                 reason = "the pattern fits, but `where` returns False"
         if not sketches_at(pattern, root):
-            reason = str(pattern.errors[driver.draft.opset]).partition("\n")[0]
+            reason = summary_of(pattern.errors[driver.draft.opset])
         return printable(f"{start} does not match at {label(root)}: {reason or miss.reason}.")
 
     def __repr__(self) -> str:

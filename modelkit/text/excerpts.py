@@ -39,8 +39,8 @@ class Document:
         self._offset = offset
         return self._line
 
-    def describe(self, offset: int, message: str) -> str:
-        """`file:line:column: message`, then the line with a caret under that column."""
+    def problem(self, offset: int, reason: str, path: FieldPath = ()) -> Problem:
+        """A problem at an offset. Its excerpt is the line, with a caret under that column."""
         line, column = self.position(offset)
         start = offset - column + self._margin + 1
         first = start if offset - start < _WIDTH - 20 else offset - _WIDTH // 2
@@ -48,17 +48,11 @@ class Document:
         is_cut = not ended and first + _WIDTH + 1 < len(self.text)
         before = ("..." if first > start else "") + _visible(self.text[first:offset])
         after = _visible(rest.rstrip("\r")) + ("..." if is_cut else "")
-        summary, newline, details = message.partition("\n")
-        return (
-            f"{printable(self.filename) or '<text>'}:{line}:{column}: {summary}\n"
-            f"  {before}{after}\n  {' ' * sum(map(_cells, before))}^{newline}{details}"
-        )
+        excerpt = f"\n  {before}{after}\n  {' ' * sum(map(_cells, before))}^"
+        return Problem(reason, path, line, column, printable(self.filename) or "<text>", excerpt)
 
     def error(self, offset: int, message: str) -> ParseError:
-        return ParseError(self.describe(offset, message), *self.position(offset))
-
-    def problem(self, offset: int, message: str, path: FieldPath = ()) -> Problem:
-        return Problem(self.describe(offset, message), path).at(*self.position(offset))
+        return ParseError(self.problem(offset, message))
 
 
 def line_ending(text: str) -> str:

@@ -9,8 +9,13 @@ from onnx import IR_VERSION, ModelProto, defs, helper
 
 from modelkit.errors import BuildValueError, FieldPath, Problem
 from modelkit.protos.origins import WIDTH, Line, Table, first_output, places
-from modelkit.protos.schemas import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain, opsets_of
-from modelkit.protos.versions import required_ir_version
+from modelkit.protos.versions import (
+    DEFAULT_OPSET,
+    NEWEST_OPSETS,
+    canonical_domain,
+    opsets_of,
+    required_ir_version,
+)
 from modelkit.protos.walk import Body, all_nodes
 from modelkit.protos.weights import HOLD_ABOVE
 from modelkit.text.comments import Comments, find_comments
@@ -50,7 +55,7 @@ class Source:
         while path and path not in offsets:
             path = path[:-1]
         offset = offsets.get(path, offsets.get(("graph",), 0))
-        return self.document.problem(offset, problem.message, problem.path)
+        return self.document.problem(offset, problem.reason, problem.path)
 
     def comments(self, model: ModelProto) -> Comments | None:
         """The comments of the model that was read, which are looked for when first needed."""

@@ -115,7 +115,7 @@ def call_python(run: Run, function: FunctionType, args: Any, kwargs: Any) -> Any
         with impersonating(), catching:
             return _call_plain(run, function, _current(run, args), kwargs)
     except DataDependenceError as error:
-        error.advise(why)
+        error.advise(error.hint or why)
         raise
 
 
@@ -244,7 +244,9 @@ def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: boo
         ):
             raise compiled_refusal(function) from error
         if isinstance(error, DataDependenceError) and type(function) is not FunctionType:
-            error.advise(f"{numpy_name(function)} needs its data; use NumPy's function for it")
+            error.advise(
+                error.hint or f"{numpy_name(function)} needs its data; use NumPy's function for it"
+            )
         raise
     for array, before in watched:
         if array.tobytes() != before.tobytes():  # The data decides whether this write is made.

@@ -246,7 +246,7 @@ def _explained(run: Run, error: Exception) -> Exception:
 
         message = message if message.startswith(name) else f"{name}: {message}"
         if error.is_refusal:
-            message = estimators.advice(str(error), [frame for frame, _ in foreign]) or message
+            message = estimators.advice(error.summary, [frame for frame, _ in foreign]) or message
     lines = (
         Line.read(frame.f_code.co_filename, number) for frame, number in own[:1] + foreign[-1:]
     )

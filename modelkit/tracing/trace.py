@@ -21,8 +21,8 @@ from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError
 from modelkit.model import Model
 from modelkit.protos.arrays import as_array
-from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import Type, type_of
+from modelkit.protos.versions import DEFAULT_OPSET
 from modelkit.tracing.entry import run_traced
 from modelkit.tracing.run import Run
 from modelkit.tracing.state import require_no_state

@@ -17,7 +17,7 @@ from modelkit.builder.value import Value
 from modelkit.graph.journal import is_library, is_ours
 from modelkit.graph.nodes import Block, Node, is_in_graph
 from modelkit.graph.write import needed
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.tracing.mirrors import parts
 from modelkit.tracing.run import Restart, Run
 

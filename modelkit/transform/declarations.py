@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from modelkit.infer import dims
 from modelkit.infer.control import CONTROL_RULES
 from modelkit.infer.flow import NOTHING, Fault, Findings
 from modelkit.infer.graph import follow_path, subgraph_findings, write_type
@@ -22,6 +21,7 @@ from modelkit.infer.shapes import (
     tensor_in,
     unsized,
 )
+from modelkit.ops import dims
 from modelkit.protos.functions import called_functions, function_key
 from modelkit.protos.names import value_names
 from modelkit.protos.types import UNKNOWN, OptionalType, Size, SparseType, Type, from_proto

@@ -14,8 +14,8 @@ from modelkit.infer.flow import Findings
 from modelkit.infer.graph import model_flow
 from modelkit.protos.functions import called_functions, function_key
 from modelkit.protos.names import Names, value_names
-from modelkit.protos.schemas import canonical_domain
 from modelkit.protos.types import UNKNOWN, TensorType, from_proto, has_kind
+from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import all_nodes, bodies, copy_of, defined_names, needed_for
 from modelkit.transform.declarations import redeclare
 

@@ -10,6 +10,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, helper
 from modelkit.errors import BuildValueError, CheckError, did_you_mean, printable
 from modelkit.infer.graph import write_type
 from modelkit.infer.shapes import shapeless, without_names
+from modelkit.ops.schemas import find_operator
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.functions import (
     FunctionKey,
@@ -22,10 +23,10 @@ from modelkit.protos.functions import (
     function_table,
 )
 from modelkit.protos.names import Names, value_names
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain, find_operator, opsets_of
 from modelkit.protos.types import from_proto
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, opsets_of
 from modelkit.protos.walk import Body, all_nodes, copy_of, graphs_of, inner_declarations, subgraphs
-from modelkit.transform.opset import with_opset
+from modelkit.transform.opset.convert import with_opset
 from modelkit.transform.order import set_nodes
 
 MAX_NODES = 5_000_000

@@ -11,10 +11,10 @@ from typing import Any
 from onnx import GraphProto, ModelProto, TypeProto
 
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
-from modelkit.infer import dims
 from modelkit.infer.flow import Fault, quoted
 from modelkit.infer.graph import model_flow, write_type
 from modelkit.infer.shapes import is_complete, merge, sizes_in, unsized, without_names
+from modelkit.ops import dims
 from modelkit.protos.assumptions import KEY, Range, Ranges, read_ranges, write_ranges
 from modelkit.protos.types import Size, TensorType, Type, as_size, as_type, from_proto
 from modelkit.protos.walk import Body, bodies, copy_of, initializers, inner_declarations

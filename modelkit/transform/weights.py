@@ -14,12 +14,12 @@ from modelkit.errors import (
     ModelkitError,
     did_you_mean,
 )
+from modelkit.ops.traits import traits_of
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array
 from modelkit.protos.foreign import is_array
 from modelkit.protos.memory import detached
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array, to_dense
-from modelkit.protos.traits import traits_of
 from modelkit.protos.types import type_of
 from modelkit.protos.walk import all_nodes, copy_of, initializers
 from modelkit.protos.weights import Bundle, read, store, to_bundle

@@ -11,8 +11,8 @@ import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
 
 from modelkit.model import Model
+from modelkit.ops.traits import draws, traits_of
 from modelkit.protos.functions import FunctionKey, bind_attributes, callee_key, function_key
-from modelkit.protos.traits import traits_of
 from modelkit.protos.walk import Body, all_nodes, sorted_nodes, subgraphs, used_names
 from modelkit.protos.weights import read
 
@@ -79,9 +79,9 @@ class Randomness:
             return given
         chance = max(filter(None, given), default=Chance.NONE)
         traits = traits_of(node.domain, node.op_type)
-        if node.op_type in ("Shape", "Size"):
+        if traits.reads_shape:
             chance = Chance.VALUES if chance == Chance.SHAPE else Chance.NONE
-        elif traits.random or (traits.random_in_training and self._drops_out(node, given)):
+        elif draws(node, self._opset, [0 if chance is None else ... for chance in given]):
             chance = max(chance, Chance.VALUES)
         elif any(given[i] for i in traits.sized_by if i < len(given)):
             chance = Chance.SHAPE
@@ -114,11 +114,6 @@ class Randomness:
                 state = given[2 * skipped : skipped + carried]
                 return anything if any(given[: 2 * skipped]) else state + made[carried:]
             given = merged
-
-    def _drops_out(self, node: NodeProto, given: list[Chance | None]) -> bool:
-        if self._opset < 7:
-            return not any(a.name == "is_test" and a.i for a in node.attribute)
-        return any(node.input[2:]) and None not in given[1:]
 
     def _constant(self, tensor: TensorProto) -> Chance | None:
         is_zero = math.prod(tensor.dims) == 1 and _is_zero(read(tensor, self._weights))

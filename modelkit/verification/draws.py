@@ -10,10 +10,10 @@ from onnx import NodeProto, helper
 from modelkit.engine.session import run_node
 from modelkit.engine.watch import NodeEvent
 from modelkit.model import Model, Session, changed
+from modelkit.ops.traits import draws, traits_of
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
 from modelkit.protos.names import Names, value_names
-from modelkit.protos.traits import traits_of
 from modelkit.protos.types import type_of
 from modelkit.protos.walk import all_nodes, bodies, copy_of
 from modelkit.protos.weights import store, to_bundle
@@ -60,18 +60,12 @@ def _draws(model: Model, feeds: Feeds, max_trips: int | None) -> _Draws:
     found: _Draws = {}
 
     def watch(event: NodeEvent) -> None:
-        if _may_draw(event.node) and (event.node.op_type != "Dropout" or _drops(event)):
+        numbers = [x.item() if getattr(x, "size", 0) == 1 else x for x in event.inputs]
+        if _may_draw(event.node) and draws(event.node, event.opsets.get("", 1), numbers):
             found.setdefault(event.node.SerializeToString(), event)
 
     Session(model, max_trips=max_trips).run(None, feeds, watch=watch)
     return found
-
-
-def _drops(event: NodeEvent) -> bool:
-    if event.opsets.get("", 1) < 7:
-        return not any(a.name == "is_test" and a.i for a in event.node.attribute)
-    _, ratio, training = [*event.inputs, None, None][:3]
-    return training is not None and bool(training) and (ratio is None or bool(ratio))
 
 
 def _are_alike(a: NodeProto, b: NodeProto) -> bool:
@@ -91,18 +85,18 @@ def _with_seeds(model: Model, outputs: list[str]) -> Model:
     return changed(model, to_bundle(proto, model.bundle.weights))
 
 
-def _with_constants(model: Model, draws: _Draws) -> Model:
+def _with_constants(model: Model, drawn: _Draws) -> Model:
     """Our draws stand in for the nodes. What a draw's odds come from becomes an output."""
     proto, weights = copy_of(model.bundle.proto), dict(model.bundle.weights)
     names = Names(value_names(proto))
     for body in reversed(list(bodies(proto))):
         nodes = []
         for node in body.node:
-            event = draws.get(node.SerializeToString()) if _may_draw(node) else None
+            event = drawn.get(node.SerializeToString()) if _may_draw(node) else None
             nodes += _stand_ins(event, names, weights) if event else [copy_of(node)]
         body.ClearField("node")
         body.node.extend(nodes)
-    for event in draws.values():
+    for event in drawn.values():
         if event.node.op_type in ("Bernoulli", "Multinomial") and not event.path:
             odds = event.node.input[0]
             if all(value.name != odds for value in proto.graph.output):

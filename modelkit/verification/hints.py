@@ -10,13 +10,12 @@ from onnx import NodeProto
 from modelkit.infer.facts import Fact
 from modelkit.infer.graph import infer_facts
 from modelkit.model import Model
+from modelkit.ops.traits import traits_of
 from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.traits import traits_of
 from modelkit.protos.types import Size, TensorType, Type, has_kind
 from modelkit.protos.walk import all_nodes
 
 _MASK_INPUTS = {"Attention": 3, "EmbedLayerNormalization": 7, "MultiHeadAttention": 4}
-_RECURRENT = ("DynamicQuantizeLSTM", "GRU", "LSTM", "RNN")
 
 
 @dataclass
@@ -46,7 +45,7 @@ def find_hints(model: Model, types: Mapping[str, Type]) -> dict[str, Hints]:
                 found.is_divisor = True
             elif position == traits.indices:
                 found.indexed += _axis_length(node, "axis", facts)
-            elif position == 4 and node.op_type in _RECURRENT:
+            elif position == 4 and traits_of(node.domain, node.op_type).recurrent:
                 found.counted += _axis_length(node, "layout", facts)
             elif _reads_as_mask(node, position, facts):
                 found.is_mask = True

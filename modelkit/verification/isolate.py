@@ -13,9 +13,8 @@ from modelkit.infer.graph import infer_facts
 from modelkit.model import Model, from_bundle
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import called_functions, function_key, function_table
-from modelkit.protos.schemas import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.types import OptionalType, type_of
-from modelkit.protos.versions import required_ir_version
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, required_ir_version
 from modelkit.protos.walk import (
     all_nodes,
     bodies,

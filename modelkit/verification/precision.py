@@ -13,9 +13,9 @@ from modelkit.errors import RunError
 from modelkit.infer.graph import infer_facts
 from modelkit.infer.shapes import tensor_in
 from modelkit.model import Model, Session
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES, bit_width, kind_of
 from modelkit.protos.functions import called_functions, function_table
-from modelkit.protos.traits import traits_of
 from modelkit.protos.walk import all_nodes, sorted_nodes, subgraphs, used_names
 from modelkit.verification.isolate import varying_values
 from modelkit.verification.quantization import dequantizes, quantizes
@@ -27,11 +27,6 @@ QUANTIZED = "quantized"
 _FINE = {TensorProto.INT16, TensorProto.UINT16}
 _JITTER = {"float64": 1e-14, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
 _JITTERED_RUNS = 3
-# Runtimes compute these as a difference from 1, so that a tiny result is as inexact as 1 is.
-_EXACT_NEAR_ONE = frozenset(
-    {"BiasGelu", "Celu", "Elu", "FastGelu", "GRU", "Gelu", "HardSigmoid", "HardSwish", "LSTM"}
-    | {"LogSoftmax", "Mish", "QuickGelu", "Selu", "Sigmoid", "Softplus", "Swish"}
-)
 
 
 class Narrowing(NamedTuple):
@@ -50,7 +45,7 @@ def narrowings(model: Model) -> dict[str, Narrowing]:
     found = {k: Narrowing(stored=frozenset(_float_names(code))) for k, code in elements.items()}
     varying = varying_values(model)
     for node in sorted_nodes(proto.graph.node):
-        reads = [] if node.op_type in ("Shape", "Size") else used_names(node)
+        reads = [] if traits_of(node.domain, node.op_type).reads_shape else used_names(node)
         before = [found.get(name, Narrowing()) for name in reads]
         computed = frozenset[str]().union(*(narrowing.computed for narrowing in before))
         stored = frozenset[str]().union(*(narrowing.stored for narrowing in before))
@@ -110,7 +105,7 @@ def _jittered(value: Any, node: NodeProto, random: np.random.Generator) -> Any:
     with np.errstate(all="ignore"):
         wide = value.astype(np.float64)
         spread = size * np.abs(wide)
-        if node.op_type in _EXACT_NEAR_ONE:
+        if traits_of(node.domain, node.op_type).near_one:
             spread += min(size, _JITTER["float32"] / 10)
         elif (wide == np.rint(wide)).all():  # Sizes and counts are exact.
             return value

@@ -9,14 +9,12 @@ import numpy as np
 from onnx import NodeProto
 
 from modelkit.model import Model
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import Array, kind_of
-from modelkit.protos.traits import traits_of
 from modelkit.protos.weights import read
 
 ONE_STEP = "that is one quantization step, as at a rounding boundary"
 
-_QUANTIZING = ("QuantizeLinear", "QLinear", "DynamicQuantize", "QGemm", "QAttention")
-_PACKED_WEIGHTS = ("Dequantize", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 _MOST_AT_BOUNDARIES = 1 / 4  # An average of four integers is a tie that often.
 
 
@@ -41,11 +39,11 @@ def quantizes(node: NodeProto) -> bool:
     """Whether a node rounds what it computes to a few levels, if only on the inside."""
     if node.op_type == "MatMulNBits":
         return any(a.name == "accuracy_level" and a.i == 4 for a in node.attribute)
-    return node.op_type.startswith(_QUANTIZING)
+    return traits_of(node.domain, node.op_type).quantizes
 
 
 def dequantizes(node: NodeProto) -> bool:
-    return node.op_type.startswith(_PACKED_WEIGHTS)
+    return traits_of(node.domain, node.op_type).dequantizes
 
 
 def grids_of(model: Model) -> dict[str, Grid]:

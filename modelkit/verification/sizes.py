@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.infer import dims
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import Findings
 from modelkit.infer.graph import model_flow
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.shapes import sizes_in
 from modelkit.model import Model
+from modelkit.ops import dims
 from modelkit.protos.assumptions import Range, read_ranges
 from modelkit.protos.types import Size, TensorType, Type, from_proto
 from modelkit.protos.walk import copy_of, graphs_of

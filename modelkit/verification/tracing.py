@@ -19,8 +19,8 @@ from modelkit.errors import (
 from modelkit.model import Model
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array, element_code
-from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import TensorType, Type, type_of
+from modelkit.protos.versions import DEFAULT_OPSET
 from modelkit.tracing.trace import fill
 from modelkit.verification import state
 from modelkit.verification.compare import Comparer

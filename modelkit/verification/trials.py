@@ -41,8 +41,8 @@ class Trial(NamedTuple):
 class RefusedError(NodeError):
     """A model cannot be run on `feeds`."""
 
-    def __init__(self, message: str, feeds: Feeds | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, feeds: Feeds | None = None, details: str = "") -> None:
+        super().__init__(message, details=details)
         self.feeds = feeds or {}
 
 
@@ -87,11 +87,11 @@ def generated_trial(
     if starved:
         return starved
     assert refusal
-    cause = str(refusal)
+    cause, advice = str(refusal), ""
     if refusal.feeds:
         cause += f"\nThe inputs were generated: {describe_feeds(refusal.feeds)}."
-        cause += "\nIf the model needs others, set their dimensions or ranges, or give inputs."
-    raise RefusedError(cause, refusal.feeds)
+        advice = "\nIf the model needs others, set their dimensions or ranges, or give inputs."
+    raise RefusedError(cause, refusal.feeds, advice)
 
 
 def _is_starved(session: Session | RuntimeSession, trial: Trial) -> bool:

@@ -52,8 +52,6 @@ from modelkit.verification.trials import (
 )
 from modelkit.verification.verdict import Case
 
-_DIFFERS = "The model differs from"
-
 
 def verify(
     model: ModelLike,
@@ -170,6 +168,7 @@ class Verification:
                 report._reproduce = partial(self._shrunk, self._model, report.inputs)
             raise report.failed(str(error), CannotRunError) from error.__cause__
         except OtherOutputs as error:
+            report._differs = True
             raise report.failed(f"The model differs from {report.against}: {error}.") from None
         if comparer.elements or (comparer.random_elements and not self.needs_values):
             return report
@@ -192,10 +191,10 @@ class Verification:
             again.run(again.given([{}]))
         except VerificationError as error:
             first, report = self.report, error.report
-            if not first.failure.startswith(_DIFFERS):
+            if not first._differs:
                 return same_words(first.failure, report.failure)
             is_alike = report.only_when_optimized == first.only_when_optimized
-            return bool(is_alike and report.mismatches and report.failure.startswith(_DIFFERS))
+            return bool(is_alike and report.mismatches and report._differs)
         return False
 
     def _try(self, trial: Trial) -> None:
@@ -285,7 +284,8 @@ class Verification:
         report.only_when_optimized = is_optimized
         if isinstance(case.peer, Runtime):
             report._reproduce = partial(self._shrunk, case.model, case.feeds)
-        why = f"{_DIFFERS} {report.against} {self._occasion()}"
+        report._differs = True
+        why = f"The model differs from {report.against} {self._occasion()}"
         if is_optimized:
             why += ", but only with its optimizations on"
         elif report._leading_amplifier:

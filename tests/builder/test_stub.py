@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from modelkit.protos.schemas import operator_history
+from modelkit.ops.schemas import operator_history
 
 TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "operator_stub.py"))
 

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from modelkit.errors import RunError
 from modelkit.protos.elements import DTYPES, element_code
-from modelkit.protos.schemas import NEWEST_OPSETS
+from modelkit.protos.versions import NEWEST_OPSETS
 from tests.support.engine import (
     assert_matches_onnxruntime,
     assert_same,

@@ -8,7 +8,7 @@ from onnx import defs, helper
 
 from modelkit.engine.registry import find_kernel
 from modelkit.errors import RunError
-from modelkit.protos.schemas import NEWEST_OPSETS
+from modelkit.protos.versions import NEWEST_OPSETS
 from tests.support.engine import OUTDATED_CASES, case_data, session
 from tests.support.node_cases import node_cases
 from tools import operator_coverage

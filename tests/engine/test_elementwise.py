@@ -4,8 +4,8 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from modelkit.errors import RunError
+from modelkit.ops.schemas import find_operator, operator_history
 from modelkit.protos.elements import DTYPES, element_name, kind_of
-from modelkit.protos.schemas import find_operator, operator_history
 from tests.support.engine import (
     assert_same,
     floats,

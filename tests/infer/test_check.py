@@ -121,7 +121,8 @@ def test_metadata_needs_no_ir_version():
 def test_an_ir_version_that_is_too_low():
     model = model_of("y = my.F(data)", FUNCTION + "F (a) => (z) { z = Neg(a) }")
     model.ir_version = 7
-    assert only_problem(model) == (
+    problem = only_problem(model)
+    assert (problem.message, problem.path) == (
         "a local function needs IR version 8, but the model has 7",
         ("ir_version",),
     )

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelkit.infer import dims
-from modelkit.infer.dims import add, floor_divide, maximum, minimum, multiply, subtract
 from modelkit.infer.shapes import broadcast_size
+from modelkit.ops import dims
+from modelkit.ops.dims import add, floor_divide, maximum, minimum, multiply, subtract
 
 ON_INTEGERS = {
     add: operator.add,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from modelkit.infer import dims
+from modelkit.ops import dims
 from tests.support.inference import assert_declarations_hold
 from tests.support.models import at_opset
 

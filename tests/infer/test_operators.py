@@ -4,7 +4,7 @@ import pytest
 
 from modelkit.builder.infer_node import infer_node
 from modelkit.errors import BuildError
-from modelkit.infer.dims import multiply
+from modelkit.ops.dims import multiply
 from modelkit.protos.types import SCALAR_TYPES, UNKNOWN
 from modelkit.text import parse_graph
 

@@ -13,7 +13,7 @@ import modelkit as mk
 from modelkit.engine.session import run_node
 from modelkit.infer.facts import MAX_KNOWN
 from modelkit.infer.node import infer_call
-from modelkit.protos.schemas import opsets_of
+from modelkit.protos.versions import opsets_of
 from tests.support.generated import generate, seeds
 from tests.support.inference import holds
 from tests.support.perturbed import Perturbed

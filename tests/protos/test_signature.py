@@ -3,9 +3,8 @@ import pytest
 from onnx import AttributeProto
 
 import modelkit as mk
-from modelkit.protos.functions import has_body
-from modelkit.protos.schemas import AttributeSpec, Operator, Parameter
-from modelkit.protos.signature import bind_types, check_inputs, check_required
+from modelkit.ops.schemas import AttributeSpec, Operator, Parameter, has_body
+from modelkit.ops.signature import bind_types, check_inputs, check_required
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@ import re
 import pytest
 from onnx import AttributeProto
 
-from modelkit.protos.choices import choices
-from modelkit.protos.schemas import NEWEST_OPSETS, find_operator, operator_history, versions_of
-from modelkit.protos.traits import REVIEWED_OPSET, TRAITS, implied_outputs, traits_of
+from modelkit.ops.choices import choices
+from modelkit.ops.schemas import find_operator, operator_history, versions_of
+from modelkit.ops.traits import REVIEWED_OPSET, TRAITS, implied_outputs, traits_of
+from modelkit.protos.versions import NEWEST_OPSETS
 
 OPERATORS = [operator for key in operator_history() for operator in versions_of(*key)]
 

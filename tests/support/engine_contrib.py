@@ -5,8 +5,8 @@ import pytest
 from onnx import helper
 
 import modelkit as mk
+from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.attributes import attribute_value
-from modelkit.protos.contrib import MICROSOFT
 from modelkit.protos.types import type_of
 from tests.support.engine import assert_same, node_model, run_onnxruntime, run_ours
 

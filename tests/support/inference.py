@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 import modelkit as mk
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.elements import element_code
 from modelkit.protos.types import (
     UNKNOWN,

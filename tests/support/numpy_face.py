@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import modelkit as mk
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.elements import element_code
-from modelkit.protos.schemas import NEWEST_OPSETS
 from modelkit.protos.types import TensorType
+from modelkit.protos.versions import NEWEST_OPSETS
 
 OPSETS = [13, 21, NEWEST_OPSETS[""]]
 

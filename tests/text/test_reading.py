@@ -4,8 +4,8 @@ import onnx.parser
 import pytest
 
 from modelkit.errors import ParseError, Problem
-from modelkit.protos.schemas import opsets_of
 from modelkit.protos.tensors import to_array
+from modelkit.protos.versions import opsets_of
 from modelkit.text import parse_graph, parse_model, parse_node, to_text
 from modelkit.text.source import Source
 
@@ -134,7 +134,10 @@ g (float x) => (float y) <float w = {1}> {
 def test_a_problem_is_located_at_the_nearest_thing_on_its_path(path, line, column):
     problem = Source(LOCATED, "m.onnxtxt").locate(Problem("wrong", path))
     shown = LOCATED.split("\n")[line - 1]
-    assert problem == (f"m.onnxtxt:{line}:{column}: wrong\n  {shown}\n {' ' * column}^", path)
+    assert (problem.message, problem.path) == (
+        f"m.onnxtxt:{line}:{column}: wrong\n  {shown}\n {' ' * column}^",
+        path,
+    )
 
 
 def test_a_long_chain_meets_no_recursion_limit():

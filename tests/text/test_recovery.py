@@ -121,4 +121,4 @@ def test_the_error_is_the_first_and_carries_the_rest():
     error = pickle.loads(pickle.dumps(caught.value))
     assert [(p.line, p.column) for p in error.problems] == [(1, 4), (1, 34), (1, 47)]
     assert (error.line, error.column, str(error)) == (1, 4, error.problems[0].message)
-    assert error.__notes__ == [message for message, _ in error.problems[1:]]
+    assert error.__notes__ == [problem.message for problem in error.problems[1:]]

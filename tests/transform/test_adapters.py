@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from modelkit.errors import BuildValueError
-from modelkit.protos.schemas import NEWEST_OPSETS
+from modelkit.protos.versions import NEWEST_OPSETS
 from tests.support.models import assert_computes_the_same, at_opset, op_types, typed
 
 NEWEST = NEWEST_OPSETS[""]

@@ -14,7 +14,8 @@ import onnx
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
-from modelkit.protos.schemas import NEWEST_OPSETS, find_operator
+from modelkit.ops.schemas import find_operator
+from modelkit.protos.versions import NEWEST_OPSETS
 from modelkit.protos.walk import all_nodes
 from modelkit.transform.opset.lowering import IN_FLOAT32, LOWERINGS, TRUSTED_BODIES
 from tests.support.engine import assert_same, run_onnxruntime

@@ -6,10 +6,12 @@ from benchmarks.opsets import Case, shipped_cases
 from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.export.diff import diff
 from modelkit.model import Model, load, parse
-from modelkit.protos.schemas import NEWEST_OPSETS, operator_history
+from modelkit.ops.schemas import operator_history
 from modelkit.protos.tensors import sparse_tensor
-from modelkit.transform.opset import stepping, with_opset
+from modelkit.protos.versions import NEWEST_OPSETS
+from modelkit.transform.opset import stepping
 from modelkit.transform.opset.adapter import DOWN, UP
+from modelkit.transform.opset.convert import with_opset
 from tests.support.engine import assert_same, run_onnxruntime
 from tests.support.models import (
     assert_computes_the_same,

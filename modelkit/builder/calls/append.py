@@ -31,10 +31,10 @@ from modelkit.graph.inference import target_faults
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
+from modelkit.ops.schemas import Operator
 from modelkit.protos.arrays import NUMERIC, as_array
 from modelkit.protos.elements import element_code
 from modelkit.protos.origins import line_of
-from modelkit.protos.schemas import Operator
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType
 
@@ -78,7 +78,7 @@ def add_call(
         )
     except Conflict as conflict:
         operands = list_operands(operator, inputs, slots)
-        raise BuildError(f"{conflict}{operands}{_widening(draft, slots)}") from None
+        raise conflict.as_kind(BuildError, details=operands + _widening(draft, slots)) from None
     node = Node(block, operator.domain, operator.name, slots, encoded)
     if written != encoded:
         node.references = written
@@ -114,7 +114,8 @@ def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list
             except ModelkitError as error:
                 name = operator.input_at(position).name
                 operands = list_operands(operator, inputs, [])
-                raise type(error)(f"{operator.name}, input {name}: {error}{operands}") from None
+                before = f"{operator.name}, input {name}: "
+                raise error.as_kind(type(error), before=before, details=operands) from None
     return slots
 
 

@@ -12,10 +12,10 @@ from google.protobuf.message import Message
 from onnx import AttributeProto, TypeProto, ValueInfoProto
 
 from modelkit.graph.draft import Draft
+from modelkit.ops.schema_attributes import schema_attribute
+from modelkit.ops.schemas import Operator
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.elements import element_code
-from modelkit.protos.schema_attributes import schema_attribute
-from modelkit.protos.schemas import Operator
 from modelkit.protos.types import TensorType, Type, as_type
 from modelkit.protos.walk import copy_of
 from modelkit.text import parse_type

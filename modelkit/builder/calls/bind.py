@@ -11,10 +11,10 @@ from onnx import AttributeProto
 
 from modelkit.builder.handles import Handle
 from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean, printable
+from modelkit.ops.schemas import Operator, versions_of
+from modelkit.ops.signature import check_inputs, check_outputs, check_required, explain_unknown
+from modelkit.ops.traits import VECTORS, implied_outputs
 from modelkit.protos.attributes import attribute_value
-from modelkit.protos.schemas import Operator, versions_of
-from modelkit.protos.signature import check_inputs, check_outputs, check_required, explain_unknown
-from modelkit.protos.traits import VECTORS, implied_outputs
 
 # Arguments whose name changed when they moved between attribute and input.
 _RENAMED = {"k": "K", "value": "constant_value", "paddings": "pads"}

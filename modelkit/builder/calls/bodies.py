@@ -23,7 +23,7 @@ from modelkit.builder.calls.notes import with_notes
 from modelkit.builder.calls.subgraphs import Declarations, as_subgraph, one_for_each
 from modelkit.builder.handles import Wrap
 from modelkit.builder.trees import leaves
-from modelkit.errors import BuildError, BuildIndexError, BuildTypeError
+from modelkit.errors import BAD_AXIS, BuildError, BuildIndexError, BuildTypeError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Block, Node, Slot
@@ -31,7 +31,6 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Flow
 from modelkit.infer.shapes import clash, merge
 from modelkit.protos import nodes
-from modelkit.protos.schemas import DEFAULT_OPSET
 from modelkit.protos.types import (
     UNKNOWN,
     SequenceType,
@@ -41,6 +40,7 @@ from modelkit.protos.types import (
     from_proto,
     has_kind,
 )
+from modelkit.protos.versions import DEFAULT_OPSET
 
 Body = Callable[..., Any]
 
@@ -352,7 +352,7 @@ def scanned_types(types: Sequence[Type], axes: Sequence[int]) -> list[Type]:
     )
     found = Flow({"": DEFAULT_OPSET}, {}).node(scan, facts)
     for fault in found.faults:
-        raise (BuildIndexError if " axis " in fault.message else BuildError)(fault.message)
+        raise (BuildIndexError if fault.code == BAD_AXIS else BuildError)(fault.message)
     [inner] = found.inner.values()
     return [fact.type for fact in inner.outputs]
 

@@ -18,8 +18,8 @@ from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Slot
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete
-from modelkit.protos.contrib import MICROSOFT, contrib_hint
-from modelkit.protos.schemas import Operator
+from modelkit.ops.contrib import MICROSOFT, contrib_hint
+from modelkit.ops.schemas import Operator
 from modelkit.protos.types import from_proto
 
 

@@ -19,10 +19,11 @@ from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.read import read_node
 from modelkit.infer.flow import NOTHING
-from modelkit.protos.contrib import find_contrib
+from modelkit.ops.contrib import find_contrib
+from modelkit.ops.schema_attributes import schema_attribute
+from modelkit.ops.schemas import Operator
 from modelkit.protos.functions import callee_key
-from modelkit.protos.schema_attributes import schema_attribute
-from modelkit.protos.schemas import NEWEST_OPSETS, Operator, canonical_domain
+from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.walk import all_nodes
 
 
@@ -45,7 +46,7 @@ def with_operands(
     """The same error, with a line for each value that the call was given."""
     values = (x for x in (*args, *keywords.values()) if isinstance(x, Handle))
     operands = dict.fromkeys(f"\n  on {value._described}" for value in values)
-    return type(error)(str(error) + "".join(operands))
+    return error.as_kind(type(error), details="".join(operands))
 
 
 def is_body(value: Any) -> bool:

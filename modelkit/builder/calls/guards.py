@@ -17,7 +17,8 @@ from modelkit.builder.handles import Handle, slot_of
 from modelkit.errors import BuildIndexError, BuildValueError, UnsupportedError, printable
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Block, Slot
-from modelkit.infer import dims, ranges
+from modelkit.infer import ranges
+from modelkit.ops import dims
 from modelkit.protos.assumptions import Range, Ranges
 from modelkit.protos.origins import Origin, line_of
 from modelkit.protos.types import Size, has_kind

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.handles import Handle
-from modelkit.errors import BuildTypeError, ModelkitError
+from modelkit.errors import MIXED_TYPES, BuildTypeError, ModelkitError
 from modelkit.graph.nodes import Slot
+from modelkit.ops.schemas import Operator, Parameter
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, element_code, kind_of
-from modelkit.protos.schemas import Operator, Parameter
 from modelkit.protos.types import TensorType
 
 DType = np.dtype[Any]
@@ -102,8 +102,9 @@ def require_kind(literal: Any, dtype: DType) -> None:
     if kind == "f" and kind_of(dtype) in "biu":
         shown = "a list of floats" if isinstance(literal, list | tuple) else f"the float {literal}"
         raise BuildTypeError(
-            f"{shown} cannot be used as {ELEMENT_NAMES[element_code(dtype)]}; "
-            "write an integer, or convert the other operand with astype"
+            f"{shown} cannot be used as {ELEMENT_NAMES[element_code(dtype)]}",
+            hint="write an integer, or convert the other operand with astype",
+            code=MIXED_TYPES,
         )
 
 

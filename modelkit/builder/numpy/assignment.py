@@ -28,7 +28,7 @@ from modelkit.builder.numpy.shapes import (
     with_rank,
 )
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, UnsupportedError
+from modelkit.errors import MIXED_TYPES, BuildTypeError, UnsupportedError
 from modelkit.graph.nodes import Slot
 from modelkit.infer.shapes import clash
 
@@ -58,7 +58,9 @@ def as_update(x: Value, update: Any) -> Value:
     value = asarray(update, x.dtype) if draft().promotes else tensor(update, x.dtype)
     if dtype_of(value) != x.dtype:
         raise UnsupportedError(
-            f"cannot assign {value.type} to part of {x._described}; convert the operand with astype"
+            f"cannot assign {value.type} to part of {x._described}",
+            hint="convert the operand with astype",
+            code=MIXED_TYPES,
         )
     return value
 

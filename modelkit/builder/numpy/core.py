@@ -16,7 +16,13 @@ from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_l
 from modelkit.builder.handles import has_slot
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
-from modelkit.errors import BuildIndexError, BuildTypeError, BuildValueError, UnsupportedError
+from modelkit.errors import (
+    MIXED_TYPES,
+    BuildIndexError,
+    BuildTypeError,
+    BuildValueError,
+    UnsupportedError,
+)
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.infer import ranges
 from modelkit.infer.call import spell
@@ -139,16 +145,18 @@ def common_dtype(items: Sequence[Any], default: DType | None = None) -> DType:
     kinds = {literal_kind(leaf) for leaf in leaves if is_literal(leaf)}
     if typed[0] == BOOL and kinds & {"i", "f"}:
         raise UnsupportedError(
-            "a number cannot be used as bool; write True or False, "
-            "or convert the other operand with astype"
+            "a number cannot be used as bool",
+            hint="write True or False, or convert the other operand with astype",
+            code=MIXED_TYPES,
         )
     if typed[0].kind in "iu" and kinds == {"i"} and _promoted_dtype(leaves) != typed[0]:
         typed.append(INT64)
     for other in typed:
         if other != typed[0]:
             raise UnsupportedError(
-                f"the operands are {typed[0]} and {other}, and neither is promoted silently; "
-                "convert one with astype"
+                f"the operands are {typed[0]} and {other}, and neither is promoted silently",
+                hint="convert one with astype",
+                code=MIXED_TYPES,
             )
     return typed[0]
 

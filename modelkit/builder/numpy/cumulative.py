@@ -32,7 +32,7 @@ from modelkit.builder.numpy.shapes import broadcast_to, expand_dims, moveaxis
 from modelkit.builder.numpy.widening import compute
 from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
-from modelkit.protos.schemas import find_operator
+from modelkit.ops.schemas import find_operator
 
 
 @implements(np.cumsum, order="K")

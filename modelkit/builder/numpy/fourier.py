@@ -37,7 +37,7 @@ from modelkit.builder.numpy.transcendental import cos, sin
 from modelkit.builder.numpy.widening import in_full_precision
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, BuildValueError, UnsupportedError
-from modelkit.infer import dims
+from modelkit.ops import dims
 
 _DFT_OPSET = 17
 

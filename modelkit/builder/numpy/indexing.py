@@ -55,7 +55,7 @@ from modelkit.builder.numpy.shapes import (
 from modelkit.builder.value import Value
 from modelkit.builder.views import View, view_or_copy
 from modelkit.errors import BuildIndexError
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.types import SequenceType
 
 _LAST, _FIRST = 2**63 - 1, -(2**63)

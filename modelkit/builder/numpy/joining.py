@@ -42,7 +42,7 @@ from modelkit.builder.numpy.shapes import (
 from modelkit.builder.value import Value
 from modelkit.builder.views import View
 from modelkit.errors import BuildValueError, DataDependenceError
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.types import SequenceType
 
 

@@ -28,9 +28,10 @@ from modelkit.builder.numpy.core import (
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import BuildIndexError, BuildValueError
-from modelkit.infer import dims, ranges
+from modelkit.infer import ranges
 from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
+from modelkit.ops import dims
 from modelkit.protos.types import Shape, Size, has_kind
 
 WHOLE = slice(None)

@@ -33,6 +33,7 @@ from modelkit.builder.value import Value
 from modelkit.builder.views import view_or_copy
 from modelkit.errors import BuildValueError, UnsupportedError
 from modelkit.infer.shapes import clash
+from modelkit.ops.geometry import Equation
 
 _KEEP_TRANSPOSES_OUT = {"MatMul", "Gemm", "Conv", "Einsum"}
 _SEARCHED = 200
@@ -118,7 +119,10 @@ def einsum(
     *arguments: Any, optimize: Any = False, dtype: Any = None, casting: Any = "safe"
 ) -> Value:
     equation, *items = arguments if isinstance(arguments[0], str) else _from_sublists(arguments)
-    inputs, _, output = _explicit(equation.replace(" ", "")).partition("->")
+    try:  # Its result is made explicit, since runtimes differ on whether capitals sort first.
+        inputs, _, output = str(Equation.parse(equation)).partition("->")
+    except ValueError as error:
+        raise BuildValueError(str(error)) from None
     if dtype is not None:
         items = [convert(tensor(item), dtype, casting) for item in items]
     values = array_operands(*items)
@@ -261,11 +265,3 @@ def _with_equal_ellipses(terms: list[str], items: Sequence[Value]) -> list[Value
         if count >= 0:
             padded[position] = expand_dims(items[position], range(start, start + missing))
     return padded
-
-
-def _explicit(equation: str) -> str:
-    """With its result spelt out, since runtimes differ on whether capitals sort first."""
-    if "->" in equation:
-        return equation
-    once = sorted(c for c in equation if c.isalpha() and equation.count(c) == 1)
-    return f"{equation}->{'...' * ('...' in equation)}{''.join(once)}"

@@ -54,7 +54,7 @@ from modelkit.builder.numpy.shapes import (
 from modelkit.builder.numpy.widening import compute, widen, working_dtype
 from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError
-from modelkit.infer import dims
+from modelkit.ops import dims
 
 
 @implements(np.tile, order="K")

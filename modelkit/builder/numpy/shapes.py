@@ -45,9 +45,9 @@ from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.builder.views import View, view_or_copy
 from modelkit.errors import BuildTypeError, BuildValueError, UnsupportedError
-from modelkit.infer import dims
 from modelkit.infer.call import spell
 from modelkit.infer.shapes import clash
+from modelkit.ops import dims
 from modelkit.protos.types import Shape
 
 _OTHER_COUNT = "a reshape cannot change the number of elements"

@@ -22,8 +22,8 @@ from modelkit.builder.numpy.core import (
     tensor,
 )
 from modelkit.builder.value import Value
+from modelkit.ops.schemas import Operator
 from modelkit.protos.elements import ELEMENT_NAMES, element_code, kind_of
-from modelkit.protos.schemas import Operator
 
 # The integer and bool types that onnxruntime has kernels for, where it lacks some of the schema's.
 _KERNELS = {

@@ -14,6 +14,7 @@ from modelkit.engine.kernels.windows import (
     Axis,
     Ints,
     at_end,
+    check_padding,
     declared_axes,
     is_same,
     overlap_add,
@@ -46,6 +47,7 @@ def convolve(
     strides: Ints | None = None,
 ) -> Array:
     check_filters(x, w, group, kernel_shape)
+    check_padding(pads, auto_pad)
     axes = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     check_size((len(x), len(w), *[axis.steps for axis in axes]), x.dtype)
     return add_bias(_by_columns(x, w, axes, group), bias)
@@ -104,6 +106,7 @@ def convolve_transposed(
     _check_kernel(x, w, group, kernel_shape)
     if x.shape[1] != len(w):
         raise ValueError(f"the input has {x.shape[1]} channels, but the weights take {len(w)}")
+    check_padding(pads, auto_pad)
     declared = declared_axes(x.shape[2:], w.shape[2:], strides, dilations, pads)
     axes = _transposed_axes(declared, auto_pad, output_padding, output_shape)
     depth, maps = len(w) // group, w.shape[1] * group
@@ -124,8 +127,6 @@ def _transposed_axes(
     if output_shape:  # Some exporters put the batch and the channels in front.
         sizes = output_shape[2:] if len(output_shape) == rank + 2 else output_shape
         wanted = list(per_axis("output_shape", sizes, rank, 0))
-    elif auto_pad not in ("", "NOTSET") and any(a.before or a.after for a in declared):
-        raise ValueError(f"pads cannot be given together with auto_pad {auto_pad}")
     axes = []
     for index, (axis, extra) in enumerate(zip(declared, extras, strict=True)):
         full = (axis.size - 1) * axis.stride + axis.span + extra

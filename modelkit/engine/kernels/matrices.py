@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from modelkit.engine.checks import as_scalar
 from modelkit.engine.registry import kernel
+from modelkit.ops.geometry import Equation, labelled
 from modelkit.protos.elements import DTYPES, Array, element_code
 
 _SMALL = 256
@@ -16,15 +15,13 @@ _SMALL = 256
 
 @kernel("Einsum", since=12, widen=True)
 def einsum(*operands: Array, equation: str) -> Array:
-    terms, arrow, output = equation.replace(" ", "").partition("->")
-    if not re.fullmatch(r"[a-zA-Z.,]*", terms + output):
-        raise ValueError(f"{equation!r} is not an equation")
-    _check_sizes(terms.split(","), operands)
+    terms, output = Equation.parse(equation)
+    _check_sizes(terms, operands)
     # ONNX sums over an ellipsis that the output leaves out, which NumPy refuses to do.
-    drops_ellipsis = bool(arrow) and "..." in terms and "..." not in output
+    drops_ellipsis = "*" in "".join(terms) and "*" not in output
     is_small = len(operands) <= 2 and max(operand.size for operand in operands) <= _SMALL
     result: Array = np.einsum(
-        terms + arrow + "..." * drops_ellipsis + output,
+        str(Equation(terms, "*" * drops_ellipsis + output)),
         *operands,
         optimize=False if is_small else ("greedy", 2**62),  # No limit on intermediate sizes.
     )
@@ -39,13 +36,10 @@ def _check_sizes(terms: list[str], operands: tuple[Array, ...]) -> None:
         raise ValueError(f"the equation has {len(terms)} terms for {len(operands)} inputs")
     known: dict[str, int] = {}
     for term, operand in zip(terms, operands, strict=True):
-        front, ellipsis, back = term.partition("...")
-        spare = operand.ndim - len(front + back)
-        if spare < 0 or (spare and not ellipsis):
+        if (parts := labelled(term, operand.shape)) is None:
             raise ValueError(f"the term {term!r} does not fit an input of rank {operand.ndim}")
         own: dict[str, int] = {}
-        sizes = operand.shape[: len(front)] + operand.shape[len(front) + spare :]
-        for label, size in zip(front + back, sizes, strict=True):
+        for label, size in ((letter, part[0]) for letter, part in parts if letter != "*"):
             other = own.setdefault(label, size if size == 1 else known.setdefault(label, size))
             if other != size:
                 raise ValueError(f"the label {label} has two sizes: {other} and {size}")

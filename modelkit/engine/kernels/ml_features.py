@@ -14,7 +14,7 @@ from modelkit.engine.kernels.lookup import mapper
 from modelkit.engine.kernels.ml_scores import as_rows, one_of
 from modelkit.engine.registry import Run, kernel, kernel_factory
 from modelkit.protos.elements import Array, element_code
-from modelkit.protos.schemas import ML
+from modelkit.protos.versions import ML
 
 _CAST_TYPES = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
 

@@ -15,7 +15,7 @@ from modelkit.engine.kernels.activations import sigmoid
 from modelkit.engine.kernels.ml_scores import POST_TRANSFORMS, as_rows, one_of, two_columns
 from modelkit.engine.registry import Run, kernel_factory
 from modelkit.protos.elements import Array
-from modelkit.protos.schemas import ML
+from modelkit.protos.versions import ML
 
 _Floats = list[float] | None
 _Scorer = Callable[[Array], Array]

@@ -20,7 +20,7 @@ from modelkit.engine.kernels.ml_scores import POST_TRANSFORMS, one_of, two_colum
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import Run, kernel_factory
 from modelkit.protos.elements import Array
-from modelkit.protos.schemas import ML
+from modelkit.protos.versions import ML
 
 _Ints = list[int] | None
 _Floats = list[float] | None

@@ -16,7 +16,7 @@ from modelkit.engine.checks import (
     normal_axis,
 )
 from modelkit.engine.kernels.pooling import reduce_windows
-from modelkit.engine.kernels.windows import pad, slide
+from modelkit.engine.kernels.windows import pad, slide, spatial_shape
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
@@ -76,7 +76,7 @@ def batch_normalization(
 
 @kernel("InstanceNormalization", widen=True, fresh=True)
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
-    check_channels(x)
+    spatial_shape(x)
     scale, bias = _aligned(x, x.shape[1:2], scale=scale, B=bias)
     _, centred, variance = moments(x, tuple(range(2, x.ndim)))
     return _scaled(centred, scale / np.sqrt(variance + epsilon), bias, x)

@@ -9,7 +9,7 @@ import numpy as np
 from modelkit.engine.checks import check_size
 from modelkit.engine.kernels.regex import Regex, full_matcher
 from modelkit.engine.registry import Run, kernel, kernel_factory
-from modelkit.protos.contrib import MICROSOFT
+from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
 

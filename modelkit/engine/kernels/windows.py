@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from modelkit.engine.checks import check_size
+from modelkit.ops import geometry
 from modelkit.protos.elements import Array
 
 Ints = Sequence[int]
@@ -115,10 +116,13 @@ def _slide(
     ceil_mode: int,
 ) -> Axes:
     declared = declared_axes(sizes, kernel, strides, dilations, pads)
-    axes = tuple(_placed(axis, auto_pad, ceil_mode) for axis in declared)
-    if pads and any(pads) and list(pads) != [a.before for a in axes] + [a.after for a in axes]:
-        raise ValueError(f"pads {list(pads)} contradict auto_pad {auto_pad}")
-    return axes
+    check_padding(pads, auto_pad, is_pool=True)
+    return tuple(_placed(axis, auto_pad, ceil_mode) for axis in declared)
+
+
+def check_padding(pads: Ints | None, auto_pad: str, *, is_pool: bool = False) -> None:
+    if fault := geometry.padding_fault(pads, auto_pad, is_pool=is_pool):
+        raise ValueError(f"it {fault}")
 
 
 def is_same(auto_pad: str) -> bool:
@@ -144,14 +148,12 @@ def _placed(axis: Axis, auto_pad: str, ceil_mode: int) -> Axis:
         return Axis(size, kernel, stride, dilation, before, after, steps)
     if auto_pad == "VALID":
         before = after = ceil_mode = 0
-    steps, rest = divmod(before + size + after - axis.span + stride, stride)
-    if ceil_mode:
-        steps += rest > 0
-        steps -= (steps - 1) * stride >= before + size  # It would start in the trailing padding.
+    padded, rounds_up = before + size + after, bool(ceil_mode)
+    steps = cast(int, geometry.window_count(padded, axis.span, stride, rounds_up=rounds_up))
+    if ceil_mode:  # The last would start in the trailing padding.
+        steps -= steps > cast(int, geometry.starts_inside(size, before, stride))
     if steps < 0:
-        raise ValueError(
-            f"a window of {axis.span} does not fit in a padded axis of {before + size + after}"
-        )
+        raise ValueError(f"a window of {axis.span} does not fit in a padded axis of {padded}")
     return Axis(size, kernel, stride, dilation, before, after, steps)
 
 

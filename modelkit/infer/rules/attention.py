@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call, may_match, rule, spell
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import same_shape
 from modelkit.infer.shapes import clash, either
 from modelkit.infer.upstream import ask_onnx, improve_on_onnx
+from modelkit.ops import dims
 from modelkit.protos.types import Shape
 
 

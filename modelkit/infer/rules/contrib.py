@@ -8,17 +8,18 @@ from typing import Any
 
 from onnx import TensorProto, helper
 
-from modelkit.errors import BuildError, did_you_mean, printable
-from modelkit.infer import dims
+from modelkit.errors import did_you_mean, printable
 from modelkit.infer.call import RULES, Call, rule
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.rehearsal import rehearse
 from modelkit.infer.shapes import clash, either
-from modelkit.protos.choices import check_choice
-from modelkit.protos.contrib import FUSED_ACTIVATIONS, MICROSOFT
-from modelkit.protos.schemas import DEFAULT_OPSET, find_operator
-from modelkit.protos.signature import ANY_TENSOR
+from modelkit.ops import dims
+from modelkit.ops.choices import choice_fault
+from modelkit.ops.contrib import FUSED_ACTIVATIONS, MICROSOFT
+from modelkit.ops.schemas import find_operator
+from modelkit.ops.signature import ANY_TENSOR
 from modelkit.protos.types import Shape, Size, TensorType
+from modelkit.protos.versions import DEFAULT_OPSET
 
 contrib_rule = partial(rule, domain=MICROSOFT)
 
@@ -59,12 +60,12 @@ def _like(
     ]
     shared = {key: proto for key, proto in call.attributes.items() if key in operator.attributes}
     shared |= {key: helper.make_attribute(key, value) for key, value in attributes.items()}
-    try:
-        for attribute in shared.values():
-            check_choice(operator, attribute)
-        found = RULES["", name](Call(operator, tuple(inputs), shared, (ANY_TENSOR,)))
-    except (Conflict, BuildError) as error:
-        raise Conflict(call.operator.name + str(error).removeprefix(name)) from None
+    borrowed = Call(operator, tuple(inputs), shared, (ANY_TENSOR,))
+    borrowed.subject = call.operator.name
+    for attribute in shared.values():
+        if fault := choice_fault(operator, attribute):
+            raise Conflict(f"{call.operator.name}: {fault}")
+    found = RULES["", name](borrowed)
     type = (found if isinstance(found, Fact) else found[0]).type
     return type.shape if isinstance(type, TensorType) else None
 

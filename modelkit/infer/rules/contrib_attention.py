@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.contrib import contrib_rule, element_of, fitted, results
 from modelkit.infer.shapes import clash
+from modelkit.ops import dims
 from modelkit.protos.types import Size
 
 

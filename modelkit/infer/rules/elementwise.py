@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, may_match, rule, small_count
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import either
+from modelkit.ops import dims
+from modelkit.ops.signature import allowed_types
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, element_name, is_numpy_own
-from modelkit.protos.signature import allowed_types
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
 
 

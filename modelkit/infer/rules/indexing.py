@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, may_match, rule, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import same_shape, stored
 from modelkit.infer.shapes import clash
 from modelkit.infer.upstream import ask_onnx
+from modelkit.ops import dims
 from modelkit.protos.types import Shape
 
 
@@ -54,7 +54,10 @@ def by_elements(call: Call) -> Fact:
             if other != axis and clash(size, reach) and dims.at_most(size, reach):
                 call.fail(f"cannot index {call.type(0)} by {call.type(1)}: axis {other} is longer")
     if call.operator.name == "GatherElements":
-        return call.result(unknown_sizes(data) if indices is None else indices)
+        values, places = call.values(0), call.values(1)
+        is_known = values and len(data or ()) == 1 and all_numbers(places)
+        picked = [values[place] for place in places] if is_known and values and places else None
+        return call.result(unknown_sizes(data) if indices is None else indices, picked)
     if not may_match(indices, call.shape(2)):
         call.fail(f"needs one update for each index, not {call.type(2)} for {call.type(1)}")
     return call.result(data)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count, spell, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import spread
 from modelkit.infer.shapes import clash
-from modelkit.protos.types import Shape, Size
+from modelkit.ops import dims
+from modelkit.protos.types import Shape, Size, TensorType
 
 
 @rule("Reshape")
@@ -40,8 +40,12 @@ def reshape(call: Call) -> Fact:
         return call.result(new)
     if copies_zero and -1 not in target:
         new = [None if _may_copy(axis, target, old) else size for axis, size in enumerate(new)]
-    # Copied axes cancel, even those whose size is unknown.
-    copied = {axis for axis, size in enumerate(target) if copies_zero and size == 0}
+    # Copied axes cancel, even those whose size is unknown. So do named sizes that stay.
+    copied = {
+        axis
+        for axis, (size, own) in enumerate(zip(target, old, strict=False))
+        if (copies_zero and size == 0) or (size == own and isinstance(size, str))
+    }
     free = target.index(-1) if -1 in target else None
     have = [size for axis, size in enumerate(old) if axis not in copied]
     want = [size for axis, size in enumerate(new) if axis not in copied and axis != free]
@@ -53,15 +57,41 @@ def reshape(call: Call) -> Fact:
             others = dims.product(new[:free] + new[free + 1 :])
             refuse(f"{_count(dims.product(old))} elements do not divide by {_count(others)}")
         new[free] = dims.floor_divide(dims.product(have), dims.product(want))
-    elif clash(dims.product(old), dims.product(new)) or (
-        is_comparable and other_count not in (0, count)
-    ):
+    elif is_comparable and other_count == count:
+        pass
+    elif (is_comparable and other_count) or clash(dims.product(old), dims.product(new)):
         refuse(f"{_count(dims.product(old))} elements do not make {_count(dims.product(new))}")
     elif new.count(None) == 1:
         others = dims.product(size for size in new if size is not None)
         if dims.at_most(1, others):
             new[new.index(None)] = dims.floor_divide(dims.product(old), others)
     return call.result(new, call.values(0))
+
+
+def axes_that_may_copy(call: Call) -> list[int]:
+    """Where `reshape` takes a computed size as given, though a run on an empty tensor may not.
+
+    A size of 0 copies the input's, and the run succeeds if another is -1, or is 0 as well.
+    """
+    old, target = call.shape(0), call.argument("shape") or ()
+    open_axes = [axis for axis, size in enumerate(target) if not dims.at_most(1, size)]
+    if len(open_axes) < 2 or call.attribute("allowzero") or not old:
+        return []
+    return [
+        axis
+        for axis, (size, own) in enumerate(zip(target, old, strict=False))
+        if axis in open_axes and isinstance(size, str) and dims.exact_quotient(own, size) is None
+    ]
+
+
+def also_when_empty(call: Call, fact: Fact) -> Fact:
+    """A Reshape's output, without the sizes that hold only if no size is copied by chance."""
+    unsure = axes_that_may_copy(call)
+    if not unsure or not isinstance(fact.type, TensorType) or not fact.type.shape:
+        return fact
+    unsure += (axis for axis, size in enumerate(call.argument("shape") or ()) if size in (-1, None))
+    sizes = (None if axis in unsure else size for axis, size in enumerate(fact.type.shape))
+    return Fact(TensorType(fact.type.element, tuple(sizes)))
 
 
 def _factors(sizes: list[Size]) -> tuple[Size, int]:
@@ -80,7 +110,7 @@ def _reshaped_size(size: Size, axis: int, old: Shape | None, copies_zero: bool) 
         return None if old is None else old[axis]
     if not isinstance(size, str):
         return None if size == -1 else size
-    if dims.at_most(int(copies_zero), size):
+    if (old and old[axis : axis + 1] == (size,)) or dims.at_most(int(copies_zero), size):
         return size
     if old is None:
         return None
@@ -99,7 +129,9 @@ def _reshaped_size(size: Size, axis: int, old: Shape | None, copies_zero: bool) 
 def _may_copy(axis: int, target: Shape, old: Shape) -> bool:
     """Whether a computed size may be 0 and copy another, while a second axis keeps all empty."""
     size = target[axis]
-    if not isinstance(size, str) or axis >= len(old) or _vanishes_only_with(size, (old[axis],)):
+    if not isinstance(size, str) or axis >= len(old) or size == old[axis]:
+        return False
+    if _vanishes_only_with(size, (old[axis],)):
         return False
 
     def vanishes_too(other: Size) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from modelkit.errors import plural
-from modelkit.infer import dims
 from modelkit.infer.call import Call, rule, spell
 from modelkit.infer.facts import Fact
 from modelkit.infer.rehearsal import rehearse
@@ -13,9 +12,10 @@ from modelkit.infer.rules.elementwise import same_shape
 from modelkit.infer.rules.strings import need_keys_of_its_type
 from modelkit.infer.shapes import clash
 from modelkit.infer.upstream import ask_onnx, improve_on_onnx
+from modelkit.ops import dims
 from modelkit.protos.attributes import attribute_value
-from modelkit.protos.schemas import ML
 from modelkit.protos.types import MapType, Size, has_kind
+from modelkit.protos.versions import ML
 
 _DEFAULTS = {"default_float": "f", "default_int64": "iu", "default_string": "O"}
 

@@ -9,7 +9,7 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.rehearsal import is_held, rehearse
 from modelkit.infer.rules.ml_features import features, samples
 from modelkit.infer.upstream import ask_onnx
-from modelkit.protos.schemas import ML
+from modelkit.protos.versions import ML
 
 
 @rule("LinearRegressor SVMRegressor TreeEnsembleRegressor", ML)

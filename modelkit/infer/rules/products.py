@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from functools import reduce
 
 from modelkit.errors import plural
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, may_match, rule, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.shapes import clash
 from modelkit.infer.upstream import ask_onnx
+from modelkit.ops import dims
+from modelkit.ops.geometry import Equation, labelled
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
-
-_TERM = r"[a-zA-Z]*(\*[a-zA-Z]*)?"
 
 _FOLDS: dict[str, Callable[[Size, Size], Size]] = {
     "ReduceMax": dims.maximum,
@@ -86,16 +84,13 @@ def gemm(call: Call) -> Fact:
 @rule("Einsum")
 def einsum(call: Call) -> Fact:
     equation = call.attribute("equation").replace(" ", "")
-    left, arrow, right = equation.replace("...", "*").partition("->")
-    terms = left.split(",")
-    if "*" in equation or not all(re.fullmatch(_TERM, term) for term in (*terms, right)):
-        call.fail(f"cannot read the equation {equation!r}")
+    try:
+        terms, right = Equation.parse(call.attribute("equation"))
+    except ValueError as error:
+        call.fail(str(error))
     if len(terms) != len(call.inputs):
         call.fail(f"has {plural(len(call.inputs), 'input')}, but {equation!r} names {len(terms)}")
-    if not arrow:
-        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        right = "".join(["*", *once] if "*" in left else once)
-    if len(set(right)) < len(right) or not set(right) <= {*left, "*"}:
+    if len(set(right)) < len(right) or not set(right) <= {*"".join(terms), "*"}:
         call.fail(f"cannot use {equation!r}: each output letter is an input's, and comes once")
     sizes: dict[str, Shape | None] = {}
     widths = set()
@@ -119,13 +114,9 @@ def _labelled(call: Call, position: int, term: str) -> Iterator[tuple[str, Shape
     if shape is None:
         yield from ((letter, None if letter == "*" else (None,)) for letter in term)
         return
-    hidden = len(shape) - len(term.replace("*", ""))
-    if hidden < 0 or (hidden and "*" not in term):
+    if (parts := labelled(term, shape)) is None:
         call.fail(f"cannot label the axes of {call.type(position)} as {term.replace('*', '...')!r}")
-    for letter in term:
-        width = hidden if letter == "*" else 1
-        yield letter, shape[:width]
-        shape = shape[width:]
+    yield from ((letter, tuple(part)) for letter, part in parts)
 
 
 @rule(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call, rule
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.products import matrix_product
 from modelkit.infer.rules.windows import convolved
 from modelkit.infer.shapes import clash
 from modelkit.infer.upstream import ask_onnx
+from modelkit.ops import dims
 from modelkit.protos.types import Shape
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from modelkit.errors import did_you_mean, plural, printable
-from modelkit.infer import dims
 from modelkit.infer.call import Call, rule, spell
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import clash
+from modelkit.ops import dims
 from modelkit.protos.types import Shape
 
 _GATES = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}

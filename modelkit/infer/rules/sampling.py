@@ -7,13 +7,13 @@ import math
 from onnx import TensorProto
 
 from modelkit.errors import plural
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, spell, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
 from modelkit.infer.shapes import either
 from modelkit.infer.upstream import ask_onnx
+from modelkit.ops import dims
 from modelkit.protos.types import Size, has_kind
 
 

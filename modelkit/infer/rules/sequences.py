@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call, rule, spell
 from modelkit.infer.facts import BadIndex, Fact
 from modelkit.infer.shapes import clash, merge
 from modelkit.infer.upstream import ask_onnx
+from modelkit.ops import dims
 from modelkit.protos.types import SequenceType
 
 

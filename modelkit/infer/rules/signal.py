@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, spell
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import clash
 from modelkit.infer.upstream import ask_onnx, improve_on_onnx
+from modelkit.ops import dims
 from modelkit.protos.types import Size
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.errors import plural
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count, spell, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import as_grid, need_sizes
 from modelkit.infer.shapes import clash, either
+from modelkit.ops import dims
 from modelkit.protos.types import Shape, Size
 
 _ENDLESS = 2**31 - 1
@@ -30,6 +30,8 @@ def concat(call: Call) -> Fact:
     first, new = next(iter(known.items()))
     axis = call.axis(call.attribute("axis", 1), len(new))
     for position, shape in known.items():
+        if shape == new:
+            continue
         faults = [
             f"{m} is not {n} on axis {i}"
             for i, (m, n) in enumerate(zip(new, shape, strict=False))
@@ -44,6 +46,8 @@ def concat(call: Call) -> Fact:
     parts: list[Any] = [call.elements(i) for i in positions] if small_count(new) else [None]
     if None in parts:
         return call.result(new)
+    if axis == 0:
+        return call.result(new, [value for part in parts for value in part])
     shapes: list[Any] = list(known.values())
     grids = [np.array(part, object).reshape(s) for part, s in zip(parts, shapes, strict=True)]
     return call.result(new, list(np.concatenate(grids, axis).flat))
@@ -159,8 +163,10 @@ def gather(call: Call) -> Fact:
     call.need_indices(1, axis, shape[axis])
     if index_shape is None:
         return call.result(None)
-    new, grid = shape[:axis] + index_shape + shape[axis + 1 :], as_grid(call, 0)
-    if grid is None or not all_numbers(indices):
+    new, values = shape[:axis] + index_shape + shape[axis + 1 :], call.values(0)
+    if values and len(shape) == 1 and all_numbers(indices):
+        return call.result(new, [values[index] for index in indices])
+    if not all_numbers(indices) or (grid := as_grid(call, 0)) is None:
         return call.result(new)
     return call.result(new, list(grid.take(np.array(indices, np.intp), axis).flat))
 

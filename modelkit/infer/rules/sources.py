@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
+from typing import Any
 
 from onnx import AttributeProto, TensorProto
 
 from modelkit.errors import ModelkitError
-from modelkit.infer import dims
 from modelkit.infer.call import Call, all_numbers, rule, small_count
 from modelkit.infer.facts import Fact, fact_of, stored_fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
 from modelkit.infer.upstream import ask_onnx, improve_on_onnx
+from modelkit.ops import dims
 from modelkit.protos.attributes import ITEM_KINDS
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType, has_kind
@@ -29,6 +31,19 @@ def tensor_fact(tensor: TensorProto) -> Fact:
     plain, is_followed = stored_fact(tensor.data_type, *tensor.dims[:])
     if not is_followed or tensor.data_location == TensorProto.EXTERNAL:
         return plain
+    data = tensor.raw_data
+    return _fact_of_bytes(plain, data) if data else _with_values(plain, tensor)
+
+
+@lru_cache(maxsize=1024)
+def _fact_of_bytes(plain: Fact, data: bytes) -> Fact:
+    """Models repeat their small constants."""
+    assert isinstance(plain.type, TensorType)
+    shape: Any = plain.type.shape
+    return _with_values(plain, TensorProto(data_type=plain.type.element, dims=shape, raw_data=data))
+
+
+def _with_values(plain: Fact, tensor: TensorProto) -> Fact:
     try:
         return fact_of(to_array(tensor))
     except ModelkitError:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import reduce
 
 from modelkit.errors import plural
-from modelkit.infer import dims
 from modelkit.infer.call import Call, rule
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import shapeless
 from modelkit.infer.upstream import ask_onnx
+from modelkit.ops import dims
 
 _TRAINING = "ai.onnx.preview.training"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from modelkit.errors import plural
-from modelkit.infer import dims
 from modelkit.infer.call import Call, may_match, rule, spell, unknown_sizes
 from modelkit.infer.facts import Fact
 from modelkit.infer.rules.layout import need_sizes
 from modelkit.infer.shapes import clash, either
+from modelkit.ops import dims, geometry
 from modelkit.protos.types import Shape, Size
 
 
@@ -193,17 +193,15 @@ def _windows(call: Call, x: Shape, kernel: Shape) -> list[_Window]:
     if any(map(clash, stated, kernel)):
         call.fail(f"has the kernel_shape {spell(stated)}, but its weights have {spell(kernel)}")
     reaches = [
-        dims.add(dims.multiply(dims.subtract(size, 1), dilation), 1)
+        geometry.reach(size, dilation)
         for size, dilation in zip(
             map(either, stated, kernel), _numbers(call, "dilations", count, 1), strict=True
         )
     ]
-    mode = call.attribute("auto_pad") or "NOTSET"
     pads = _numbers(call, "pads", 2 * count, 0)
-    # Exporters write pads of 0 beside a pool's auto_pad, and runtimes let them.
-    is_padded = "pads" in call.attributes if "Conv" in call.operator.name else any(pads)
-    if mode != "NOTSET" and is_padded:
-        call.fail(f"takes either pads or auto_pad={mode}, not both")
+    mode, is_pool = call.attribute("auto_pad", ""), "Conv" not in call.operator.name
+    if fault := geometry.padding_fault(call.attribute("pads"), mode, is_pool=is_pool):
+        call.fail(fault)
     strides = _numbers(call, "strides", count, 1)
     return list(map(_Window, x[2:], reaches, strides, pads[:count], pads[count:]))
 
@@ -214,12 +212,10 @@ def _places(call: Call, window: _Window) -> Size:
     mode = call.attribute("auto_pad", "")
     if mode.startswith("SAME"):
         return dims.ceil_divide(size, stride)
-    room = dims.subtract(dims.add(size, before + after), reach)
-    whole = dims.add(dims.floor_divide(room, stride), 1)
-    rounds_up = call.attribute("ceil_mode")
-    places = dims.add(dims.ceil_divide(room, stride), 1) if rounds_up else whole
+    padded, rounds_up = dims.add(size, before + after), call.attribute("ceil_mode")
+    whole = geometry.window_count(padded, reach, stride)
+    places = geometry.window_count(padded, reach, stride, rounds_up=rounds_up)
     if dims.at_most(places, -1 if "Pool" in call.operator.name else 0):
-        padded = dims.add(size, before + after)
         call.fail(f"cannot fit a window of {reach} in {call.type(0)}: the padded size is {padded}")
     if places == whole and not rounds_up:
         return None if places == 0 else places
@@ -227,7 +223,7 @@ def _places(call: Call, window: _Window) -> Size:
         return None  # The standard rounds down here, and runtimes up.
     # A last window that would start in the padding is left out. Before opset 22 the standard
     # counted it and runtimes did not, so models declare either size.
-    inside = dims.ceil_divide(dims.add(size, before), stride)
+    inside = geometry.starts_inside(size, before, stride)
     if dims.at_most(places, inside):
         return places
     is_settled = call.operator.since >= 22 and dims.at_most(dims.subtract(places, 1), inside)
@@ -240,6 +236,4 @@ def _spread(call: Call, window: _Window, extra: int) -> Size:
     if call.attribute("auto_pad", "").startswith("SAME"):
         # Runtimes differ where this would take negative padding, or output_padding.
         return dims.multiply(size, stride) if dims.at_most(stride, reach) and not extra else None
-    return dims.total(
-        [dims.multiply(dims.subtract(size, 1), stride), reach, extra - before - after]
-    )
+    return dims.add(geometry.extent(size, reach, stride), extra - before - after)

@@ -10,31 +10,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from modelkit.infer.call import Call
-from modelkit.protos.traits import traits_of
+from modelkit.ops.geometry import Equation, labelled
+from modelkit.ops.traits import Family, traits_of
 
 Labels = Sequence[Hashable]
 
 _FIRST: Labels = ("batch",)
-_ALONG_AXIS = ("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK", "Split")
-_PER_ELEMENT = (
-    *("Dropout", "CastLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike", "Slice", "Pad"),
-    *("Tile", "Resize", "Upsample", "CenterCropPad", "QuantizeLinear", "DequantizeLinear"),
-    *("SequenceAt", "SequenceErase", "Optional", "OptionalGetElement"),
-    *("BiasGelu", "FastGelu", "QuickGelu", "Gelu", "QLinearSigmoid", "QLinearLeakyRelu"),
-)
-"""Those that move elements along an axis change its size, which is refused for the batch."""
-_WHOLE = (
-    *("NonZero", "Unique", "Compress", "NonMaxSuppression", "DynamicQuantizeLinear", "EyeLike"),
-    *("RoiAlign", "MaxRoiPool", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "StringNormalizer"),
-)
-_BATCHED_INPUTS = {
-    "GridSample": (0, 1),
-    "DeformConv": (0, 2, 4),
-    "MaxUnpool": (0, 1),
-    "TensorScatter": (0, 1, 2),
-    "NegativeLogLikelihoodLoss": (0, 1),
-    "SoftmaxCrossEntropyLoss": (0, 1),
-}
 
 
 class Axes(NamedTuple):
@@ -60,20 +41,21 @@ def axes_of(call: Call, ranks: Sequence[int]) -> Axes:
     def from_axis() -> Labels:
         return without(range(call.attribute("axis") % rank, rank))
 
-    if name in _PER_ELEMENT:
+    traits = traits_of(call.operator.domain, name)
+    if traits.family is Family.SAME_AXES:
         return alike(range(rank))
-    if traits_of(call.operator.domain, name).elementwise or name in ("QLinearAdd", "QLinearMul"):
+    if traits.elementwise or name in ("QLinearAdd", "QLinearMul"):
         return Axes([*map(_from_end, given)], [_from_end(ranks[0])], broadcasts=True)
     if name == "QLinearConcat":  # Each tensor comes with its scale and zero point.
         labels = [None if a == call.attribute("axis") % ranks[0] else a for a in range(ranks[0])]
         return Axes([labels if i % 3 == 2 else () for i in range(count)], [labels])
-    if name in _WHOLE or not rank:
+    if traits.family is Family.WHOLE or not rank:
         return Axes([], [])
-    if name.startswith(("Reduce", "Arg")):
+    if traits.family is Family.REDUCTION:
         axes = [call.attribute("axis")] if name.startswith("Arg") else call.argument("axes")
         kept = without(axes or (() if call.attribute("noop_with_empty_axes") else range(rank)))
         return Axes([kept], [kept if ranks[0] == rank else [a for a in kept if a is not None]])
-    if name in _ALONG_AXIS:
+    if traits.family is Family.ALONG_AXIS:
         is_flattened = name.endswith("max") and call.operator.since < 13
         return alike(from_axis() if is_flattened else without([call.attribute("axis", 0)]))
     match name:
@@ -141,9 +123,9 @@ def axes_of(call: Call, ranks: Sequence[int]) -> Axes:
             return Axes([_FIRST, (), (), _FIRST] if call.has(3) else [_FIRST] * 3, [_FIRST])
         case "BatchNormalization" if len(ranks) > 1:  # It is training, on the batch's statistics.
             return Axes([], [])
-    # The rest, such as Conv and the pools, have the batch first.
-    weights = call.operator.domain == "" and name not in _BATCHED_INPUTS
-    batched = _BATCHED_INPUTS.get(name, [0] if weights else _like_the_first(call))
+    if traits.family is not Family.BATCH_FIRST and name != "BatchNormalization":
+        return Axes([], [])
+    batched = traits.batched or _like_the_first(call)
     return Axes([_FIRST if i in batched else () for i in range(count)], [_FIRST] * len(ranks))
 
 
@@ -158,11 +140,8 @@ def _like_the_first(call: Call) -> list[int]:
 
 def _einsum(equation: str, ranks: Sequence[int], result_rank: int) -> Axes:
     def labels(term: str, rank: int) -> Labels:
-        head, dots, tail = term.partition("...")
-        return [*head, *_from_end(rank - len(head + tail) if dots else 0), *tail]
+        parts = labelled(term, range(rank)) or ()
+        return [x for key, axes in parts for x in (_from_end(len(axes)) if key == "*" else key)]
 
-    terms, arrow, result = equation.replace(" ", "").partition("->")
-    if not arrow:
-        result = "..." + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
-    inputs = [*map(labels, terms.split(","), ranks)]
-    return Axes(inputs, [labels(result, result_rank)], broadcasts=True)
+    terms, result = Equation.parse(equation)
+    return Axes([*map(labels, terms, ranks)], [labels(result, result_rank)], broadcasts=True)

@@ -11,11 +11,12 @@ from modelkit.engine.watch import NodeEvent
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot
-from modelkit.infer import dims
 from modelkit.infer.call import Call
 from modelkit.infer.facts import MAX_KNOWN, Fact
 from modelkit.infer.shapes import tensor_in
 from modelkit.model import Model, Session
+from modelkit.ops import dims
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import Array
 from modelkit.protos.types import TensorType
 from modelkit.rewriting.batch.layouts import Sizes
@@ -70,7 +71,9 @@ class Example:
         node = event.node
         place = [p for f in event.path for p in (next(filter(None, f.node.output)), f.attribute)]
         reads = (*node.input, *event.captured)
-        if node.op_type not in ("Shape", "Size") and not self._varying.isdisjoint(reads):
+        if not traits_of(node.domain, node.op_type).reads_shape and not self._varying.isdisjoint(
+            reads
+        ):
             self._varying.update(filter(None, node.output))
         names, values = (
             (*reads, *node.output),

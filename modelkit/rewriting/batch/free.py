@@ -24,10 +24,11 @@ from modelkit.graph.draft import Draft
 from modelkit.graph.edit import release
 from modelkit.graph.evaluate import varies_itself
 from modelkit.graph.nodes import Node, Slot
-from modelkit.infer import dims
 from modelkit.infer.graph import write_type
 from modelkit.infer.shapes import map_shapes, names_of, shapeless, sizes_in, unsized
 from modelkit.model import Model, ModelLike
+from modelkit.ops import dims
+from modelkit.ops.traits import traits_of
 from modelkit.protos.assumptions import KEY, read_ranges
 from modelkit.protos.names import value_names
 from modelkit.protos.types import Shape, Size, TensorType, from_proto
@@ -105,7 +106,7 @@ def with_batch(
 def _may_have_time_first(model: Model) -> bool:
     name = next(iter(_options(model, 0)[0]))
     shape = [*sizes_in(model.inputs[name])]
-    layers = (n for n in model.bundle.proto.graph.node if n.op_type in ("LSTM", "GRU", "RNN"))
+    layers = (n for n in model.bundle.proto.graph.node if traits_of(n.domain, n.op_type).recurrent)
     is_recurrent = any(node.input[0] == name for node in layers)
     return is_recurrent or (len(shape) == 3 and shape[1] == 1 and shape[0] != 1)
 

@@ -10,7 +10,7 @@ import numpy as np
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot
 from modelkit.infer.call import Call, all_numbers, spell
-from modelkit.protos.traits import traits_of
+from modelkit.ops.traits import traits_of
 from modelkit.protos.types import TensorType
 from modelkit.rewriting.batch.axes import axes_of
 from modelkit.rewriting.batch.edits import Editor

@@ -12,10 +12,10 @@ from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean, print
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.model import Model, ModelLike, as_model
+from modelkit.ops.schemas import operator_history
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES, element_code
 from modelkit.protos.names import value_names
-from modelkit.protos.schemas import operator_history
-from modelkit.protos.traits import traits_of
 from modelkit.protos.types import has_kind
 from modelkit.protos.walk import all_nodes
 from modelkit.rewriting.driver import Driver

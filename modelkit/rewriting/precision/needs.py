@@ -13,15 +13,12 @@ from modelkit.graph.evaluate import is_constant
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer.call import all_numbers
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES
-from modelkit.protos.traits import traits_of
 from modelkit.protos.types import has_kind
 from modelkit.rewriting.precision.ranges import Span, literal, span_of
 from modelkit.rewriting.reading import element_of, operand, producer, shape_of
 from modelkit.rewriting.surgery import passed_in, passed_out
-
-EXACT_INPUTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1)}
-"""Floats that decide sizes or positions."""
 
 _HEADROOM = 2.0
 """Other inputs than the measured ones may give values this many times as large."""
@@ -30,13 +27,6 @@ _MASK = 1e9
 _TABLE = 256
 """A constant with more elements is a weight, and no part of a formula."""
 
-_BOUNDED = frozenset(
-    """Softmax LogSoftmax Hardmax Sigmoid HardSigmoid Tanh Softsign Erf Sin Cos Atan Sign Log Exp
-    BatchNormalization InstanceNormalization LayerNormalization GroupNormalization RMSNormalization
-    LpNormalization MeanVarianceNormalization Attention MultiHeadAttention LSTM GRU RNN
-    RandomNormalLike RandomUniformLike EyeLike""".split()  # noqa: SIM905
-)
-"""Their results are of an ordinary size, even for an input that is not."""
 _PRODUCTS = ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 _SENSITIVE = {"Div": 1, "Reciprocal": 0, "Log": 0, "Sqrt": 0, "Pow": 0, "BatchNormalization": 4}
 """The input for which a small number is very different from zero."""
@@ -156,7 +146,7 @@ class Needs:
         self.exact |= seen
 
     def _follow_extremes(self, node: Node, results: list[Slot]) -> None:
-        if node.op_type in _BOUNDED or self._extreme.keys().isdisjoint(node.inputs):
+        if node.traits.bounded or self._extreme.keys().isdisjoint(node.inputs):
             return
         guess = self._guess(node)
         for slot in results if guess and not self._fits(guess) else ():
@@ -215,7 +205,7 @@ class Needs:
         else:
             is_count = node.op_type == "Range" or (
                 (_is_arithmetic(node) or node.op_type in ("MatMul", "Einsum"))
-                and node.op_type not in _BOUNDED
+                and not node.traits.bounded
                 and not self._counted.isdisjoint(floats)
                 and all(slot in self._counted or self._is_term(slot) for slot in floats)
             )
@@ -277,8 +267,8 @@ def _must_be_exact(node: Node, position: int) -> bool:
         return any(slot and has_kind(slot.fact.type, "iu") for slot in node.outputs)
     if is_quantization(node) and (operator := operator_of(node)):
         return "scale" in operator.input_at(position).name.lower()
-    return position in EXACT_INPUTS.get(node.op_type, ())
+    return position in node.traits.exact
 
 
 def is_quantization(node: Node) -> bool:
-    return any(word in node.op_type for word in ("uantize", "QLinear", "NBits", "Integer"))
+    return node.traits.quantizes or node.traits.dequantizes

@@ -12,19 +12,18 @@ from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Block, Node, Output, Slot
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import innermost, is_complete
+from modelkit.ops.schemas import Parameter
+from modelkit.ops.signature import accepts
+from modelkit.ops.traits import Outputs
 from modelkit.protos.elements import DTYPES, Array
-from modelkit.protos.schemas import Parameter
-from modelkit.protos.signature import accepts
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, has_kind
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import HOLD_ABOVE, store
-from modelkit.rewriting.precision.needs import EXACT_INPUTS
 from modelkit.rewriting.precision.ranges import literal
 from modelkit.rewriting.reading import attributes_of, element_of, operand, producer, result
 from modelkit.rewriting.surgery import add, blocks_in, declarations, set_attributes, set_output
 
-_CONTROL = ("If", "Loop", "Scan", "SequenceMap")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "output_dtype")
 
 
@@ -86,7 +85,7 @@ class Retyping:
         # One reads bits, and the other has attributes of its input's type.
         if operator is None or node.op_type in ("BitCast", "TreeEnsemble"):
             return False
-        if node.bodies and node.op_type not in _CONTROL:
+        if node.bodies and node.traits.outputs is not Outputs.BODY:
             return False
         ports = [(operator.output_at(i), slot) for i, slot in enumerate(node.outputs[:1])]
         for position, slot in enumerate(node.inputs):
@@ -101,7 +100,7 @@ class Retyping:
     def _is_apart(self, node: Node, slot: Slot, position: int | None = None) -> bool:
         """Whether an input has a type of its own, whatever the node computes in."""
         position = node.inputs.index(slot) if position is None else position
-        is_exact = position in EXACT_INPUTS.get(node.op_type, ()) and node.op_type != "Range"
+        is_exact = position in node.traits.exact and node.op_type != "Range"
         return is_exact or (node.op_type, position) == ("Dropout", 1)
 
     def _passer(self, slot: Slot) -> Node | None:
@@ -123,7 +122,7 @@ class Retyping:
 
     def _wanted(self, node: Node) -> list[int]:
         """The element type that a node will read at each input, or 0 if any will do."""
-        if not node.domain and node.op_type in ("Cast", "Shape", "Size"):
+        if node.traits.reads_shape or node.key == ("", "Cast", ""):
             return [0] * len(node.inputs)
         changes = node not in self.staying
         return [

@@ -7,8 +7,8 @@ from onnx import ValueInfoProto
 from modelkit.graph import edit
 from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Node, Slot, in_order
-from modelkit.infer import dims
 from modelkit.infer.shapes import shapeless
+from modelkit.ops import dims
 from modelkit.rewriting.driver import copy_node, in_dependency_order
 from modelkit.rewriting.reading import call_of, stored_data
 from modelkit.rewriting.simplifier.steps import step

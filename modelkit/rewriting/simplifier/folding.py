@@ -16,10 +16,11 @@ from modelkit.graph.inference import operator_of
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer.call import all_numbers
 from modelkit.infer.shapes import shapeless
-from modelkit.protos.contrib import known_operator
+from modelkit.ops.contrib import known_operator
+from modelkit.ops.signature import allowed_types
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, kind_of
 from modelkit.protos.functions import FunctionKey, called_functions, callee_key
-from modelkit.protos.signature import allowed_types
 from modelkit.protos.types import has_kind
 from modelkit.protos.walk import all_nodes
 from modelkit.protos.weights import HOLD_ABOVE, data_size, held_array, held_key, read
@@ -35,9 +36,6 @@ from modelkit.rewriting.reading import (
 
 MAX_WORK = 2**26
 """No larger value, in bytes, is computed only to fold something smaller that follows from it."""
-
-# Runtimes look for these nodes, to run the operators beside them on integers.
-_QUANTIZING = {"QuantizeLinear", "DequantizeLinear", "DequantizePacked", "DynamicQuantizeLinear"}
 
 
 class Folder:
@@ -167,7 +165,7 @@ def _calls(node: Node) -> Iterator[FunctionKey]:
 
 
 def _may_fold(node: Node) -> bool:
-    return is_pure(node) and _QUANTIZING.isdisjoint(name for _, name, _ in _calls(node))
+    return is_pure(node) and not any(traits_of(*key[:2]).converts_levels for key in _calls(node))
 
 
 def _is_stored(slot: Slot) -> bool:

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from modelkit.graph.inference import infer, operator_of
 from modelkit.graph.nodes import Node, Slot
-from modelkit.infer import dims
 from modelkit.infer.call import Call
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.node import infer_call
 from modelkit.infer.shapes import is_complete, shapeless, tensor_in, unsized
+from modelkit.ops import dims
 from modelkit.protos.types import TensorType
 from modelkit.rewriting.reading import call_of
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from modelkit.graph.nodes import Node, Slot
-from modelkit.infer import dims
 from modelkit.infer.call import all_numbers
+from modelkit.ops import dims
 from modelkit.protos.types import Shape, Size
 from modelkit.rewriting.driver import copy_node
 from modelkit.rewriting.reading import call_of, operand, producer, result, shape_of

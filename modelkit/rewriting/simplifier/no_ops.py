@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from modelkit.graph.nodes import Node, Slot
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES, bit_width
-from modelkit.protos.traits import traits_of
 from modelkit.protos.types import has_kind
 from modelkit.rewriting.driver import copy_node
 from modelkit.rewriting.reading import (

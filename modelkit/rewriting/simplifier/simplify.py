@@ -29,8 +29,6 @@ from modelkit.rewriting.simplifier.zeros import Zeros
 
 _MAX_ROUNDS = 8
 _SHUFFLING = {"Gather", "Reshape", "Slice", "Where"}
-# Max and Min are left out, since their order may decide between 0.0 and -0.0.
-_COMMUTING = {"Add", "And", "Equal", "Mul", "Or", "Xor"}
 
 
 def simplify(
@@ -145,7 +143,8 @@ class Simplifier(RuleDriver):
     def _repeated(self, node: Node) -> Sequence[Slot | None] | None:
         if node.bodies:
             return None
-        commutes = node.op_type in _COMMUTING and not node.domain and self.draft.opset >= 7
+        is_pair = len(node.inputs) == 2 and self.draft.opset >= 7
+        commutes = is_pair and node.traits.commutative and not node.traits.orders_zeros
         inputs = frozenset(node.inputs) if commutes else tuple(node.inputs)
         settings = frozenset(node.references or node.attributes)
         key = node.key, inputs, settings, *map(bool, node.outputs)

@@ -8,15 +8,11 @@ import numpy as np
 
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Output, Slot
-from modelkit.protos.traits import TRAITS
 from modelkit.protos.types import has_kind
+from modelkit.protos.versions import NEWEST_OPSETS
 from modelkit.rewriting.driver import in_dependency_order
 from modelkit.rewriting.reading import is_output, operand, result, stored_data
 from modelkit.rewriting.simplifier.no_ops import has_shape_of
-
-# These inputs show the sign of a zero by more than the sign of a zero. So does a Cast to a string.
-_SIGN_READERS = {"BitCast": 0, "Div": 1, "Pow": 0, "Reciprocal": 0}
-_SIGN_LOSERS = {"Abs", "Cos", "Exp", "Log", "LogSoftmax", "Sigmoid", "Softmax", "Softplus"}
 
 
 class Zeros:
@@ -53,12 +49,12 @@ class Zeros:
     def _shows_sign(self, use: Node | Output, slot: Slot, unsigned: set[Slot]) -> bool:
         if isinstance(use, Output):
             return use.block.owner is not None or self._draft.is_function
-        if use.bodies or (use.domain, use.op_type) not in TRAITS:
+        if use.bodies or use.domain not in NEWEST_OPSETS or use.operator is None:
             return True
-        if use.op_type in _SIGN_READERS and use.inputs[_SIGN_READERS[use.op_type]] is slot:
+        if (position := use.traits.sign_of_zero) is not None and use.inputs[position] is slot:
             return True
         made = [*filter(None, use.outputs)]
-        if any(has_kind(other.fact.type, "O") for other in made):
+        if any(has_kind(other.fact.type, "O") for other in made):  # A string shows the sign.
             return True
         carriers = (other for other in made if not has_kind(other.fact.type, "biu"))
-        return use.op_type not in _SIGN_LOSERS and not unsigned.issuperset(carriers)
+        return not use.traits.drops_sign_of_zero and not unsigned.issuperset(carriers)

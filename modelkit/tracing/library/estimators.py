@@ -22,7 +22,7 @@ def assert_all_finite(X: Any, allow_nan: bool = False, *_: Any, **__: Any) -> No
         raise ValueError("the input contains NaN or infinity")
 
 
-def advice(message: str, frames: Sequence[FrameType]) -> str | None:
+def advice(cause: str, frames: Sequence[FrameType]) -> str | None:
     """A refusal met in an estimator's code, with its name and the other way to convert it."""
     base = getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ())
     owners = [owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), base)]
@@ -30,7 +30,6 @@ def advice(message: str, frames: Sequence[FrameType]) -> str | None:
         return None
     # The first that is no pipeline is the one that the user chose, such as a whole forest.
     named = next((x for x in owners if not hasattr(x, "_iter")), owners[-1])
-    cause = message.partition(";")[0].partition("\n")[0]
     return (
         f"{type(named).__name__} cannot be traced, since {cause}; convert it with "
         "skl2onnx.to_onnx(estimator, example), and call mk.inline(converted, x)"

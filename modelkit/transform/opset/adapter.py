@@ -9,9 +9,9 @@ import numpy as np
 from onnx import AttributeProto, NodeProto, helper
 
 from modelkit.infer.facts import MAX_KNOWN, Fact
+from modelkit.ops.schemas import Operator, find_operator
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.elements import DTYPES
-from modelkit.protos.schemas import Operator, find_operator
 from modelkit.protos.types import UNKNOWN, Shape, TensorType, Type
 from modelkit.protos.walk import copy_of
 

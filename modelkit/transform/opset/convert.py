@@ -20,12 +20,13 @@ from modelkit.protos.functions import (
 )
 from modelkit.protos.names import Names, value_names
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.schemas import (
+from modelkit.protos.versions import (
     NEWEST_OPSETS,
     canonical_domain,
+    min_ir_version,
     opsets_of,
+    required_ir_version,
 )
-from modelkit.protos.versions import min_ir_version, required_ir_version
 from modelkit.protos.walk import bodies, copy_of, graphs_of
 from modelkit.transform.opset.adapter import Unconvertible
 from modelkit.transform.opset.writer import BodyWriter

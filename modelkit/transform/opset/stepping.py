@@ -10,11 +10,11 @@ from onnx import NodeProto, TensorProto
 from modelkit.infer.call import bind_facts
 from modelkit.infer.facts import Conflict
 from modelkit.infer.shapes import is_complete, shapeless
+from modelkit.ops.choices import choices
+from modelkit.ops.schemas import Operator, explain_missing, versions_of
+from modelkit.ops.signature import allowed_types
+from modelkit.ops.traits import REVIEWED_OPSET
 from modelkit.protos.attributes import KIND_NAMES, attribute_value
-from modelkit.protos.choices import choices
-from modelkit.protos.schemas import Operator, explain_missing, versions_of
-from modelkit.protos.signature import allowed_types
-from modelkit.protos.traits import REVIEWED_OPSET
 from modelkit.protos.types import TensorType
 from modelkit.transform.opset.adapter import DOWN, UP, Rewrite, Site, Unconvertible
 

@@ -10,6 +10,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Facts, Flow, subgraph_places
 from modelkit.infer.shapes import is_complete, map_sizes
+from modelkit.ops.schemas import Operator, explain_missing, find_operator, schema_body
+from modelkit.ops.signature import attribute_faults
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.functions import (
     FunctionKey,
@@ -17,17 +19,10 @@ from modelkit.protos.functions import (
     bind_attributes,
     callee_key,
     expand_call,
-    schema_body,
 )
 from modelkit.protos.names import Names, rename_all, rename_in_node
-from modelkit.protos.schemas import (
-    Operator,
-    explain_missing,
-    find_operator,
-    opsets_of,
-)
-from modelkit.protos.signature import attribute_faults
 from modelkit.protos.types import UNKNOWN, from_proto
+from modelkit.protos.versions import opsets_of
 from modelkit.protos.walk import Body, all_nodes, copy_of, subgraphs, used_names
 from modelkit.transform.opset.adapter import Rewrite, Unconvertible
 from modelkit.transform.opset.cleanup import remove_leftovers, store_constants

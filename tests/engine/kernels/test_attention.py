@@ -4,7 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from modelkit.errors import RunError
-from modelkit.protos.schemas import find_operator
+from modelkit.ops.schemas import find_operator
 from tests.support.engine import assert_matches_onnxruntime, assert_same, ints, run_op, sample
 from tests.support.windows import lists_of, quick
 

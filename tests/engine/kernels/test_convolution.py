@@ -188,7 +188,7 @@ def test_col2im_keeps_its_type(columns, expected):
         ("Conv", [(1, 2, 5), (2, 2, 3)], {"strides": [0]}, "strides must be at least 1"),
         ("Conv", [(1, 2, 5), (2, 2, 3)], {"pads": [1]}, "pads must have 2 values"),
         ("Conv", [(1, 2, 5), (2, 2, 3)], {"auto_pad": "SAME"}, "auto_pad cannot be"),
-        ("Conv", [(1, 2, 5), (2, 2, 3)], {"auto_pad": "VALID", "pads": [1, 1]}, "contradict"),
+        ("Conv", [(1, 2, 5), (2, 2, 3)], {"auto_pad": "VALID", "pads": [1, 1]}, "not both"),
         ("Conv", [(1, 2, 5), (2, 2, 3)], {"pads": [10**13, 0]}, "too large for memory"),
         ("ConvTranspose", [(1, 3, 5), (2, 2, 3)], {}, "3 channels"),
         ("ConvTranspose", [(1, 2, 1), (2, 2, 3)], {"pads": [2, 2]}, "pads take more"),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 
 from modelkit.errors import RunError
-from modelkit.protos.schemas import NEWEST_OPSETS
+from modelkit.protos.versions import NEWEST_OPSETS
 from tests.support.engine import assert_matches_onnxruntime, assert_same, ints, run_op, sample
 
 needs_opset_29 = pytest.mark.skipif(NEWEST_OPSETS[""] < 29, reason="this onnx has no opset 29")
@@ -45,7 +45,7 @@ def test_einsum_broadcasts(size):
         ("ij,jk", [(2, 3), (4, 5)], "the label j has two sizes: 3 and 4"),
         ("ij", [(2,)], "does not fit an input of rank 1"),
         ("i,j", [(2,)], "2 terms for 1 inputs"),
-        ("i+j", [(2,)], "is not an equation"),
+        ("i+j", [(2,)], "cannot read the equation"),
     ],
 )
 def test_einsum_refuses(equation, shapes, message):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelkit.errors import RunError
-from modelkit.protos.schemas import NEWEST_OPSETS
+from modelkit.protos.versions import NEWEST_OPSETS
 from tests.support.engine import assert_matches_onnxruntime, assert_same, floats, run_op, sample
 from tests.support.windows import quick
 

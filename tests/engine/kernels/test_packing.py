@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 
 from modelkit.errors import RunError
-from modelkit.protos.schemas import NEWEST_OPSETS
+from modelkit.protos.versions import NEWEST_OPSETS
 from tests.support.engine import assert_same, run_op
 
 pytestmark = pytest.mark.skipif(NEWEST_OPSETS[""] < 29, reason="this onnx has no opset 29")

@@ -13,7 +13,7 @@ from modelkit.engine.kernels.contrib.fused import plus, with_omitted
 from modelkit.engine.kernels.contrib.quantized_weights import prepare_integer_product
 from modelkit.engine.kernels.matmul import matmul
 from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
-from modelkit.protos.contrib import MICROSOFT
+from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
 _kernel = partial(kernel, domain=MICROSOFT, widen=True)

@@ -13,7 +13,7 @@ from modelkit.engine.kernels import activations
 from modelkit.engine.kernels.convolution import convolve
 from modelkit.engine.kernels.matmul import gemm, matmul
 from modelkit.engine.registry import all_kernels, kernel
-from modelkit.protos.contrib import FUSED_ACTIVATIONS, MICROSOFT
+from modelkit.ops.contrib import FUSED_ACTIVATIONS, MICROSOFT
 from modelkit.protos.elements import Array
 
 _kernel = partial(kernel, domain=MICROSOFT, widen=True)

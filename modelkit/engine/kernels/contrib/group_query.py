@@ -11,7 +11,7 @@ from modelkit.engine.kernels.contrib.attention import rotate
 from modelkit.engine.kernels.normalization import rms_scaled
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.protos.contrib import MICROSOFT
+from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
 

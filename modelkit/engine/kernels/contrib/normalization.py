@@ -13,7 +13,7 @@ from modelkit.engine.kernels.contrib.quantized import dequantized
 from modelkit.engine.kernels.normalization import layer_normalization, rms_scaled, stashed
 from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
-from modelkit.protos.contrib import MICROSOFT
+from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import DTYPES, Array
 
 

@@ -23,7 +23,7 @@ from modelkit.engine.kernels.quantized_products import prepare_matmul_integer, p
 from modelkit.engine.kernels.windows import Ints
 from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
 from modelkit.engine.values import in_blocks
-from modelkit.protos.contrib import MICROSOFT
+from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
 _BYTES = np.arange(256, dtype=np.uint8)

@@ -16,7 +16,7 @@ from modelkit.engine.kernels.quantization import dynamic_quantize_linear
 from modelkit.engine.kernels.quantized_products import prepare_matmul_integer
 from modelkit.engine.kernels.recurrent import LSTM, recurrent
 from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
-from modelkit.protos.contrib import MICROSOFT
+from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import Array
 
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.tensors import from_array

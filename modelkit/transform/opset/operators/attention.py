@@ -8,7 +8,7 @@ from functools import reduce
 import ml_dtypes
 from onnx import TensorProto
 
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.types import has_kind
 from modelkit.transform.opset.adapter import END, Rewrite, down, up

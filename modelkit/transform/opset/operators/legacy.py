@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from modelkit.infer import dims
+from modelkit.ops import dims
 from modelkit.transform.opset.adapter import Rewrite, Unconvertible, up
 from modelkit.transform.opset.operators.arguments import to_input
 

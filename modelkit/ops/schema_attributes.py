@@ -8,12 +8,12 @@ import numpy as np
 from onnx import AttributeProto, TensorProto
 
 from modelkit.errors import BuildTypeError, ModelkitError
+from modelkit.ops.choices import check_choice
+from modelkit.ops.schemas import Operator
+from modelkit.ops.signature import check_attribute, explain_unknown
 from modelkit.protos.arrays import as_array
 from modelkit.protos.attributes import attribute
-from modelkit.protos.choices import check_choice
 from modelkit.protos.elements import element_code
-from modelkit.protos.schemas import Operator
-from modelkit.protos.signature import check_attribute, explain_unknown
 from modelkit.protos.tensors import sparse_tensor, to_array
 from modelkit.protos.types import TensorType
 

@@ -172,6 +172,11 @@ def names_in(size: Size) -> set[str]:
     return set().union(*map(names_in, operands))
 
 
+def is_formula(size: Size) -> bool:
+    """Whether a size is computed from others, and is more than a label that looks so."""
+    return isinstance(_parsed(size), Expression) and not _LABEL.fullmatch(str(size))
+
+
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """A size with some of its names replaced. A whole formula may be replaced too."""
     if isinstance(size, str) and size in values:

@@ -11,6 +11,7 @@ from functools import cache, lru_cache
 from onnx import AttributeProto
 
 from modelkit.errors import (
+    MIXED_TYPES,
     BuildError,
     BuildTypeError,
     BuildValueError,
@@ -18,10 +19,10 @@ from modelkit.errors import (
     plural,
     printable,
 )
+from modelkit.ops.choices import check_choice
+from modelkit.ops.schemas import Operator, Parameter, versions_of
 from modelkit.protos.attributes import KIND_NAMES
-from modelkit.protos.choices import check_choice
 from modelkit.protos.elements import ELEMENT_NAMES, element_name
-from modelkit.protos.schemas import Operator, Parameter, versions_of
 from modelkit.protos.types import (
     UNKNOWN,
     MapType,
@@ -157,7 +158,9 @@ def bind_types(
         return _bind(operator, kinds, outputs)
     except _Misfit as misfit:
         types = [type or UNKNOWN for type in inputs]
-        raise BuildTypeError(_explain_misfit(operator, types, *misfit.args)) from None
+        summary, hint = _explain_misfit(operator, types, *misfit.args)
+        is_tensor = isinstance(types[misfit.args[0]], TensorType)
+        raise BuildTypeError(summary, hint=hint, code=MIXED_TYPES if is_tensor else "") from None
 
 
 @cache
@@ -231,7 +234,8 @@ def _parse(text: str) -> Type:
 
 def _explain_misfit(
     operator: Operator, types: list[Type], position: int, first: int | None = None
-) -> str:
+) -> tuple[str, str]:
+    """What is wrong, and what to do about it."""
     name, type, parameter = operator.name, types[position], operator.input_at(position)
     is_tensor = isinstance(type, TensorType)
     if first is None and is_tensor and parameter.homogeneous:
@@ -247,21 +251,21 @@ def _explain_misfit(
         first = next(peers, None)
     if first is not None:
         a, b = types[min(first, position)], types[max(first, position)]
-        fix = f"; convert one with {_ASTYPE}" if is_tensor else ""
-        return f"{name} cannot combine {a} with {b}: the element types differ{fix}"
+        fix = f"convert one with {_ASTYPE}" if is_tensor else ""
+        return f"{name} cannot combine {a} with {b}: the element types differ", fix
     role = f" as {parameter.name}" if len({p.variable for p in operator.inputs}) > 1 else ""
     if later := _later_opset(operator, lambda other: accepts(other.input_at(position), type)):
         fix = f", or convert {type} with {_ASTYPE}" if is_tensor else ""
         refusal = f"{name} does not take {_brief(type)}{role} before opset {later}"
-        return f"{refusal}; raise the opset{fix}"
+        return refusal, f"raise the opset{fix}"
     alike = [other for other in allowed_types(parameter) if other.__class__ is type.__class__]
     if not alike:
         nouns = {_NOUNS[other.__class__]: None for other in allowed_types(parameter)}
-        return f"{name} does not take {type}{role}: it takes {' or '.join(nouns)}"
+        return f"{name} does not take {type}{role}: it takes {' or '.join(nouns)}", ""
     *most, last = map(_brief, alike)
     listed = f"{', '.join(most)} or {last}" if most else last
-    fix = f"; convert it with {_ASTYPE}" if is_tensor else ""
-    return f"{name} does not take {type}{role}: it takes {listed}{fix}"
+    fix = f"convert it with {_ASTYPE}" if is_tensor else ""
+    return f"{name} does not take {type}{role}: it takes {listed}", fix
 
 
 def _later_opset(operator: Operator, serves: Callable[[Operator], bool]) -> int | None:

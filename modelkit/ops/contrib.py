@@ -12,13 +12,8 @@ from typing import Any, NamedTuple
 from onnx import AttributeProto, helper
 
 from modelkit.errors import did_you_mean
-from modelkit.protos.schemas import (
-    AttributeSpec,
-    Operator,
-    Parameter,
-    canonical_domain,
-    find_operator,
-)
+from modelkit.ops.schemas import AttributeSpec, Operator, Parameter, find_operator
+from modelkit.protos.versions import canonical_domain
 
 MICROSOFT = "com.microsoft"
 

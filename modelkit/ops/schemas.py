@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from onnx import AttributeProto, OperatorSetIdProto, defs
+from onnx import AttributeProto, FunctionProto, NodeProto, defs
 
 from modelkit.errors import did_you_mean, printable
-
-DEFAULT_OPSET = 21
-"""A constant, so that upgrading onnx never changes what a program builds."""
-
-ML = "ai.onnx.ml"
-
-NEWEST_OPSETS: dict[str, int] = {
-    domain: newest for domain, (_, newest) in defs.C.schema_version_map().items()
-}
-"""The standard domains, each with the highest version that the installed onnx knows."""
+from modelkit.protos.functions import bind_attributes
+from modelkit.protos.types import Type
+from modelkit.protos.versions import canonical_domain
 
 _Option = defs.OpSchema.FormalParameterOption
 
@@ -75,15 +68,6 @@ class Operator:
 
     def __repr__(self) -> str:
         return f"{self.name}-{self.since}"
-
-
-def canonical_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
-
-
-def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    """An `opset_import` field as a dict, with the default domain spelt `""`."""
-    return {canonical_domain(entry.domain): entry.version for entry in imports}
 
 
 @cache
@@ -157,3 +141,36 @@ def specification_url(operator: Operator) -> str:
     """The page of onnx's documentation for a standard operator."""
     domain = operator.domain.replace(".", "")
     return f"https://onnx.ai/onnx/operators/onnx_{domain}_{operator.name}.html"
+
+
+def has_body(operator: Operator) -> bool:
+    schema = operator.schema
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def schema_body(
+    operator: Operator, node: NodeProto, input_types: Sequence[Type], opset: int
+) -> FunctionProto | None:
+    """The function that a schema defines for this call, with its attributes bound.
+
+    It is the newest body written for `opset` or below, else the oldest; its `opset_import` says
+    which. An omitted input has the type UNKNOWN.
+    """
+    schema = operator.schema
+    fixed: list[int] = schema.function_opset_versions  # type: ignore[attr-defined]
+    dependent: list[int] = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    if not fixed and not dependent:
+        return None
+    versions = sorted(fixed + dependent)
+    version = max((v for v in versions if v <= opset), default=versions[0])
+    if version in dependent:
+        types = [type.proto.SerializeToString() for type in input_types]
+        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, node.SerializeToString(), types
+        )
+    else:
+        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    if not data:
+        return None
+    defaults = [spec.default for spec in operator.attributes.values() if spec.default is not None]
+    return bind_attributes(FunctionProto.FromString(data), [*defaults, *node.attribute])
