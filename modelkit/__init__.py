@@ -57,11 +57,11 @@ _LAZY = {
     "to_python": "modelkit.export.python",
     "Onnxruntime": "modelkit.verification.runtime",
     "shrink": "modelkit.verification.shrink",
-    "rewrite": "modelkit.rewriting.rules",
-    "Rule": "modelkit.rewriting.rules",
-    "simplify": "modelkit.rewriting.simplifier.simplify",
-    "with_batch": "modelkit.rewriting.batch.free",
-    "with_precision": "modelkit.rewriting.precision.convert",
+    "rewrite": "modelkit.passes.rules.rules",
+    "Rule": "modelkit.passes.rules.rules",
+    "simplify": "modelkit.passes.simplify.simplify",
+    "with_batch": "modelkit.passes.batch.free",
+    "with_precision": "modelkit.passes.precision.convert",
     "verify": "modelkit.verification.verify",
     "verify_trace": "modelkit.verification.tracing",
 }
@@ -80,10 +80,10 @@ if _typing.TYPE_CHECKING:
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
-    from modelkit.rewriting.batch.free import with_batch
-    from modelkit.rewriting.precision.convert import with_precision
-    from modelkit.rewriting.rules import Rule, rewrite
-    from modelkit.rewriting.simplifier.simplify import simplify
+    from modelkit.passes.batch.free import with_batch
+    from modelkit.passes.precision.convert import with_precision
+    from modelkit.passes.rules.rules import Rule, rewrite
+    from modelkit.passes.simplify.simplify import simplify
     from modelkit.tracing.entry import implements, script
     from modelkit.tracing.trace import trace
     from modelkit.verification.runtime import Onnxruntime

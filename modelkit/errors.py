@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -79,6 +80,16 @@ class BuildError(ModelkitError):
 
 RAISED: ContextVar[list[BuildError] | None] = ContextVar("raised", default=None)
 """The errors made while a function is traced."""
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """For errors that modelkit makes only to try something, and that no tracer need collect."""
+    token = RAISED.set(None)
+    try:
+        yield
+    finally:
+        RAISED.reset(token)
 
 
 class BuildValueError(BuildError, ValueError):

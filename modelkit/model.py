@@ -1,11 +1,14 @@
-"""`Model`: an immutable ONNX model, and a thin facade over the layers below."""
+"""`Model`: an immutable ONNX model, and a thin facade over the other layers.
+
+The graph and the passes load when a method needs them.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from onnx import ModelProto, TypeProto
 
@@ -20,9 +23,9 @@ from modelkit.protos.memory import require_unchanged, unchanging
 from modelkit.protos.metadata import metadata_of, set_metadata
 from modelkit.protos.origins import Origins
 from modelkit.protos.types import Type, from_proto
-from modelkit.protos.versions import opsets_of
+from modelkit.protos.versions import lists_weights, opsets_of
 from modelkit.protos.walk import copy_of
-from modelkit.protos.weights import Bundle, to_bundle, to_proto
+from modelkit.protos.weights import Bundle, Initializers, to_bundle, to_proto
 from modelkit.storage.backend_cases import save_case
 from modelkit.storage.ir_models import IrModel, from_ir
 from modelkit.storage.load import load as load_bundle
@@ -32,13 +35,10 @@ from modelkit.text.comments import Comments
 from modelkit.text.excerpts import Document
 from modelkit.text.printer import model_chunks
 from modelkit.text.source import Source
-from modelkit.transform.extract import extract
-from modelkit.transform.functions import inline_functions
-from modelkit.transform.opset.convert import with_opset
-from modelkit.transform.order import sort_nodes
-from modelkit.transform.rename import rename
-from modelkit.transform.retype import with_dims, with_inputs
-from modelkit.transform.weights import Initializers, with_weights
+
+if TYPE_CHECKING:
+    from modelkit.graph.draft import Draft
+    from modelkit.graph.to_model import Written
 
 Path = str | os.PathLike[str]
 
@@ -120,8 +120,7 @@ class Model:
     def inputs(self) -> dict[str, Type]:
         """The types of the inputs by name, those with a default included."""
         model = self._bundle.proto
-        # Before IR version 4, every initializer had to be listed as an input.
-        weights = {t.name for t in model.graph.initializer} if model.ir_version < 4 else set()
+        weights = {t.name for t in model.graph.initializer} if lists_weights(model) else set()
         return {v.name: from_proto(v.type) for v in model.graph.input if v.name not in weights}
 
     @property
@@ -208,7 +207,7 @@ class Model:
         """
         proto = self.bundle.proto
         try:
-            return self._with(infer_types(proto, strict))
+            return with_same_nodes(self, infer_types(proto, strict))
         except CheckError as error:
             raise CheckError(located(self, error.problems)) from None
 
@@ -300,9 +299,9 @@ class Model:
             >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").rename({"x": "a"}).inputs
             {'a': float}
         """
-        bundle, origins = self._renaming(lambda proto: rename(proto, names))
-        comments = self._comments and self._comments.renamed(bundle.proto, names)
-        return from_bundle(bundle, comments=comments, origins=origins)
+        from modelkit.passes.structure import rename
+
+        return rename(self, names)
 
     def extract(self, inputs: str | Sequence[str], outputs: str | Sequence[str]) -> Model:
         """The part of the model that computes `outputs` from `inputs`.
@@ -319,7 +318,9 @@ class Model:
             >>> model.extract("t", "y")
             <Model 'g' ('t': float) => ('y': float)>
         """
-        return self._with(extract(self.bundle.proto, _listed(inputs), _listed(outputs)))
+        from modelkit.passes.extract import extract
+
+        return extract(self, _listed(inputs), _listed(outputs))
 
     def with_opset(self, opset: int) -> Model:
         """The same computation at another version of the default domain.
@@ -334,7 +335,7 @@ class Model:
             >>> mk.parse("g (float x) => (float y) { y = Relu(x) }").with_opset(13).opsets
             {'': 13}
         """
-        return self._with(with_opset(self.bundle.proto, opset))
+        return at_version(self, "", opset)
 
     def with_dims(
         self, sizes: Mapping[str, int | str] | None = None, /, **more: int | str
@@ -352,7 +353,9 @@ class Model:
             >>> mk.parse("g (float[N] x) => (float[N] y) { y = Relu(x) }").with_dims(N=1).outputs
             {'y': float[1]}
         """
-        return self._with(with_dims(self.bundle.proto, {**(sizes or {}), **more}))
+        from modelkit.passes.retype import with_dims
+
+        return with_dims(self, {**(sizes or {}), **more})
 
     def with_inputs(
         self,
@@ -376,7 +379,9 @@ class Model:
         """
         if not isinstance(types, Mapping | None):
             raise BuildTypeError(f"with_inputs takes types by the inputs' names, not {types!r}")
-        return self._with(with_inputs(self.bundle.proto, {**(types or {}), **more}))
+        from modelkit.passes.retype import with_inputs
+
+        return with_inputs(self, {**(types or {}), **more})
 
     def with_weights(self, arrays: Mapping[str, Any]) -> Model:
         """Replace initializers of the main graph. The others are shared with this model.
@@ -395,7 +400,9 @@ class Model:
             >>> model.with_weights({"w": model.weights["w"] + 1}).run({"x": 5})
             {'y': array(15., dtype=float32)}
         """
-        return changed(self, with_weights(self.bundle, arrays))
+        from modelkit.passes.weights import with_weights
+
+        return with_weights(self, arrays)
 
     def with_metadata(
         self, entries: Mapping[str, str | None] | None = None, /, **more: str | None
@@ -412,7 +419,23 @@ class Model:
         """
         proto = copy_of(self._bundle.proto)
         set_metadata(proto, {**(entries or {}), **more})
-        return self._with(proto)
+        return with_same_nodes(self, proto)
+
+    def without_metadata(self) -> Model:
+        """The model without what exporters leave in it: stack traces, paths and inner types.
+
+        It drops every doc string, the metadata of nodes, values, graphs and functions, and the
+        `value_info` that inference can do without. The model's own metadata stays, since programs
+        read it; `with_metadata` removes entries of that.
+
+        Example:
+            >>> model = mk.trace(lambda x: x.Relu(doc="a note"), mk.float32)
+            >>> model.without_metadata().proto.graph.node[0].doc_string
+            ''
+        """
+        from modelkit.passes.structure import without_metadata
+
+        return without_metadata(self)
 
     def inline_functions(self, names: str | Sequence[str] | None = None) -> Model:
         """Replace each call to a local function by the function's nodes.
@@ -429,10 +452,9 @@ class Model:
             >>> [node.op_type for node in model.inline_functions().proto.graph.node]
             ['Relu']
         """
-        if names is None and not self.bundle.proto.functions:
-            return self._with(copy_of(self.bundle.proto))
-        chosen = None if names is None else _listed(names)
-        return changed(self, *self._renaming(lambda proto: inline_functions(proto, chosen)))
+        from modelkit.passes.inline import inline_functions
+
+        return inline_functions(self, None if names is None else _listed(names))
 
     def sort_nodes(self) -> Model:
         """Put each node after those that it reads from, as ONNX requires.
@@ -444,7 +466,9 @@ class Model:
             >>> model = mk.parse("g (float x) => (float y) { y = Relu(t)  t = Neg(x) }")
             >>> model.sort_nodes().check()
         """
-        return self._with(sort_nodes(self.bundle.proto))
+        from modelkit.passes.structure import sort_nodes
+
+        return sort_nodes(self)
 
     def __str__(self) -> str:
         return "".join(model_chunks(self.bundle, shorten=True)).rstrip("\n")
@@ -494,14 +518,6 @@ class Model:
     @cached_property
     def _damage(self) -> Problem | None:
         return find_damage(self._bundle.proto)
-
-    def _with(self, proto: ModelProto) -> Model:
-        return changed(self, to_bundle(proto, self._bundle.weights))
-
-    def _renaming(self, transform: Callable[[ModelProto], ModelProto]) -> tuple[Bundle, Origins]:
-        weights = self.bundle.weights
-        proto, origins = self._origins.through(transform)
-        return to_bundle(proto, weights), origins
 
 
 ModelLike = Model | ModelProto | Path | IrModel
@@ -611,11 +627,32 @@ def from_bundle(
     return model
 
 
-def changed(original: Model, bundle: Bundle, origins: Origins | None = None) -> Model:
-    """What a transform made of a model, with the comments and lines of the items that remain."""
-    comments = original._comments
-    moved = comments and comments.moved(bundle.proto, keeps_meaning=True)
-    return from_bundle(bundle, comments=moved, origins=origins or original._origins)
+def with_same_nodes(model: Model, proto: ModelProto) -> Model:
+    """A model whose proto differs from another's only in its notes, header or declarations."""
+    bundle, comments = to_bundle(proto, model._bundle.weights), model._comments
+    moved = comments and comments.moved(bundle.proto)
+    return from_bundle(bundle, comments=moved, origins=model._origins)
+
+
+def at_version(model: Model, domain: str, version: int) -> Model:
+    from modelkit.passes.opset.convert import with_opset
+
+    return with_opset(model, version, domain)
+
+
+def open_graph(model: Model, retyped: ModelProto | None = None) -> Draft:
+    """The graph of a model, or of its proto with other types, for `as_written` once it is changed."""
+    from modelkit.graph.read import read_model
+
+    bundle = model.bundle._replace(proto=retyped) if retyped else model.bundle
+    return read_model(bundle, model._origins.find(), has_comments=bool(model._comments))
+
+
+def as_written(written: Written, original: Model | None) -> Model:
+    """The model of a graph, with the lines of its nodes and the comments of those that remain."""
+    bundle, comments = written.bundle(), original and original._comments
+    moved = comments and comments.moved(bundle.proto, written.moves)
+    return from_bundle(bundle, comments=moved, origins=written.origins())
 
 
 def source_of(model: Model) -> Source | None:
@@ -644,7 +681,7 @@ def legible(model: Model) -> Model:
     """For what only reads a model: one that it can work on even if names are not UTF-8."""
     if not model._damage or is_too_deep(model._bundle.proto):
         return model
-    return model._with(with_names_spelt_out(model._bundle.proto))
+    return with_same_nodes(model, with_names_spelt_out(model._bundle.proto))
 
 
 def _unpickle(proto: ModelProto, weights: dict[str, Any], comments: Comments | None) -> Model:

@@ -125,7 +125,7 @@ def call_function(
             return tracer.call_as_numpy(draft, how.implementation, args, kwargs)
         return draft.lower(how.implementation, *args, **kwargs)
     except BuildError as error:
-        _explain(error, function, could_promote=not draft.promotes)
+        _explain(error, function, could_promote=not draft.tracing.promotes)
         raise
     except TypeError:
         _check_arguments(function, how.implementation, args, kwargs)

@@ -48,7 +48,7 @@ def with_checked_shape(value: Value, shape: Shape) -> Value:
             if (wanted := measured(draft, size)) is not None:
                 guards.add_guard(draft, (actual[axis] == wanted)._slot, True, reason)
             elif isinstance(size, str):  # This is where the name gets its meaning.
-                draft.journal.put(draft.labels, size, (actual._slot, axis))
+                draft.journal.put(draft.tracing.labels, size, (actual._slot, axis))
     # The declaration goes on a copy, or an optimizer would use it to answer the guards.
     passed, slot = guards.token(draft), value._slot
     if passed is before:
@@ -73,7 +73,7 @@ def measured(draft: Draft, size: Size) -> Any:
         return size
     for source, axis in draft.size_sources.get(size, {}).items():
         return Value(source).shape[axis]
-    if size in draft.labels and draft.block.sees(draft.labels[size][0]):
-        shape, axis = draft.labels[size]
+    if size in draft.tracing.labels and draft.block.sees(draft.tracing.labels[size][0]):
+        shape, axis = draft.tracing.labels[size]
         return Symbol(Value(shape)[axis]._slot)
     return None

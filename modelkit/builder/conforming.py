@@ -10,18 +10,22 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, SparseTensorProto, TensorProto
+from onnx import SparseTensorProto, TensorProto
 
 from modelkit.builder.calls.append import apply
-from modelkit.builder.calls.attributes import encode_attributes
+from modelkit.graph import edit
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.queries import attributes_of
 from modelkit.infer.shapes import sizes_in
-from modelkit.protos.attributes import attribute, attribute_value
+from modelkit.ops.schema_attributes import schema_attribute
+from modelkit.protos.attributes import attribute_value
 from modelkit.protos.tensors import to_dense
 from modelkit.protos.types import TensorType
 from modelkit.protos.versions import NEWEST_OPSETS
 from modelkit.protos.weights import store
+
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
 
 
 def conform(draft: Draft, nodes: Iterable[Node]) -> None:
@@ -35,7 +39,7 @@ def conform(draft: Draft, nodes: Iterable[Node]) -> None:
 
 def open_pools(draft: Draft, nodes: Iterable[Node]) -> list[Node]:
     """The pools that may have a last window in the padding, which onnx counts before opset 22."""
-    pools = _new_nodes(nodes, ("MaxPool", "AveragePool", "LpPool")) if draft.opset < 22 else []
+    pools = _new_nodes(nodes, _POOLS) if draft.opset < 22 else []
     return [pool for pool in pools if _attributes(pool).get("ceil_mode")]
 
 
@@ -85,14 +89,14 @@ def _conv_transpose(_: Draft, node: Node) -> None:
 def _pad(draft: Draft, node: Node) -> None:
     axes = node.inputs[3] if len(node.inputs) > 3 else None
     if axes and getattr(axes.fact.type, "element", 0) == TensorProto.INT32 and _is_constant(axes):
-        _set_input(node, 3, apply(draft, "Cast", axes, to=np.int64))
+        edit.link_one(node, 3, apply(draft, "Cast", axes, to=np.int64))
 
 
 def _range(draft: Draft, node: Node) -> None:
     if all(map(_is_constant, node.inputs)):
         for position, slot in enumerate(node.inputs):
             if _sizes(slot):
-                _set_input(node, position, apply(draft, "Squeeze", slot))
+                edit.link_one(node, position, apply(draft, "Squeeze", slot))
 
 
 def _reshape(draft: Draft, node: Node) -> None:
@@ -104,14 +108,16 @@ def _reshape(draft: Draft, node: Node) -> None:
         size = sizes[values.index(-1)] if sizes else None
         if isinstance(size, int) and size > 0:
             exact = [size if value == -1 else value for value in values]
-            _set_input(node, 1, draft.constant(np.array(exact, np.int64)))
+            edit.link_one(node, 1, draft.constant(np.array(exact, np.int64)))
         else:
-            _set_input(node, 1, apply(draft, "Identity", target))  # onnx does not look through it.
+            edit.link_one(
+                node, 1, apply(draft, "Identity", target)
+            )  # onnx does not look through it.
 
 
 def _top_k(draft: Draft, node: Node) -> None:
     if (k := node.inputs[-1]) and k.fact.values == (0,) and _is_constant(k):
-        _set_input(node, 1, apply(draft, "Identity", k))
+        edit.link_one(node, 1, apply(draft, "Identity", k))
 
 
 _FORMS: dict[str, Callable[[Draft, Node], None]] = {
@@ -122,6 +128,10 @@ _FORMS: dict[str, Callable[[Draft, Node], None]] = {
     "Reshape": _reshape,
     "TopK": _top_k,
 }
+
+
+NEEDS_CARE = {*_FORMS, *_POOLS, "If"}
+"""The operators that `build` may have to write in another way."""
 
 
 def _is_read_as_dense(slot: Slot) -> bool:
@@ -137,15 +147,9 @@ def _unstore(draft: Draft, slot: Slot) -> None:
     """onnx gives a sparse initializer a sparse type, and a sparse Constant a dense one."""
     assert isinstance(slot.tensor, SparseTensorProto)
     if draft.opset < 11:
-        draft.journal.set(slot, "tensor", store(to_dense(slot.tensor), "", draft.constants.weights))
-        return
-    data = attribute("sparse_value", slot.tensor).SerializeToString()
-    node = Node(slot.block, "", "Constant", [], (data,))
-    node.outputs = [slot]
-    draft.append(node)
-    draft.journal.set(slot, "node", node)
-    draft.journal.set(slot, "tensor", None)
-    draft.journal.set(draft, "is_rewired", True)
+        edit.set_tensor(slot, store(to_dense(slot.tensor), "", draft.constants.weights))
+    else:
+        edit.store_as_node(slot)
 
 
 def _new_nodes(nodes: Iterable[Node], op_types: Container[str]) -> list[Node]:
@@ -154,27 +158,14 @@ def _new_nodes(nodes: Iterable[Node], op_types: Container[str]) -> list[Node]:
 
 
 def _become(node: Node, op_type: str = "", inputs: Any = None, /, **attributes: Any) -> None:
-    draft = node.block.draft
-    operator = draft.domains.operator("", op_type or node.op_type)
-    draft.journal.set(node, "op_type", operator.name)
-    draft.journal.set(node, "attributes", encode_attributes(operator, attributes))
-    draft.journal.set(node, "references", ())  # The form may hold for these attributes alone.
-    if inputs:
-        _set_inputs(node, inputs)
-
-
-def _set_input(node: Node, position: int, slot: Slot) -> None:
-    _set_inputs(node, [*node.inputs[:position], slot, *node.inputs[position + 1 :]])
-
-
-def _set_inputs(node: Node, inputs: list[Slot | None]) -> None:
-    draft = node.block.draft
-    draft.journal.set(node, "inputs", inputs)
-    draft.journal.set(draft, "is_rewired", True)
+    """The form may hold for these attributes alone, so they are no longer references."""
+    operator = node.block.draft.domains.operator("", op_type or node.op_type)
+    protos = {name: schema_attribute(operator, name, value) for name, value in attributes.items()}
+    edit.become(node, operator.name, inputs or node.inputs, **protos)
 
 
 def _attributes(node: Node) -> dict[str, Any]:
-    return {a.name: attribute_value(a) for a in map(AttributeProto.FromString, node.attributes)}
+    return {name: attribute_value(proto) for name, proto in attributes_of(node).items()}
 
 
 def _sizes(slot: Slot | None) -> list[Any]:

@@ -3,44 +3,48 @@
 from __future__ import annotations
 
 import warnings
+from copy import copy
 
 from onnx import ModelProto, shape_inference
 
 from modelkit.builder.calls.bodies import Tracer
-from modelkit.builder.conforming import conform, open_pools, round_down
+from modelkit.builder.conforming import NEEDS_CARE, conform, open_pools, round_down
 from modelkit.builder.value import Value
 from modelkit.errors import BuildCheckError, BuildTypeError, BuildValueError, did_you_mean
 from modelkit.graph.draft import Draft
-from modelkit.graph.to_model import write_model
+from modelkit.graph.inference import infer_until
+from modelkit.graph.inlining import drop_impossible_branches
+from modelkit.graph.to_model import Written
 from modelkit.infer.check import find_problems, onnx_objection
 from modelkit.model import Model, located
 from modelkit.ort.check import find_refusals
 from modelkit.protos.metadata import checked_text
-from modelkit.protos.origins import Origins
-from modelkit.transform.branches import drop_impossible_branches
+from modelkit.protos.weights import Bundle
 
 
-def finish(draft: Draft) -> tuple[ModelProto, Origins]:
+def finish(draft: Draft) -> Written:
     """The model, but for its header. The graph is left as it was, since more work may follow."""
     require_assumed_sizes(draft)
-    with draft.journal.attempting():
-        mark = draft.journal.mark()
+    infer_until(draft)
+    with draft.journal.trying():
+        edits, draft.edits = draft.edits, copy(draft.edits)
+        draft.journal.on_undo(setattr, draft, "edits", edits)
         _tie_outputs(draft)
-        nodes = list(draft.root.all_nodes())
+        nodes = [node for node in draft.root.all_nodes() if node.op_type in NEEDS_CARE]
         conform(draft, nodes)
-        proto, origins = write_model(draft)
+        if draft.edits.is_retyped:
+            drop_impossible_branches(draft)
+        written = Written(draft)
+        pools = open_pools(draft, nodes)
+        choices = (n for n in nodes if n.op_type == "If" and not (draft.opened and n.is_settled))
+        is_decided = any(slot.fact.values for node in choices for slot in node.inputs if slot)
         # Models declare either size for such a pool, and onnx's own needs no change.
-        if (pools := open_pools(draft, nodes)) and not _passes_strict_inference(proto):
+        if (pools or is_decided) and not _passes_strict_inference(written.proto):
             for pool in pools:
                 round_down(draft, pool)
-            proto, origins = write_model(draft)
-        draft.journal.undo(mark)
-    choices = [node for node in nodes if node.op_type == "If" and node.is_alive]
-    new = (node for node in choices if not (draft.shell and node.is_settled))
-    is_decided = any(slot.fact.values for node in new for slot in node.inputs if slot)
-    if choices and (draft.is_retyped or (is_decided and not _passes_strict_inference(proto))):
-        drop_impossible_branches(proto)
-    return proto, origins
+            drop_impossible_branches(draft)
+            written = Written(draft)
+    return written
 
 
 def write_header(
@@ -67,38 +71,36 @@ def write_header(
 
 
 def check_built(draft: Draft, model: Model) -> None:
-    # Each call and edit was checked as it was made, so onnx's quick check is enough.
-    if draft.inherited or onnx_objection(model.bundle.proto):
+    """Each call and edit was checked as it was made, which leaves what came in as protos."""
+    is_suspect = draft.opened or draft.has_foreign_protos or draft.functions
+    if draft.edits.inherited or (is_suspect and onnx_objection(model.bundle.proto)):
         _refuse_new_problems(draft, model)
     if draft.target and (refusals := find_refusals(model.bundle)):
         raise BuildCheckError(located(model, refusals))
 
 
 def _refuse_new_problems(draft: Draft, model: Model) -> None:
-    """A node that came with the model may be one that its runtime knows, or tolerates."""
-    inherited = tuple(message for _, message in draft.inherited)
-    problems = find_problems(model.bundle)
-    for problem in problems:
-        is_in_node = problem.path[-2:-1] in (("node",), ("attribute",))
-        if not is_in_node or not problem.message.endswith(inherited):
+    """What came with the model may be something that its runtime knows, or tolerates."""
+    if problems := find_problems(model.bundle):
+        if not (
+            draft.opened and find_problems(Bundle(draft.opened.model, draft.constants.weights))
+        ):
             raise BuildCheckError(located(model, problems))
-    if problems:
         message = f"the model came with this, and still has it: {BuildCheckError(problems[:3])}"
         warnings.warn(message, stacklevel=4)
 
 
 def _tie_outputs(draft: Draft) -> None:
     """Make the outputs wait for the guards, those that an edit has put in a body too."""
-    bodies = [b for node in draft.root.all_nodes() for b in node.bodies] if draft.shell else []
-    for block in (*bodies, draft.root):
-        if block is draft.root or block.rest:
+    for block in reversed(draft.root.all_blocks() if draft.opened else [draft.root]):
+        if block.token and (block is draft.root or block.rest):
             Tracer(draft, Value).tie_outputs(block)
 
 
 def require_assumed_sizes(draft: Draft) -> None:
     """A range for a size that no input has would never be checked."""
-    for name in () if draft.shell else draft.assumed:
-        if name not in draft.size_sources:
+    for name in draft.assumed:
+        if name not in draft.size_sources and not draft.opened:
             hint = did_you_mean(name, draft.size_sources)
             raise BuildValueError(f"assume names {name!r}, which is a size of no input{hint}")
 

@@ -12,21 +12,21 @@ from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import function_attribute, written_attribute
 from modelkit.builder.calls.dispatch import add_proto
 from modelkit.builder.calls.literals import dtype_beside
-from modelkit.builder.calls.notes import note_node, split_notes
+from modelkit.builder.calls.notes import split_notes
 from modelkit.builder.eager import as_data, as_eager, eager_domains, one_or_tuple
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, did_you_mean, printable
 from modelkit.graph.draft import TRACING, Draft
+from modelkit.graph.functions import fits_opset
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Slot
+from modelkit.graph.notes import note_node
 from modelkit.model import Model
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
 from modelkit.protos.types import Type, type_of
 from modelkit.protos.versions import canonical_domain, opsets_of, required_ir_version
 from modelkit.protos.walk import all_nodes, copy_of
-from modelkit.transform.functions import fits_opset
-from modelkit.transform.opset.convert import with_opset
 
 
 class ProtoFunction:
@@ -82,7 +82,9 @@ class ProtoFunction:
         if not all(fits_opset(function, draft.opset) for function in functions):
             pairs = zip(self._proto.input, inputs, strict=False)
             types = {name: slot.fact.type for name, slot in pairs if slot}
-            model = with_opset(self._model(call, types, draft.domains.pinned), draft.opset)
+            model = (
+                Model(self._model(call, types, draft.domains.pinned)).with_opset(draft.opset).proto
+            )
             [call], functions = model.graph.node, list(model.functions)
             references = []  # The new body may hold for these values alone.
         call.op_type = define(draft, functions)[callee_key(call)]

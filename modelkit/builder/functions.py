@@ -14,7 +14,7 @@ from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.attributes import function_attribute, refer, written_attribute
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.calls.literals import dtype_beside
-from modelkit.builder.calls.notes import NOTES, note_node, split_notes
+from modelkit.builder.calls.notes import NOTES, split_notes
 from modelkit.builder.conforming import conform
 from modelkit.builder.eager import as_data, as_eager
 from modelkit.builder.function_protos import ProtoFunction, register
@@ -27,6 +27,7 @@ from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.notes import note_node
 from modelkit.graph.write import Writer
 from modelkit.protos.metadata import Metadata, has_notes, metadata_of, noted
 from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain
@@ -173,7 +174,7 @@ class _Definition:
         encoded = [protos[key].SerializeToString() for key in passed]
         written = [written_attribute(draft, given[key], protos[key]) for key in passed]
         draft.domains.require(self._domain, self._name, draft.domains.pinned.get(self._domain, 1))
-        node = Node(draft.block, self._domain, register(draft, definition), inputs, encoded)
+        node = Node(draft.block, self._domain, register(draft, definition), inputs, tuple(encoded))
         draft.add_origins(writer.origins(inner.root, (node.key,)))
         if written != encoded:
             node.references = written

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import filterfalse
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, SparseTensorProto, TensorProto
@@ -13,7 +14,6 @@ from modelkit.builder.assumptions import require_assumed
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.literals import dtype_of, is_literal, literal_array
-from modelkit.builder.calls.notes import note_value
 from modelkit.builder.finishing import check_built, finish, write_header
 from modelkit.builder.function_protos import define
 from modelkit.builder.handles import Handle, find_draft, slot_of
@@ -27,16 +27,23 @@ from modelkit.errors import (
     did_you_mean,
     printable,
 )
-from modelkit.graph import edit
-from modelkit.graph.draft import Draft, describe
-from modelkit.graph.inference import target_faults
-from modelkit.graph.nodes import Node, Output, Slot, in_order
-from modelkit.graph.read import read_model
-from modelkit.graph.to_model import write_imports, write_ir_version
+from modelkit.graph import edit, revision
+from modelkit.graph.draft import Draft
+from modelkit.graph.inference import infer_until
+from modelkit.graph.nodes import Node, Output, Slot, describe, in_order
+from modelkit.graph.notes import note_value
+from modelkit.graph.to_model import write_imports
 from modelkit.graph.write import Writer
 from modelkit.infer.facts import Fact, fact_of
 from modelkit.infer.shapes import merge
-from modelkit.model import Model, ModelLike, as_model, comments_of, from_bundle, origins_of
+from modelkit.model import (
+    Model,
+    ModelLike,
+    as_model,
+    as_written,
+    from_bundle,
+    open_graph,
+)
 from modelkit.ort.loading import require_target
 from modelkit.protos.arrays import as_array
 from modelkit.protos.assumptions import as_ranges
@@ -45,10 +52,9 @@ from modelkit.protos.elements import DTYPES, element_code
 from modelkit.protos.metadata import Metadata, metadata_of, noted
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
 from modelkit.protos.types import UNKNOWN, OptionalType, TensorType
-from modelkit.protos.versions import DEFAULT_OPSET
+from modelkit.protos.versions import DEFAULT_OPSET, min_ir_version
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import store, to_bundle
-from modelkit.text.comments import Comments
 
 
 class Graph:
@@ -94,9 +100,12 @@ class Graph:
         if not isinstance(name, str) or not name:
             raise BuildValueError(f"a graph needs a name, not {name!r}")
         draft = Draft(name, opset)
-        draft.promotes, draft.has_guards = bool(promote), bool(guards)
-        draft.assumed.update(as_ranges({} if assume is None else assume))
-        draft.root.header = noted(GraphProto(), doc, metadata)
+        min_ir_version(draft.domains.pinned)
+        draft.tracing.promotes, draft.tracing.has_guards = bool(promote), bool(guards)
+        if assume is not None:
+            draft.assumed.update(as_ranges(assume))
+        if doc != "" or metadata is not None:
+            draft.root.header = noted(GraphProto(), doc, metadata)
         self._open(draft)
         self._aim_at(target)
 
@@ -110,7 +119,7 @@ class Graph:
                 so that edits can mend them first.
 
         Raises:
-            ModelkitError: The model has a cycle, or reads a value that it never defines.
+            ModelkitError: The model has a cycle.
 
         Example:
             >>> g = mk.Graph.from_model(mk.parse("g (float x) => (float y) { y = Relu(x) }"))
@@ -118,8 +127,8 @@ class Graph:
             [<Node y = Relu(x)>]
         """
         original = as_model(model)
-        graph = cls.over(read_model(original.bundle, origins_of(original).table))
-        graph._comments, graph._draft.has_guards = comments_of(original), True
+        graph = cls.over(open_graph(original))
+        graph._original, graph._draft.tracing.has_guards = original, True
         graph._aim_at(target)
         return graph
 
@@ -143,7 +152,8 @@ class Graph:
     @property
     def inputs(self) -> dict[str, Value]:
         """The inputs by name, in order. The dict is read-only."""
-        return FixedDict({slot.name: Value(slot) for slot in in_order(self._draft.root.inputs)})
+        slots = filterfalse(self._draft.is_constant, in_order(self._draft.root.inputs))
+        return FixedDict({slot.name: Value(slot) for slot in slots})
 
     @property
     def outputs(self) -> dict[str, Value]:
@@ -425,7 +435,7 @@ class Graph:
         """
         draft = self._draft
         draft.require_main_graph("an edit")
-        with draft.journal.attempting(), edit.as_one(draft, "these edits do not fit together"):
+        with draft.journal.attempting(), revision.as_one(draft, "these edits do not fit together"):
             yield
 
     def drop_input(self, value: Value | str) -> Graph:
@@ -498,9 +508,8 @@ class Graph:
 
         Raises:
             BuildError: There is no output, or the IR version is too low.
-            CheckError: The target cannot load the model, or the one that was opened is invalid. A
-                fault in a node that came with it is only a warning, since a runtime may know or
-                tolerate that node.
+            CheckError: The target cannot load the model. A fault that an opened model came with is
+                only a warning, since a runtime may tolerate it.
 
         Example:
             >>> mk.Graph("g").output("y", 1).build(metadata={"k": "v"}).metadata
@@ -508,19 +517,17 @@ class Graph:
         """
         self._draft.require_main_graph("build")
         draft = self._draft
-        if not draft.root.outputs and not draft.shell:
+        if not draft.root.outputs and not draft.opened:
             raise BuildError(
                 f"graph {self.name!r} has no outputs; add one with g.output(name, value)"
             )
-        proto, origins = finish(draft)
-        noted(proto, doc, metadata)
-        write_header(proto, producer, producer_version, domain, model_version)
+        written = finish(draft)
+        noted(written.proto, doc, metadata)
+        write_header(written.proto, producer, producer_version, domain, model_version)
         if debug:
-            origins.write_into(proto)
-        write_ir_version(proto, draft, ir_version)
-        bundle = to_bundle(proto, draft.constants.weights)
-        comments = self._comments and self._comments.moved(bundle.proto, keeps_meaning=False)
-        model = from_bundle(bundle, comments=comments, origins=origins)
+            written.origins().write_into(written.proto)
+        written.set_ir_version(ir_version)
+        model = as_written(written, self._original)
         check_built(draft, model)
         return model
 
@@ -538,19 +545,21 @@ class Graph:
         return notebook_pictures(from_bundle(to_bundle(model, draft.constants.weights)))
 
     def _open(self, draft: Draft) -> None:
-        draft.owner = self
+        draft.tracing.owner = self
         self._draft = draft
-        self._comments: Comments | None = None
-        self.op = Operators(draft)
+        self._original: Model | None = None
+
+    @cached_property
+    def op(self) -> Operators:
         """`op` for this graph, for calls that have no `Value` operand."""
+        return Operators(self._draft)
 
     def _aim_at(self, target: str | None) -> None:
         if target is not None:
             require_target(target)
             draft = self._draft
             draft.target = target
-            for node in draft.root.nodes:
-                draft.inherited.update((node, fault.message) for fault in target_faults(node))
+            infer_until(draft)
 
     def _view(self, node: Node) -> NodeView:
         return NodeView(node)
@@ -565,10 +574,11 @@ class Graph:
     def _stored(self, value: Any, dtype: Any) -> Slot:
         if hasattr(value, "tocoo"):
             value = sparse_tensor(value)
-        if isinstance(value, SparseTensorProto):
-            return self._draft.stored(copy_of(value), Fact(tensor_type(value)))
-        if isinstance(value, TensorProto):
-            return self._draft.stored(copy_of(value), fact_of(to_array(value)))
+        if isinstance(value, SparseTensorProto | TensorProto):
+            self._draft.has_foreign_protos = True
+            is_dense = isinstance(value, TensorProto)
+            fact = fact_of(to_array(value)) if is_dense else Fact(tensor_type(value))
+            return self._draft.stored(copy_of(value), fact)
         array = as_array(value, dtype)
         return self._draft.stored(store(array, "", self._draft.constants.weights), fact_of(array))
 
@@ -597,7 +607,8 @@ class Graph:
         else:
             self._draft.require_seen(self._draft.root, slot)
             self._draft.names.require_free(name, slot)
-            self._draft.add_output(self._draft.root, edit.under_name(slot, name), info)
+            output = self._draft.add_output(self._draft.root, edit.under_name(slot, name), info)
+            output.is_stated = True
 
     def _replace(self, old: Slot, value: Any) -> None:
         draft = self._draft
@@ -605,23 +616,14 @@ class Graph:
             if (dtype := dtype_of(old)) is not None and is_literal(value):
                 value = literal_array(value, dtype)
             new = self._stored(value, None)
-            edit.succeed(old, new)
+            edit.take_over(old, new)
             action = f"{printable(new.name)} ({old.fact.type}) cannot become {new.fact.type}"
         elif (new := as_slot(draft, value, dtype_of(old))) is old:
             return
         else:
             action = f"{describe(old)} cannot be replaced by {describe(new)}"
-        is_part = draft.postpones_faults
-        with edit.as_one(draft, action) as excused:
-            readers = edit.replace(old, new)
-            # Programs change the targets of several Reshapes one after the other, and declare the
-            # outputs anew last. What that breaks further on is therefore raised by `build`.
-            if old.fact.values is not None and old.fact.type == new.fact.type and not is_part:
-                later = {p: f for p, f in draft.faults.items() if p not in excused}
-                if later and later.keys().isdisjoint(readers):
-                    excused.update(later)
-                    fault = next(iter(later.values()))
-                    warnings.warn(f"build() will fail unless this is mended: {fault}", stacklevel=4)
+        with revision.as_one(draft, action):
+            revision.replace(old, new)
 
 
 def _as_outputs(slot: Slot) -> list[Output]:

@@ -7,9 +7,9 @@ from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from modelkit.errors import BuildError
-from modelkit.graph.draft import Draft, describe, escape_error
-from modelkit.graph.edit import revive
-from modelkit.graph.nodes import Block, Slot, is_in_graph
+from modelkit.graph.draft import Draft, escape_error
+from modelkit.graph.nodes import Block, Slot, describe, is_in_graph
+from modelkit.graph.revision import revive
 from modelkit.infer.facts import Fact
 from modelkit.protos.origins import Line
 

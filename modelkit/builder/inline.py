@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
 
 from modelkit.builder.calls.append import as_slot
+from modelkit.builder.calls.guards import known_ranges
 from modelkit.builder.eager import as_eager
 from modelkit.builder.function_protos import ProtoFunction, adopt_calls, register
 from modelkit.builder.handles import find_draft
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean, printable
+from modelkit.graph import edit
+from modelkit.graph.callers import users_origin
 from modelkit.graph.draft import TRACING, Draft
-from modelkit.graph.inference import infer_new, require_sound
-from modelkit.graph.journal import users_origin
-from modelkit.graph.nodes import Slot
-from modelkit.graph.read import read_node
+from modelkit.graph.inference import infer, with_declared
+from modelkit.graph.inlining import invalidate_within
+from modelkit.graph.nodes import Change, Node, Slot
+from modelkit.graph.queries import shape_of
+from modelkit.graph.read import Reader
 from modelkit.infer import ranges
 from modelkit.infer.facts import Fact
-from modelkit.infer.flow import NOTHING
-from modelkit.infer.shapes import clash, is_complete, map_sizes, merge, sizes_in, unsized
-from modelkit.model import Model, ModelLike, as_model, changed, origins_of
+from modelkit.infer.shapes import clash, map_sizes, merge, sizes_in
+from modelkit.model import Model, ModelLike, as_model, at_version, origins_of
 from modelkit.ops.traits import traits_of
 from modelkit.protos.assumptions import Range, read_ranges
 from modelkit.protos.damage import spelt_out
@@ -32,11 +41,10 @@ from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.tensors import tensor_type
-from modelkit.protos.types import Size, TensorType, Type, from_proto
+from modelkit.protos.types import Size, TensorType, Type
 from modelkit.protos.versions import ML, opsets_of
 from modelkit.protos.walk import all_nodes, bodies, copy_of, initializers, sorted_nodes
-from modelkit.protos.weights import read, to_bundle
-from modelkit.transform.opset.convert import with_opset
+from modelkit.protos.weights import read
 
 
 def inline(model: ModelLike | FunctionProto, /, *inputs: Any, **named_inputs: Any) -> Any:
@@ -55,7 +63,8 @@ def inline(model: ModelLike | FunctionProto, /, *inputs: Any, **named_inputs: An
         The model's output, or a tuple if it has several.
 
     Raises:
-        BuildError: An input is missing or has the wrong type, or the model cannot be converted.
+        BuildError: An input is missing or has the wrong type, the model has a fixed size where the
+            operand has a free one, or it cannot be converted.
 
     Example:
         >>> relu = mk.parse("relu (float[N] x) => (float[N] y) { y = Relu(x) }")
@@ -104,8 +113,7 @@ def _inline(draft: Draft, model: Model, given: Mapping[str, Any]) -> list[Slot]:
         model = model.with_opset(draft.opset)
     here, there = draft.domains.current().get(ML), model.opsets.get(ML)
     if here and there and (there < here or (there > here and ML in draft.domains.pinned)):
-        proto, weights = model.bundle
-        model = changed(model, to_bundle(with_opset(proto, here, ML), weights))
+        model = at_version(model, ML, here)
     return _Inlining(draft, model).apply(given)
 
 
@@ -115,33 +123,36 @@ class _Inlining:
         self._proto = copy_of(model.bundle.proto)
         self._origins = origins_of(model).table
         self._prefix = f"{self._proto.graph.name}/"
-        self._slots: dict[str, Slot] = {}
+        self._slots: dict[str, Slot | None] = {"": None}
         self._sizes: dict[str, Size] = {}
         """What each named dimension of the model's inputs is here."""
-        self._is_looser = False
-        """Whether an operand may have other sizes than those that the model was declared for."""
 
     def apply(self, given: Mapping[str, Any]) -> list[Slot]:
-        graph = self._proto.graph
-        self._draft.constants.weights.update(self._model.bundle.weights)
-        self._draft.is_retyped = True
+        draft, graph = self._draft, self._proto.graph
+        draft.constants.weights.update(self._model.bundle.weights)
+        draft.edits.is_retyped = draft.has_foreign_protos = True
         types = self._model.inputs
         for name, operand in given.items():
-            self._connect(name, types[name], operand)
+            self._slots[name] = self._connect(name, types[name], operand)
         self._take_assumptions()
         self._take_functions()
         for name, tensor in initializers(graph).items():
             if name not in self._slots:
                 self._slots[name] = self._constant(tensor, name)
-        declared = {v.name: from_proto(v.type) for v in (*graph.value_info, *graph.output)}
-        for node in sorted_nodes(graph.node):
-            self._take_node(node, declared)
-        return [self._find(value.name) for value in graph.output]
+        reader = Reader(draft.block, lambda _: None, self._name, self._origins, slots=self._slots)
+        labels = {value.name: value for value in (*graph.value_info, *graph.output)}
+        for proto in sorted_nodes(graph.node):
+            is_constant = callee_key(proto) == ("", "Constant", "") and len(proto.output) == 1
+            if is_constant and proto.attribute and proto.attribute[0].HasField("t"):
+                self._slots[proto.output[0]] = self._constant(proto.attribute[0].t, proto.output[0])
+            else:
+                self._settle(reader.nodes([proto])[0], proto, labels)
+        return [reader.require(value.name) for value in graph.output]
 
-    def _connect(self, name: str, wanted: Type, operand: Any) -> None:
+    def _connect(self, name: str, wanted: Type, operand: Any) -> Slot:
         dtype = DTYPES.get(wanted.element) if isinstance(wanted, TensorType) else None
-        slot = self._slots[name] = as_slot(self._draft, operand, dtype)
-        actual = slot.fact.type
+        slot = as_slot(self._draft, operand, dtype)
+        actual, known = slot.fact.type, known_ranges(self._draft)
         takes = printable(f"input {name} of model '{self._proto.graph.name}' is {wanted}")
         if merge(wanted, actual) is None:
             raise BuildTypeError(f"{takes}, so it cannot be given {actual}")
@@ -150,9 +161,25 @@ class _Inlining:
                 earlier = self._sizes.setdefault(formal, size)
                 if clash(earlier, size):
                     raise BuildTypeError(f"{takes}, but {formal} is both {earlier} and {size} here")
-        for formal, size in zip_longest(sizes_in(wanted), sizes_in(actual)):
-            expected = self._sizes.get(formal) if isinstance(formal, str) else formal
-            self._is_looser |= expected not in (None, size)
+            elif (
+                isinstance(size, str)
+                and formal is not None
+                and not ranges.compare(size, "==", formal, known)
+            ):
+                raise BuildTypeError(
+                    f"{takes}, so it cannot be given {actual}: {size} need not be {formal}",
+                    hint="free the model's size first, by mk.with_batch or its with_inputs",
+                )
+        if not isinstance(wanted, TensorType):
+            return slot
+        # What is not known of the operand is guarded.
+        fixed = map_sizes(wanted, lambda size: size if isinstance(size, int) else None)
+        has_numbers = any(isinstance(size, int) for size in sizes_in(wanted))
+        return (
+            Value(slot).typed(fixed)._slot
+            if has_numbers and None in (shape_of(slot) or [None])
+            else slot
+        )
 
     def _take_assumptions(self) -> None:
         """What the model assumes of its sizes, the graph must assume of those that it passes."""
@@ -192,12 +219,8 @@ class _Inlining:
         for node in all_nodes(root):
             node.ClearField("device_configurations")  # They name devices of the other model.
         for body in bodies(root):
-            if body is not root and isinstance(body, GraphProto):
-                for value in (*body.input, *body.output, *body.value_info):
-                    if value.HasField("type"):
-                        value.type.CopyFrom(self._resized(from_proto(value.type)).proto)
-                if isinstance(root, GraphProto):
-                    self._share_weights(body)
+            if body is not root and isinstance(body, GraphProto) and isinstance(root, GraphProto):
+                self._share_weights(body)
 
     def _share_weights(self, subgraph: GraphProto) -> None:
         """Turn a subgraph's large initializers into captures, so that they are stored once."""
@@ -211,33 +234,28 @@ class _Inlining:
                 )
                 del subgraph.initializer[position]
 
-    def _take_node(self, proto: NodeProto, declared: Mapping[str, Type]) -> None:
+    def _name(self, slot: Slot, name: str) -> None:
+        is_own = slot.block is self._draft.block
+        self._draft.names.suggest(slot, self._prefix + name.lstrip("/") if is_own else name)
+
+    def _settle(self, node: Node, proto: NodeProto, labels: Mapping[str, ValueInfoProto]) -> None:
+        """Name and infer a node. What its model declares counts where inference knows nothing."""
         draft = self._draft
-        is_constant = callee_key(proto) == ("", "Constant", "") and len(proto.output) == 1
-        if is_constant and proto.attribute and proto.attribute[0].HasField("t"):
-            self._slots[proto.output[0]] = self._constant(proto.attribute[0].t, proto.output[0])
-            return
-        inputs = [self._find(name) if name else None for name in proto.input]
-        node = read_node(draft, proto, inputs, self._slots.get, self._origins)
-        node.origin = node.origin or users_origin()
-        node.outputs = [Slot(node.block, NOTHING, node) if name else None for name in proto.output]
-        for name, slot in zip(proto.output, node.outputs, strict=True):
-            if slot:
-                draft.names.suggest(slot, self._prefix + name.lstrip("/"))
-                self._slots[name] = slot
+        node.origin, node.is_settled = node.origin or users_origin(), False
         if proto.name:  # onnxruntime refuses two nodes of one name.
-            node.name = draft.names.reserve(
-                draft.names.prefix + self._prefix + spelt_out(proto.name).lstrip("/")
-            )
-            draft.node_names[node.block, node.name] = node
-        draft.append(node)
-        try:
-            require_sound(node, infer_new(node))
-        except BuildError as error:
-            raise BuildError(f"{describe_node(proto)} of the inlined model: {error}") from None
-        for name, slot in zip(proto.output, node.outputs, strict=True):
-            if slot and name in declared and not is_complete(type := slot.fact.type):
-                draft.declare(slot, merge(type, self._resized(declared[name])) or type)
+            name = draft.names.prefix + self._prefix + spelt_out(proto.name).lstrip("/")
+            edit.set_name(node, draft.names.reserve(name))
+        facts, faults = infer(node)
+        for fault in faults:
+            reason = fault.of_call(node.op_type)
+            raise BuildError(f"{describe_node(proto)} of the inlined model: {reason}")
+        invalidate_within(node, Change.SIZES)
+        for name, slot, fact in zip(proto.output, node.outputs, facts, strict=True):
+            if slot:
+                slot.label = labels.get(name)
+                slot.fact = with_declared(slot, fact, Change.NONE)
+                if slot.fact != fact:
+                    draft.declare(slot, slot.fact.type)
 
     def _constant(self, tensor: TensorProto | SparseTensorProto, name: str) -> Slot:
         draft, name = self._draft, self._prefix + name.lstrip("/")
@@ -248,16 +266,3 @@ class _Inlining:
             draft.journal.put(draft.pooled, key, draft.stored(tensor, Fact(tensor_type(tensor))))
             draft.names.suggest(draft.pooled[key], name)
         return draft.pooled[key]
-
-    def _resized(self, type: Type) -> Type:
-        """A declared type with the model's names for sizes replaced by this graph's."""
-        if self._is_looser:
-            return unsized(type)
-        return map_sizes(
-            type, lambda size: self._sizes.get(size) if isinstance(size, str) else size
-        )
-
-    def _find(self, name: str) -> Slot:
-        if name not in self._slots:
-            raise BuildError(f"the inlined model never defines '{printable(name)}'")
-        return self._slots[name]

@@ -13,8 +13,8 @@ from typing import Any
 from onnx import defs
 
 from modelkit.errors import BuildAttributeError, ModelkitError, did_you_mean
+from modelkit.graph.callers import users_frames
 from modelkit.graph.domains import NAMESPACES
-from modelkit.graph.journal import users_frames
 from modelkit.ops.schemas import (
     Operator,
     explain_missing,

@@ -13,14 +13,13 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from modelkit.builder.calls.append import as_slot, input_slots
 from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.calls.literals import dtype_of
-from modelkit.builder.calls.notes import note_node
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, printable
-from modelkit.graph import edit
-from modelkit.graph.inference import operator_of
+from modelkit.graph import edit, revision
 from modelkit.graph.nodes import Node, Slot, is_in_graph
-from modelkit.graph.write import Writer
+from modelkit.graph.notes import note_node
+from modelkit.graph.write import proto_of
 from modelkit.ops.signature import check_inputs
 from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.memory import detached
@@ -77,7 +76,7 @@ class NodeView:
     @property
     def doc(self) -> str:
         """The node's doc string. It can be set."""
-        return NodeProto.FromString(self._node.rest).doc_string
+        return (self._node.source or NodeProto()).doc_string
 
     @doc.setter
     def doc(self, doc: str) -> None:
@@ -86,7 +85,7 @@ class NodeView:
     @property
     def metadata(self) -> Mapping[str, str]:
         """The node's metadata entries. The mapping is read-only, and another can be assigned."""
-        return MappingProxyType(metadata_of(NodeProto.FromString(self._node.rest)))
+        return MappingProxyType(metadata_of((self._node.source or NodeProto())))
 
     @metadata.setter
     def metadata(self, entries: Mapping[str, str]) -> None:
@@ -235,7 +234,7 @@ class _Attributes(FixedDict[str, Any]):
     def __init__(self, node: Node) -> None:
         protos: Iterable[AttributeProto] = map(AttributeProto.FromString, node.attributes)
         if node.bodies:
-            protos = Writer.of_node(node).node(node).attribute
+            protos = proto_of(node).attribute
         super().__init__((proto.name, _attribute_value(node, proto)) for proto in protos)
         self._node = node
 
@@ -265,7 +264,7 @@ def _edit(node: Node, part: str, work: Callable[[], None]) -> None:
         raise BuildError(f"{NodeView(node)} was replaced, so editing it would change nothing")
 
     def checked() -> None:
-        with edit.as_one(draft, f"{NodeView(node)} cannot have {part}"):
+        with revision.as_one(draft, f"{NodeView(node)} cannot have {part}"):
             work()
 
     draft.journal.attempt(checked)
@@ -273,7 +272,7 @@ def _edit(node: Node, part: str, work: Callable[[], None]) -> None:
 
 def _set_inputs(node: Node, operands: Sequence[Any]) -> None:
     def work() -> None:
-        draft, operator = node.block.draft, operator_of(node)
+        draft, operator = node.block.draft, node.operator
         slots: list[Slot | None]
         if operator:
             check_inputs(operator, [operand is not None for operand in operands])
@@ -282,7 +281,7 @@ def _set_inputs(node: Node, operands: Sequence[Any]) -> None:
             dtypes = [*map(dtype_of, node.inputs), *[None] * len(operands)]
             pairs = zip(operands, dtypes, strict=False)
             slots = [None if x is None else as_slot(draft, x, dtype) for x, dtype in pairs]
-        edit.set_inputs(node, slots)
+        revision.replace_inputs(node, slots)
 
     _edit(node, "these inputs", work)
 
@@ -294,7 +293,7 @@ def _set_attributes(node: Node, before: Mapping[str, Any], after: Mapping[str, A
                 f"{printable(name)} cannot be set to a subgraph or to a value of the graph; "
                 "edit a subgraph's nodes through node.bodies or g.nodes(nested=True)"
             )
-        if operator := operator_of(node):
+        if operator := node.operator:
             return encode_attributes(operator, {name: value})[0]
         kind = AttributeProto.FromString(written[name]).type if name in written else None
         return attribute(name, value, kind).SerializeToString()
@@ -303,7 +302,7 @@ def _set_attributes(node: Node, before: Mapping[str, Any], after: Mapping[str, A
         for body in node.bodies:
             if after.get(body.attribute) is None:
                 raise BuildTypeError(f"{node.op_type} cannot be without its {body.attribute}")
-        edit.set_attributes(
+        revision.replace_attributes(
             node,
             [
                 written[name] if value is before.get(name) else encode(name, value)

@@ -177,14 +177,18 @@ class Symbol(Value):
 
     def _with_numbers(self, ufunc: np.ufunc, args: tuple[Any, ...], is_numpy: bool) -> Any:
         draft = self._draft
-        is_users = not draft.is_lowering
+        is_users = not draft.tracing.is_lowering
         typed = [arg for arg in args if isinstance(arg, np.generic)]
-        if draft.promotes and is_users and any(x.dtype not in (_INT64, _FLOAT64) for x in typed):
+        if (
+            draft.tracing.promotes
+            and is_users
+            and any(x.dtype not in (_INT64, _FLOAT64) for x in typed)
+        ):
             return super()._numpy(ufunc, *args)
         plain = [arg.item() if isinstance(arg, np.generic) else arg for arg in args]
         result = draft.lower(_as_python if is_users and not is_numpy else calculate, ufunc, *plain)
         # NumPy makes a float64 of `np.sqrt(n)`, and that does not give way as Python's floats do.
-        is_typed = is_numpy and is_users and draft.promotes and ufunc not in COMPARISONS
+        is_typed = is_numpy and is_users and draft.tracing.promotes and ufunc not in COMPARISONS
         return Value(result._slot) if is_typed and isinstance(result, Symbol) else result
 
 
@@ -236,6 +240,8 @@ def shape(a: Any) -> tuple[Any, ...]:
     if not isinstance(a, Value):
         a = np.asarray(a, like=next(x for x in leaves(a) if isinstance(x, Value)))
     sizes = a._tensor_type.shape if a.ndim else ()
+    if sizes and a._draft.tracing.has_guards and not a._has_parts:
+        guards.require_given_sizes(a._draft, a._root._slot)
     return tuple(
         size if isinstance(size, int) else _Dimension(a, axis, size)
         for axis, size in enumerate(sizes or ())

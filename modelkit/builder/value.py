@@ -20,10 +20,8 @@ from modelkit.builder.array_functions import (
     call_function,
     registration,
 )
-from modelkit.builder.calls.append import add_call
 from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
-from modelkit.builder.calls.notes import note_value, with_notes
 from modelkit.builder.handles import Form, Handle, Layout, slot_of
 from modelkit.builder.memory import Flags
 from modelkit.builder.methods import Chained
@@ -37,10 +35,11 @@ from modelkit.errors import (
     UnsupportedError,
     printable,
 )
+from modelkit.graph.callers import users_frames
 from modelkit.graph.draft import Draft
 from modelkit.graph.evaluate import constant_data
-from modelkit.graph.journal import users_frames
 from modelkit.graph.nodes import Node, Slot, owners
+from modelkit.graph.notes import note_value, with_notes
 from modelkit.infer.shapes import merge
 from modelkit.protos.elements import Array
 from modelkit.protos.memory import detached
@@ -106,9 +105,7 @@ def _arithmetic(function: Any, op_type: str) -> Callable[[Value, Any], Value]:
             is_plain = bool(self._layout and memory.layout_of(other))
         if not is_plain:
             return self._numpy(function, self, other)
-        draft = self._home.draft
-        operator = draft.domains.operator("", op_type)
-        return Value(draft.journal.attempt(add_call, draft, operator, (self, other), {}, 1)[0])
+        return call_operator(self._home.draft, Value, "", op_type, (self, other), {})
 
     return method
 
@@ -291,7 +288,7 @@ class Value(Handle, Chained):
     @property
     def graph(self) -> Graph:
         """The graph that the value belongs to."""
-        return cast("Graph", self._draft.owner)
+        return cast("Graph", self._draft.tracing.owner)
 
     @property
     def producer(self) -> NodeView | None:
@@ -373,7 +370,11 @@ class Value(Handle, Chained):
         if merged is None:
             raise BuildTypeError(f"{self._described} cannot be declared as {declared}")
         if merged != self.type:
-            if draft.has_guards and isinstance(merged, TensorType) and merged.shape is not None:
+            if (
+                draft.tracing.has_guards
+                and isinstance(merged, TensorType)
+                and merged.shape is not None
+            ):
                 self._slot = self._numpy(Value.typed, self, merged.shape)._slot
             slot = slot_of(draft, self)
             if slot.node is None and slot.block.parent:  # An input of a body.
@@ -657,7 +658,7 @@ class Value(Handle, Chained):
     def _operate(
         self, domain: str, name: str, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Any:
-        return call_operator(self._draft, Value, domain, name, (self, *args), keywords)
+        return call_operator(self._home.draft, Value, domain, name, (self, *args), keywords)
 
     def _numpy(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -687,7 +688,7 @@ def call_numpy(draft: Draft, function: Any, args: Sequence[Any], kwargs: Mapping
     if (
         how.view
         and not how.traced
-        and not draft.is_lowering
+        and not draft.tracing.is_lowering
         and type(args[0] if args else None) is np.ndarray
     ):
         watcher = memory.WATCHER.get()

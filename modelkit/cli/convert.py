@@ -64,6 +64,9 @@ def convert(
     inline_functions: Annotated[
         bool, Option("--inline-functions", help="Replace each call by the function's nodes.")
     ] = False,
+    strip: Annotated[
+        bool, Option("--strip", help="Drop doc strings, node metadata and inner declarations.")
+    ] = False,
     external_data: options.ExternalData = None,
     binary: options.Binary = False,
 ) -> None:
@@ -91,7 +94,7 @@ def convert(
         model = model.with_opset(opset)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
         if batch is not None:
-            from modelkit.rewriting.batch.free import with_batch
+            from modelkit.passes.batch.free import with_batch
 
             size = int(batch) if batch.removeprefix("-").isdecimal() else batch
             with progress("Freeing the batch"):
@@ -99,7 +102,7 @@ def convert(
                 name = "new_batch" if isinstance(size, int) and size > 0 else size
                 model = with_batch(model, name, axis=batch_axis, inputs=feeds)
         if precision:
-            from modelkit.rewriting.precision.convert import with_precision
+            from modelkit.passes.precision.convert import with_precision
 
             with progress(f"Converting to {precision}"):
                 dtype = TensorProto.DataType.Value(precision.name)
@@ -108,6 +111,8 @@ def convert(
             model = model.with_dims({str(name): size})
     for note in notes:
         tell(f"note: {note.message}", "yellow")
+    if strip:
+        model = model.without_metadata()
     write_model(model, destination, binary=binary, external_data=external_data)
 
 

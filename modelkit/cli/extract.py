@@ -10,10 +10,8 @@ from typer import Option
 from modelkit.cli import options
 from modelkit.cli.models import STREAM, choose_destination, read_model, write_model
 from modelkit.cli.terminal import UsageError
-from modelkit.model import changed
+from modelkit.passes.extract import extract as extract_part
 from modelkit.protos.walk import defined_names
-from modelkit.protos.weights import to_bundle
-from modelkit.transform.extract import extract as extract_part
 
 
 def extract(
@@ -44,9 +42,8 @@ def extract(
     if not inputs and not outputs:
         raise UsageError("say where to cut, with --from, --to or both")
     model = read_model(path)
-    proto, weights = model.bundle
-    part = extract_part(proto, *(_names(side, proto.graph) for side in (inputs, outputs)))
-    write_model(changed(model, to_bundle(part, weights)), destination, binary=binary)
+    sides = (_names(side, model.bundle.proto.graph) for side in (inputs, outputs))
+    write_model(extract_part(model, *sides), destination, binary=binary)
 
 
 def _names(entries: list[str] | None, graph: GraphProto) -> list[str] | None:

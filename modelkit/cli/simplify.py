@@ -22,9 +22,9 @@ from modelkit.cli.terminal import FINDING, progress, tell
 from modelkit.cli.values import files_named, read_feeds
 from modelkit.errors import VerificationError, printable
 from modelkit.model import Model
+from modelkit.passes.simplify import MAX_GROWTH
 from modelkit.protos.walk import all_nodes, all_tensors
 from modelkit.protos.weights import data_size
-from modelkit.rewriting.simplifier import MAX_GROWTH
 from modelkit.verification.verify import verify as verify_model
 
 
@@ -50,7 +50,7 @@ def simplify(
     The counts of operators before and after go to standard error. The inputs, dimensions and
     ranges are for verifying only.
     """
-    from modelkit.rewriting.simplifier.simplify import simplify as simplify_model
+    from modelkit.passes.simplify.simplify import simplify as simplify_model
 
     destination = choose_destination(target, output, path, in_place=True)
     refuse_overwriting(destination, *files_named(inputs or []))

@@ -47,11 +47,13 @@ from modelkit.export.python_syntax import (
     type_source,
 )
 from modelkit.graph.domains import NAMESPACES
+from modelkit.graph.functions import fits_opset
 from modelkit.infer.flow import NOTHING, Facts, Findings, subgraph_places
 from modelkit.infer.graph import model_flow
-from modelkit.model import Model, ModelLike, as_model, from_bundle
+from modelkit.model import Model, ModelLike, as_model
 from modelkit.ops.schemas import find_operator
 from modelkit.ops.traits import Outputs, traits_of
+from modelkit.passes.inline import with_common_opsets
 from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
@@ -78,11 +80,10 @@ from modelkit.protos.walk import (
     node_order,
     used_names,
 )
-from modelkit.protos.weights import embed, to_bundle
+from modelkit.protos.weights import embed
 from modelkit.storage.atomic import writing
 from modelkit.storage.files import as_path
 from modelkit.text import to_text
-from modelkit.transform.functions import fits_opset, with_common_opsets
 
 _RESERVED = {"np", "mk", "op", "onnx", "g", "weights", "build", "Path", "b64decode", "_"}
 _LONGEST_NAME = 40
@@ -132,7 +133,7 @@ def write_source(model: Model, weights: str | None) -> tuple[str, dict[str, Arra
     proto = model.bundle.proto
     require_buildable(proto)
     if not all(fits_opset(f, model.opsets.get("", DEFAULT_OPSET)) for f in proto.functions):
-        model = from_bundle(to_bundle(with_common_opsets(proto), model.bundle.weights))
+        model = with_common_opsets(model)
     writer = _Writer(model, weights is not None)
     body, arrays = "\n".join(writer.module()), writer.tensors.filed
     return _preamble(body, weights if arrays else None) + body, arrays

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.infer.facts import Fact, fact_of
 from modelkit.protos.elements import Array
 from modelkit.protos.tensors import from_array
 from modelkit.protos.weights import HOLD_ABOVE, read, store
@@ -19,26 +20,28 @@ _CHUNK = 1 << 20
 class Constants:
     def __init__(self) -> None:
         self.weights: dict[str, Array] = {}
-        self._small: dict[Hashable, TensorProto] = {}
+        self._small: dict[Hashable, tuple[TensorProto, Fact]] = {}
         self._large: dict[Hashable, list[TensorProto]] = {}
 
-    def tensor(self, array: Array) -> TensorProto:
-        """The one unnamed tensor with this array's type, shape and bits."""
-        is_text = array.dtype.hasobject
-        if is_text or array.nbytes <= HOLD_ABOVE:
-            content = tuple(array.flat) if is_text else array.tobytes()
-            key = (array.dtype, array.shape, content)
-            tensor = self._small.get(key)
-            if tensor is None:
-                tensor = self._small[key] = from_array(array)
-            return tensor
+    def entry(self, array: Array) -> tuple[TensorProto, Fact]:
+        """The one unnamed tensor with this array's type, shape and bits, and its fact."""
+        dtype = array.dtype
+        if array.nbytes <= HOLD_ABOVE or dtype.hasobject:
+            key = dtype, array.shape, tuple(array.flat) if dtype.hasobject else array.tobytes()
+            entry = self._small.get(key)
+            if entry is None:
+                entry = self._small[key] = from_array(array), fact_of(array)
+            return entry
         sample = array.flat[:: array.size // _SAMPLES | 1].tobytes()
-        candidates = self._large.setdefault((array.dtype, array.shape, sample), [])
+        candidates = self._large.setdefault((dtype, array.shape, sample), [])
         for candidate in candidates[-_CANDIDATES:]:
             if _same_bits(array, read(candidate, self.weights)):
-                return candidate
+                return candidate, fact_of(array)
         candidates.append(store(array, "", self.weights))
-        return candidates[-1]
+        return candidates[-1], fact_of(array)
+
+    def tensor(self, array: Array) -> TensorProto:
+        return self.entry(array)[0]
 
 
 def _same_bits(a: Array, b: Array) -> bool:

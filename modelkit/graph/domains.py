@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from modelkit.errors import BuildAttributeError, BuildError, BuildTypeError
 from modelkit.graph.journal import Journal
+from modelkit.ops.contrib import known_operator
 from modelkit.ops.schemas import Operator, explain_missing, find_operator, versions_of
 from modelkit.protos.versions import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain, min_ir_version
 
@@ -24,14 +26,13 @@ class Domains:
     def __init__(self, opset: int | Mapping[str, int], journal: Journal) -> None:
         self.listed: dict[str, int] = {}
         """Those of a dict, which are imported even if no node needs them."""
-        if isinstance(opset, Mapping):
+        if not isinstance(opset, int) and isinstance(opset, Mapping):
             self.listed = {canonical_domain(domain): version for domain, version in opset.items()}
             opset = DEFAULT_OPSET
         self.pinned = {"": opset} | self.listed
         for version in self.pinned.values():
             if isinstance(version, bool) or not isinstance(version, int):
                 raise BuildTypeError(f"an opset is an int, not {version!r}")
-        self._ir_version = min_ir_version(self.pinned)
         self._journal = journal
         self._chosen: dict[tuple[str, str], Operator] = {}
 
@@ -80,6 +81,20 @@ class Domains:
                 versions[domain] = max(needed, versions.get(domain, 0))
         return versions or {"": self.pinned[""]}
 
+    def imported(self, domain: str, name: str) -> Operator | None:
+        """The version of an operator that a node of this graph calls, if it is known."""
+        version = self.pinned.get(domain) or self.current().get(domain)
+        return known_operator(domain, name, version) if version else None
+
+    @contextmanager
+    def at(self, domain: str, version: int) -> Iterator[None]:
+        """Make new nodes at another version of a domain."""
+        pinned, self.pinned = self.pinned, self.pinned | {domain: version}
+        try:
+            yield
+        finally:
+            self.pinned = pinned
+
     def current(self) -> dict[str, int]:
         return self.imports(self._chosen) | self.pinned
 
@@ -88,7 +103,8 @@ class Domains:
         versions = [other for other in versions_of(domain, name) if not other.deprecated]
         if not versions:
             raise BuildAttributeError(explain_missing(domain, name, NEWEST_OPSETS[domain]))
-        fitting = [v for v in versions if min_ir_version({domain: v.since}) <= self._ir_version]
+        ir_version = min_ir_version({"": self.pinned[""]} | self.listed)
+        fitting = [v for v in versions if min_ir_version({domain: v.since}) <= ir_version]
         operator = versions[-1]
         if fitting and not any(
             key in operator.attributes and key not in fitting[-1].attributes for key in keywords

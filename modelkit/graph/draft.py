@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from onnx import FunctionProto, ModelProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from modelkit.errors import BuildError, printable
+from modelkit.graph.callers import users_origin
 from modelkit.graph.constants import Constants
 from modelkit.graph.domains import Domains
-from modelkit.graph.journal import Journal, users_origin
+from modelkit.graph.inference import infer_on_demand
+from modelkit.graph.journal import Journal
 from modelkit.graph.names import NameTable
-from modelkit.graph.nodes import Block, Node, Output, Slot, next_serial
-from modelkit.infer.facts import Fact, fact_of
+from modelkit.graph.nodes import Block, Node, Output, Slot, describe, next_serial
+from modelkit.infer.facts import Fact
 from modelkit.protos.assumptions import Ranges
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import FunctionKey
 from modelkit.protos.origins import Table
 from modelkit.protos.types import Size, TensorType, Type
+from modelkit.protos.versions import lists_weights
 
 _T = TypeVar("_T")
 
@@ -28,27 +31,91 @@ TRACING: ContextVar[Draft | None] = ContextVar("tracing", default=None)
 """The graph that a user's function is being called to fill, if any."""
 
 
-class Draft:
-    """A main graph or, given a `parent`, the body of one of its functions."""
+class Tracing:
+    """How Python is turned into the nodes of one graph or function."""
 
     owner: object = None
     """The `Graph` that users see."""
-    shell: ModelProto | None = None
-    """The model that was opened, without its main graph."""
-    loaded_ir_need = 0
-    """The IR version that the features of that model need."""
-    is_function = False
-    """Whether the main graph stands for a function of a model, as one call sees it."""
-    is_rewired = False
-    """Whether an edit may have put a node before one that it reads from."""
-    is_retyped = False
-    """Whether nodes that came from a model may have inputs of other types than they had there."""
-    postpones_faults = False
-    """Whether several edits are being made as one."""
     is_lowering = False
     """Whether one of NumPy's functions is being written as nodes, so the code is modelkit's."""
     intercept: Callable[..., list[Slot] | None] | None = None
     """For the pattern of a rule: may add a call itself, as one whose attributes are not known."""
+
+    def __init__(self, outer: Tracing | None) -> None:
+        self.promotes: bool = outer.promotes if outer else False
+        """Whether NumPy's functions promote operands of different types."""
+        self.has_guards: bool = outer.has_guards if outer else False
+        """Whether the run fails where the Python would raise."""
+        self.skips_libraries: bool = outer.skips_libraries if outer else False
+        """Whether nodes made by a library's code take the line of the user's call."""
+        self.handlers: list[Any] = outer.handlers if outer else []
+        """The `try` statements around the code that is being traced."""
+        self.references: dict[int, Any] = {}
+        """In a function, its attribute parameters, by the identity of what its Python sees."""
+        self.questions: dict[Slot, tuple[Size, str, Size]] = {}
+        """The comparison of sizes that a condition stands for."""
+        self.labels: dict[str, tuple[Slot, int]] = {}
+        """For each size that `typed` has named, a value that has it and the axis."""
+        self.measured: dict[Node, None] = {}
+        """The nodes that lead to a value whose shape Python has asked for."""
+
+
+class Breakage(NamedTuple):
+    summary: str
+    hint: str = ""
+
+
+class Edits:
+    """What edits have done to a graph."""
+
+    is_rewired = False
+    """Whether a node may stand before one that it reads from."""
+    was_unsorted = False
+    """Whether reading has put nodes in order."""
+    is_edited = False
+    """Whether nodes or types have changed, so that declarations must be corrected."""
+    is_retyped = False
+    """Whether nodes that came from a model may have inputs of other types than they had there."""
+    adds_sizes = False
+    """Whether declarations gain all that inference knows."""
+    is_pass = False
+    """Whether a pass has changed the graph, and answers for what its functions declare too."""
+    postpones_faults = False
+    """Whether several edits are being made as one."""
+
+    def __init__(self) -> None:
+        self.followed: dict[Node | Output, int] = {}
+        """The greatest `Change` that has invalidated the declarations from here on."""
+        self.invalidated_functions: dict[FunctionKey, int] = {}
+        """The greatest `Change` in the inputs of a call of each."""
+        self.faults: dict[Node | Output, Breakage] = {}
+        """What edits have broken, and further edits may mend."""
+        self.inherited: dict[Node, set[str]] = {}
+        """The faults that came with the model, by their node in the main graph."""
+
+
+class Opened(NamedTuple):
+    """The model that a graph was read from."""
+
+    model: ModelProto
+    header: ModelProto
+    """Without its graphs and functions."""
+    functions: dict[FunctionKey, FunctionProto]
+    has_comments: bool
+
+
+class Draft:
+    """A main graph or, given a `parent`, the body of one of its functions."""
+
+    opened: Opened | None = None
+    training: Sequence[Node] = ()
+    """For each `training_info`, a node that is in no block and has its graphs as bodies."""
+    is_function = False
+    """Whether it is a function of a model, which a pass has opened."""
+    has_foreign_protos = False
+    """Whether a user has handed over protos, which calls check only in part."""
+    allows_for_empty = False
+    """Whether sizes must hold even where a computed size of 0 makes a Reshape copy another."""
 
     def __init__(
         self, name: str, opset: int | Mapping[str, int], parent: Draft | None = None
@@ -61,25 +128,14 @@ class Draft:
         self.origins: Table = parent.origins if parent else {}
         """Those of the nodes in `functions`."""
         self.assumed: Ranges = parent.assumed if parent else {}
-        self.promotes: bool = parent.promotes if parent else False
-        """Whether NumPy's functions promote operands of different types."""
-        self.has_guards: bool = parent.has_guards if parent else False
-        """Whether the run fails where the Python would raise."""
-        self.skips_libraries: bool = parent.skips_libraries if parent else False
-        """Whether nodes made by a library's code take the line of the user's call."""
-        self.handlers: list[Any] = parent.handlers if parent else []
-        """The `try` statements around the code that is being traced."""
-        self.references: dict[int, Any] = {}
-        """In a function, its attribute parameters, by the identity of what its Python sees."""
-        self.questions: dict[Slot, tuple[Size, str, Size]] = {}
-        """The comparison of sizes that a condition stands for."""
-        self.labels: dict[str, tuple[Slot, int]] = {}
-        """For each size that `typed` has named, a value that has it and the axis."""
         self.target: str | None = parent.target if parent else None
         """The runtime that must be able to load each node."""
+        self.tracing: Tracing = Tracing(parent.tracing if parent else None)
+        self.edits = Edits()
         self.names = NameTable(self.journal)
         self.root = self.block = Block(self, name)
-        self.node_names: dict[tuple[Block, str], Node] = {}
+        self.uninferred: Iterator[Node] = iter(())
+        """The nodes of the main graph that inference has yet to reach, in order."""
         self.shared: dict[Hashable, Slot] = {}
         """Shape computations, which are made once."""
         self.pooled: dict[Hashable, Slot] = {}
@@ -92,62 +148,78 @@ class Draft:
         """For each named size, the inputs that have it and the axis."""
         self.computed: dict[Node, list[Any] | bool] = {}
         """Whether a node computes from constants alone or, once asked for, its results."""
-        self.doubts: dict[Node | Output, int] = {}
-        """The greatest `Change` that the declarations from here on have been cleared of."""
-        self.doubted_functions: dict[FunctionKey, int] = {}
-        """The greatest `Change` in the inputs of a call of each."""
-        self.faults: dict[Node | Output, str] = {}
-        """What edits have broken, and further edits may mend."""
-        self.inherited: set[tuple[Node | None, str]] = set()
-        """The faults that came with the model, by their node in the main graph."""
 
     @property
     def opset(self) -> int:
         return self.domains.pinned[""]
 
+    @property
+    def lists_weights(self) -> bool:
+        return self.opened is not None and lists_weights(self.opened.header)
+
     def is_constant(self, slot: Slot) -> bool:
         """Whether a slot is an initializer that no feed can replace."""
-        # Before IR version 4, every initializer had to be an input too.
-        is_old = self.shell is not None and 0 < self.shell.ir_version < 4
-        return slot.tensor is not None and (is_old or slot not in slot.block.inputs)
+        return slot.tensor is not None and (slot not in slot.block.inputs or self.lists_weights)
+
+    def infer(self, slot: Slot) -> None:
+        infer_on_demand(slot)
+
+    def resolve(self, node: Node) -> None:
+        """Give a node the version of its operator that the graph imports."""
+        is_call = node.key in self.functions
+        node.operator = None if is_call else self.domains.imported(node.domain, node.op_type)
+
+    def top_nodes(self) -> list[Node]:
+        """The live nodes of the main graph, and those that stand for its training."""
+        return [*(node for node in self.root.nodes if node.is_alive), *self.training]
+
+    def blocks(self) -> list[Block]:
+        trained = (body for node in self.training for body in node.bodies)
+        return [block for top in (self.root, *trained) for block in top.all_blocks()]
 
     def add_input(self, slot: Slot) -> Slot:
         """Make a slot that has its name the next input of its block."""
         self.journal.put(slot.block.inputs, slot, next_serial())
-        type = slot.fact.type
-        if slot.block is self.root and isinstance(type, TensorType):
+        if slot.block is self.root:
+            self.note_sizes(slot)
+        return slot
+
+    def note_sizes(self, slot: Slot) -> None:
+        if isinstance(type := slot.fact.type, TensorType):
             for axis, size in reversed(list(enumerate(type.shape or ()))):
                 if isinstance(size, str):
                     self.journal.put(self.size_sources.setdefault(size, {}), slot, axis)
-        return slot
 
     def named_input(self, name: str, fact: Fact) -> Slot:
         slot = Slot(self.root, fact)
         self.names.assign(slot, name)
         return self.add_input(slot)
 
-    def add_output(self, block: Block, slot: Slot, info: ValueInfoProto | None = None) -> None:
+    def add_output(self, block: Block, slot: Slot, info: ValueInfoProto | None = None) -> Output:
         self.require_seen(block, slot)
         output = Output(block, slot, info)
         self.journal.put(block.outputs, output, next_serial())
         self.journal.put(slot.uses, output, None)
         if info is not None:
-            self.doubts.clear()
+            self.edits.followed.clear()
+        return output
 
     def stored(self, tensor: TensorProto | SparseTensorProto, fact: Fact) -> Slot:
         """An initializer that has no name yet."""
         slot = Slot(self.root, fact)
         slot.tensor, slot.serial = tensor, next_serial()
-        if isinstance(tensor, SparseTensorProto):
+        if type(tensor) is SparseTensorProto:
             self.sparse.append(slot)
         return slot
 
     def constant(self, array: Array, name: str = "") -> Slot:
         """The one initializer with this content. `name` is a suggestion."""
-        tensor = self.constants.tensor(array)
+        return self.pool(*self.constants.entry(array), name)
+
+    def pool(self, tensor: TensorProto, fact: Fact, name: str = "") -> Slot:
         slot = self.pooled.get(id(tensor))
         if slot is None:
-            slot = self.stored(tensor, fact_of(array))
+            slot = self.stored(tensor, fact)
             if name:
                 self.names.suggest(slot, name)
             else:
@@ -162,21 +234,21 @@ class Draft:
 
         The outputs at the positions `omitted` are left out, of the node and of the result.
         """
-        node.origin = users_origin(self.skips_libraries)
+        node.origin = users_origin(self.tracing.skips_libraries)
         for read in node.inputs:
             if read and not read.block.is_open:
                 self.place(node)
         if node.bodies:
             self.place(node)
-        slots = []
-        for position, fact in enumerate(facts):
-            slot = None if position in omitted else Slot(node.block, fact, node)
-            node.outputs.append(slot)
-            if slot:
-                slots.append(slot)
+        block, outputs = node.block, node.outputs
+        for fact in facts:
+            if omitted and len(outputs) in omitted:
+                outputs.append(None)
+            else:
+                outputs.append(slot := Slot(block, fact, node))
                 self.names.generate(slot, node.op_type)
         self.append(node)
-        return slots
+        return cast("list[Slot]", [*filter(None, outputs)] if omitted else outputs[:])
 
     def place(self, node: Node) -> None:
         """Move a new node into the finished body that it reads from, if there is one."""
@@ -195,7 +267,8 @@ class Draft:
         for slot in node.inputs:
             if slot:
                 slot.uses[node] = None
-        self.journal.on_undo(_take_back, node)
+        if self.journal.depth:
+            self.journal.on_undo(_take_back, node)
 
     def add_origins(self, function: Table) -> None:
         """Note the lines of a function, unless an equal one came first."""
@@ -205,10 +278,11 @@ class Draft:
     def declare(self, slot: Slot, type: Type) -> None:
         """Give a value a type that inference cannot find, and have the model declare it."""
         self.journal.set(slot, "fact", Fact(type, slot.fact.values))
+        self.journal.set(slot, "declared", type)
+        self.edits.followed.clear()
         if slot.node is not None:
             self.journal.set(slot, "info", slot.info or ValueInfoProto())
-            self.journal.set(slot, "is_revised", True)
-            self.doubts.clear()
+            self.journal.set(slot, "follows_inference", True)
 
     def require_main_graph(self, what: str) -> None:
         if self.parent or self.block is not self.root:
@@ -230,21 +304,21 @@ class Draft:
 
     def lower(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Call modelkit's own code for one of NumPy's functions. If it fails, nothing changes."""
-        was_lowering, self.is_lowering = self.is_lowering, True
+        was_lowering, self.tracing.is_lowering = self.tracing.is_lowering, True
         try:
             result: _T = self.journal.attempt(self.trace, function, args, kwargs)
             return result
         finally:
-            self.is_lowering = was_lowering
+            self.tracing.is_lowering = was_lowering
 
     @contextmanager
     def promoting(self) -> Iterator[None]:
         """Promote as NumPy does, for code that was written to its rules."""
-        promoted, self.promotes = self.promotes, True
+        promoted, self.tracing.promotes = self.tracing.promotes, True
         try:
             yield
         finally:
-            self.promotes = promoted
+            self.tracing.promotes = promoted
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
@@ -255,10 +329,6 @@ class Draft:
             yield
         finally:
             self.block, block.is_open = outer, was_open
-
-
-def describe(slot: Slot) -> str:
-    return f"{printable(slot.name)} ({slot.fact.type})"
 
 
 def escape_error(slot: Slot) -> BuildError:

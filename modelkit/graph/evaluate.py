@@ -5,19 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
 from modelkit.engine.session import Session
 from modelkit.errors import ModelkitError
 from modelkit.graph.nodes import Node, Output, Slot, owners
-from modelkit.graph.to_model import write_imports
-from modelkit.graph.write import Writer, value_info
-from modelkit.ops.traits import traits_of
+from modelkit.graph.queries import node_is_random
+from modelkit.graph.to_model import submodel
 from modelkit.protos.elements import Array
-from modelkit.protos.functions import called_functions, callee_key
 from modelkit.protos.tensors import to_dense
-from modelkit.protos.walk import all_nodes
-from modelkit.protos.weights import Bundle, read
+from modelkit.protos.weights import read
 
 MAX_ITERATIONS = 100_000
 """A Loop that runs longer is not taken for a constant, since it may never end."""
@@ -77,21 +74,8 @@ def _is_known_to_vary(slot: Slot) -> bool:
 
 def varies_itself(node: Node) -> bool:
     """Whether a node may draw random numbers, or depends on an attribute of its function."""
-    functions = node.block.draft.functions
     nodes = [node, *(inner for body in node.bodies for inner in body.all_nodes())]
-    calls = {(inner.key, len(inner.inputs)) for inner in nodes}
-    called = [functions[key] for key, _ in calls if key in functions]
-    protos = [proto for function in called for proto in all_nodes(function)]
-    protos += (proto for f in called_functions(functions, protos) for proto in all_nodes(f))
-    calls.update((callee_key(proto), len(proto.input)) for proto in protos)
-    for (domain, op_type, _), inputs in calls:
-        traits = traits_of(domain, op_type)
-        # Only the third input of Dropout turns training on, from opset 12.
-        if traits.random or (
-            traits.random_in_training and (inputs > 2 or node.block.draft.opset < 7)
-        ):
-            return True
-    return any(inner.references for inner in nodes)
+    return node_is_random(node) or any(inner.references for inner in nodes)
 
 
 def _data(slot: Slot) -> Any:
@@ -116,16 +100,17 @@ def _data(slot: Slot) -> Any:
 
 def _run(node: Node) -> list[Any]:
     """A node's results. All are None if it is not known, or fails."""
-    draft, writer = node.block.draft, Writer.of_node(node)
-    feeds = {slot: _data(slot) for slot in node.reads()}
-    names = [slot.name for slot in node.outputs if slot]
-    model = ModelProto(ir_version=4)
-    model.graph.node.append(writer.node(node))
-    model.graph.input.extend(value_info(slot, None, True) for slot in feeds)
-    write_imports(model, draft, writer.calls)
+    feeds, outputs = {slot: _data(slot) for slot in node.reads()}, [*filter(None, node.outputs)]
     try:
-        session = Session(Bundle(model, draft.constants.weights), max_trips=MAX_ITERATIONS)
-        results = iter(session.run(names, {slot.name: data for slot, data in feeds.items()}))
+        session = Session(
+            submodel(node.block.draft, [node], feeds, outputs), max_trips=MAX_ITERATIONS
+        )
+        results = iter(session.run(None, {slot.name: data for slot, data in feeds.items()}))
     except ModelkitError:
         return [None] * len(node.outputs)
     return [next(results) if slot else None for slot in node.outputs]
+
+
+def stored_data(slot: Slot | None) -> Array | None:
+    """The data of a dense initializer that no feed can replace."""
+    return constant_data(slot) if slot and isinstance(slot.tensor, TensorProto) else None

@@ -1,40 +1,122 @@
-"""Infer a node of a graph by writing it and asking `infer/`, as for a model that is opened."""
+"""The types of a graph's values. They follow from its inputs, and are inferred on demand."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from modelkit.errors import BuildError
-from modelkit.graph.changes import Change, lasting
-from modelkit.graph.nodes import Block, Node, Slot
-from modelkit.graph.write import Writer
-from modelkit.infer.facts import Fact
-from modelkit.infer.flow import Fault, Findings, Flow
-from modelkit.ops.contrib import known_operator
-from modelkit.ops.schemas import Operator
+from modelkit.graph.declarations import lasting
+from modelkit.graph.nodes import Block, Change, Node, Slot
+from modelkit.graph.queries import call_of
+from modelkit.graph.write import Writer, in_dependency_order, proto_of, sorted_within
+from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.flow import NOTHING, Fault, Findings, Flow
+from modelkit.infer.node import infer_call
+from modelkit.infer.rules.layout import also_when_empty
+from modelkit.infer.rules.sources import stored_fact_of
+from modelkit.infer.shapes import is_complete, merge, unsized
 from modelkit.ort.loading import node_refusal
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.types import UNKNOWN
+from modelkit.protos.types import UNKNOWN, from_proto
+
+if TYPE_CHECKING:
+    from modelkit.graph.draft import Draft
 
 
-def infer(node: Node) -> tuple[list[Fact], list[Fault]]:
-    """The facts of a node's outputs, and its faults. The values in its bodies get theirs."""
-    draft = node.block.draft
-    proto = Writer.of_node(node).node(node)
-    facts = {slot.name: slot.fact for slot in node.reads()}
-    found = Flow(draft.domains.current(), draft.functions).node(proto, facts)
-    _take_facts(node.bodies, list(found.inner.values()))
+def infer_on_demand(slot: Slot) -> None:
+    """Give a slot its fact, by inferring the main graph's nodes in order as far as its own."""
+    block = slot.block
+    if slot.tensor is not None and slot not in block.inputs:
+        slot.fact = stored_fact_of(slot.tensor)
+        return
+    tops = [outer.owner for outer in block.outward() if outer.owner]
+    infer_until(block.draft, tops[-1] if tops else slot.node)
+    if "fact" not in vars(slot):  # Its owner is at fault.
+        slot.fact = NOTHING
+
+
+def infer_until(draft: Draft, last: Node | None = None) -> None:
+    """Infer the nodes that came with a model, and note the faults that they came with."""
+    for node in draft.uninferred:
+        facts, faults = infer(node)
+        if faults:
+            draft.edits.inherited[node] = {fault.message for fault in faults}
+        take_facts(node, facts)
+        if node is last:
+            break
+
+
+def infer_again(draft: Draft) -> dict[Node, Fault]:
+    """End edits that inferred nothing. Returns the first fault of each node that now has one."""
+    root, found = draft.root, {}
+    draft.uninferred, root.nodes = iter(()), list(in_dependency_order(root))
+    draft.shared.clear()
+    draft.computed.clear()
+    for node in draft.top_nodes():
+        facts, faults = infer(node)
+        take_facts(node, facts)
+        if faults:
+            found[node] = faults[0]
+    return found
+
+
+def infer(node: Node, *, is_new: bool = False) -> tuple[Sequence[Fact], Sequence[Fault]]:
+    """The facts of a node's outputs, and its faults. The values in its bodies get theirs.
+
+    What the bodies of a new node declare is the user's word. In any other it is a label.
+    """
+    draft, operator = node.block.draft, node.operator
+    if operator and not node.bodies:
+        inputs = tuple([slot.fact if slot else None for slot in node.inputs])
+        try:
+            facts = infer_call(operator, inputs, node.attributes, len(node.outputs))
+        except Conflict:
+            pass  # The flow tells all that is wrong, and what is known nevertheless.
+        else:
+            if node.op_type == "Reshape" and draft.allows_for_empty:
+                call = call_of(node)
+                if -1 in (call.argument("shape") or ()):
+                    facts = (also_when_empty(call, facts[0]),)
+            return facts, target_faults(node) if draft.target else ()
+    found = follow(node, is_new=is_new)
+    _take_inner_facts(node.bodies, list(found.inner.values()))
     return found.outputs, found.faults or target_faults(node)
 
 
-def infer_new(node: Node) -> list[Fault]:
+def follow(node: Node, *, is_new: bool = False, flow: Flow | None = None) -> Findings:
+    """What `infer/` finds in a node, as it would in a model."""
+    draft, writer = node.block.draft, Writer.of_nodes([node])
+    flow = flow or Flow(draft.domains.current(), draft.functions)
+    if not is_new:
+        slots = (
+            slot for body in node.bodies for block in body.all_blocks() for slot in own_slots(block)
+        )
+        flow.known = {slot.name: slot.declared for slot in slots if slot.declared is not UNKNOWN}
+    return flow.node(writer.node(node), {slot.name: slot.fact for slot in node.reads()})
+
+
+def infer_new(node: Node) -> Sequence[Fault]:
     """Give the outputs of a node that was just added their facts."""
-    facts, faults = infer(node)
-    for slot, fact in zip(node.outputs, facts, strict=True):
-        if slot:
-            slot.fact = fact
+    facts, faults = infer(node, is_new=True)
+    take_facts(node, facts)
     return faults
+
+
+def take_facts(node: Node, facts: Sequence[Fact]) -> None:
+    for slot, fact in zip(node.outputs, facts, strict=False):
+        if slot:
+            is_declared = slot.label is not None or slot.declared is not UNKNOWN
+            slot.fact = with_declared(slot, fact, slot.invalidated) if is_declared else fact
+
+
+def with_declared(slot: Slot, fact: Fact, change: Change) -> Fact:
+    """An inferred fact, with what the builder knows. A label gives an element type and a rank."""
+    type = merge(fact.type, slot.declared) or fact.type
+    if slot.label is not None and not is_complete(type):
+        type = merge(type, lasting(unsized(from_proto(slot.label.type)), change)) or type
+    return fact if type is fact.type else Fact(type, fact.values)
 
 
 def target_faults(node: Node) -> list[Fault]:
@@ -42,7 +124,7 @@ def target_faults(node: Node) -> list[Fault]:
     draft = node.block.draft
     if draft.target is None:
         return []
-    proto = Writer.of_node(node).node(node)
+    proto = proto_of(node)
     facts = {slot.name: slot.fact for slot in node.reads()}
     opsets, weights = draft.domains.current(), draft.constants.weights
     refusal = node_refusal(proto, facts, opsets, draft.functions, weights)
@@ -55,44 +137,25 @@ def require_sound(node: Node, faults: Sequence[Fault]) -> None:
         raise BuildError(fault.of_call(node.op_type))
 
 
-def operator_of(node: Node) -> Operator | None:
-    opset = node.block.draft.domains.current().get(node.domain)
-    return known_operator(node.domain, node.op_type, opset) if opset else None
-
-
-def doubt(slot: Slot, change: Change) -> None:
-    """Set aside what is declared of a value in a body, until the body is inferred again."""
-    if slot.tensor is None and change > Change.DATA:
-        journal = slot.block.draft.journal
-        can_be_inferred = slot.node and (
-            operator_of(slot.node) or slot.node.key in slot.block.draft.functions
-        )
-        type = UNKNOWN if can_be_inferred else lasting(slot.fact.type, change)
-        journal.set(slot, "fact", Fact(type))
-        journal.set(slot, "is_revised", True)
-
-
 def own_slots(block: Block) -> Iterator[Slot]:
     """A block's inputs, and the outputs of its nodes."""
     yield from block.inputs
     yield from (slot for node in block.nodes if node.is_alive for slot in node.outputs if slot)
 
 
-def findings_by_node(found: Findings) -> dict[int, list[Findings]]:
-    """The findings in the bodies of each node, by the node's position."""
-    inner = defaultdict(list)
-    for path, findings in found.inner.items():
-        inner[int(path[1])].append(findings)
-    return inner
-
-
-def _take_facts(blocks: Sequence[Block], findings: Sequence[Findings]) -> None:
+def _take_inner_facts(blocks: Sequence[Block], findings: Sequence[Findings]) -> None:
     if len(blocks) != len(findings):  # An attribute is repeated or empty, which is a fault.
         return
     for block, found in zip(blocks, findings, strict=True):
         for slot in own_slots(block):
-            if (fact := found.facts.get(slot.name)) and fact != slot.fact:
+            fact = found.facts.get(slot.name) or NOTHING
+            if "fact" not in vars(slot):
+                slot.fact = fact
+            elif fact != slot.fact:
                 block.draft.journal.set(slot, "fact", fact)
-        nodes = [node for node in block.nodes if node.is_alive]
-        for position, inner in findings_by_node(found).items():
-            _take_facts(nodes[position].bodies, inner)
+        inner = defaultdict(list)
+        for path, within in found.inner.items():
+            inner[int(path[1])].append(within)
+        nodes = [node for node in sorted_within(block) if node.block is block] if inner else []
+        for position, within_node in inner.items():
+            _take_inner_facts(nodes[position].bodies, within_node)

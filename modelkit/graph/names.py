@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, did_you_mean, printable
 from modelkit.graph.journal import Journal
-from modelkit.graph.nodes import Slot
+from modelkit.graph.nodes import Block, Node, Slot
 
 
 class NameTable:
@@ -15,6 +15,7 @@ class NameTable:
         self._inner: dict[str, dict[Slot, None]] = {}
         """The values in loaded bodies, by the names that they came with."""
         self._counts: dict[str, int] = {}
+        self._is_uncovered = False
         self._journal = journal
 
     def find(self, name: str) -> Slot | None:
@@ -40,7 +41,9 @@ class NameTable:
 
     def generate(self, slot: Slot, stem: str) -> None:
         """Name a slot `prefix/stem_n`, counting for each stem so that edits move few names."""
-        slot.name, slot.is_generated = self._numbered(self.prefix + stem, slot), True
+        slot.name = self._numbered(self.prefix + stem, slot)
+        if not slot.is_generated:
+            slot.is_generated = True
 
     def suggest(self, slot: Slot, name: str) -> None:
         """Name a slot `prefix/name` if that is free, and number it otherwise."""
@@ -58,14 +61,23 @@ class NameTable:
         self._journal.put(self._slots, name, None)
         return name
 
-    def load(self, slot: Slot, name: str) -> None:
-        """Give a slot the name that it has in the model being opened."""
-        slot.name, slot.is_generated = name, False
-        if slot.block.parent is None:
-            self._slots[name] = slot
-        else:
+    def load(self, block: Block, slots: dict[str, Slot]) -> None:
+        """Note the names that a block's values have in the model being opened."""
+        if block.parent is None:
+            self._slots.update(slots)
+            return
+        for name, slot in slots.items():
             self._slots.setdefault(name, None)
             self._inner.setdefault(name, {})[slot] = None
+
+    def lift(self, slot: Slot) -> None:
+        """Make the name of a value that leaves a loaded body the only one of its kind."""
+        if self.find(slot.name) is not slot:
+            is_shared = self.find(slot.name) or self._in_bodies(slot.name) != [slot]
+            if is_shared:
+                self.move_aside(slot)
+            else:
+                self._journal.put(self._slots, slot.name, slot)
 
     def require_free(self, name: str, slot: Slot | None = None) -> None:
         """Refuse a name that a user or a loaded model has given to a value other than `slot`."""
@@ -93,7 +105,7 @@ class NameTable:
         """Give a new slot the name of one in the same block, which gets another."""
         name = old.name
         self.move_aside(old)
-        new.name, new.is_generated = name, False
+        self._set_name(new, name, False)
         if old in self._inner.get(name, ()):
             self._journal.put(self._inner[name], new, None)
         else:
@@ -111,6 +123,9 @@ class NameTable:
 
         The outputs of the nodes around a body can never be read in it, so they do not count.
         """
+        if self._is_uncovered:
+            return
+        self._journal.set(self, "_is_uncovered", True)
         for name in self._inner:
             holders = self._in_bodies(name)
             in_block = {slot.block: slot for slot in (self.find(name), *holders) if slot}
@@ -125,10 +140,13 @@ class NameTable:
         return [slot for slot in self._inner.get(name, ()) if slot.name == name]
 
     def _rename(self, slot: Slot, name: str, is_generated: bool) -> None:
-        if slot.name:
-            self._journal.on_undo(_set_name, slot, slot.name, slot.is_generated)
-        _set_name(slot, name, is_generated)
+        self._set_name(slot, name, is_generated)
         self._journal.put(self._slots, name, slot)
+
+    def _set_name(self, slot: Slot, name: str, is_generated: bool) -> None:
+        if slot.name:
+            self._journal.on_undo(rename_slot, slot, slot.name, slot.is_generated)
+        rename_slot(slot, name, is_generated)
 
     def _numbered(self, stem: str, slot: Slot | None = None) -> str:
         """Take the next free name of the form `stem_n`."""
@@ -136,7 +154,8 @@ class NameTable:
         while (name := f"{stem}_{number}") in self._slots:
             number += 1
         self._counts[stem], self._slots[name] = number + 1, slot
-        self._journal.on_undo(NameTable._give_back, self, name, stem, first)
+        if self._journal.depth:
+            self._journal.on_undo(NameTable._give_back, self, name, stem, first)
         return name
 
     def _give_back(self, name: str, stem: str, count: int) -> None:
@@ -144,5 +163,9 @@ class NameTable:
         self._counts[stem] = count
 
 
-def _set_name(slot: Slot, name: str, is_generated: bool) -> None:
+def rename_slot(slot: Slot, name: str, is_generated: bool = False) -> None:
+    """Rename a value, whatever other has the name."""
     slot.name, slot.is_generated = name, is_generated
+    for node in (slot.node, *slot.uses):
+        if isinstance(node, Node) and node.is_intact:
+            node.is_intact = False

@@ -5,18 +5,22 @@ Fields that most records leave alone have their defaults on the class, which kee
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import IntEnum
+from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from onnx import GraphProto, SparseTensorProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
+from modelkit.errors import printable
 from modelkit.infer.facts import Fact
+from modelkit.ops.schemas import Operator
 from modelkit.ops.traits import Traits, traits_of
 from modelkit.protos.assumptions import Ranges
 from modelkit.protos.functions import FunctionKey
-from modelkit.protos.origins import Origin
-from modelkit.protos.types import Type
+from modelkit.protos.origins import Origin, Place
+from modelkit.protos.types import UNKNOWN, Type
 
 if TYPE_CHECKING:
     from modelkit.graph.draft import Draft
@@ -27,8 +31,36 @@ next_serial = count().__next__
 """Numbers records in the order in which they are made."""
 
 
+class Change(IntEnum):
+    """The most that an edit may have changed in a value."""
+
+    NONE = 0
+    DATA = 1
+    SIZES = 2
+    RANK = 3
+    TYPE = 4
+
+
+class _OnDemand(Generic[_T]):
+    """A field that a function sets when it is first read. `cached_property` is slower to miss."""
+
+    def __init__(self, fill: Callable[[Any], None]) -> None:
+        self._fill = fill
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, record: Any, owner: type | None = None) -> _T:
+        self._fill(record)
+        return cast(_T, vars(record)[self._name])
+
+    if TYPE_CHECKING:
+
+        def __set__(self, record: Any, value: _T) -> None: ...
+
+
 class Block:
-    """A list of nodes: the main graph, or one body of a node such as If or Loop."""
+    """A list of nodes: the main graph, a function, or one body of a node such as If or Loop."""
 
     owner: Node | None = None
     """The node whose body this is. A body that is still being traced has none yet."""
@@ -63,6 +95,11 @@ class Block:
         self.ranges: Ranges = {}
         """What those conditions say of sizes."""
 
+    @cached_property
+    def node_names(self) -> dict[str, Node]:
+        """An entry is stale once its node is dead, or has another name."""
+        return {node.name: node for node in self.nodes if node.name}
+
     def outward(self) -> Iterator[Block]:
         """This block, then each that it lies in."""
         block: Block | None = self
@@ -79,6 +116,10 @@ class Block:
         kept += (slot for roles in self.annotations.values() for slot in roles.values())
         return [*(output.slot for output in self.outputs), *self.inputs, *kept]
 
+    def all_blocks(self) -> list[Block]:
+        """This block, then those that lie in it."""
+        return [self, *(body for node in self.all_nodes() for body in node.bodies)]
+
     def all_nodes(self) -> Iterator[Node]:
         """The nodes that are alive, each followed by those in its bodies."""
         for node in self.nodes:
@@ -89,32 +130,44 @@ class Block:
 
 
 class Slot:
-    """One ONNX value: an input, an initializer, or the output of a node."""
+    """One ONNX value: an input, an initializer, the output of a node, or an undefined name."""
 
+    fact = _OnDemand[Fact](lambda slot: slot.block.draft.infer(slot))
+    """What follows from the inputs of the graph."""
     tensor: TensorProto | SparseTensorProto | None = None
     """An initializer's data, or an input's default."""
     serial = 0
     """An initializer's place among the others."""
+    is_generated = True
+    """Whether its name makes way for one that a user chooses."""
     info: ValueInfoProto | None = None
-    """An input's declaration, or a `value_info` for a type that inference cannot find."""
-    is_revised = False
-    """Whether `fact` has replaced the type in its declarations."""
+    """An input's declaration, or a `value_info` that did not come with the model."""
+    follows_inference = False
+    """Whether `info` is written with the inferred type."""
+    declared: Type = UNKNOWN
+    """What the builder knows of its type beyond inference."""
+    label: ValueInfoProto | None = None
+    """A declaration that came with the model. It counts only where inference knows nothing."""
+    invalidated = Change.NONE
+    """How far edits may have made its declarations false."""
 
-    def __init__(self, block: Block, fact: Fact, node: Node | None = None) -> None:
+    def __init__(self, block: Block, fact: Fact | None, node: Node | None = None) -> None:
         self.block = block
-        self.fact = fact
         self.node = node
         self.name = ""
-        self.is_generated = True
         self.uses: dict[Node | Output, None] = {}
         """The nodes that are alive and have it as an input, at any depth, and the outputs."""
+        if fact is not None:
+            self.fact = fact
 
 
 class Output:
     """One place in the outputs of a block."""
 
-    is_revised = False
+    follows_inference = False
     """Whether it has the type of its slot, whatever `info` says."""
+    is_stated = False
+    """Whether `info` is the user's own, and did not come with the model."""
     type_before: Type | None = None
     """For an output of the main graph, the slot's type before the first edit that reached it."""
 
@@ -129,8 +182,12 @@ class Node:
 
     name = ""
     overload = ""
-    rest = b""
-    """The other fields of the proto that it was read from, serialized."""
+    source: NodeProto | None = None
+    """The proto that it was read from, or one with its notes. It supplies the other fields."""
+    is_intact = False
+    """Whether `source` can be written as it is."""
+    comments: Place | None = None
+    """The node of the opened model whose comments it has."""
     references: Sequence[bytes] = ()
     """In a function, `attributes` as they are written if any refers to a parameter."""
     bodies: Sequence[Block] = ()
@@ -139,8 +196,12 @@ class Node:
     """False once an edit has taken its last use, or the call that made it has failed."""
     is_settled = False
     """Whether it came with the model or an edit has rewired it, so that it is not a new node."""
-    floats = False
+    is_movable = False
     """Whether it is written in the innermost body that holds its uses, and not in `block`."""
+    level = _OnDemand[float](lambda node: setattr(node, "level", node.serial))
+    """Never below that of a node which it needs. It bounds searches, and orders inference."""
+    operator = _OnDemand[Operator | None](lambda node: node.block.draft.resolve(node))
+    """The version of the operator that it calls, or None for a function or an unknown one."""
 
     def __init__(
         self,
@@ -148,7 +209,7 @@ class Node:
         domain: str,
         op_type: str,
         inputs: list[Slot | None],
-        attributes: Sequence[bytes] = (),
+        attributes: tuple[bytes, ...] = (),
     ) -> None:
         self.block = block
         self.domain = domain
@@ -159,8 +220,6 @@ class Node:
         self.outputs: list[Slot | None] = []
         self.origin: Origin = None
         self.serial = next_serial()
-        self.level: float = self.serial
-        """Never below that of a node which it needs. It bounds searches, and orders inference."""
 
     @property
     def key(self) -> FunctionKey:
@@ -171,10 +230,9 @@ class Node:
         return traits_of(self.domain, self.op_type)
 
     @property
-    def operator(self):
-        from modelkit.graph.inference import operator_of
-
-        return operator_of(self)
+    def first_name(self) -> str:
+        """That of its first output, by which its line and its comments are known."""
+        return next((slot.name for slot in self.outputs if slot), "")
 
     def needs(self) -> list[Slot]:
         """Its inputs, and the ends of its bodies, from which what they capture follows."""
@@ -196,6 +254,10 @@ class Node:
 def owners(use: Node | Output) -> list[Node]:
     """The nodes in whose bodies a use lies, from the inside out."""
     return [block.owner for block in use.block.outward() if block.owner]
+
+
+def describe(slot: Slot) -> str:
+    return f"{printable(slot.name)} ({slot.fact.type})"
 
 
 def is_in_graph(node: Node) -> bool:

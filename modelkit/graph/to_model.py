@@ -2,66 +2,199 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain
 
 import onnx
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from modelkit.errors import BuildError, BuildValueError
-from modelkit.graph.changes import Change, lasting, retyped
-from modelkit.graph.draft import Draft, describe
-from modelkit.graph.nodes import Node, in_order
-from modelkit.graph.revision import true_type
-from modelkit.graph.write import Writer, needed
-from modelkit.infer.shapes import sizes_in
-from modelkit.ops import dims
+from modelkit.errors import BuildValueError
+from modelkit.graph.declarations import Corrector, invalidate_measured, loosened
+from modelkit.graph.draft import Draft, Opened
+from modelkit.graph.nodes import Change, Node, Slot, describe
+from modelkit.graph.read import TRAINING_GRAPHS
+from modelkit.graph.write import Writer, name_now, named
 from modelkit.protos.assumptions import write_ranges
-from modelkit.protos.functions import FunctionKey, called_functions, callee_key, function_key
-from modelkit.protos.names import rename_captures
-from modelkit.protos.origins import Origins
+from modelkit.protos.functions import (
+    FunctionKey,
+    Functions,
+    called_functions,
+    callee_key,
+    function_key,
+    function_table,
+    with_callees,
+)
+from modelkit.protos.origins import (
+    Moves,
+    Origin,
+    Origins,
+    Place,
+    Scope,
+    Table,
+    first_output,
+    scopes,
+)
 from modelkit.protos.tensors import tensor_type
-from modelkit.protos.types import Size, from_proto
-from modelkit.protos.versions import opsets_of, required_ir_version
-from modelkit.protos.walk import all_nodes, bodies, copy_of
+from modelkit.protos.versions import (
+    NEWEST_OPSETS,
+    Need,
+    canonical_domain,
+    lists_weights,
+    opsets_of,
+    required_ir_version,
+)
+from modelkit.protos.walk import Sample, all_nodes, bodies, copy_of, initializers
+from modelkit.protos.weights import Bundle, Weights, to_bundle
 
 
-def write_model(draft: Draft) -> tuple[ModelProto, Origins]:
-    """The model, but for `write_ir_version`. Its large tensors are in `draft.constants`."""
-    root = draft.root
-    if draft.faults:
-        nodes = needed(root.ends())[0]
-        for place, fault in draft.faults.items():
-            if place in nodes or not isinstance(place, Node):
-                raise BuildError(fault)
-    model = copy_of(draft.shell) if draft.shell else ModelProto(producer_name="modelkit")
-    writer = Writer.of_needed(root)
-    writer.graph(root, model.graph)
-    pairs = zip(in_order(root.outputs), model.graph.output, strict=True)
-    if reached := [(output, info) for output, info in pairs if output.type_before is not None]:
-        labels = _labels(model.graph)
-        for output, info in reached:
-            retyped(info, true_type(output, labels) or output.slot.fact.type)
-    if model.training_info:
-        _rename_in_training(model, draft)
-    if not draft.shell:
-        for domain, version in draft.domains.listed.items():
+class Written:
+    """A model just as a graph was written. Its header may change until `bundle` is called."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, root, opened = draft, draft.root, draft.opened
+        self._writer = writer = Writer.of_needed(root)
+        if draft.edits.is_edited or (opened and not all(node.is_settled for node in writer.nodes)):
+            invalidate_measured(writer.nodes)
+            writer.corrector = Corrector(draft, [root, *writer.placed])
+        self.proto = model = (
+            copy_of(opened.header) if opened else ModelProto(producer_name="modelkit")
+        )
+        writer.graph(root, model.graph)
+        if opened:
+            self._write_training(opened)
+            self._write_functions(opened)
+        for domain, version in () if opened else draft.domains.listed.items():
             model.opset_import.add(domain=domain, version=version)
-    write_imports(model, draft, writer.calls | draft.kept_functions.keys())
-    for key, change in draft.doubted_functions.items():
-        _loosen_function(model, key, Change(change))
-    write_ranges(model, draft.assumed)
-    return model, Origins(model, (draft.origins | writer.origins(root)).copy)
+        self.calls = writer.calls
+        calls = self.calls | draft.kept_functions.keys() | set(map(function_key, model.functions))
+        write_imports(model, draft, calls if writer.corrector or not opened else set())
+        if draft.assumed or opened:
+            write_ranges(model, draft.assumed)
+        self._sample = self._sampled()
+        has_comments = opened and opened.has_comments
+        self.moves = self._moves() if has_comments else None
+        self._lines = [(scope, [n.origin for n in nodes]) for scope, nodes in writer.scopes(root)]
+
+    def origins(self) -> Origins:
+        return Origins(
+            self.proto, partial(_table, self.proto, self._lines, dict(self._draft.origins))
+        )
+
+    def _moves(self) -> Moves:
+        """Where the nodes and values that came with the model are now."""
+        nodes: dict[Place, Place] = {}
+        for scope, written in self._writer.scopes(self._draft.root):
+            for node in written:
+                if node.comments:
+                    nodes.setdefault(node.comments, (scope, node.first_name))
+        loaded = (item for block in self._draft.blocks()[::-1] for item in block.loaded.items())
+        return Moves(
+            nodes, {old: s.name for old, s in loaded if old != s.name and not s.is_generated}
+        )
+
+    def bundle(self) -> Bundle:
+        return to_bundle(self.proto, self._draft.constants.weights, self._sample)
+
+    def needed_ir_version(self, *, counts_unused: bool = True) -> Need:
+        return required_ir_version(self.proto, self._sample, counts_unused=counts_unused)
+
+    def set_ir_version(self, asked: int | None = None) -> None:
+        """Set the lowest IR version. A loaded model keeps its own unless an edit needs more."""
+        model, draft, opened = self.proto, self._draft, self._draft.opened
+        if asked == 3:
+            self.list_weights()
+        needed, feature = self.needed_ir_version(counts_unused=False)
+        if asked is None:
+            if needed > model.ir_version and (
+                not opened or needed > required_ir_version(opened.model, counts_unused=False)[0]
+            ):
+                model.ir_version = needed
+        elif not isinstance(asked, int) or asked > onnx.IR_VERSION:
+            raise BuildValueError(
+                f"onnx {onnx.__version__} knows IR versions up to {onnx.IR_VERSION}, not {asked!r}"
+            )
+        elif asked < needed:
+            raise BuildValueError(
+                f"ir_version={asked} is too low: {feature} needs IR version {needed}"
+            )
+        else:
+            model.ir_version = asked
+        if draft.lists_weights and not lists_weights(model):
+            unlist_weights(model)
+
+    def list_weights(self) -> None:
+        """Before IR version 4, each initializer is listed as an input, and none is a default."""
+        draft, graph = self._draft, self.proto.graph
+        for slot in draft.root.inputs:
+            if slot.tensor is not None and not draft.is_constant(slot):
+                raise BuildValueError(
+                    f"ir_version=3 is too low: the default of {describe(slot)} needs IR version 4"
+                )
+        listed = {value.name for value in graph.input}
+        for tensor in graph.initializer:
+            if tensor.name not in listed:
+                graph.input.add(name=tensor.name, type=tensor_type(tensor).proto)
+
+    def _sampled(self) -> Sample:
+        """Few nodes differ in more than their names, and few constants in more than their data."""
+        root, graph = self._draft.root, self.proto.graph
+        nodes = {
+            node
+            if node.bodies or (node.source and not _is_bare(node.source))
+            else node.attributes: i
+            for i, node in enumerate(self._writer.placed[root])
+        }
+        dense = [s for s in self._writer.stored[root] if isinstance(s.tensor, TensorProto)]
+        tensors = {
+            s.fact.type.element if s.is_generated and not s.tensor.data_location else s: i  # type: ignore[attr-defined,union-attr]
+            for i, s in enumerate(dense)
+        }
+        return Sample(
+            [graph.node[i] for i in nodes.values()],
+            [graph.initializer[i] for i in tensors.values()],
+        )
+
+    def _write_training(self, opened: Opened) -> None:
+        for node, original in zip(self._draft.training, opened.model.training_info, strict=False):
+            info = self.proto.training_info.add()
+            info.CopyFrom(original)
+            blocks = dict.fromkeys(TRAINING_GRAPHS, self._draft.root)
+            for body in node.bodies:
+                blocks[body.attribute] = body
+                getattr(info, body.attribute).Clear()
+                self._writer.graph(body, getattr(info, body.attribute))
+            first, step = blocks.values()
+            for bindings, block in (
+                (info.initialization_binding, first),
+                (info.update_binding, step),
+            ):
+                for entry in bindings:
+                    entry.key, entry.value = name_now(step, entry.key), name_now(block, entry.value)
+
+    def _write_functions(self, opened: Opened) -> None:
+        """Those that came with the model, as they are now."""
+        functions, corrector = self._draft.functions, self._writer.corrector
+        least = Change.SIZES if self._draft.edits.is_pass else Change.NONE
+        changes = dict.fromkeys(
+            functions, max(least, corrector.suspicion) if corrector else Change.NONE
+        )
+        for called, change in self._draft.edits.invalidated_functions.items():
+            for key in with_callees(functions, [called]) & functions.keys():
+                changes[key] = max(changes[key], Change(change))
+        for function in opened.model.functions:
+            key = function_key(function)
+            if key in functions:
+                function = function if functions[key] is opened.functions[key] else functions[key]
+                self.proto.functions.append(
+                    loosened(function, changes[key]) if changes[key] else function
+                )
 
 
 def write_imports(model: ModelProto, draft: Draft, calls: set[FunctionKey]) -> None:
     """Add the functions and domains that these calls need, and that the model does not have yet."""
-    functions, calls = draft.functions, set(calls)
-    pending = [key for key in calls if key in functions]
-    while pending:
-        inner = set(map(callee_key, all_nodes(functions[pending.pop()]))) - calls
-        calls |= inner
-        pending += (key for key in inner if key in functions)
+    calls = with_callees(draft.functions, calls)
     opsets = draft.domains.imports(key[:2] for key in calls)
 
     def import_into(target: ModelProto | FunctionProto, keys: Iterable[FunctionKey]) -> None:
@@ -70,76 +203,75 @@ def write_imports(model: ModelProto, draft: Draft, calls: set[FunctionKey]) -> N
             target.opset_import.add(domain=domain, version=opsets[domain])
 
     present = set(map(function_key, model.functions))
-    for key, function in functions.items():
-        if key in calls and key not in present:
-            model.functions.append(function)
-            import_into(model.functions[-1], map(callee_key, all_nodes(function)))
+    model.functions.extend(f for k, f in draft.functions.items() if k in calls and k not in present)
+    for function in model.functions if calls else ():
+        import_into(function, map(callee_key, all_nodes(function)))
     import_into(model, calls)
-    if not model.opset_import:
+    if not model.opset_import and (calls or not draft.opened):
         model.opset_import.add(domain="", version=draft.opset)
 
 
-def write_ir_version(model: ModelProto, draft: Draft, asked: int | None) -> None:
-    """Set the lowest IR version. A loaded model keeps its own unless an edit needs more."""
-    if asked == 3:
-        _list_weights(model, draft)
-    needed, feature = required_ir_version(model, counts_unused=False)
-    if asked is None:
-        if needed > draft.loaded_ir_need:
-            model.ir_version = max(needed, model.ir_version)
-    elif not isinstance(asked, int) or asked > onnx.IR_VERSION:
-        raise BuildValueError(
-            f"onnx {onnx.__version__} knows IR versions up to {onnx.IR_VERSION}, not {asked!r}"
-        )
-    elif asked < needed:
-        raise BuildValueError(f"ir_version={asked} is too low: {feature} needs IR version {needed}")
-    else:
-        model.ir_version = asked
-    if draft.shell and 0 < draft.shell.ir_version < 4 <= model.ir_version:
-        # Weights had to be listed as inputs. From IR version 4, that would let a run replace them.
-        weights = {slot.name for slot in draft.root.loaded.values() if slot.tensor is not None}
-        inputs = [copy_of(value) for value in model.graph.input if value.name not in weights]
-        model.graph.ClearField("input")
-        model.graph.input.extend(inputs)
-
-
-def _list_weights(model: ModelProto, draft: Draft) -> None:
-    """Before IR version 4, each initializer is listed as an input, and none is a default."""
-    for slot in draft.root.inputs:
-        if slot.tensor is not None and not draft.is_constant(slot):
-            raise BuildValueError(
-                f"ir_version=3 is too low: the default of {describe(slot)} needs IR version 4"
-            )
+def submodel(
+    draft: Draft, nodes: Sequence[Node], inputs: Iterable[Slot], outputs: Iterable[Slot]
+) -> Bundle:
+    """A model of some nodes, at any depth. Constants that are no inputs become its initializers."""
+    model, writer, given = ModelProto(), Writer.of_nodes(nodes), dict.fromkeys(inputs)
     graph = model.graph
-    listed = {value.name for value in graph.input}
-    for tensor in graph.initializer:
-        if tensor.name not in listed:
-            graph.input.add(name=tensor.name, type=tensor_type(tensor).proto)
+    graph.input.extend(named(slot, None) for slot in given)
+    reads = dict.fromkeys(chain(outputs := list(outputs), *(node.reads() for node in nodes)))
+    writer.initializers((slot for slot in reads if slot not in given), graph)
+    writer.add_nodes(nodes, graph)
+    graph.output.extend(ValueInfoProto(name=slot.name) for slot in outputs)
+    return model_of(graph, draft.functions, draft.domains.current(), draft.constants.weights)
 
 
-def _loosen_function(model: ModelProto, key: FunctionKey, change: Change) -> None:
-    """A function has one set of declarations for all its calls, so those are not inferred again."""
-    functions = {function_key(function): function for function in model.functions}
-    call = NodeProto(domain=key[0], op_type=key[1], overload=key[2])
-    for body in (
-        body for function in called_functions(functions, [call]) for body in bodies(function)
-    ):
-        infos = [retyped(copy_of(v), lasting(from_proto(v.type), change)) for v in body.value_info]
-        body.ClearField("value_info")
-        body.value_info.extend(info for info in infos if info.HasField("type"))
+def model_of(
+    graph: GraphProto, functions: Functions, opsets: Mapping[str, int], weights: Weights
+) -> Bundle:
+    """A graph of some of a model's nodes, with the functions and the imports that they need."""
+    called = function_table(called_functions(functions, all_nodes(graph))).values()
+    model = ModelProto(graph=graph, producer_name="modelkit", functions=called)
+    used = {"", *(canonical_domain(node.domain) for node in all_nodes(model))}
+    for domain, version in opsets.items():
+        if domain in used:
+            model.opset_import.add(
+                domain=domain, version=min(version, NEWEST_OPSETS.get(domain, version))
+            )
+    # From IR version 4, an initializer that is also an input is a default.
+    model.ir_version = max(4, required_ir_version(model)[0])
+    return to_bundle(model, weights)
 
 
-def _labels(graph: GraphProto) -> set[Size]:
-    """The names that are given to one size of one value alone."""
-    types = {info.name: from_proto(info.type) for info in (*graph.value_info, *graph.output)}
-    sizes = (size for type in types.values() for size in sizes_in(type))
-    uses = Counter(name for size in sizes for name in dims.names_in(size))
-    return {name for name, count in uses.items() if count == 1}
+def keep_imports(model: ModelProto, is_wanted: Callable[[str], bool]) -> None:
+    """Drop the imports of other domains, unless none would be left."""
+    kept = [copy_of(e) for e in model.opset_import if is_wanted(canonical_domain(e.domain))]
+    if kept:
+        del model.opset_import[:]
+        model.opset_import.extend(kept)
 
 
-def _rename_in_training(model: ModelProto, draft: Draft) -> None:
-    moved = {old: slot.name for old, slot in draft.root.loaded.items() if old != slot.name}
-    for training in model.training_info if moved else ():
-        rename_captures(training.algorithm, moved)
-        for binding in (*training.initialization_binding, *training.update_binding):
-            binding.key = moved.get(binding.key, binding.key)
+def unlist_weights(model: ModelProto) -> None:
+    """From IR version 4, an initializer that is listed as an input could be replaced by a feed."""
+    for graph in bodies(model):
+        if isinstance(graph, GraphProto):
+            weights = initializers(graph)
+            for position in reversed(range(len(graph.input))):
+                if graph.input[position].name in weights:
+                    del graph.input[position]
+
+
+def _is_bare(source: NodeProto) -> bool:
+    return not (source.metadata_props or source.device_configurations or source.overload)
+
+
+def _table(model: ModelProto, lines: list[tuple[Scope, list[Origin]]], table: Table) -> Table:
+    """The lines by name, from those of each scope in the order of its nodes."""
+    origins = defaultdict(list)
+    for scope, found in lines:
+        origins[scope] += found
+    nodes = defaultdict(list)
+    for scope, body in scopes(model):
+        nodes[scope] += map(first_output, body.node)
+    return table | {
+        scope: dict(zip(nodes[scope], origins[scope], strict=False)) for scope in origins
+    }

@@ -3,57 +3,71 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from operator import attrgetter
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, ValueInfoProto
 
-from modelkit.graph.changes import retyped
-from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
+from modelkit.graph.declarations import Corrector, lasting, retyped, says_nothing
+from modelkit.graph.nodes import Block, Change, Node, Output, Slot, in_order
 from modelkit.protos.functions import FunctionKey
 from modelkit.protos.origins import Scope, Table
-from modelkit.protos.walk import defined_names
+from modelkit.protos.types import Type, from_proto
+from modelkit.protos.versions import canonical_domain
+from modelkit.protos.walk import Body, copy_of, defined_names
 
 
 class Writer:
     """Writes these nodes, in this order, and those of these slots that are initializers."""
 
-    def __init__(
-        self, nodes: Iterable[Node], slots: Iterable[Slot], *, binds_references: bool = False
-    ) -> None:
-        self.calls: set[FunctionKey] = set()
-        """The operators and functions that the written nodes call."""
-        self._binds_references = binds_references
-        self._nodes: defaultdict[Block, list[Node]] = defaultdict(list)
-        self._stored: defaultdict[Block, list[Slot]] = defaultdict(list)
-        order = list(nodes)
-        homes = {} if binds_references else _homes(order)
-        for node in order:
-            self._nodes[homes.get(node, node.block)].append(node)
-        stored = {slot for slot in slots if slot.tensor is not None}
-        for slot in sorted(stored, key=attrgetter("serial")):
-            self._stored[slot.block].append(slot)
+    corrector: Corrector | None = None
+    """Without one, declarations lose only what edits have invalidated."""
+    binds_references = False
+
+    def __init__(self, nodes: list[Node], slots: Iterable[Slot], homes: Mapping[Node, Block]):
+        self.nodes = nodes
+        self.placed: defaultdict[Block, list[Node]] = defaultdict(list)
+        self.stored: defaultdict[Block, list[Slot]] = defaultdict(list)
+        for node in nodes:
+            self.placed[homes.get(node, node.block)].append(node)
+        for slot in sorted(set(slots), key=attrgetter("serial")):
+            if slot.tensor is not None:
+                self.stored[slot.block].append(slot)
 
     @classmethod
     def of_needed(cls, root: Block) -> Writer:
         """A writer of what the outputs need, and of what came with the model unused."""
-        nodes, slots = needed(root.ends())
-        if root.draft.is_rewired:
-            return cls(_dependency_order(root, nodes), slots)
-        return cls(sorted(nodes, key=attrgetter("serial")), slots)
+        ends = [*root.ends(), *(slot for node in root.draft.training for slot in node.needs())]
+        nodes, slots = needed(ends)
+        if root.draft.edits.is_rewired:
+            order = list(_dependency_order(root, ends, nodes))
+            return cls(order, slots, _homes(order))
+        order = [node for node in root.nodes if node in nodes]
+        if len(order) < len(nodes):
+            order += (
+                node for block in root.draft.blocks()[1:] for node in block.nodes if node in nodes
+            )
+        return cls(order, slots, {})
 
     @classmethod
     def of_all(cls, root: Block) -> Writer:
         """A writer of every node that is alive, to show a graph that is under way."""
         nodes = list(root.all_nodes())
-        return cls(nodes, [*root.ends(), *(slot for node in nodes for slot in node.needs())])
+        return cls(nodes, [*root.ends(), *(slot for node in nodes for slot in node.needs())], {})
 
     @classmethod
-    def of_node(cls, node: Node) -> Writer:
-        """A writer of one node with all that is alive in its bodies, to infer or to run it."""
-        nodes = [inner for body in node.bodies for inner in body.all_nodes()]
-        slots = [slot for reader in (node, *nodes) for slot in reader.needs()]
-        return cls(nodes, slots, binds_references=True)
+    def of_nodes(cls, top: Sequence[Node]) -> Writer:
+        """A writer of nodes with all that is alive in their bodies, to infer or to run them."""
+        nodes = [inner for node in top for body in node.bodies for inner in sorted_within(body)]
+        writer = cls(nodes, [slot for reader in (*top, *nodes) for slot in reader.needs()], {})
+        writer.nodes, writer.binds_references = [*top, *nodes], True
+        return writer
+
+    @cached_property
+    def calls(self) -> set[FunctionKey]:
+        """The operators and functions that the nodes call."""
+        return set(map(attrgetter("domain", "op_type", "overload"), self.nodes))
 
     def graph(self, block: Block, graph: GraphProto) -> None:
         if block.rest is None:
@@ -63,22 +77,14 @@ class Writer:
             self._update_notes(block, graph)
         if block.header is not None:
             graph.MergeFrom(block.header)
-        graph.input.extend(_declaration(slot, slot.info) for slot in in_order(block.inputs))
-        for output in in_order(block.outputs):
-            is_revised = output.is_revised or (output.slot.is_revised and bool(block.parent))
-            if output.info is None:  # It has the notes of its value.
-                graph.output.append(value_info(output.slot, output.slot.info, True))
-            else:
-                graph.output.append(value_info(output.slot, output.info, is_revised))
-        for slot in self._stored[block]:
-            if isinstance(slot.tensor, TensorProto):
-                graph.initializer.append(slot.tensor)
-                graph.initializer[-1].name = slot.name
-            elif slot.tensor is not None:
-                graph.sparse_initializer.append(slot.tensor)
-                graph.sparse_initializer[-1].values.name = slot.name
+        for slot in in_order(block.inputs):
+            is_given = block.parent is None and not slot.follows_inference
+            graph.input.append(named(slot, slot.info) if is_given else self._own(slot))
+        graph.output.extend(map(self._output, in_order(block.outputs)))
+        self.initializers(self.stored[block], graph)
+        for slot in self.stored[block]:
             if slot.info is not None and slot not in block.inputs:
-                _note(graph, slot, slot.info)
+                _note(graph, self._own(slot))
         self._add_nodes(block, graph)
         written = defined_names(graph) if block.annotations else ()
         for slot, roles in block.annotations.items():
@@ -89,9 +95,8 @@ class Writer:
 
     def function(self, block: Block, function: FunctionProto) -> None:
         function.input.extend(slot.name for slot in block.inputs)
-        function.output.extend(output.slot.name for output in block.outputs)
-        for slot in self._stored[block]:  # A function has no initializers.
-            self.calls.add(("", "Constant", ""))
+        function.output.extend(output.slot.name for output in in_order(block.outputs))
+        for slot in self.stored[block]:  # A function has no initializers.
             node = function.node.add(op_type="Constant", output=[slot.name])
             if isinstance(slot.tensor, TensorProto):
                 node.attribute.add(name="value", type=AttributeProto.TENSOR, t=slot.tensor)
@@ -102,129 +107,219 @@ class Writer:
 
     def node(self, node: Node) -> NodeProto:
         holder = GraphProto()
-        self._add_node(node, holder)
+        self.add_nodes([node], holder)
         return holder.node[0]
 
-    def origins(self, block: Block, scope: Scope = ()) -> Table:
-        """Where the nodes that are written in a block and below it came from."""
-        table: Table = {scope: {}}
-        origins = table[scope]
-        for node in self._nodes[block]:
-            name = ""
+    @staticmethod
+    def initializers(slots: Iterable[Slot], graph: GraphProto) -> None:
+        add = graph.initializer.add
+        for slot in slots:
+            if isinstance(tensor := slot.tensor, TensorProto):
+                (copy := add()).CopyFrom(tensor)
+                copy.name = slot.name
+            elif tensor is not None:
+                graph.sparse_initializer.append(tensor)
+                graph.sparse_initializer[-1].values.name = slot.name
+
+    def add_nodes(self, nodes: Iterable[Node], body: Body) -> None:
+        add, append = body.node.add, body.node.append
+        for node in nodes:
+            if (source := node.source) is None:
+                proto = add(op_type=node.op_type)
+            elif node.is_intact:
+                append(source)
+                continue
+            else:
+                proto = _without_call(add(), source, node)
+            for slot in node.inputs:
+                proto.input.append(slot.name if slot else "")
             for slot in node.outputs:
-                if slot:
-                    name = slot.name
-                    break
-            origins[name] = node.origin
+                proto.output.append(slot.name if slot else "")
+            if node.domain:
+                proto.domain = node.domain
+            if node.name:
+                proto.name = node.name
+            if node.attributes or node.references:
+                self._add_attributes(node, proto)
+
+    def scopes(self, block: Block, scope: Scope = ()) -> Iterator[tuple[Scope, list[Node]]]:
+        """The nodes that are written in a block and in each below it."""
+        yield scope, (nodes := self.placed[block])
+        for node in filter(attrgetter("bodies"), nodes):
             for body in node.bodies:
-                table |= self.origins(body, (*scope, name, body.attribute))
+                yield from self.scopes(body, (*scope, node.first_name, body.attribute))
+
+    def origins(self, block: Block, scope: Scope = ()) -> Table:
+        table = Table()
+        for inner, nodes in self.scopes(block, scope):
+            table.setdefault(inner, {}).update((node.first_name, node.origin) for node in nodes)
         return table
 
-    def _add_nodes(self, block: Block, body: GraphProto | FunctionProto) -> None:
-        outputs = {output.slot for output in block.outputs}
-        for node in self._nodes[block]:
-            self._add_node(node, body)
-            for slot in node.outputs:
-                if slot and slot.info is not None and slot not in outputs:
-                    _note(body, slot, slot.info)
-
-    def _add_node(self, node: Node, body: GraphProto | FunctionProto) -> None:
-        self.calls.add((node.domain, node.op_type, node.overload))
-        proto = body.node.add(
-            input=[slot.name if slot else "" for slot in node.inputs],
-            output=[slot.name if slot else "" for slot in node.outputs],
-            op_type=node.op_type,
-        )
-        if node.domain:
-            proto.domain = node.domain
-        if node.rest:
-            proto.MergeFromString(node.rest)
-            _rename_shardings(proto, node.block)
-        if node.name:
-            proto.name = node.name
-        is_bound = self._binds_references or not node.references
+    def _add_attributes(self, node: Node, proto: NodeProto) -> None:
+        is_bound = self.binds_references or not node.references
         for data in node.attributes if is_bound else node.references:
             proto.attribute.add().MergeFromString(data)
         for block in node.bodies:
             holder = next(a for a in proto.attribute if a.name == block.attribute)
             self.graph(block, holder.g if holder.type == holder.GRAPH else holder.graphs.add())
 
+    def _add_nodes(self, block: Block, body: Body) -> None:
+        nodes = self.placed[block]
+        self.add_nodes(nodes, body)
+        outputs = {output.slot for output in block.outputs}
+        for slot in [s for node in nodes for s in node.outputs if s and s.info is not None]:
+            if slot not in outputs:
+                _note(body, self._own(slot))
+
+    def _own(self, slot: Slot) -> ValueInfoProto:
+        if slot.info is None or slot.follows_inference:
+            return retyped(named(slot, slot.info), slot.fact.type)
+        is_users = slot.block.rest is None and slot.label is None
+        return self._declared(slot, slot.info, is_users and slot.invalidated <= Change.DATA)
+
+    def _output(self, output: Output) -> ValueInfoProto:
+        slot, info, block = output.slot, output.info, output.block
+        if info is None or output.follows_inference:  # The first has the notes of its value.
+            return retyped(named(slot, info or slot.info), slot.fact.type)
+        is_users = output.is_stated or block.rest is None
+        if block.parent or not self.corrector:
+            return self._declared(slot, info, is_users and slot.invalidated <= Change.DATA)
+        if is_users and output.type_before is None:
+            return named(slot, info)
+        return _with_type(named(slot, info), partial(self.corrector.output, slot))
+
+    def _declared(self, slot: Slot, info: ValueInfoProto, stays: bool = False) -> ValueInfoProto:
+        info = named(slot, info)
+        if self.corrector and not stays:
+            return _with_type(info, partial(self.corrector.inner, slot))
+        if slot.invalidated > Change.DATA:
+            return _with_type(info, partial(lasting, change=slot.invalidated))
+        return info
+
     def _update_notes(self, block: Block, graph: GraphProto) -> None:
         """Make what describes values by name follow them, and leave out those that are gone."""
         assert block.rest is not None
         if not graph.value_info and not graph.quantization_annotation:
             return
-        made = (slot for node in self._nodes[block] for slot in node.outputs if slot)
-        present = {*block.inputs, *self._stored[block], *made}
-        gone = {
-            n for n, slot in block.loaded.items() if slot.block is block and slot not in present
-        }
+        made = (slot for node in self.placed[block] for slot in node.outputs if slot)
+        present = {*block.inputs, *self.stored[block], *made}
+        gone = {n for n, s in block.loaded.items() if s.block is block and s not in present}
         names = {slot.name for slot in present}
         del graph.value_info[:], graph.quantization_annotation[:]
         for info in block.rest.value_info:
             if info.name in block.loaded and info.name not in gone:
-                _note(graph, block.loaded[info.name], info)
+                new = self._declared(block.loaded[info.name], info)
+                if says_nothing(info) or not says_nothing(new):
+                    graph.value_info.append(new)
             elif info.name not in gone and info.name not in names:
                 graph.value_info.append(info)
         for note in block.rest.quantization_annotation:
             if note.tensor_name not in gone:
                 graph.quantization_annotation.append(note)
                 note = graph.quantization_annotation[-1]
-                note.tensor_name = _name_now(block, note.tensor_name)
+                note.tensor_name = name_now(block, note.tensor_name)
                 for entry in note.quant_parameter_tensor_names:
-                    entry.value = _name_now(block, entry.value)
+                    entry.value = name_now(block, entry.value)
 
 
-def needed(ends: Iterable[Slot]) -> tuple[set[Node], list[Slot]]:
-    """The nodes that these values need, and the inputs and initializers at which they start."""
+def proto_of(node: Node) -> NodeProto:
+    """A node with its bodies, and with the values of the attributes that it refers to."""
+    return Writer.of_nodes([node]).node(node)
+
+
+def needed(
+    ends: Iterable[Slot], among: Container[Node] | None = None
+) -> tuple[set[Node], list[Slot]]:
+    """The nodes, or those `among` some, that these values need, and the values that they start at."""
     nodes: set[Node] = set()
     sources = []
-    pending = list(ends)
-    while pending:
-        slot = pending.pop()
-        if slot.node is None:
+    pending: list[Slot | None] = list(ends)
+    for slot in pending:  # It grows on the way.
+        if slot is None:
+            continue
+        if (node := slot.node) is None or (among is not None and node not in among):
             sources.append(slot)
-        elif slot.node not in nodes:
-            nodes.add(slot.node)
-            pending += slot.node.needs()
+        elif node not in nodes:
+            nodes.add(node)
+            pending += node.needs() if node.bodies else node.inputs
     return nodes, sources
 
 
-def value_info(slot: Slot, declared: ValueInfoProto | None, is_revised: bool) -> ValueInfoProto:
-    """A slot's name, with its declaration or else its inferred type."""
-    info = ValueInfoProto()
-    if declared is not None:
-        info.CopyFrom(declared)
-    info.name = slot.name
-    return retyped(info, slot.fact.type) if declared is None or is_revised else info
+def in_dependency_order(block: Block) -> Iterator[Node]:
+    """The live nodes of a block, with each that an edit added moved up to its first use."""
+    done: set[Node] = set()
+    for first in block.nodes:
+        pending = [first] if first.is_alive and first.block is block else []
+        while pending:
+            node = pending[-1]
+            if node in done:
+                pending.pop()
+                continue
+            for slot in node.reads() if node.bodies else node.inputs:
+                if slot and slot.node and slot.block is block and slot.node not in done:
+                    pending.append(slot.node)
+                    break
+            else:
+                done.add(pending.pop())
+                yield node
 
 
-def _declaration(slot: Slot, declared: ValueInfoProto | None) -> ValueInfoProto:
-    return value_info(slot, declared, slot.is_revised)
+def sorted_within(block: Block) -> Iterator[Node]:
+    """`all_nodes`, each after those that it reads from."""
+    is_rewired = block.draft.edits.is_rewired
+    for node in in_dependency_order(block) if is_rewired else block.nodes:
+        if node.is_alive:
+            yield node
+            for body in node.bodies:
+                yield from sorted_within(body)
 
 
-def _note(body: GraphProto | FunctionProto, slot: Slot, declared: ValueInfoProto) -> None:
-    info = _declaration(slot, declared)
-    if info.HasField("type") or not slot.is_revised:
-        body.value_info.append(info)
+def named(slot: Slot, declared: ValueInfoProto | None) -> ValueInfoProto:
+    """A copy of a declaration under a slot's name. Without one, it has the inferred type."""
+    if declared is None:
+        return retyped(ValueInfoProto(name=slot.name), slot.fact.type)
+    info = copy_of(declared)
+    if info.name != slot.name:
+        info.name = slot.name
+    return info
 
 
-def _name_now(block: Block, name: str) -> str:
+def name_now(block: Block, name: str) -> str:
     found = (outer.loaded[name].name for outer in block.outward() if name in outer.loaded)
     return next(found, name)
 
 
-def _rename_shardings(proto: NodeProto, block: Block) -> None:
+def _with_type(info: ValueInfoProto, change: Callable[[Type], Type]) -> ValueInfoProto:
+    declared = from_proto(info.type)
+    return info if (type := change(declared)) == declared else retyped(info, type)
+
+
+def _note(body: Body, info: ValueInfoProto) -> None:
+    if not says_nothing(info):
+        body.value_info.append(info)
+
+
+def _without_call(proto: NodeProto, source: NodeProto, node: Node) -> NodeProto:
+    """Fill a proto with the fields that the graph has no use for."""
+    proto.CopyFrom(source)
+    del proto.input[:], proto.output[:], proto.attribute[:]
+    if proto.op_type != node.op_type:
+        proto.op_type = node.op_type
+    if canonical_domain(proto.domain) != node.domain:
+        proto.ClearField("domain")
+    if isinstance(proto.name, str) and proto.name and not node.name:
+        proto.ClearField("name")
     for configuration in proto.device_configurations:
         for spec in configuration.sharding_spec:
-            spec.tensor_name = _name_now(block, spec.tensor_name)
+            spec.tensor_name = name_now(node.block, spec.tensor_name)
+    return proto
 
 
-def _dependency_order(root: Block, nodes: set[Node]) -> Iterator[Node]:
+def _dependency_order(root: Block, ends: list[Slot], nodes: set[Node]) -> Iterator[Node]:
     """Nodes in their order, with those that edits added moved up to their first use."""
 
     def placed(block: Block) -> list[Node]:
-        return [node for node in block.nodes if node in nodes and not node.floats]
+        return [node for node in block.nodes if node in nodes and not node.is_movable]
 
     def earlier(node: Node) -> Iterator[Node]:
         yield from (slot.node for slot in node.inputs if slot and slot.node)
@@ -233,8 +328,8 @@ def _dependency_order(root: Block, nodes: set[Node]) -> Iterator[Node]:
             yield from (slot.node for slot in body.ends() if slot.node)
 
     seen: set[Node] = set()
-    ends = [slot.node for slot in root.ends() if slot.node]
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(placed(root) + ends))]
+    last = [slot.node for slot in ends if slot.node]
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(placed(root) + last))]
     while stack:
         for node in stack[-1][1]:
             if node not in seen:
@@ -247,11 +342,11 @@ def _dependency_order(root: Block, nodes: set[Node]) -> Iterator[Node]:
 
 
 def _homes(order: list[Node]) -> dict[Node, Block]:
-    """For each node that floats, the innermost block that holds all its uses."""
+    """For each node that is movable, the innermost block that holds all its uses."""
     homes: dict[Node, Block] = {}
-    floating = [node for node in order if node.floats]
-    written = set(order) if floating else ()
-    for node in reversed(floating):
+    movable = [node for node in order if node.is_movable]
+    written = set(order) if movable else ()
+    for node in reversed(movable):
         uses = [use for slot in node.outputs if slot for use in slot.uses]
         blocks = [
             homes.get(use, use.block) for use in uses if isinstance(use, Node) and use in written

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from onnx import GraphProto, TensorProto
+from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from modelkit.errors import BAD_AXIS, plural, printable
 from modelkit.infer.call import Call, spell
@@ -60,6 +60,9 @@ class Subgraphs(Protocol):
         `state` are the outputs that a Loop carries. The shapes declared for those and for its
         inputs are set aside, since they often describe one iteration only.
         """
+
+    def declared(self, value: ValueInfoProto) -> Type:
+        """As much of what a subgraph declares for an input as is believed."""
 
     def is_broken(self, attribute: str) -> bool:
         """Whether the last visit found a fault in a node that is sure to run."""
@@ -178,7 +181,7 @@ def _settle(
     is_loop = call.operator.name == "Loop"
     carried = range(is_loop, is_loop + len(initial))  # A Loop's body first gives its condition.
     values = call.attribute("body").input[len(before) :]
-    declared = [from_proto(value.type) for value in values[: len(initial)]]
+    declared = [subgraphs.declared(value) for value in values[: len(initial)]]
 
     def iterate(state: Iterable[Fact]) -> tuple[list[Type], list[Fact]]:
         inputs, runs = [*before, *state, *after], is_certain or None

@@ -15,7 +15,17 @@ from modelkit.infer.control import CONTROL_RULES
 from modelkit.infer.facts import ALIKE, BadIndex, Conflict, Fact, proved, trusted
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.sources import tensor_fact
-from modelkit.infer.shapes import has_items, merge, shapeless, sizes_in, unsized, without_names
+from modelkit.infer.shapes import (
+    has_items,
+    is_complete,
+    keeping_free,
+    merge,
+    names_of,
+    shapeless,
+    sizes_in,
+    unsized,
+    without_names,
+)
 from modelkit.infer.upstream import ask_onnx
 from modelkit.ops import dims
 from modelkit.ops.contrib import known_operator
@@ -24,9 +34,16 @@ from modelkit.ops.signature import ANY_TENSOR, attribute_faults
 from modelkit.protos.functions import FunctionKey, Functions, bind_attributes, callee_key
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.tensors import tensor_type
-from modelkit.protos.types import UNKNOWN, SparseType, Type, from_proto
+from modelkit.protos.types import UNKNOWN, OptionalType, SparseType, Type, from_proto
 from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, opsets_of
-from modelkit.protos.walk import Body, captured_names, node_needs, topological_order, used_names
+from modelkit.protos.walk import (
+    Body,
+    captured_names,
+    node_needs,
+    serialized,
+    topological_order,
+    used_names,
+)
 
 MAX_DEPTH = 64
 """A function that is called from deeper than this gives unknown results."""
@@ -113,6 +130,11 @@ class Flow:
         """The names that declarations here are not believed for. None is all of them."""
         self.defaults_are_fixed = False
         """Before IR version 4 every initializer had to be an input, and was still a constant."""
+        self.known: Mapping[str, Type] | None = None
+        """If it is set, declarations are labels: they count only where inference knows nothing,
+        and are never at fault. These types are added to what is inferred."""
+        self.free: frozenset[str] = frozenset()
+        """The named sizes of the model's inputs, which no declaration can fix."""
         self.tries_dead_branches = False
         """Whether a branch that is never taken is followed with its shapes, as runtimes do."""
         self.has_impossible_call = False
@@ -155,9 +177,12 @@ class Flow:
             elif position < len(inputs):
                 if state is not None or merge(inputs[position].type, type):
                     type = shapeless(type)  # What is passed in decides the shape.
-                _declare(found, name, [(type, ("input", position))])
+                self._declare(found, name, [(type, ("input", position))])
+        if not self.depth and not self.nesting:
+            types = (fact.type for value in graph.input if (fact := facts[value.name]))
+            self.free = frozenset(name for type in types for name in names_of(type))
         for name in [name for name in declared if name in facts]:
-            _declare(found, name, declared.pop(name))
+            self._declare(found, name, declared.pop(name))
         self._nodes(graph, found, declared)
         found.outputs = [facts.get(value.name) or NOTHING for value in graph.output]
         self.doubted = outer
@@ -222,34 +247,60 @@ class Flow:
         facts, plain = found.facts, self._plain
         facts[""] = None
         nodes = body.node[:]
-        pending: Iterator[tuple[int, NodeProto]] = enumerate(nodes)
-        is_sorted = False
-        while item := next(pending, None):
-            position, node = item
-            names = node.output[:]
+        order = [*range(len(nodes))]
+        is_sorted, known = False, facts.__getitem__
+        for position in order:
+            node = nodes[position]
+            names, attributes = node.output[:], node.attribute
             operator = plain.get((node.domain, node.op_type, node.overload))
             outputs: Sequence[Fact] | None = None
             if operator:  # Most nodes end here: all their inputs are known and nothing is wrong.
                 try:
-                    inputs = tuple([facts[name] for name in node.input[:]])
-                    attributes = tuple([a.SerializeToString() for a in node.attribute[:]])
-                    outputs = infer_call(operator, inputs, attributes, len(names))
+                    data = tuple(map(serialized, attributes[:])) if attributes else ()
+                    inputs = tuple(map(known, node.input[:]))
+                    outputs = infer_call(operator, inputs, data, len(names))
                 except (KeyError, Conflict):
                     pass
             if outputs is None:
                 if not is_sorted and not all(name in facts for name in used_names(node)):
-                    pending, is_sorted = _in_order(nodes, position), True
+                    order[position + 1 :], is_sorted = _in_order(nodes, position), True
                     continue
                 result = self.node(node, facts)
                 outputs, place = result.outputs, ("node", position)
                 found.faults += [fault.within(place) for fault in result.faults]
                 found.inner |= {place + path: inner for path, inner in result.inner.items()}
-            for name, fact in zip(names, outputs, strict=True):
+            for name, fact in zip(names, outputs, strict=False):
                 if name:
                     facts[name] = fact
                     if name in declared:
-                        _declare(found, name, declared[name], node)
+                        self._declare(found, name, declared[name], node)
         del facts[""]
+
+    def _declare(
+        self,
+        found: Findings,
+        name: str,
+        declared: list[tuple[Type, FieldPath]],
+        node: NodeProto | None = None,
+    ) -> None:
+        """Add what is declared to a value's fact. One with no path is a hint, and may be wrong."""
+        fact, known = found.facts[name] or NOTHING, self.root.known
+        if known is not None:
+            labels = () if is_complete(fact.type) else declared
+            stated = [known[name]] if name in known and not self.stack else []
+            declared = [(type, ()) for type in (*stated, *(unsized(type) for type, _ in labels))]
+        for type, path in declared:
+            if isinstance(type, SparseType) and (node is None or node.op_type == "Constant"):
+                type = type if merge(fact.type, type) else type.dense
+            merged = merge(fact.type, type)
+            if merged is not None:
+                merged = keeping_free(merged, fact.type, self.root.free)
+                is_loosened = fact.values == ALIKE and has_items(merged) and merged != fact.type
+                fact = found.facts[name] = Fact(merged, None if is_loosened else fact.values)
+            elif path:
+                source = f"{describe_node(node)} gives" if node else "it is"
+                message = f"{quoted(name)} is declared as {type}, but {source} {fact.type}"
+                found.faults.append(Fault(message, path))
 
     def _standard(
         self,
@@ -363,6 +414,13 @@ class _Subgraphs:
         found.is_dead = runs is False
         return list(map(proved, found.outputs))
 
+    def declared(self, value: ValueInfoProto) -> Type:
+        type, known = from_proto(value.type), self._flow.root.known
+        if known is None:
+            return type
+        kind = OptionalType(UNKNOWN) if isinstance(type, OptionalType) else UNKNOWN
+        return kind if self._flow.stack else known.get(value.name, kind)
+
     def is_broken(self, attribute: str) -> bool:
         return any(fault.path[::2] == ("node",) for fault in self._found[attribute].faults)
 
@@ -416,32 +474,11 @@ def _declarations(
     return declared
 
 
-def _declare(
-    found: Findings,
-    name: str,
-    declared: list[tuple[Type, FieldPath]],
-    node: NodeProto | None = None,
-) -> None:
-    """Add what is declared to a value's fact. One with no path is a hint, and may be wrong."""
-    for type, path in declared:
-        fact = found.facts[name] or NOTHING
-        if isinstance(type, SparseType) and (node is None or node.op_type == "Constant"):
-            type = type if merge(fact.type, type) else type.dense
-        merged = merge(fact.type, type)
-        if merged is not None:
-            is_loosened = fact.values == ALIKE and has_items(merged) and merged != fact.type
-            found.facts[name] = Fact(merged, None if is_loosened else fact.values)
-        elif path:
-            source = f"{describe_node(node)} gives" if node else "it is"
-            message = f"{quoted(name)} is declared as {type}, but {source} {fact.type}"
-            found.faults.append(Fault(message, path))
-
-
-def _in_order(nodes: list[NodeProto], start: int) -> Iterator[tuple[int, NodeProto]]:
-    """The nodes from `start` on, each after those that it reads from. Cycles come last."""
+def _in_order(nodes: list[NodeProto], start: int) -> list[int]:
+    """The positions from `start` on, each after those that it reads from. Cycles come last."""
     rest = nodes[start:]
     order = dict.fromkeys([*topological_order(node_needs(rest)), *range(len(rest))])
-    return ((start + i, rest[i]) for i in order)
+    return [start + i for i in order]
 
 
 def quoted(name: str) -> str:

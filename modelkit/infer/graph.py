@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
+from functools import cache
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TypeProto
+from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto
 
 from modelkit.errors import CheckError, FieldPath, Problem
 from modelkit.infer.facts import Conflict, Fact
 from modelkit.infer.flow import Fault, Findings, Flow
-from modelkit.infer.shapes import is_complete, merge, sizes_in
+from modelkit.infer.shapes import is_complete, keeping_free, merge, sizes_in
 from modelkit.protos.functions import Functions, function_key
 from modelkit.protos.types import MapType, OptionalType, SequenceType, Type, from_proto
-from modelkit.protos.versions import opsets_of
-from modelkit.protos.walk import copy_of
+from modelkit.protos.versions import lists_weights, opsets_of
+from modelkit.protos.walk import captured_names, copy_of, initializers
 
 
 def infer_facts(model: ModelProto) -> dict[str, Fact]:
@@ -28,11 +29,11 @@ def infer_types(model: ModelProto, strict: bool = True) -> ModelProto:
 
     A conflict is a `CheckError` when `strict`. Otherwise the declarations that it touches stay.
     """
-    found = model_flow(model).graph(model.graph, {})
+    found = (flow := model_flow(model)).graph(model.graph, {})
     if strict and found.faults:
         raise CheckError(as_problems(model, found.faults))
     typed = copy_of(model)
-    _annotate(typed.graph, found)
+    _annotate(typed.graph, found, flow.free)
     return typed
 
 
@@ -49,7 +50,7 @@ def infer_node_facts(
 def model_flow(model: ModelProto) -> Flow:
     functions = {function_key(function): function for function in model.functions}
     flow = Flow(opsets_of(model.opset_import), functions)
-    flow.defaults_are_fixed = 0 < model.ir_version < 4
+    flow.defaults_are_fixed = lists_weights(model)
     return flow
 
 
@@ -66,7 +67,9 @@ def as_problems(model: ModelProto, faults: Iterable[Fault]) -> list[Problem]:
     return list(problems.values())
 
 
-def _annotate(graph: GraphProto, found: Findings, *, is_inner: bool = False) -> None:
+def _annotate(
+    graph: GraphProto, found: Findings, free: Set[str], *, is_inner: bool = False
+) -> None:
     described = [*graph.output, *graph.value_info]
     listed = {value.name for value in (*graph.input, *described)}
     if is_inner:
@@ -74,18 +77,19 @@ def _annotate(graph: GraphProto, found: Findings, *, is_inner: bool = False) -> 
     for value in described:
         fact = found.facts.get(value.name)
         merged = fact and merge(from_proto(value.type), fact.type)
-        if merged and is_complete(merged):
-            write_type(value.type, merged)
-    protos: dict[object, TypeProto] = {}
-    for node in graph.node:
-        for name in node.output:
-            fact = found.facts.get(name)
-            if fact and name not in listed and is_complete(fact.type):
-                if fact.type not in protos:
-                    protos[fact.type] = fact.type.proto
-                graph.value_info.add(name=name, type=protos[fact.type])
+        if fact and merged and is_complete(merged):
+            write_type(value.type, keeping_free(merged, fact.type, free))
+    encoded, add = cache(_as_value_info), graph.value_info.add
+    listed.update(initializers(graph), captured_names(graph) if is_inner else ())
+    for name, fact in found.facts.items():
+        if fact and name not in listed and (data := encoded(fact.type)):
+            add(name=name).MergeFromString(data)
     for inner_graph, inner in subgraph_findings(graph, found):
-        _annotate(inner_graph, inner, is_inner=True)
+        _annotate(inner_graph, inner, free, is_inner=True)
+
+
+def _as_value_info(type: Type) -> bytes:
+    return ValueInfoProto(type=type.proto).SerializeToString() if is_complete(type) else b""
 
 
 def subgraph_findings(graph: GraphProto, found: Findings) -> Iterator[tuple[GraphProto, Findings]]:

@@ -67,6 +67,15 @@ def merge(first: Type, second: Type) -> Type | None:
     return None
 
 
+def keeping_free(merged: Type, inferred: Type, free: Set[str]) -> Type:
+    """A merged type, with the inferred size wherever a number has met one that inputs choose."""
+    if merged is inferred or not isinstance(merged, TensorType) or not names_of(inferred) & free:
+        return merged
+    pairs = zip(sizes_in(merged), sizes_in(inferred), strict=True)
+    kept = (n if isinstance(m, int) and dims.names_in(n) & free else m for m, n in pairs)
+    return TensorType(merged.element, tuple(kept))
+
+
 def map_shapes(type: Type, change: Callable[[Shape], Shape | None]) -> Type:
     """A type with each of the shapes inside it changed."""
     if isinstance(type, TensorType):

@@ -21,12 +21,8 @@ from modelkit.infer.upstream import plain_words
 from modelkit.protos.elements import DTYPES, bit_width, byte_count, element_name
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.tensors import TOO_MANY, element_count, tensor_type
-from modelkit.protos.walk import Body
+from modelkit.protos.walk import PLAIN_KINDS, Body
 from modelkit.protos.weights import Weights, held_key
-
-_PLAIN_KINDS = frozenset(
-    {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
-)
 
 _Stored = TensorProto | SparseTensorProto
 
@@ -36,7 +32,7 @@ def rich_nodes(body: Body) -> dict[int, NodeProto]:
     found = {}
     for position, node in enumerate(body.node):
         for attribute in node.attribute[:]:
-            if attribute.type not in _PLAIN_KINDS:
+            if attribute.type not in PLAIN_KINDS:
                 found[position] = node
     return found
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from onnx import AttributeProto, FunctionProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, NodeProto
 
-from modelkit.errors import BuildValueError, CheckError, Problem, printable
-from modelkit.protos.names import Names, rename_all
-from modelkit.protos.nodes import describe_node
+from modelkit.errors import CheckError, Problem, printable
 from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import all_nodes, copy_of, find_cycle, topological_order
 
@@ -64,49 +62,18 @@ def bind_attributes(function: FunctionProto, given: Iterable[AttributeProto]) ->
     return bound
 
 
-def expand_call(node: NodeProto, function: FunctionProto, names: Names) -> FunctionProto:
-    """A copy of a function whose nodes and `value_info` use the names of this call."""
-    for kind in ("input", "output"):
-        given, formal = getattr(node, kind), getattr(function, kind)
-        if any(given[len(formal) :]):
-            raise BuildValueError(
-                f"{describe_node(node)} has {len(given)} {kind}s, "
-                f"but the function {printable(function.name)} has {len(formal)}"
-            )
-    outer = dict.fromkeys(function.input, "")
-    outer.update(zip(function.input, node.input, strict=False))
-    copies = []  # An output that is also an input, or another output, needs a node of its own.
-    for formal, actual in zip(function.output, node.output, strict=False):
-        if actual and formal in outer:
-            copies.append((formal, actual))
-        elif actual:
-            outer[formal] = actual
-    if any(not outer[formal] for formal, _ in copies):
-        raise BuildValueError(f"{describe_node(node)} returns an input that it omits")
-
-    prefix = node.name or next(filter(None, node.output), function.name)
-    pending = dict(outer)
-
-    def fresh(name: str) -> str:
-        # The function's own names come first. Any later use of one is a subgraph's local.
-        return pending.pop(name) if name in pending else names.fresh(f"{prefix}/{name}")
-
-    body = copy_of(function)
-    inner = [value for value in function.value_info if value.name not in outer]
-    body.ClearField("value_info")
-    body.value_info.extend(inner)
-    rename_all(body, fresh, {})
-    body.node.extend(helper.make_node("Identity", [outer[old]], [new]) for old, new in copies)
-    return body
-
-
 def called_functions(functions: Functions, nodes: Iterable[NodeProto]) -> list[FunctionProto]:
     """The functions that these nodes call, directly or not, in their given order."""
-    called = set()
-    pending = list(nodes)
-    while pending:
-        key = callee_key(pending.pop())
-        if key in functions and key not in called:
-            called.add(key)
-            pending.extend(all_nodes(functions[key]))
+    called = with_callees(functions, map(callee_key, nodes))
     return [function for key, function in functions.items() if key in called]
+
+
+def with_callees(functions: Functions, keys: Iterable[FunctionKey]) -> set[FunctionKey]:
+    """These operators and functions, and all that those call, directly or not."""
+    calls = set(keys)
+    pending = list(calls & functions.keys())
+    while pending:
+        inner = set(map(callee_key, all_nodes(functions[pending.pop()]))) - calls
+        calls |= inner
+        pending += inner & functions.keys()
+    return calls

@@ -1,14 +1,13 @@
 """The line of Python or of text that each node came from, held beside the proto.
 
-A node is known by its scope and its first output. Most transforms keep those, and so have no work
-to do here.
+A node is known by its scope and its first output. In a graph, the line is a field of the node.
 """
 
 from __future__ import annotations
 
 import linecache
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import PureWindowsPath
@@ -20,14 +19,13 @@ from onnx import GraphProto, ModelProto, NodeProto
 from modelkit.errors import FieldPath, Problem, printable
 from modelkit.protos.functions import callee_key, function_key
 from modelkit.protos.names import Names
-from modelkit.protos.walk import Body, all_nodes, copy_of, used_names
+from modelkit.protos.walk import Body, all_nodes
 
 WIDTH = 120
 """The most characters of a line that are shown."""
 
 _IN_DOC = re.compile(r"^at (.+?):(\d{1,9})(?:: (.*))?\Z", re.MULTILINE)
 _IN_MESSAGE = re.compile(r"\n  (?:at|from) .+:\d+(?:: .*)?$", re.MULTILINE)
-_TAG = re.compile(r"\0(\d+)\0")
 
 
 class Line(NamedTuple):
@@ -62,6 +60,17 @@ def line_of(origin: Origin) -> Line | None:
 Scope = tuple[Any, ...]
 """Empty or a function's key, then for each subgraph its owner's first output and its attribute."""
 
+Place = tuple[Scope, str]
+"""A node, by its scope and its first output."""
+
+
+class Moves(NamedTuple):
+    """Where the nodes of a model are after a change, and the new names of its values."""
+
+    nodes: Mapping[Place, Place]
+    names: Mapping[str, str]
+
+
 Table = dict[Scope, dict[str, Origin]]
 
 Way = Iterable[tuple[NodeProto, str | None]]
@@ -72,7 +81,7 @@ class Origins:
     """The origins of one proto's nodes. `find` gives them, and is called when they are needed."""
 
     def __init__(self, model: ModelProto, find: Callable[[], Table] = dict) -> None:
-        self._model, self._find = model, find
+        self._model, self.find = model, find
         self._positions: dict[int, list[Any]] = {}
 
     def lines(self) -> Table:
@@ -85,7 +94,7 @@ class Origins:
     @cached_property
     def table(self) -> Table:
         """Those of the nodes that the model has now, and of no others."""
-        known, table = self._find(), Table()
+        known, table = self.find(), Table()
         for scope, body in scopes(self._model):
             if found := _completed(body, known.get(scope, {})):
                 table.setdefault(scope, {}).update(found)
@@ -93,26 +102,7 @@ class Origins:
 
     def moved(self, model: ModelProto) -> Origins:
         """For a changed model whose values have kept their names."""
-        return Origins(model, self._find)
-
-    def through(self, transform: Callable[[ModelProto], ModelProto]) -> tuple[ModelProto, Origins]:
-        """Apply a transform that renames values. Each node carries a tag through it."""
-        if not self.table:
-            return (model := transform(self._model)), Origins(model)
-        tagged, tags = copy_of(self._model), list[tuple[Origin, bool]]()
-        for scope, node in _scoped_nodes(tagged):
-            if isinstance(node.doc_string, str):  # It is bytes if it is not UTF-8.
-                tags.append((self._origin(scope, node), node.HasField("doc_string")))
-                node.doc_string = f"\0{len(tags) - 1}\0{node.doc_string}"
-        model, table = transform(tagged), Table()
-        for scope, node in _scoped_nodes(model):
-            if isinstance(node.doc_string, str) and (tag := _TAG.match(node.doc_string)):
-                origin, had_doc = tags[int(tag[1])]
-                table.setdefault(scope, {})[first_output(node)] = origin
-                node.doc_string = node.doc_string[tag.end() :]
-                if not had_doc:
-                    node.ClearField("doc_string")
-        return model, Origins(model, table.copy)
+        return Origins(model, self.find)
 
     def line(self, scope: Scope, node: NodeProto) -> Line | None:
         return self._line(self._origin(scope, node))
@@ -241,22 +231,10 @@ def _scoped_nodes(model: ModelProto) -> Iterator[tuple[Scope, NodeProto]]:
 
 
 def _completed(body: Body, known: dict[str, Origin]) -> dict[str, Origin]:
-    """A node that a transform has added is a part of the node that it leads to."""
-    if not known:
-        written = {first_output(n): _written_line(n) for n in body.node if n.doc_string}
-        return {name: line for name, line in written.items() if line}
-    found: dict[str, Origin] = {}
-    readers: dict[str, Origin] = {}
-    has_new_nodes = any(first_output(node) not in known for node in body.node)
-    for node in reversed(body.node):
-        name = first_output(node)
-        origin = known.get(name) or _written_line(node)
-        if not origin and name not in known:
-            origin = next(filter(None, map(readers.get, node.output)), None)
-        found[name] = origin
-        if has_new_nodes:
-            readers.update(dict.fromkeys(used_names(node), origin))
-    return found if any(found.values()) else {}
+    """With the lines that `debug=True` has written into the nodes."""
+    nodes = body.node if known else (node for node in body.node if node.doc_string)
+    found = {first_output(n): known.get(first_output(n)) or _written_line(n) for n in nodes}
+    return {name: origin for name, origin in found.items() if origin}
 
 
 def _written_line(node: NodeProto) -> Line | None:

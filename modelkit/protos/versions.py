@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import onnx
@@ -11,7 +12,9 @@ from onnx import (
     FunctionProto,
     GraphProto,
     ModelProto,
+    NodeProto,
     OperatorSetIdProto,
+    TensorProto,
     TypeProto,
     defs,
     helper,
@@ -19,7 +22,7 @@ from onnx import (
 
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import element_name
-from modelkit.protos.walk import all_nodes, bodies
+from modelkit.protos.walk import PLAIN_KINDS, Sample, all_nodes, sampled
 
 DEFAULT_OPSET = 21
 """A constant, so that upgrading onnx never changes what a program builds."""
@@ -49,6 +52,11 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {canonical_domain(entry.domain): entry.version for entry in imports}
 
 
+def lists_weights(model: ModelProto) -> bool:
+    """Before IR version 4, each initializer is listed as an input, and is still a constant."""
+    return 0 < model.ir_version < 4
+
+
 def min_ir_version(opsets: Mapping[str, int]) -> int:
     """The lowest IR version that serves all these opsets. Custom domains are ignored.
 
@@ -65,7 +73,9 @@ def min_ir_version(opsets: Mapping[str, int]) -> int:
     return max((version for version, _ in _opset_needs(opsets)), default=_OLDEST)
 
 
-def required_ir_version(model: ModelProto, *, counts_unused: bool = True) -> Need:
+def required_ir_version(
+    model: ModelProto, sample: Sample | None = None, *, counts_unused: bool = True
+) -> Need:
     """The lowest IR version for a model's opsets and features, and what sets it."""
     opsets = opsets_of(model.opset_import)
     if not counts_unused and opsets.keys() - {""}:
@@ -76,9 +86,10 @@ def required_ir_version(model: ModelProto, *, counts_unused: bool = True) -> Nee
         needs.append((7, "training information"))
     if model.configuration:
         needs.append((11, "device configurations"))
-    for body in bodies(model):
-        needs += _graph_needs(body) if isinstance(body, GraphProto) else _function_needs(body)
-        needs += _body_needs(body)
+    for body, (nodes, tensors) in sampled(model, sample):
+        is_graph = isinstance(body, GraphProto)
+        needs += _graph_needs(body, tensors) if is_graph else _function_needs(body)  # type: ignore[arg-type]
+        needs += _body_needs(body, nodes)
     return max(needs, key=lambda need: need[0])
 
 
@@ -92,14 +103,19 @@ def _opset_needs(opsets: Mapping[str, int]) -> Iterator[Need]:
             raise BuildValueError(
                 f"onnx {onnx.__version__} knows {name} opsets 1 to {newest}, not {version!r}"
             )
-        table = helper.OP_SET_ID_VERSION_MAP
-        known = (table.get((name, earlier), _OLDEST) for earlier in range(1, version + 1))
-        yield max(known), f"{name} opset {version}"
+        yield _opset_need(name, version)
 
 
-def _graph_needs(graph: GraphProto) -> Iterator[Need]:
-    inputs, tensors = {value.name for value in graph.input}, graph.initializer[:]
-    if any(tensor.name not in inputs for tensor in tensors):
+@cache
+def _opset_need(name: str, version: int) -> Need:
+    table = helper.OP_SET_ID_VERSION_MAP
+    known = (table.get((name, earlier), _OLDEST) for earlier in range(1, version + 1))
+    return max(known), f"{name} opset {version}"
+
+
+def _graph_needs(graph: GraphProto, tensors: Sequence[TensorProto]) -> Iterator[Need]:
+    inputs, tensors = {value.name for value in graph.input[:]}, tensors[:]
+    if any(tensor.name not in inputs for tensor in graph.initializer):
         yield 4, "an initializer that is not an input"
     if graph.quantization_annotation:
         yield 5, "quantization annotations"
@@ -124,20 +140,20 @@ def _function_needs(function: FunctionProto) -> Iterator[Need]:
         yield from _attribute_needs(default)
 
 
-def _body_needs(body: GraphProto | FunctionProto) -> Iterator[Need]:
+def _body_needs(body: GraphProto | FunctionProto, nodes: Iterable[NodeProto]) -> Iterator[Need]:
     if body.metadata_props:
         yield 10, "metadata on a graph or function"
     for value in body.value_info:
         if value.metadata_props:
             yield 10, "metadata on a value"
         yield from _type_needs(value.type)
-    for node in body.node:
+    for node in nodes:
         if node.metadata_props or node.overload:
             yield 10, "a function overload" if node.overload else "node metadata"
         if node.device_configurations:
             yield 11, "device configurations"
         for attribute in node.attribute[:]:
-            if attribute.type not in (AttributeProto.INT, AttributeProto.FLOAT):
+            if attribute.type not in PLAIN_KINDS:
                 yield from _attribute_needs(attribute)
 
 
@@ -172,6 +188,7 @@ def _type_needs(type: TypeProto) -> Iterator[Need]:
             yield from _type_needs(type.map_type.value_type)
 
 
+@cache
 def _element_need(code: int) -> Need:
     versions = (version for version, last in _LAST_ELEMENT.items() if code <= last)
     return next(versions, onnx.IR_VERSION), f"the element type {element_name(code)}"

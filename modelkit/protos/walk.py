@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import TypeVar
+from operator import methodcaller
+from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 from onnx import (
@@ -33,6 +34,31 @@ Needs = Sequence[Sequence[int]]
 _Reads = Iterable[Iterable[str]]
 _M = TypeVar("_M", bound=Message)
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS
+
+
+PLAIN_KINDS = frozenset(
+    {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
+)
+"""The attributes that hold no tensor, type or graph."""
+
+serialized = methodcaller("SerializeToString")
+
+
+class Sample(NamedTuple):
+    """Nodes and initializers that stand for all those of a main graph, in a search for features."""
+
+    nodes: Sequence[NodeProto]
+    initializers: Sequence[TensorProto]
+
+
+def sampled(model: ModelProto, sample: Sample | None) -> Iterator[tuple[Body, Sample]]:
+    """`bodies`, each with its nodes and initializers, or for the main graph a sample of them."""
+    sample = sample or Sample(model.graph.node, model.graph.initializer)
+    yield model.graph, sample
+    inner = [graph for node in sample.nodes if node.attribute for graph in subgraphs(node)]
+    for root in (*inner, *model.functions, *graphs_of(model)[1:]):
+        for body in bodies(root):
+            yield body, Sample(body.node, getattr(body, "initializer", ()))
 
 
 def copy_of(proto: _M) -> _M:

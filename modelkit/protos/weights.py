@@ -8,16 +8,24 @@ mappings merge with `|`, and a key never leaves the process in a file or a publi
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto
 
+from modelkit.errors import BuildKeyError, did_you_mean
 from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, element_code
-from modelkit.protos.memory import require_unchanged, unchanging
-from modelkit.protos.tensors import element_count, from_array, little_endian, to_array
-from modelkit.protos.walk import bodies, copy_of
+from modelkit.protos.memory import detached, require_unchanged, unchanging
+from modelkit.protos.tensors import (
+    element_count,
+    from_array,
+    little_endian,
+    tensor_type,
+    to_array,
+    to_dense,
+)
+from modelkit.protos.walk import Sample, copy_of, initializers, sampled
 
 Weights = Mapping[str, Array]
 """Read-only arrays by key: a tensor's elements, or its packed bytes if they are under 8 bits."""
@@ -48,12 +56,11 @@ def held_key(tensor: TensorProto) -> str | None:
     return None
 
 
-def holdable_tensors(model: ModelProto) -> Iterator[TensorProto]:
+def holdable_tensors(model: ModelProto, sample: Sample | None = None) -> Iterator[TensorProto]:
     """The tensors that may be held: dense initializers and the values of Constant nodes."""
-    for body in bodies(model):
-        if isinstance(body, GraphProto):
-            yield from body.initializer
-        for node in body.node:
+    for _, (nodes, tensors) in sampled(model, sample):
+        yield from tensors
+        for node in nodes:
             if node.op_type == "Constant":
                 yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
@@ -115,11 +122,15 @@ def embed(tensor: TensorProto, weights: Weights) -> None:
     tensor.raw_data = little_endian(array).tobytes()
 
 
-def to_bundle(model: ModelProto, weights: Weights | None = None) -> Bundle:
+def to_bundle(
+    model: ModelProto, weights: Weights | None = None, sample: Sample | None = None
+) -> Bundle:
     """A bundle for a proto that the caller gives up. It keeps only the weights that are used."""
     kept: dict[str, Array] = {}
     moved = False
-    for tensor in holdable_tensors(model):
+    for tensor in holdable_tensors(model, sample):
+        if not tensor.data_location and len(tensor.raw_data) <= HOLD_ABOVE:
+            continue
         key = held_key(tensor)
         if key is not None and weights and key in weights:
             kept[key] = weights[key]
@@ -163,3 +174,47 @@ def _refer(tensor: TensorProto, array: Array, weights: dict[str, Array]) -> None
     tensor.external_data.add(key="location", value=key)
     if explicit:
         tensor.external_data.add(key=_EXPLICIT, value="1")
+
+
+class Initializers(Mapping[str, Array]):
+    """Read-only arrays by name, each read when it is asked for. A sparse one comes as dense."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._tensors, self._weights = weights_of(bundle.proto.graph), bundle.weights
+
+    def __getitem__(self, name: str) -> Array:
+        require_weight(name, self._tensors)
+        tensor = self._tensors[name]
+        if isinstance(tensor, TensorProto):
+            return detached(read(tensor, self._weights))
+        return detached(to_dense(tensor))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        entries = (f"{name!r}: {tensor_type(tensor)}" for name, tensor in self._tensors.items())
+        return f"{{{', '.join(entries)}}}"
+
+
+def weights_of(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    """The initializers, and the sparse Constants that the builder writes for sparse ones."""
+    constants = (node for node in graph.node if node.op_type == "Constant" and node.output)
+    return initializers(graph) | {
+        node.output[0]: attribute.sparse_tensor
+        for node in constants
+        for attribute in node.attribute
+        if attribute.HasField("sparse_tensor")
+    }
+
+
+def require_weight(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        hint = did_you_mean(str(name), map(str, known))
+        raise BuildKeyError(f"the main graph has no initializer {name!r}{hint}")

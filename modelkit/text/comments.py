@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from onnx import ModelProto
 
 from modelkit.errors import FieldPath
+from modelkit.protos.origins import Moves
 from modelkit.protos.walk import defined_names
 from modelkit.text import examples
 from modelkit.text.counterparts import Counterparts
@@ -62,25 +63,10 @@ class Comments:
             found[id(message), *rest] = message, around
         return found
 
-    def renamed(self, model: ModelProto, names: Mapping[str, str]) -> Comments:
-        """For a model that differs from our own only in these names of values."""
-        return self._carried(model, lambda path: path, names)
-
-    def moved(self, model: ModelProto, *, keeps_meaning: bool) -> Comments:
-        """For a changed model: those of the items that remain.
-
-        If it `keeps_meaning`, a value is still what it was, whichever operator now computes it.
-        """
-        found = Counterparts(self._model, model, keeps_meaning)
-        return self._carried(model, found.path, found.names)
-
-    def _carried(
-        self,
-        model: ModelProto,
-        move: Callable[[FieldPath], FieldPath | None],
-        names: Mapping[str, str],
-    ) -> Comments:
-        editor = _ExampleEditor(self._model, model, names)
+    def moved(self, model: ModelProto, moves: Moves | None = None) -> Comments:
+        """For a changed model: those of the items that remain."""
+        move = Counterparts(self._model, model, moves).path
+        editor = _ExampleEditor(self._model, model, moves.names if moves else {})
         carried: ByPath = defaultdict(lambda: Around([], []))
         homeless: list[Comment] = []
         for path, (before, after) in self._by_path.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -11,32 +11,39 @@ from onnx import FunctionProto, ModelProto, NodeProto
 
 from modelkit.errors import FieldPath
 from modelkit.protos.functions import function_key
-from modelkit.protos.walk import Body, defined_names
+from modelkit.protos.origins import Moves, first_output, places
+from modelkit.protos.walk import Body
 
 _name = attrgetter("name")
 
 
 class Counterparts:
-    """Items are known by their names, and a node also by its operator and what it reads.
+    """The graph that made the change says where nodes went. Other items are known by their names.
 
-    If the change `keeps_meaning`, the node that now makes a value stands for the one that did.
+    Without `moves`, and in a function that is still there, a node is where it was.
     """
 
-    def __init__(self, old: ModelProto, new: ModelProto, keeps_meaning: bool) -> None:
-        self._keeps_meaning = keeps_meaning
+    def __init__(self, old: ModelProto, new: ModelProto, moves: Moves | None) -> None:
+        self._names = moves.names if moves else {}
         self._paths: dict[FieldPath, FieldPath] = {(): ()}
         self._header(old, new, (), ())
-        self.names = self._body(old.graph, new.graph, ("graph",), ("graph",), {})
-        """The new names of the main graph's values that were renamed."""
+        self._body(old.graph, new.graph, ("graph",), ("graph",))
         for pair in self._pair(old, new, (), (), "functions", function_key):
             self._header(*pair)
-            self._body(*pair, {})
+            self._body(*pair)
+        now = {place: found for place, *found in _nodes(new)}
+        for place, path, node in _nodes(old):
+            stays = not moves or (place[0] and isinstance(place[0][0], tuple) and place in now)
+            if found := now.get(place if stays or not moves else moves.nodes.get(place)):
+                self._node(node, found[1], path, found[0])
         for index, infos in enumerate(zip(old.training_info, new.training_info, strict=False)):
             path = ("training_info", index)
             self._paths[path] = path
             for key in ("initialization", "algorithm"):
-                first, second = (getattr(info, key) for info in infos)
-                self._body(first, second, (*path, key), (*path, key), self.names)
+                graphs, inner = [getattr(info, key) for info in infos], (*path, key)
+                self._body(*graphs, inner, inner)
+                for pair in self._pair(*graphs, inner, inner, "node", first_output, self._names):
+                    self._node(*pair)
 
     def path(self, old: FieldPath) -> FieldPath | None:
         """Where an item is now, or None if it has gone."""
@@ -54,11 +61,13 @@ class Counterparts:
         target: FieldPath,
         field: str,
         key: Callable[[Any], Hashable],
-        names: dict[str, str] | None = None,
+        names: Mapping[str, str] | None = None,
     ) -> list[tuple[Any, Any, FieldPath, FieldPath]]:
         """Pair the items of a repeated field that have the same key, or its new name."""
         olds, news = getattr(old, field), getattr(new, field)
-        waiting = _positions(map(key, news))
+        waiting: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+        for position, item in enumerate(news):
+            waiting[key(item)].append(position)
         pairs = []
         for index, item in enumerate(olds):
             name: Any = key(item)
@@ -73,79 +82,33 @@ class Counterparts:
         self._pair(old, new, source, target, "opset_import", attrgetter("domain"))
         self._pair(old, new, source, target, "metadata_props", attrgetter("key"))
 
-    def _body(
-        self, old: Body, new: Body, source: FieldPath, target: FieldPath, outer: dict[str, str]
-    ) -> dict[str, str]:
+    def _body(self, old: Body, new: Body, source: FieldPath, target: FieldPath) -> None:
         self._paths[source] = target
-        names = dict(outer)
-        for index, position in self._nodes(old, new, names).items():
-            paths = (*source, "node", index), (*target, "node", position)
-            self._node(old.node[index], new.node[position], *paths, names)
         fields: dict[str, Callable[[Any], Hashable]] = {"value_info": _name}
         if isinstance(old, FunctionProto):
-            fields |= {"input": str, "output": str}
-            self._pair(old, new, source, target, "attribute", str)
-            self._pair(old, new, source, target, "attribute_proto", _name)
+            fields |= dict.fromkeys(["input", "output", "attribute"], str) | {
+                "attribute_proto": _name
+            }
         else:
             fields |= dict.fromkeys(["input", "output", "initializer"], _name)
             fields["sparse_initializer"] = attrgetter("values.name")
         for field, key in fields.items():
+            names = None if isinstance(old, FunctionProto) else self._names
             self._pair(old, new, source, target, field, key, names)
-        return names
 
-    def _nodes(self, old: Body, new: Body, names: dict[str, str]) -> dict[int, int]:
-        """Each node's new position. What that shows of renamed values is added to `names`."""
-        before, after = set(defined_names(old)), set(defined_names(new))
-        gone, fresh = before - after, after - before
-        found: dict[int, int] = {}
-        taken: set[int] = set()
-        for key in self._node_keys():
-            waiting = _positions((key(node, {}) for node in new.node), taken)
-            for index, node in enumerate(old.node):
-                if index not in found and (positions := waiting[key(node, names)]):
-                    found[index] = position = positions.popleft()
-                    taken.add(position)
-                    operands = _operands(node, new.node[position])
-                    names |= {was: now for was, now in operands if was in gone and now in fresh}
-        return found
-
-    def _node_keys(self) -> Iterator[Callable[[NodeProto, dict[str, str]], Hashable]]:
-        """Ways to know a node, the surest first."""
-        yield lambda node, _: (node.op_type, *node.output)
-        yield lambda node, _: (node.op_type, node.name) if node.name else None
-        if self._keeps_meaning:
-            yield lambda node, _: next(filter(None, node.output), None)
-        else:
-            yield lambda node, names: (node.op_type, *(names.get(n, n) for n in node.input))
-
-    def _node(
-        self,
-        old: NodeProto,
-        new: NodeProto,
-        source: FieldPath,
-        target: FieldPath,
-        names: dict[str, str],
-    ) -> None:
+    def _node(self, old: NodeProto, new: NodeProto, source: FieldPath, target: FieldPath) -> None:
         self._paths[source] = target
-        for index in range(len(old.attribute) if self._keeps_meaning else 0):
+        for index in range(len(old.attribute)):
             self._paths[*source, "attribute", index] = target  # Unless it is still an attribute.
         for was, now, here, there in self._pair(old, new, source, target, "attribute", _name):
             if was.HasField("g") and now.HasField("g"):
-                self._body(was.g, now.g, (*here, "g"), (*there, "g"), names)
+                self._body(was.g, now.g, (*here, "g"), (*there, "g"))
             for index, graphs in enumerate(zip(was.graphs, now.graphs, strict=False)):
-                self._body(*graphs, (*here, "graphs", index), (*there, "graphs", index), names)
+                self._body(*graphs, (*here, "graphs", index), (*there, "graphs", index))
 
 
-def _positions(keys: Iterable[Hashable], taken: Container[int] = ()) -> dict[Hashable, deque[int]]:
-    """Where each key stands. None is no key."""
-    positions: dict[Hashable, deque[int]] = defaultdict(deque)
-    for position, key in enumerate(keys):
-        if key is not None and position not in taken:
-            positions[key].append(position)
-    return positions
-
-
-def _operands(old: NodeProto, new: NodeProto) -> Iterator[tuple[str, str]]:
-    if old.op_type == new.op_type:
-        yield from zip(old.input, new.input, strict=False)
-        yield from zip(old.output, new.output, strict=False)
+def _nodes(model: ModelProto) -> Iterator[tuple[Any, Any, Any]]:
+    """Each node, with its place and its path."""
+    for scope, path, body in places(model):
+        for position, node in enumerate(body.node):
+            yield (scope, first_output(node)), (*path, "node", position), node

@@ -19,7 +19,7 @@ from modelkit.builder.symbols import Symbol
 from modelkit.builder.trees import parts_of
 from modelkit.builder.value import Value
 from modelkit.errors import printable
-from modelkit.graph.journal import is_library, users_frame, users_line
+from modelkit.graph.callers import is_library, users_frame, users_line
 from modelkit.graph.nodes import Block, Slot
 from modelkit.protos.origins import Line
 from modelkit.protos.types import SequenceType

@@ -25,7 +25,7 @@ from modelkit.builder.array_functions import IMPLEMENTATIONS, compiled_refusal, 
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import DataDependenceError, ModelkitError, UnsupportedError
-from modelkit.graph.journal import is_library, users_frame
+from modelkit.graph.callers import is_library, users_frame
 from modelkit.tracing import builtins, draws, source, text, unread
 from modelkit.tracing.classes import impersonating
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body

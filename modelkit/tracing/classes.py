@@ -17,7 +17,7 @@ from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import BuildAttributeError, DataDependenceError, UnsupportedError
-from modelkit.graph.journal import is_ours
+from modelkit.graph.callers import is_ours
 from modelkit.protos.types import TensorType
 from modelkit.tracing.numbers import NumberOrScalar
 from modelkit.tracing.steps import Steps

@@ -22,8 +22,8 @@ from modelkit.errors import (
     BuildTypeError,
     UnsupportedError,
 )
+from modelkit.graph.callers import is_library, is_ours
 from modelkit.graph.draft import TRACING, Draft
-from modelkit.graph.journal import is_library, is_ours
 from modelkit.protos.origins import Line
 from modelkit.tracing import calls, source, text, unread
 from modelkit.tracing.frame import Frame
@@ -133,14 +133,14 @@ def call_as_numpy(
             return calls.call_python(run, function, args, kwargs)
         return calls.call(run, function, *args, **kwargs)
 
-    was_lowering, draft.is_lowering = draft.is_lowering, False
+    was_lowering, draft.tracing.is_lowering = draft.tracing.is_lowering, False
     try:
         with draft.promoting():
             if isinstance(run := WATCHER.get(), Run):
                 return draft.trace(call, [run], {})
             return _outermost(draft, [("an argument", (args, kwargs))], call)[0]
     finally:
-        draft.is_lowering = was_lowering
+        draft.tracing.is_lowering = was_lowering
 
 
 def run_traced(
@@ -214,14 +214,14 @@ def _finished(run: Run, call: Callable[[Run], Any], is_whole: bool) -> Any:
 
 @contextmanager
 def _watching(run: Run, draft: Draft) -> Iterator[None]:
-    tokens, skipped = (WATCHER.set(run), RAISED.set([])), draft.skips_libraries
-    limit, draft.skips_libraries = sys.getrecursionlimit(), True
+    tokens, skipped = (WATCHER.set(run), RAISED.set([])), draft.tracing.skips_libraries
+    limit, draft.tracing.skips_libraries = sys.getrecursionlimit(), True
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     try:
         yield
     finally:
         sys.setrecursionlimit(limit)
-        draft.skips_libraries = skipped
+        draft.tracing.skips_libraries = skipped
         WATCHER.reset(tokens[0])
         RAISED.reset(tokens[1])
 

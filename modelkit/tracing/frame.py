@@ -13,7 +13,7 @@ import numpy as np
 
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError
-from modelkit.graph.journal import users_line
+from modelkit.graph.callers import users_line
 from modelkit.tracing import (
     calls,
     classes,

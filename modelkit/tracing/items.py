@@ -11,7 +11,7 @@ from modelkit.builder.calls import guards
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import UnsupportedError
-from modelkit.graph.journal import users_line
+from modelkit.graph.callers import users_line
 from modelkit.protos.types import has_kind
 from modelkit.tracing import text, unread
 from modelkit.tracing.joining import Mismatch, as_list_value, is_tensor

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelkit.builder.value import Value
 from modelkit.errors import UnsupportedError
-from modelkit.graph.journal import users_line
+from modelkit.graph.callers import users_line
 from modelkit.graph.nodes import Node
 from modelkit.tracing.conditions import all_of, negate, truth
 from modelkit.tracing.lists import ListValue, length

@@ -17,8 +17,8 @@ from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import COUNTED, Symbol
 from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import BuildTypeError, DataDependenceError, UnsupportedError
+from modelkit.graph.callers import users_line
 from modelkit.graph.draft import Draft
-from modelkit.graph.journal import users_line
 from modelkit.graph.nodes import Slot
 from modelkit.infer.facts import Fact
 from modelkit.protos.types import TensorType
@@ -223,7 +223,7 @@ def stacked(sequence: Value) -> Value:
     """`np.array` of a list."""
     items = _joined(sequence)
     has_numbers = Packed.NUMBERS in getattr(sequence, "packed", Packed.NONE)
-    if has_numbers and (items._draft.promotes or items.dtype.kind in "iu"):
+    if has_numbers and (items._draft.tracing.promotes or items.dtype.kind in "iu"):
         return items.astype(np.result_type(items.dtype, np.int64))
     return items
 

@@ -90,7 +90,7 @@ def as_number(value: Any, dtype: Any = None) -> Any:
     if dtype.kind == "i" and (kind_of(tensor.dtype) == "f" or tensor.dtype == np.uint64):
         wide: Any = tensor.astype(np.float64)
         guards.require(draft, ~np.isnan(wide), ValueError, "cannot convert NaN to an integer")
-        if draft.handlers:  # Otherwise the next guard serves for this too.
+        if draft.tracing.handlers:  # Otherwise the next guard serves for this too.
             guards.require(draft, ~np.isinf(wide), OverflowError, "cannot convert infinity")
         require_64_bits(abs(wide) < float(ANY_INT64))
     elif dtype.kind == "i" and tensor.itemsize < 8:

@@ -46,7 +46,7 @@ _ORDINARY = {int, float, bool, Value}
 def binary(run: Run, operation: str, a: Any, b: Any) -> Any:
     """`a + b`, and the like."""
     function = _FUNCTIONS[operation]
-    if type(a) in _ORDINARY and type(b) in _ORDINARY and run.draft.promotes:
+    if type(a) in _ORDINARY and type(b) in _ORDINARY and run.draft.tracing.promotes:
         return function(a, b)
     a, b = run.operand(a), run.operand(b)
     if operation == "Mod" and isinstance(a, str):
@@ -169,7 +169,12 @@ def _with_numbers(operation: str, a: Any, b: Any) -> tuple[Any, Any]:
 
 def _counted(flag: Any, other: Any) -> Any:
     is_flag = isinstance(flag, Value) and not flag._is_weak and has_kind(flag.type, "b")
-    if not is_flag or flag._draft.promotes or not is_tensor(other) or isinstance(other, ListValue):
+    if (
+        not is_flag
+        or flag._draft.tracing.promotes
+        or not is_tensor(other)
+        or isinstance(other, ListValue)
+    ):
         return flag
     dtype = np.dtype(getattr(other, "dtype", type(other)))
     if dtype.kind == "b":

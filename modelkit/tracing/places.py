@@ -19,7 +19,7 @@ import numpy as np
 
 from modelkit.builder.handles import Handle
 from modelkit.builder.views import View
-from modelkit.graph.journal import is_library
+from modelkit.graph.callers import is_library
 
 MISSING: Any = type("Missing", (), {})()
 """The content of a place that holds nothing."""

@@ -14,8 +14,8 @@ from modelkit.builder.handles import Handle
 from modelkit.builder.memory import WATCHER
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, printable
+from modelkit.graph.callers import users_line, users_origin
 from modelkit.graph.draft import TRACING, Draft
-from modelkit.graph.journal import users_line, users_origin
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.protos.origins import Line
 from modelkit.tracing.mirrors import Mirrors, base_of, parts
@@ -223,7 +223,7 @@ class Run:
     @contextmanager
     def catching(self, classes: Callable[[], Any], passes: Any = None) -> Iterator[None]:
         """Run the body of a `try` that recovers from some errors."""
-        handlers = self.draft.handlers
+        handlers = self.draft.tracing.handlers
         handlers.append(guards.Handler(classes, passes, users_origin(skips_libraries=True)))
         try:
             yield

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from modelkit.graph.journal import is_library
+from modelkit.graph.callers import is_library
 from modelkit.tracing import liveness
 from modelkit.tracing.comprehensions import CONSUMERS
 from modelkit.tracing.expressions import FRAME_CLASS

@@ -113,7 +113,7 @@ def fill(graph: Graph, function: Callable[..., Any], inputs: Sequence[Any]) -> R
         is_named = slot and slot.node and not slot.is_generated and slot.name not in outputs
         chosen = slot.name if slot and is_named and not is_keyed else default
         outputs.add(chosen := f"{chosen}_result" if chosen in taken else chosen)
-        if graph._draft.promotes and is_literal(value) and literal_kind(value) == "f":
+        if graph._draft.tracing.promotes and is_literal(value) and literal_kind(value) == "f":
             value = Value(as_slot(graph._draft, value, np.dtype(np.float64)))
         graph.output(chosen, value)
     return run

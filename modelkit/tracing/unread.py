@@ -14,7 +14,7 @@ from modelkit.builder.calls import guards
 from modelkit.builder.handles import Stale, has_slot
 from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.value import Value
-from modelkit.graph.journal import is_library, is_ours
+from modelkit.graph.callers import is_library, is_ours
 from modelkit.graph.nodes import Block, Node, is_in_graph
 from modelkit.graph.write import needed
 from modelkit.ops import dims
@@ -47,7 +47,12 @@ def _note(run: Run, nodes: list[Node]) -> None:
     draft, frame = run.draft, sys._getframe(1)
     while nodes and is_ours(frame) and frame.f_back:
         frame = frame.f_back
-    if not nodes or not draft.has_guards or draft.parent or is_library(frame.f_code.co_filename):
+    if (
+        not nodes
+        or not draft.tracing.has_guards
+        or draft.parent
+        or is_library(frame.f_code.co_filename)
+    ):
         return
     site = frame.f_code, frame.f_lasti
     for node in nodes:

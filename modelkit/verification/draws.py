@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto, ValueInfoProto
 
 from modelkit.engine.session import run_node
 from modelkit.engine.watch import NodeEvent
-from modelkit.model import Model, Session, changed
+from modelkit.graph import edit
+from modelkit.graph.inference import infer_until
+from modelkit.graph.inlining import give_way
+from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.queries import is_output, operand
+from modelkit.graph.to_model import Written
+from modelkit.model import Model, Session, as_written, open_graph
 from modelkit.ops.traits import draws, traits_of
-from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
-from modelkit.protos.names import Names, value_names
 from modelkit.protos.types import type_of
-from modelkit.protos.walk import all_nodes, bodies, copy_of
-from modelkit.protos.weights import store, to_bundle
+from modelkit.protos.walk import all_nodes
+from modelkit.protos.weights import store
 from modelkit.verification.inputs import Feeds
 from modelkit.verification.peers import OtherModel, Peer, Runtime, match_names
 
@@ -73,47 +75,39 @@ def _are_alike(a: NodeProto, b: NodeProto) -> bool:
 
 
 def _with_seeds(model: Model, outputs: list[str]) -> Model:
-    proto = copy_of(model.bundle.proto)
-    for node in filter(_may_draw, all_nodes(proto)):
-        if node.output[0] in outputs:
-            kept = [attribute for attribute in node.attribute if attribute.name != "seed"]
-            seed = outputs.index(node.output[0]) + 1
-            given = seed if node.op_type == "Dropout" else float(seed)
-            kept.append(helper.make_attribute("seed", given))
-            node.ClearField("attribute")
-            node.attribute.extend(kept)
-    return changed(model, to_bundle(proto, model.bundle.weights))
+    draft = open_graph(model)
+    for node in draft.root.all_nodes():
+        if node.traits.may_be_random and node.first_name in outputs:
+            seed = outputs.index(node.first_name) + 1
+            edit.set_attributes(node, seed=seed if node.op_type == "Dropout" else float(seed))
+    return as_written(Written(draft), model)
 
 
 def _with_constants(model: Model, drawn: _Draws) -> Model:
     """Our draws stand in for the nodes. What a draw's odds come from becomes an output."""
-    proto, weights = copy_of(model.bundle.proto), dict(model.bundle.weights)
-    names = Names(value_names(proto))
-    for body in reversed(list(bodies(proto))):
-        nodes = []
-        for node in body.node:
-            event = drawn.get(node.SerializeToString()) if _may_draw(node) else None
-            nodes += _stand_ins(event, names, weights) if event else [copy_of(node)]
-        body.ClearField("node")
-        body.node.extend(nodes)
-    for event in drawn.values():
-        if event.node.op_type in ("Bernoulli", "Multinomial") and not event.path:
-            odds = event.node.input[0]
-            if all(value.name != odds for value in proto.graph.output):
-                proto.graph.output.add(name=odds, type=type_of(event.inputs[0]).proto)
-    return changed(model, to_bundle(proto, weights))
+    draft = open_graph(model)
+    infer_until(draft)
+    for node in [node for node in draft.root.all_nodes() if node.traits.may_be_random]:
+        if not node.source or not (event := drawn.get(node.source.SerializeToString())):
+            continue
+        has_odds = node.op_type in ("Bernoulli", "Multinomial") and not event.path
+        if has_odds and not is_output(odds := operand(node)):
+            draft.add_output(draft.root, odds, ValueInfoProto(type=type_of(event.inputs[0]).proto))
+        results = _stand_ins(node, event)
+        give_way(node, results, {slot.node for slot in results if slot.node})
+    return as_written(Written(draft), model)
 
 
-def _stand_ins(event: NodeEvent, names: Names, weights: dict[str, Array]) -> list[NodeProto]:
-    def constant(name: str, value: Any) -> NodeProto:
-        return helper.make_node("Constant", [], [name], value=store(value, name, weights))
+def _stand_ins(node: Node, event: NodeEvent) -> list[Slot]:
+    def constant(value: Array) -> Slot:
+        tensor = store(value, "", node.block.draft.constants.weights)
+        return edit.add(node.block, "Constant", [], type_of(value), value=tensor)
 
-    node = event.node
     if node.op_type != "Dropout":
-        return [constant(node.output[0], event.outputs[0])]
+        return [constant(event.outputs[0])]
     x, *rest = event.inputs
-    factors, *mask = run_node(node, [np.ones_like(x), *rest], event.opsets)
-    name = names.fresh(f"{node.output[0]}_factors")
-    masks = [constant(k, value) for k, value in zip(node.output[1:], mask, strict=True) if k]
-    product = helper.make_node("Mul", [node.input[0], name], node.output[:1], spelt_out(node.name))
-    return [constant(name, factors), product, *masks]
+    factors, *masks = map(constant, run_node(event.node, [np.ones_like(x), *rest], event.opsets))
+    product = edit.add(node.block, "Mul", [operand(node), factors])
+    assert product.node is not None
+    edit.take_notes(product.node, node)
+    return [product, *masks]

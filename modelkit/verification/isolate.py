@@ -6,24 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import GraphProto, ValueInfoProto, helper
 
 from modelkit.engine.watch import NodeEvent
+from modelkit.graph.to_model import model_of
 from modelkit.infer.graph import infer_facts
 from modelkit.model import Model, from_bundle
 from modelkit.protos.elements import Array
-from modelkit.protos.functions import called_functions, function_key, function_table
+from modelkit.protos.functions import function_key
 from modelkit.protos.types import OptionalType, type_of
-from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, required_ir_version
 from modelkit.protos.walk import (
-    all_nodes,
     bodies,
     copy_of,
     node_needs,
     topological_order,
     used_names,
 )
-from modelkit.protos.weights import Bundle, store, to_bundle
+from modelkit.protos.weights import Bundle, store
 from modelkit.verification.example import with_example
 
 
@@ -70,7 +69,7 @@ def node_alone(model: Model, event: NodeEvent) -> Model:
     graph.input.extend(loose_input(name, value) for name, value in values_read(event).items())
     for value in graph.output:
         value.ClearField("type")
-    return model_of(graph, model, event.opsets, {})
+    return part_of(model, graph, event.opsets, {})
 
 
 def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
@@ -82,7 +81,7 @@ def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
     del graph.input[:]
     for name, value in values_read(event).items():
         add_input(graph, name, value, weights)
-    alone = _with_optional_output(model_of(graph, model, event.opsets, weights))
+    alone = _with_optional_output(part_of(model, graph, event.opsets, weights))
     return with_example(alone, values_read(event))
 
 
@@ -124,19 +123,14 @@ def _graph(event: NodeEvent) -> GraphProto:
     return graph
 
 
-def model_of(
-    graph: GraphProto, model: Model, opsets: Mapping[str, int], weights: dict[str, Array]
+def part_of(
+    model: Model, graph: GraphProto, opsets: Mapping[str, int], weights: dict[str, Array]
 ) -> Model:
-    """A graph of some of a model's nodes, with the functions and opsets that they need."""
-    whole = model.bundle
-    functions = {function_key(function): function for function in whole.proto.functions}
-    called = function_table(called_functions(functions, all_nodes(graph))).values()
-    proto = ModelProto(graph=graph, producer_name="modelkit", functions=called)
-    used = {"", *(canonical_domain(node.domain) for node in all_nodes(proto))}
-    for domain, version in {**model.opsets, **opsets}.items():
-        if domain in used:
-            newest = NEWEST_OPSETS.get(domain, version)
-            proto.opset_import.add(domain=domain, version=min(version, newest))
-    # From IR version 4, an initializer that is also an input is a default.
-    proto.ir_version = max(4, required_ir_version(proto)[0])
-    return from_bundle(to_bundle(proto, {**whole.weights, **weights} if weights else whole.weights))
+    """A graph of some of a model's nodes, as a model."""
+    proto, own = model.bundle
+    functions = {function_key(function): function for function in proto.functions}
+    return from_bundle(
+        model_of(
+            graph, functions, {**model.opsets, **opsets}, {**own, **weights} if weights else own
+        )
+    )

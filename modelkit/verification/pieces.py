@@ -12,12 +12,15 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from modelkit.engine.watch import NodeEvent
 from modelkit.errors import ModelkitError
+from modelkit.graph.notes import without_notes
+from modelkit.graph.to_model import keep_imports
 from modelkit.infer.graph import infer_facts
 from modelkit.model import Model, Session, from_bundle
 from modelkit.protos.elements import DTYPES, Array
 from modelkit.protos.functions import called_functions, function_key
-from modelkit.protos.names import rename_in_node
+from modelkit.protos.names import rename_in_node, value_names
 from modelkit.protos.types import UNKNOWN, TensorType, Type, from_proto, type_of
+from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import all_nodes, bodies, captured_names, copy_of, subgraphs, used_names
 from modelkit.protos.weights import MAX_RANK, read, store, to_bundle
 from modelkit.verification.inputs import MAX_ELEMENTS
@@ -210,12 +213,10 @@ def halved(model: Model, size: int) -> Iterator[Model]:
 
 def without_trimmings(model: Model) -> Model:
     """The model without the metadata, documentation and imports that its nodes do not need."""
-    proto = copy_of(model.bundle.proto)
-    for part in (proto, *bodies(proto), *all_nodes(proto)):
-        part.ClearField("doc_string")
-        part.ClearField("metadata_props")
-    domains = {"", "ai.onnx", *(node.domain for node in all_nodes(proto))}
-    _keep(proto.opset_import, [entry for entry in proto.opset_import if entry.domain in domains])
+    proto = without_notes(model.bundle.proto, value_names(model.bundle.proto))
+    proto.ClearField("metadata_props")
+    domains = {"", *(canonical_domain(node.domain) for node in all_nodes(proto))}
+    keep_imports(proto, domains.__contains__)
     return from_bundle(to_bundle(proto, model.bundle.weights))
 
 

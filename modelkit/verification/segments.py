@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto
 
+from modelkit.engine.values import part_of
 from modelkit.engine.watch import NodeEvent
 from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.names import Names, rename_in_node, value_names
 from modelkit.protos.walk import used_names
 from modelkit.protos.weights import HOLD_ABOVE, store
-from modelkit.verification.isolate import loose_input, model_of, values_made, values_read
+from modelkit.verification.isolate import loose_input, values_made, values_read
 from modelkit.verification.nonfinite import arrays_in
 from modelkit.verification.peers import Results, Runtime
 from modelkit.verification.profile import Profile
@@ -128,7 +129,7 @@ class _Segments:
         graph.input.extend(loose_input(name, value) for name, value in feeds.items())
         for name in (*alone, *alone.values()):
             graph.output.add(name=name)
-        model = model_of(graph, self._case.model, events[0].opsets, weights)
+        model = part_of(self._case.model, graph, events[0].opsets, weights)
         return runtime.load(model)(feeds), alone
 
 

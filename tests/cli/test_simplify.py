@@ -27,7 +27,7 @@ def test_it_counts_verifies_and_writes():
 
 def test_a_result_that_differs_is_not_written(monkeypatch, tmp_path):
     wrong = parse("(float[N] x) => (float[N] y) { y = Abs(x) }")
-    monkeypatch.setattr("modelkit.rewriting.simplifier.simplify.simplify", lambda *_, **__: wrong)
+    monkeypatch.setattr("modelkit.passes.simplify.simplify.simplify", lambda *_, **__: wrong)
     status, said = modelkit("simplify", "m.onnx", "-o", "small.onnx")
     assert status == 1
     assert "differ" in said

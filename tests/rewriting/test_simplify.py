@@ -4,7 +4,7 @@ import pytest
 
 import modelkit as mk
 from modelkit import op
-from modelkit.rewriting.simplifier.identities import RULES
+from modelkit.passes.simplify.identities import RULES
 from tests.support.rewriting import floats, operators, parse
 
 X = mk.float32["N", "S", 6]

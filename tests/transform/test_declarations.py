@@ -3,22 +3,21 @@ import onnx
 import pytest
 
 import modelkit as mk
-from modelkit.transform.declarations import redeclare
 from tests.support.engine import assert_same, run_onnxruntime
 from tests.support.models import at_opset, op_types
 
 FLOAT = mk.float32
-WIDER = {"x": (FLOAT[1, 4], FLOAT["N", 4])}
+WIDER = FLOAT["N", 4]
 
 
-def redeclared(text, changed, **options):
-    result = redeclare(at_opset(21, text).proto, changed, **options)
-    return result, " ".join(str(mk.Model(result.model)).split())
+def redeclared(text, type):
+    model = at_opset(21, text).with_inputs(x=type)
+    return model, " ".join(str(model).split())
 
 
 def test_what_follows_a_change_is_inferred_again_at_every_depth():
     result, text = redeclared(
-        """g (float[N,4] x, float[K] z, int64 n) => (float[1,4] y, float[label] other)
+        """g (float[1,4] x, float[K] z, int64 n) => (float[1,4] y, float[label] other)
             <float[1,4] t, float[spare] u> {
           t = Neg(x)  u = Neg(z)  other = Abs(u)
           y = Loop(n, "", t) <body = b (int64 i, bool c, float[1,4] s) => (bool d, float[1,4] e)
@@ -29,19 +28,18 @@ def test_what_follows_a_change_is_inferred_again_at_every_depth():
     assert "float[1,4]" not in text
     assert text.count("float[N,4]") == 6
     assert "float[spare] u" in text
-    assert "float[label] other" in text
-    assert result.false_outputs == {"y": (FLOAT[1, 4], FLOAT["N", 4])}
+    assert result.outputs["y"] == WIDER
 
 
 def test_docs_metadata_and_denotations_stay():
-    proto = mk.parse("g (float[N,4] x) => (float[1,4] y) <float[1,4] t> { t = Neg(x) y = Abs(t) }")
+    proto = mk.parse("g (float[1,4] x) => (float[1,4] y) <float[1,4] t> { t = Neg(x) y = Abs(t) }")
     proto = proto.proto
     for value in (*proto.graph.value_info, *proto.graph.output):
         value.doc_string, value.type.denotation = "about", "TENSOR"
         value.metadata_props.add(key="k", value="v")
         value.type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
-    result = redeclare(proto, WIDER).model
-    for value in (*proto.graph.value_info, *proto.graph.output):
+    result = mk.Model(proto).with_inputs(x=WIDER).proto
+    for value in (*proto.graph.input, *proto.graph.value_info, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "N"
     assert result == proto
 
@@ -49,25 +47,23 @@ def test_docs_metadata_and_denotations_stay():
 @pytest.mark.parametrize(
     ("change", "inner", "output"),
     [
-        ({}, "< float[1,4] t >", FLOAT[1, "label"]),
+        (FLOAT[1, 4], "< float[1,4] t >", FLOAT[1, "label"]),
         (WIDER, "< float[?,?] t >", FLOAT[None, "label"]),
-        (None, "< float[?,?] t >", FLOAT[None, "label"]),
-        ({"x": (FLOAT[4], FLOAT["N", 4])}, "< float[] t >", FLOAT[...]),
-        ({"x": (mk.int8["N", 4], FLOAT["N", 4])}, "y) {", FLOAT[...]),
+        (FLOAT[4], "< float[] t >", FLOAT[...]),
+        (mk.int8[1, 4], "y) {", FLOAT[...]),
     ],
 )
 def test_what_cannot_be_inferred_loses_only_what_is_in_doubt(change, inner, output):
     result, text = redeclared(
-        "g (float[N,4] x) => (float[1,label] y) <float[1,4] t> { t = my.Op(x) y = Abs(t) }", change
+        "g (float[1,4] x) => (float[1,label] y) <float[1,4] t> { t = my.Op(x) y = Abs(t) }", change
     )
     assert inner in text
-    assert mk.Model(result.model).outputs["y"] == output
-    assert not result.false_outputs
+    assert result.outputs["y"] == output
 
 
 def test_a_function_forgets_the_sizes_of_a_call_that_changed():
     _, text = redeclared(
-        """g (float[N,4] x) => (float[N,4] y) { y = my.F(x) }
+        """g (float[1,4] x) => (float[1,4] y) { y = my.F(x) }
         <domain: "my", opset_import: ["" : 21]>
         F (a) => (b) <float[1,4] t> { t = Neg(a) b = Abs(t) }""",
         WIDER,
@@ -86,8 +82,8 @@ def test_a_function_loses_a_declaration_that_no_call_bears_out():
 
 
 def test_a_node_that_cannot_take_the_change_is_reported():
-    result, _ = redeclared("g (float[2] x, float[3] z) => (float[3] y) { y = Add(x, z) }", None)
-    assert [fault.way for fault in result.faults] == [("Add node for 'y'",)]
+    with pytest.raises(mk.BuildError, match="Add node for 'y'"):
+        redeclared("g (float[3] x, float[3] z) => (float[3] y) { y = Add(x, z) }", FLOAT[2])
 
 
 GUARD = """width = Shape<start = 1>(x)

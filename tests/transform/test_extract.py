@@ -4,8 +4,8 @@ import pytest
 
 from modelkit.errors import BuildValueError
 from modelkit.model import Model, parse
+from modelkit.passes.extract import extract
 from modelkit.protos.tensors import sparse_tensor
-from modelkit.transform.extract import extract
 from tests.support.engine import assert_same, run_onnxruntime
 from tests.support.models import at_opset, op_types, sample_feeds
 
@@ -53,7 +53,7 @@ def test_types_are_inferred():
 
 
 def test_the_inputs_can_be_left_to_be_found():
-    part = Model(extract(at_opset(21, MODEL).proto, None, ["e"]))
+    part = extract(at_opset(21, MODEL), None, ["e"])
     assert list(part.inputs) == ["z", "k"]
 
 

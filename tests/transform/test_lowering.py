@@ -15,9 +15,10 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 from modelkit.ops.schemas import find_operator
+from modelkit.ops.traits import TRAITS
+from modelkit.passes.opset.adapter import LOWERINGS
 from modelkit.protos.versions import NEWEST_OPSETS
 from modelkit.protos.walk import all_nodes
-from modelkit.transform.opset.lowering import IN_FLOAT32, LOWERINGS, TRUSTED_BODIES
 from tests.support.engine import assert_same, run_onnxruntime
 from tests.support.models import at_opset
 
@@ -264,7 +265,9 @@ def operator_of(call):
 
 def test_every_lowering_and_trusted_body_is_tried():
     tried = {operator_of(call) for _, _, call, *_ in ROWS} | ELSEWHERE.keys()
-    assert tried == LOWERINGS.keys() | TRUSTED_BODIES | IN_FLOAT32
+    assert tried == LOWERINGS.keys() | {
+        name for (_, name), t in TRAITS.items() if t.has_true_body or t.rounds_once
+    }
 
 
 def feeds_for(model, fed, sizes, regime):

@@ -7,11 +7,11 @@ from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.export.diff import diff
 from modelkit.model import Model, load, parse
 from modelkit.ops.schemas import operator_history
+from modelkit.passes.opset import stepping
+from modelkit.passes.opset.adapter import DOWN, UP
+from modelkit.passes.opset.convert import with_opset
 from modelkit.protos.tensors import sparse_tensor
 from modelkit.protos.versions import NEWEST_OPSETS
-from modelkit.transform.opset import stepping
-from modelkit.transform.opset.adapter import DOWN, UP
-from modelkit.transform.opset.convert import with_opset
 from tests.support.engine import assert_same, run_onnxruntime
 from tests.support.models import (
     assert_computes_the_same,
@@ -223,7 +223,7 @@ def test_the_ml_domain_converts_too():
         "g (int64[2] x) => (int64[2] y) "
         "{ y = ai.onnx.ml.LabelEncoder<keys_int64s = [1], values_int64s = [5]>(x) }"
     )
-    older = Model(with_opset(model.proto, 2, "ai.onnx.ml"))
+    older = with_opset(model, 2, "ai.onnx.ml")
     assert older.opsets == {"": 19, "ai.onnx.ml": 2}
     assert_computes_the_same(model, older, x=[1, 2])
 

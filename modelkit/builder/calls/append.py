@@ -58,11 +58,13 @@ def add_call(
     omitted: Container[int] = (),
 ) -> list[Slot]:
     """Add a node. With `once`, it goes to the outermost body that can hold it, and is reused."""
-    if draft.intercept and (added := draft.intercept(operator, inputs, attributes, outputs)):
+    if draft.tracing.intercept and (
+        added := draft.tracing.intercept(operator, inputs, attributes, outputs)
+    ):
         return added
     slots = input_slots(draft, operator, inputs)
     encoded = written = encode_attributes(operator, attributes) if attributes else ()
-    if draft.references and attributes:
+    if draft.tracing.references and attributes:
         protos = map(AttributeProto.FromString, encoded)
         written = tuple(map(partial(written_attribute, draft), attributes.values(), protos))
     block = draft.block
@@ -80,6 +82,7 @@ def add_call(
         operands = list_operands(operator, inputs, slots)
         raise conflict.as_kind(BuildError, details=operands + _widening(draft, slots)) from None
     node = Node(block, operator.domain, operator.name, slots, encoded)
+    node.operator = operator
     if written != encoded:
         node.references = written
     made = draft.add_node(node, facts, omitted)
@@ -104,7 +107,11 @@ def input_slots(draft: Draft, operator: Operator, inputs: Sequence[Any]) -> list
             slots.append(operand)
         elif isinstance(operand, Handle) and not operand._is_weak:
             slots.append(slot_of(draft, operand))
-        elif type(operand) is np.ndarray and operand.dtype in NUMERIC and not draft.references:
+        elif (
+            type(operand) is np.ndarray
+            and operand.dtype in NUMERIC
+            and not draft.tracing.references
+        ):
             slots.append(draft.constant(operand))
         else:
             if dtypes is None and is_literal(operand):
@@ -125,7 +132,7 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
         return operand
     if isinstance(operand, Stale):
         raise operand.refusal()
-    source = reference_to(draft, operand) if draft.references else None
+    source = reference_to(draft, operand) if draft.tracing.references else None
     if source and source.type in _TENSOR_FIELDS and draft.opset >= 11:
         return apply(draft, "Constant", once=True, **{_TENSOR_FIELDS[source.type]: operand})
     if type(operand) is np.ndarray:
@@ -133,7 +140,7 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
     if isinstance(operand, TensorProto):
         return draft.constant(to_array(operand))
     if isinstance(operand, SparseTensorProto):
-        slot = draft.stored(operand, Fact(tensor_type(operand)))
+        slot, draft.has_foreign_protos = draft.stored(operand, Fact(tensor_type(operand))), True
         draft.names.generate(slot, "const")
         return slot
     # Most shapes and axes.
@@ -167,7 +174,7 @@ def _widening(draft: Draft, slots: Sequence[Slot | None]) -> str:
     def is_double(slot: Slot | None) -> bool:
         return slot is not None and getattr(slot.fact.type, "element", 0) == TensorProto.DOUBLE
 
-    pending = [slot for slot in slots if slot and is_double(slot) and draft.promotes]
+    pending = [slot for slot in slots if slot and is_double(slot) and draft.tracing.promotes]
     seen, starts = set(pending), []
     for slot in pending:  # It grows on the way.
         if slot.node:

@@ -68,15 +68,17 @@ def refer(draft: Draft, value: Any, proto: AttributeProto) -> Any:
         return value
     if isinstance(value, Real | str):  # Python shares these, so they need an identity.
         value = _DISTINCT[type(attribute_value(proto))](value)
-    draft.references[id(value)] = Reference(value, proto)
+    draft.tracing.references[id(value)] = Reference(value, proto)
     return value
 
 
 def reference_to(draft: Draft, value: Any) -> AttributeProto | None:
     """The attribute that a value stands for in a function's body, unless it has been changed."""
-    if id(value) not in draft.references or (draft.is_lowering and _is_element(value)):
+    if id(value) not in draft.tracing.references or (
+        draft.tracing.is_lowering and _is_element(value)
+    ):
         return None  # Our own code may name the same element type for a reason of its own.
-    proto: AttributeProto = draft.references[id(value)].attribute
+    proto: AttributeProto = draft.tracing.references[id(value)].attribute
     is_mutable = isinstance(value, list | np.ndarray | Message)
     is_changed = is_mutable and function_attribute(proto.name, value, proto.type) != proto
     return None if is_changed else proto

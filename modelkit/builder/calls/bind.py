@@ -20,9 +20,6 @@ from modelkit.protos.attributes import attribute_value
 _RENAMED = {"k": "K", "value": "constant_value", "paddings": "pads"}
 _ALIASES = _RENAMED | {new: old for old, new in _RENAMED.items()}
 
-_NONE = type(None)
-_SIMPLE = frozenset({int, float, str})
-
 
 def bind(
     operator: Operator, args: Sequence[Any], keywords: Mapping[str, Any]
@@ -31,13 +28,6 @@ def bind(
     inputs = list(args)
     attributes: dict[str, Any] = {}
     formal, rules = operator.inputs, _rules(operator)
-    if len(args) in rules.plain_counts and _NONE not in map(type, args):
-        if not keywords:
-            return inputs, attributes, rules.outputs
-        if rules.plain_keywords >= keywords.keys() and _SIMPLE.issuperset(
-            map(type, keywords.values())
-        ):
-            return inputs, dict(keywords), rules.outputs
     given = {key: value for key, value in keywords.items() if value is not None}
     outputs = given.pop("outputs", None)
     if not rules.is_variadic and len(inputs) > len(formal):
@@ -93,16 +83,6 @@ class _Rules:
         self.positions = {parameter.name: i for i, parameter in enumerate(formal)}
         self.is_variadic = bool(formal) and formal[-1].variadic
         self.outputs = max(1, operator.min_outputs)
-        needs_care = (
-            self.is_variadic
-            or operator.outputs[-1].variadic
-            or not VECTORS.isdisjoint(self.positions)
-            or any(spec.required for spec in operator.attributes.values())
-        )
-        self.plain_counts = range(max(1, operator.min_inputs), 0 if needs_care else len(formal) + 1)
-        """Calls with this many positional arguments need no sorting."""
-        self.plain_keywords = operator.attributes.keys() - VECTORS - {"k", "training_mode"}
-        """Nor do these keywords, when they are numbers or strings."""
 
 
 _rules = cache(_Rules)

@@ -19,14 +19,15 @@ from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.attributes import encode_attributes
 from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal
-from modelkit.builder.calls.notes import with_notes
 from modelkit.builder.calls.subgraphs import Declarations, as_subgraph, one_for_each
 from modelkit.builder.handles import Wrap
 from modelkit.builder.trees import leaves
 from modelkit.errors import BAD_AXIS, BuildError, BuildIndexError, BuildTypeError
+from modelkit.graph import edit
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.graph.notes import with_notes
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING, Flow
 from modelkit.infer.shapes import clash, merge
@@ -106,7 +107,7 @@ class Tracer:
                 draft.names.hand_over(old, new)
                 for output in block.outputs:
                     if output.slot is old:
-                        draft.journal.set(output, "slot", new)
+                        edit.point(output, new)
 
     def open_block(self, name: str) -> Block:
         if len([*self._draft.block.outward()]) > MAX_NESTING:

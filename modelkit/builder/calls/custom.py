@@ -10,12 +10,13 @@ from onnx import NodeProto
 from modelkit.builder.calls.append import as_slot
 from modelkit.builder.calls.attributes import declaration
 from modelkit.builder.calls.dispatch import add_proto, add_with_outputs
-from modelkit.builder.calls.notes import note_node, split_notes
+from modelkit.builder.calls.notes import split_notes
 from modelkit.builder.handles import Wrap
 from modelkit.errors import BuildValueError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Slot
+from modelkit.graph.notes import note_node
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete
 from modelkit.ops.contrib import MICROSOFT, contrib_hint
@@ -72,7 +73,8 @@ def add_declared(
     for slot, spec in zip(node.outputs, specs, strict=False):
         if slot:
             info = declaration(spec)
-            slot.fact = Fact(from_proto(info.type))
+            slot.declared = from_proto(info.type)
+            slot.fact = Fact(slot.declared)
             slot.info = info if is_complete(slot.fact.type) else None
-    draft.doubts.clear()
+    draft.edits.followed.clear()
     return list(node.outputs)

@@ -10,13 +10,15 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from modelkit.builder.calls import bodies
 from modelkit.builder.calls.append import add_call, input_slots
 from modelkit.builder.calls.bind import bind, bind_outputs
-from modelkit.builder.calls.notes import NOTES, note_node, split_notes
+from modelkit.builder.calls.notes import NOTES, split_notes
+from modelkit.builder.calls.plain import add_plain
 from modelkit.builder.calls.subgraphs import Subgraph
 from modelkit.builder.handles import Handle, Wrap, slot_of
 from modelkit.errors import BuildError, BuildTypeError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.notes import note_node
 from modelkit.graph.read import read_node
 from modelkit.infer.flow import NOTHING
 from modelkit.ops.contrib import find_contrib
@@ -36,6 +38,8 @@ def call_operator(
     keywords: Mapping[str, Any],
 ) -> Any:
     """Add a standard operator, and return its one result or a tuple of them."""
+    if slot := add_plain(draft, wrap, domain, name, args, keywords):
+        return wrap(slot)
     slots = draft.journal.attempt(_add_standard, draft, wrap, domain, name, args, keywords)
     return wrap(slots[0]) if len(slots) == 1 else tuple(map(wrap, slots))
 
@@ -141,6 +145,6 @@ def add_proto(
         draft.require_seen(draft.block, slot)
         return slot_of(draft, wrap(slot))
 
-    node = read_node(draft, proto, inputs, find)
+    node, draft.has_foreign_protos = read_node(draft, proto, inputs, find), True
     draft.add_node(node, [NOTHING] * outputs, omitted)
     return node

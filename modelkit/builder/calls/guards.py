@@ -8,16 +8,19 @@ output of the model is gathered at the last. Guards thus run in order, and no op
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from modelkit.builder.calls.append import apply
 from modelkit.builder.handles import Handle, slot_of
 from modelkit.errors import BuildIndexError, BuildValueError, UnsupportedError, printable
+from modelkit.graph import edit
 from modelkit.graph.draft import Draft
-from modelkit.graph.nodes import Block, Slot
+from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.graph.queries import call_of
 from modelkit.infer import ranges
+from modelkit.infer.rules.layout import axes_that_may_copy
 from modelkit.ops import dims
 from modelkit.protos.assumptions import Range, Ranges
 from modelkit.protos.origins import Origin, line_of
@@ -76,7 +79,9 @@ def is_caught(draft: Draft, error: type[BaseException]) -> bool:
 
 
 def _handler(draft: Draft, error: type[BaseException]) -> Handler | None:
-    return next((h for h in reversed(draft.handlers) if issubclass(error, h.classes())), None)
+    return next(
+        (h for h in reversed(draft.tracing.handlers) if issubclass(error, h.classes())), None
+    )
 
 
 def _uncatchable(handler: Handler, error: type[BaseException], reason: str) -> UnsupportedError:
@@ -90,17 +95,38 @@ def _uncatchable(handler: Handler, error: type[BaseException], reason: str) -> U
 def add_guard(draft: Draft, condition: Slot, wanted: bool, reason: str) -> None:
     """Fail the run unless a condition is as wanted. From here on it is known to be."""
     learn(draft, condition, wanted)
-    if not draft.has_guards:
+    if not draft.tracing.has_guards:
         return
     condition, wanted = _without_negation(condition, wanted)
     indices = _first(draft, token(draft)), draft.constant(np.array(1))
     index = apply(draft, "Where", condition, *(indices if wanted else indices[::-1]))
     passed = apply(draft, "Gather", np.zeros(1, np.int64), index)
     assert passed.node is not None
-    passed.node.name = draft.names.reserve(f"guard: {printable(reason[:_MAX_REASON])}".strip(": "))
-    draft.journal.put(draft.node_names, (passed.node.block, passed.node.name), passed.node)
+    name = draft.names.reserve(f"guard: {printable(reason[:_MAX_REASON])}".strip(": "))
+    edit.set_name(passed.node, name)
     draft.names.generate(passed, "guard")
     draft.journal.set(passed.block, "token", passed)
+
+
+def require_given_sizes(draft: Draft, slot: Slot) -> None:
+    """Guard what a value's shape takes for granted: that no size beside a Reshape's -1 is 0."""
+    measured, pending = draft.tracing.measured, [slot]
+    for read in pending:  # It grows on the way.
+        if (node := read.node) and node not in measured:
+            draft.journal.put(measured, node, None)
+            pending += node.reads()
+            if node.key == ("", "Reshape", "") and -1 in (pending[-1].fact.values or ()):
+                _guard_reshape(draft, node, pending[-1])
+
+
+def _guard_reshape(draft: Draft, node: Node, target: Slot) -> None:
+    sizes, known = target.fact.values or (), known_ranges(draft)
+    for axis in axes_that_may_copy(call_of(node)) if node.block.is_open else ():
+        if not ranges.at_most(1, cast("Size", sizes[axis]), known):
+            with draft.inside(node.block):
+                is_given = apply(draft, "Greater", apply(draft, "Gather", target, axis), 0)
+                reason = "a computed size of 0 makes Reshape copy another; pass allowzero=1"
+                add_guard(draft, is_given, True, reason)
 
 
 def token(draft: Draft) -> Slot:
@@ -126,12 +152,12 @@ def _first(draft: Draft, passed: Slot) -> Slot:
 def note_question(draft: Draft, condition: Slot, question: _Question) -> None:
     """Note that a condition is a comparison of sizes."""
     inner, is_plain = _without_negation(condition, True)
-    draft.journal.put(draft.questions, inner, question if is_plain else _opposite(question))
+    draft.journal.put(draft.tracing.questions, inner, question if is_plain else _opposite(question))
 
 
 def question_of(draft: Draft, condition: Slot) -> _Question | None:
     inner, is_plain = _without_negation(condition, True)
-    question = draft.questions.get(inner)
+    question = draft.tracing.questions.get(inner)
     return question if is_plain or not question else _opposite(question)
 
 
@@ -152,11 +178,11 @@ def decide(draft: Draft, condition: Slot) -> bool | None:
     values, answer = condition.fact.values, None
     if values and values[0] is not None:
         answer = bool(values[0])
-    keys = condition, draft.questions.get(condition)
+    keys = condition, draft.tracing.questions.get(condition)
     for block in draft.block.outward() if answer is None else ():
         answer = next((block.known[key] for key in keys if key in block.known), answer)
-    if answer is None and condition in draft.questions:
-        answer = ranges.compare(*draft.questions[condition], known_ranges(draft))
+    if answer is None and condition in draft.tracing.questions:
+        answer = ranges.compare(*draft.tracing.questions[condition], known_ranges(draft))
     return None if answer is None else answer == is_plain
 
 
@@ -165,7 +191,7 @@ def learn(draft: Draft, condition: Slot, answer: bool) -> None:
     block = draft.block
     for part, is_true in _implied(condition, answer):
         draft.journal.put(block.known, part, is_true)
-        question = draft.questions.get(part)
+        question = draft.tracing.questions.get(part)
         if question and None not in question:
             draft.journal.put(block.known, question, is_true)
             for name, bounds in _narrowed(question, is_true, known_ranges(draft)).items():

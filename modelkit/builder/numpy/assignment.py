@@ -55,7 +55,7 @@ def setitem(x: Any, index: Any, update: Any) -> Value:
 
 def as_update(x: Value, update: Any) -> Value:
     """What is assigned takes its target's type. Without `promote`, only a literal does."""
-    value = asarray(update, x.dtype) if draft().promotes else tensor(update, x.dtype)
+    value = asarray(update, x.dtype) if draft().tracing.promotes else tensor(update, x.dtype)
     if dtype_of(value) != x.dtype:
         raise UnsupportedError(
             f"cannot assign {value.type} to part of {x._described}",

@@ -138,7 +138,7 @@ def common_dtype(items: Sequence[Any], default: DType | None = None) -> DType:
         return typed[0]
     if default is not None and not typed:
         return default
-    if draft().promotes and (promoted := _promoted_dtype(leaves)) is not None:
+    if draft().tracing.promotes and (promoted := _promoted_dtype(leaves)) is not None:
         return promoted
     if not typed:
         return default_dtype(items)

@@ -149,7 +149,7 @@ def require_in_range(x: Value, key: Any, axis: int) -> None:
             raise BuildIndexError(
                 f"index {index} is out of range for axis {axis} of {x._described}"
             )
-        if draft().handlers and not _is_in_range(index, size):
+        if draft().tracing.handlers and not _is_in_range(index, size):
             guards.may_raise(draft(), IndexError, "an index is out of range")
 
 

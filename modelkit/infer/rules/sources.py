@@ -6,7 +6,7 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from onnx import AttributeProto, TensorProto
+from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from modelkit.errors import ModelkitError
 from modelkit.infer.call import Call, all_numbers, rule, small_count
@@ -24,6 +24,10 @@ _ELEMENTS: dict[int, int] = {
     AttributeProto.FLOAT: TensorProto.FLOAT,
     AttributeProto.STRING: TensorProto.STRING,
 }
+
+
+def stored_fact_of(tensor: TensorProto | SparseTensorProto) -> Fact:
+    return tensor_fact(tensor) if isinstance(tensor, TensorProto) else Fact(tensor_type(tensor))
 
 
 def tensor_fact(tensor: TensorProto) -> Fact:

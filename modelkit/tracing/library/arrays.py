@@ -15,7 +15,7 @@ from modelkit.builder.array_functions import implements
 from modelkit.builder.numpy.core import broadcast_sizes, draft, lengths, require, size_of
 from modelkit.builder.value import Value
 from modelkit.errors import UnsupportedError
-from modelkit.graph.journal import is_library, users_frame
+from modelkit.graph.callers import is_library, users_frame
 from modelkit.tracing.library.scalars import stands_for
 
 

@@ -1,0 +1,224 @@
+"""Keep declared types true. A declaration is a label: nothing is built on its sizes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Set
+from functools import cached_property
+from itertools import chain, repeat
+from typing import TYPE_CHECKING
+
+from onnx import FunctionProto, GraphProto, ValueInfoProto
+
+from modelkit.graph.nodes import Block, Change, Node, Slot
+from modelkit.infer.graph import write_type
+from modelkit.infer.shapes import (
+    is_complete,
+    map_shapes,
+    map_sizes,
+    merge,
+    names_of,
+    shapeless,
+    sizes_in,
+    tensor_in,
+    unsized,
+)
+from modelkit.ops import dims
+from modelkit.protos.metadata import has_notes
+from modelkit.protos.types import UNKNOWN, Shape, Size, SparseType, TensorType, Type, from_proto
+from modelkit.protos.walk import bodies, copy_of
+
+if TYPE_CHECKING:
+    from modelkit.graph.draft import Draft
+
+
+def change_between(old: Type, new: Type) -> Change:
+    """How a value of one type may differ from a value of another."""
+    if merge(shapeless(old), shapeless(new)) is None:
+        return Change.TYPE
+    before, after = shape_in(old), shape_in(new)
+    if before is None or after is None or len(before) != len(after):
+        return Change.RANK
+    is_certain = before == after and None not in before and isinstance(old, TensorType)
+    return Change.DATA if is_certain else Change.SIZES
+
+
+def lasting(type: Type, change: Change) -> Type:
+    """What is still known of a type after a change."""
+    match change:
+        case Change.SIZES:
+            return unsized(type)
+        case Change.RANK:
+            return shapeless(type)
+        case Change.TYPE:
+            return UNKNOWN
+    return type
+
+
+def contradicts(declared: Type, inferred: Type, free: Set[str], before: Type = UNKNOWN) -> bool:
+    """Whether a declaration is false for some inputs, and was not for the type `before`.
+
+    Exporters make up names for sizes, so only the `free` ones, those of the inputs, claim anything.
+    """
+    declared = declared.dense if isinstance(declared, SparseType) else declared
+    if isinstance(inferred, SparseType) or merge(declared, before) is None:
+        return False
+    if merge(declared, inferred) is None:
+        return True
+    sizes = zip(
+        sizes_in(declared), sizes_in(inferred), chain(sizes_in(before), repeat(None)), strict=False
+    )
+    return any(_is_false(size, found, free) and found != was for size, found, was in sizes)
+
+
+def free_names(draft: Draft) -> set[str]:
+    return {name for slot in draft.root.inputs for name in names_of(slot.fact.type)}
+
+
+def declarations(block: Block) -> Iterator[tuple[Slot, ValueInfoProto]]:
+    """What a block declares of the values that follow from the inputs of the main graph."""
+    yield from ((slot, slot.info) for slot in block.inputs if slot.info and block.parent)
+    for output in block.outputs:
+        if output.info and not output.is_stated and not output.follows_inference:
+            yield output.slot, output.info
+    for info in block.rest.value_info if block.rest else ():
+        if info.name in block.loaded:
+            yield block.loaded[info.name], info
+
+
+class Corrector:
+    """Corrects the declarations of an edited graph, as it is written.
+
+    What inference proves or contradicts is settled by it. The rest stays, unless an edit may have
+    changed it, or the model came with a false declaration and so may have more.
+    """
+
+    def __init__(self, draft: Draft, blocks: Iterable[Block]) -> None:
+        self._free, self._adds_sizes = free_names(draft), draft.edits.adds_sizes
+        self._draft = draft
+        self.suspicion = Change.NONE
+        """How false the declarations were that no edit has reached."""
+        for slot, info in (
+            pair for block in set(blocks) if block.rest for pair in declarations(block)
+        ):
+            declared, type = from_proto(info.type), slot.fact.type
+            is_reached = slot.invalidated > Change.DATA
+            if not is_reached and declared is not type and contradicts(declared, type, self._free):
+                change = min(change_between(declared, type), Change.RANK)
+                self.suspicion = max(self.suspicion, change)
+
+    def inner(self, slot: Slot, declared: Type) -> Type:
+        return self._corrected(slot, declared, max(slot.invalidated, self.suspicion), ())
+
+    def output(self, slot: Slot, declared: Type) -> Type:
+        """An output of the main graph needs a type, so its element type is the best guess."""
+        return self._corrected(slot, declared, min(slot.invalidated, Change.RANK), self._labels)
+
+    @cached_property
+    def _labels(self) -> set[Size]:
+        """The names that are given to one size of one value alone, and so claim nothing."""
+        types = {slot: from_proto(info.type) for slot, info in declarations(self._draft.root)}
+        sizes = (size for type in types.values() for size in sizes_in(type))
+        uses = Counter(name for size in sizes for name in dims.names_in(size))
+        return {name for name, count in uses.items() if count == 1 and name not in self._free}
+
+    def _corrected(
+        self, slot: Slot, declared: Type, change: Change, labels: Container[Size]
+    ) -> Type:
+        free, is_reached = self._free, change > Change.DATA
+        if declared is slot.fact.type or declared is UNKNOWN:
+            return declared
+        inferred = map_sizes(slot.fact.type, lambda n: n if _is_exact(n, free) else None)
+        if isinstance(declared, SparseType) and not contradicts(declared, inferred, free):
+            return declared
+        if merge(unsized(declared), unsized(inferred)) is None:
+            return (
+                inferred
+                if is_complete(inferred)
+                else merge(inferred, shapeless(declared)) or inferred
+            )
+        stated, found = shape_in(declared), shape_in(inferred)
+        if found is None:
+            return merge(lasting(declared, change), inferred) or inferred
+        if stated is None:
+            return (
+                (merge(declared, inferred) or declared)
+                if is_reached or self._adds_sizes
+                else declared
+            )
+
+        def size(old: Size, new: Size) -> Size:
+            if new is None:
+                return old if not is_reached or old in labels else None
+            is_better = self._adds_sizes and (old is None or isinstance(new, int))
+            return new if is_reached or is_better or _is_false(old, new, free) else old
+
+        return map_shapes(declared, lambda _: tuple(map(size, stated, found)))
+
+
+def invalidate_measured(nodes: Iterable[Node]) -> None:
+    """Runtimes fold a Shape into the declared sizes, so a new one must meet none that is unproved."""
+    new = (
+        node for node in nodes if not (node.is_settled and node.source) and node.traits.reads_shape
+    )
+    pending = [slot for node in new for slot in node.inputs if slot]
+    seen: set[Slot] = set()
+    while pending:
+        slot = pending.pop()
+        if slot not in seen and (slot.node or slot.block.owner) and _has_unknown_size(slot):
+            seen.add(slot)
+            if slot.label is not None and slot.invalidated < Change.SIZES:
+                slot.block.draft.journal.set(slot, "invalidated", Change.SIZES)
+            maker = slot.node or slot.block.owner
+            pending += maker.needs() if maker else ()
+
+
+def loosened(function: FunctionProto, change: Change) -> FunctionProto:
+    """A function has one set of declarations for all its calls, so those are not inferred again."""
+    function = copy_of(function)
+    for body in bodies(function):
+        for info in (*body.value_info, *(body.output if isinstance(body, GraphProto) else ())):
+            write_type(info.type, lasting(from_proto(info.type), change))
+        for position in reversed(range(len(body.value_info))):
+            if says_nothing(body.value_info[position]):
+                del body.value_info[position]
+    return function
+
+
+def says_nothing(info: ValueInfoProto) -> bool:
+    return not (info.type.ByteSize() or has_notes(info))
+
+
+def retyped(info: ValueInfoProto, type: Type) -> ValueInfoProto:
+    """`info`, changed to declare a type. Denotations stay where the rank does."""
+    if not is_complete(type):
+        info.ClearField("type")
+    elif not info.HasField("type"):
+        info.type.CopyFrom(type.proto)
+    elif from_proto(info.type) != type:
+        write_type(info.type, type)
+    return info
+
+
+def shape_in(type: Type) -> Shape | None:
+    tensor = tensor_in(type)
+    return tensor.shape if tensor else None
+
+
+def _has_unknown_size(slot: Slot) -> bool:
+    shape, known = shape_in(slot.fact.type), slot.block.draft.size_sources
+    return shape is None or not all(_is_exact(size, known) for size in shape)
+
+
+def _is_exact(size: Size, free: Container[str]) -> bool:
+    if size is None or isinstance(size, int) or size in free:
+        return size is not None
+    return all(name in free for name in dims.names_in(size))
+
+
+def _is_false(size: Size, found: Size, free: Container[str]) -> bool:
+    """A formula may be true although inference has another, as `S` is beside `min(S, 512)`."""
+    if size == found or not _is_exact(size, free) or not _is_exact(found, free):
+        return False
+    is_plain = isinstance(size, int) or (size in free and (isinstance(found, int) or found in free))
+    return is_plain or dims.differ(size, found)

@@ -1,0 +1,1 @@
+"""Passes: each opens the graph of a model, changes it, and writes a new model."""

@@ -1,0 +1,234 @@
+"""Adapters for operators whose meaning changed, which their signatures do not always show."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from modelkit.builder.value import Value
+from modelkit.passes.opset.adapter import Rewrite, Unconvertible, down, up
+from modelkit.passes.opset.operators.formulas import OLD_HAMMING
+from modelkit.protos.elements import DTYPES, bit_width
+from modelkit.protos.types import UNKNOWN, OptionalType, TensorType, has_kind
+
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
+
+
+@up(13, *_SOFTMAXES)
+def flatten_for_softmax(call: Rewrite) -> Value | None:
+    """Before opset 13, all axes from `axis` onwards are normalised together."""
+    x, axis = call.input(0), call.get("axis")
+    if _is_last_that_counts(call, axis):
+        return None
+    call.set("axis", -1)
+    [rows] = call.itself(x.Flatten(axis=axis))
+    return call.reshape(rows, x.Shape())
+
+
+@down(13, *_SOFTMAXES)
+def move_the_axis_last(call: Rewrite) -> Value | None:
+    axis = call.get("axis")
+    if _is_last_that_counts(call, axis):
+        return None
+    swap = list(range(call.rank(0)))
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    call.set("axis", len(swap) - 1)
+    [result] = call.itself(call.input(0).Transpose(perm=swap))
+    return result.Transpose(perm=swap)
+
+
+def _is_last_that_counts(call: Rewrite, axis: int) -> bool:
+    shape = call.shape(0)
+    if shape is None or axis == len(shape):
+        return axis == -1
+    return all(size == 1 for size in shape[axis:][1:])
+
+
+@up(22, *_POOLS)
+@down(22, *_POOLS)
+def mind_windows_in_the_padding(call: Rewrite) -> None:
+    """From opset 22, `ceil_mode` leaves out a window that would start in the padding at the end."""
+    if not call.get("ceil_mode") or call.get("auto_pad").startswith("SAME"):
+        return
+    kernel = call.get("kernel_shape")
+    count = len(kernel)
+    strides, dilations = (call.get(name) or [1] * count for name in ("strides", "dilations"))
+    pads = call.get("pads") or [0] * 2 * count
+    sizes = (call.shape(0) or [None] * (count + 2))[2:]
+    differs = needs_ceil = False
+    for size, width, stride, dilation, before, after in zip(
+        sizes, kernel, strides, dilations, pads, pads[count:], strict=False
+    ):
+        reach = dilation * (width - 1) + 1
+        if isinstance(size, int):
+            room = size + before + after - reach
+            is_left_out = -(-room // stride) * stride >= size + before
+            differs |= is_left_out
+            needs_ceil |= room // stride != -(-room // stride) - is_left_out
+        else:
+            differs |= after + stride > reach
+            needs_ceil = True
+    if differs and (needs_ceil or call.old.since < 22):
+        raise Unconvertible(
+            "with ceil_mode, a window may start in the padding, which opset 22 changed"
+        )
+    if differs:
+        call.drop("ceil_mode")
+
+
+@up(24, "Cast", "CastLike")
+@down(24, "Cast", "CastLike")
+def keep_what_infinity_becomes(call: Rewrite) -> None:
+    """A saturating cast to a FNUZ type made infinity NaN. From opset 24 it gives the largest."""
+    call.drop("round_mode")
+    like = call.type(1)
+    to = like.element if isinstance(like, TensorType) else call.get("to")
+    if to not in (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ):
+        return
+    if call.get("saturate") and not has_kind(call.type(0), "biu"):
+        wide = TensorProto.DOUBLE if call.element(0) == TensorProto.DOUBLE else TensorProto.FLOAT
+        x = call.cast(call.input(0), wide)
+        large = call.constant(math.nan if call.old.since < 24 else 2.0**16, DTYPES[wide])
+        signed = x.Sign().Mul(large)
+        call.set_input(0, call.op.Where(x.IsInf(), signed, x))
+
+
+@down(28, "Mod")
+def require_integers_for_floor(call: Rewrite) -> None:
+    if not call.get("fmod") and not has_kind(TensorType(call.element(0)), "iu"):
+        raise Unconvertible("fmod=0 on floats needs opset 28")
+
+
+@down(28, "BitShift")
+def zero_long_shifts(call: Rewrite) -> Value | None:
+    """Shifting by the whole width or more was undefined, and from opset 28 gives 0."""
+    width, amounts = bit_width(call.element(0)), call.known(1)
+    if amounts is not None and max(amounts, default=0) < width:
+        return None
+    [shifted] = call.itself()
+    is_short = call.cast(call.input(1), TensorProto.FLOAT).Less(_float(call, width))
+    with call.at(14):
+        return shifted.Mul(call.cast(is_short, call.element(0)))
+
+
+def _float(call: Rewrite, value: float) -> Value:
+    return call.constant(value, np.float32)
+
+
+@down(11, "Gather")
+def count_indices_from_the_front(call: Rewrite) -> None:
+    """Negative indices came with opset 11. Runtimes take them before, so unknown ones may stay."""
+    indices, shape = call.known(1), [n for n in call.shape(1) or () if isinstance(n, int)]
+    if indices and min(indices) < 0:
+        size = call.cast(call.size(0, call.get("axis")).Squeeze([0]), call.element(1))
+        is_negative = call.constant(np.less(indices, 0).reshape(shape), DTYPES[call.element(1)])
+        call.set_input(1, call.input(1).Add(is_negative.Mul(size)))
+
+
+@down(11, "ScatterElements")
+def to_scatter(call: Rewrite) -> None:
+    count_indices_from_the_front(call)
+    call.rename("Scatter")
+
+
+@up(11, "Scatter")
+def to_scatter_elements(call: Rewrite) -> None:
+    call.rename("ScatterElements")
+
+
+@down(13, "Clip")
+def keep_min_below_max(call: Rewrite) -> None:
+    """Only from opset 13 is it said that `max` wins."""
+    low, high = call.known(1), call.known(2)
+    if low and high:
+        call.set_input(1, call.input(2 if low > high else 1))
+    elif call.has(1) and call.has(2):
+        call.set_input(1, call.input(1).Min(call.input(2)))
+
+
+@down(14, "Add", "Sub", "Mul", "Div")
+def widen_small_integers(call: Rewrite) -> Value | None:
+    """Casting back drops the high bits, which is how these types overflow."""
+    if not has_kind(call.type(0), "iu") or bit_width(call.element(0)) >= 32:
+        return None
+    wide = (call.cast(call.input(position), TensorProto.INT32) for position in (0, 1))
+    return call.cast(call.itself(*wide)[0], call.element(0))
+
+
+@down(29, "Gemm")
+def require_matrices(call: Rewrite) -> None:
+    if len(call.shape(0) or ()) != 2:
+        raise Unconvertible("a batch of matrices needs opset 29")  # So it is lowered.
+    if not call.get("beta"):
+        call.set_input(2, None)
+
+
+@down(11, "Gemm")
+def give_a_bias(call: Rewrite) -> None:
+    if not call.has(2):
+        call.set_input(2, call.like(0, 0))
+
+
+@up(29, "HammingWindow")
+def name_the_old_coefficients(call: Rewrite) -> None:
+    for name, value in OLD_HAMMING.items():
+        call.set(name, value)
+
+
+@down(29, "HammingWindow")
+def require_the_old_coefficients(call: Rewrite) -> None:
+    if any(call.pop(name) != float(np.float32(value)) for name, value in OLD_HAMMING.items()):
+        raise Unconvertible("these coefficients need opset 29")
+
+
+@down(14, "RNN", "GRU", "LSTM")
+def put_time_first(call: Rewrite) -> list[Value] | None:
+    if not call.pop("layout"):
+        return None
+    for position in filter(call.has, (0, 5, 6)):
+        call.set_input(position, call.input(position).Transpose(perm=[1, 0, 2]))
+    return [
+        None if y is None else y.Transpose(perm=[1, 0, 2] if position else [2, 0, 1, 3])
+        for position, y in enumerate(call.itself())
+    ]
+
+
+@down(18, "OptionalHasElement", "OptionalGetElement")
+def answer_for_plain_values(call: Rewrite) -> Value | None:
+    if call.has(0) and (isinstance(call.type(0), OptionalType) or call.type(0) is UNKNOWN):
+        return None
+    if call.old.name == "OptionalGetElement":
+        return call.input(0)
+    return call.constant(call.has(0), np.bool_)
+
+
+@down(11, "If")
+def require_branches_of_one_shape(call: Rewrite) -> None:
+    """Also where the condition is known, since onnx checks the branch that never runs."""
+    branches = ([output.slot.fact for output in body.outputs] for body in call.node.bodies)
+    for first, *others in zip(*branches, strict=False):
+        shape = first.type.shape if isinstance(first.type, TensorType) else None
+        if shape is None or None in shape or any(other.type != first.type for other in others):
+            raise Unconvertible("branches that may differ in shape need opset 11")
+
+
+@down(11, "Scan")
+def require_axes_from_the_front(call: Rewrite) -> None:
+    if min([0, *(call.get("scan_input_axes") or ()), *(call.get("scan_output_axes") or ())]) < 0:
+        raise Unconvertible("negative axes need opset 11")
+
+
+@up(9, "Scan")
+@down(9, "Scan")
+def refuse_the_batch_axis(call: Rewrite) -> None:
+    raise Unconvertible("it lost its batch axis in opset 9")
+
+
+@down(8, "Max", "Mean", "Min", "Sum")
+def require_equal_shapes(call: Rewrite) -> None:
+    shape, *others = map(call.shape, range(len(call.node.inputs)))
+    if any(shape is None or None in shape or other != shape for other in others):
+        raise Unconvertible("broadcasting needs opset 8")

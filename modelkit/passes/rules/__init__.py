@@ -1,0 +1,1 @@
+"""Rules: patterns of nodes, and what replaces them."""

@@ -1,0 +1,257 @@
+"""`mk.Rule` and `mk.rewrite`."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from typing import Any
+
+from modelkit.builder.calls.append import apply, as_slot
+from modelkit.builder.calls.literals import dtype_of
+from modelkit.builder.handles import Handle
+from modelkit.builder.value import Value
+from modelkit.errors import BuildError, BuildTypeError, did_you_mean, plural, printable, summary_of
+from modelkit.graph.draft import Draft
+from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.queries import element_of, label, result
+from modelkit.model import Model, ModelLike, as_model, open_graph
+from modelkit.passes.rules.checking import Checker
+from modelkit.passes.rules.driver import Driver, Proposal
+from modelkit.passes.rules.matching import Match, Miss, family, matches, sketches_at
+from modelkit.passes.rules.models import rewritten
+from modelkit.passes.rules.patterns import Pattern
+
+
+class Rule:
+    """A pattern of nodes and what replaces it, for `mk.rewrite`. Both are functions of values.
+
+    Sums and products match in any order and grouping, and a constant matches within the rounding
+    of its type. Keyword-only parameters stand for attributes. A parameter whose default is None
+    also matches an input that is omitted.
+
+    Args:
+        pattern: Computes what to look for. Each parameter stands for any value.
+        replacement: Takes the same arguments, and computes what to put in its place.
+        where: Takes the same arguments, and says whether to replace this match.
+        exact: Whether the rule keeps the result, which is then checked for each distinct match.
+        name: What messages call the rule. By default it is the pattern's name or its line.
+
+    Raises:
+        BuildError: `replacement` or `where` cannot take the pattern's arguments.
+
+    Example:
+        >>> rule = mk.Rule(lambda x: 1 / (1 + (-x).Exp()), lambda x: x.Sigmoid())
+        >>> model = mk.trace(lambda x: 1 / (np.exp(-x) + 1), mk.float32["N"])
+        >>> [node.op_type for node in mk.rewrite(model, [rule]).proto.graph.node]
+        ['Sigmoid']
+    """
+
+    def __init__(
+        self,
+        pattern: Callable[..., Any],
+        replacement: Callable[..., Any],
+        *,
+        where: Callable[..., Any] | None = None,
+        exact: bool = True,
+        name: str | None = None,
+    ) -> None:
+        functions = {"pattern": pattern, "replacement": replacement, "where": where or pattern}
+        for role, function in functions.items():
+            if not callable(function):
+                raise BuildTypeError(f"a rule's {role} is a function of values, not {function!r}")
+        self._pattern = own = Pattern(pattern)
+        for role, function in functions.items():
+            try:
+                inspect.signature(function).bind(*own.values, **dict.fromkeys(own.keywords))
+            except TypeError as error:
+                takes = inspect.signature(pattern)
+                raise BuildTypeError(f"a rule's {role} must take {takes} too: {error}") from None
+        self._replacement, self._where = replacement, where
+        self.exact = exact
+        self.name = name or _name_of(pattern)
+
+    def explain(self, model: ModelLike, node: str) -> str:
+        """Say whether the rule matches the nodes that end at a given one, and if not, why.
+
+        Args:
+            model: A `Model`, an `onnx.ModelProto` or a path. For a node in a function, pass
+                `model.inline_functions()`.
+            node: The name of the node at which the pattern should end, or of its output.
+
+        Returns:
+            One sentence.
+
+        Raises:
+            BuildError: The model has no such node.
+
+        Example:
+            >>> model = mk.parse("g (float x) => (float y) <float c = {3}> { y = Mul(x, c) }")
+            >>> print(mk.Rule(lambda x: x * 2, lambda x: x + x, name="double").explain(model, "y"))
+            The rule double does not match at Mul node for 'y': c is 3.0, not 2.0.
+        """
+        driver = RuleDriver(open_graph(as_model(model)), [self])
+        root, miss, pattern = _find(driver.draft, node), Miss(), self._pattern
+        start = f"The rule {self.name}"
+        reason = ""
+        with driver.draft.inside(root.block):
+            for match in matches(pattern, root, takes_part=self.exact, miss=miss):
+                if self._accepts(match):
+                    return printable(f"{start} matches at {label(root)}.")
+                reason = "the pattern fits, but `where` returns False"
+        if not sketches_at(pattern, root):
+            reason = summary_of(pattern.errors[driver.draft.opset])
+        return printable(f"{start} does not match at {label(root)}: {reason or miss.reason}.")
+
+    def __repr__(self) -> str:
+        return f"<Rule {self.name}>"
+
+    def _accepts(self, match: Match) -> bool:
+        if self._where is None:
+            return True
+        answer = self._where(*_arguments(match), **match.keywords)
+        return answer is not None and bool(answer)
+
+    def _replace(self, match: Match, node: Node) -> list[Slot | None]:
+        """Trace the replacement, and return what takes the place of each output."""
+        draft = node.block.draft
+        returned = draft.trace(self._replacement, _arguments(match), match.keywords)
+        values = returned if isinstance(returned, tuple) else (returned,)
+        if isinstance(returned, list) and len(match.outputs) > 1:
+            values = tuple(returned)
+        if len(values) != len(match.outputs) or any(value is None for value in values):
+            wanted = plural(len(match.outputs), "value")
+            raise BuildTypeError(f"the replacement must return {wanted}, not {returned!r}")
+        slots: list[Slot | None] = [None] * len(node.outputs)
+        for position, value in zip(match.outputs, values, strict=True):
+            is_typed = isinstance(value, Handle) and not value._is_weak
+            slot = as_slot(draft, value, None if is_typed else dtype_of(node.outputs[position]))
+            for term in match.spare:
+                slot = apply(draft, family(node)[1], slot, term)
+            slots[position] = slot
+        return slots
+
+
+class RuleDriver(Driver):
+    """Applies the first rule that matches at each node.
+
+    Without a `checker` the rules are trusted to keep the results, and to come to an end.
+    """
+
+    def __init__(self, draft: Draft, rules: Sequence[Rule], checker: Checker | None = None) -> None:
+        super().__init__(draft)
+        for rule in rules:
+            rule._pattern.require_traceable(draft.opset)
+        self.counts: Counter[Rule] = Counter()
+        self._rules, self._checker = rules, checker
+        self._candidates: dict[tuple[tuple[str, str], int], list[Rule]] = {}
+        self._makers: dict[Node, frozenset[Rule]] = {}
+        """The rules that have led to each new node."""
+
+    def propose(self, node: Node) -> Proposal | None:
+        for rule in self._rules_at(node):
+            takes_part = rule.exact and self._checker is not None
+            for match in matches(rule._pattern, node, takes_part=takes_part):
+                makers = [self._makers.get(other, frozenset()) for other in match.nodes]
+                is_used = any(slot and slot.uses for slot in _replaced(match, node))
+                # A rule that matched only its own work could go on for ever.
+                if is_used and not all(rule in own for own in makers) and rule._accepts(match):
+                    slots = self._apply(rule, match, node)
+                    if self._checker:
+                        self._makers |= dict.fromkeys(self.made(), frozenset({rule}).union(*makers))
+                    self.counts[rule] += 1
+                    return Proposal(slots, rule.exact)
+        return None
+
+    def _rules_at(self, node: Node) -> list[Rule]:
+        key = family(node), element_of(result(node))
+        if key not in self._candidates:
+            self._candidates[key] = [
+                rule
+                for rule in self._rules
+                if any(family(trace.root) == key[0] for trace in sketches_at(rule._pattern, node))
+            ]
+        return self._candidates[key]
+
+    def _apply(self, rule: Rule, match: Match, node: Node) -> list[Slot | None]:
+        what = printable(f"The rule {rule.name}, at {label(node)},")
+        try:
+            slots = rule._replace(match, node)
+        except BuildError as error:
+            error.args = (f"{what} cannot be applied: {error}",)
+            raise
+        if rule.exact and self._checker:
+            pairs = [
+                (old, new) for old, new in zip(node.outputs, slots, strict=True) if old and new
+            ]
+            given = [*filter(None, match.values), *match.spare]
+            self._checker.check(what, given, *map(list, zip(*pairs, strict=True)))
+        return slots
+
+
+def rewrite(
+    model: ModelLike,
+    rules: Rule | Iterable[Rule],
+    *,
+    counts: MutableMapping[Rule, int] | None = None,
+) -> Model:
+    """Replace each match of the rules, in bodies and functions too, until none is left.
+
+    Where several rules match at a node, the first is applied. A value inside a match that something
+    else reads stays. A function is changed only in the ways that hold for every call of it.
+
+    Args:
+        model: A `Model`, an `onnx.ModelProto` or a path.
+        rules: One rule, or several.
+        counts: A dict that is given the number of times that each rule was applied.
+
+    Returns:
+        A new model.
+
+    Raises:
+        VerificationError: A rule changes a result, or cannot be run, and does not say
+            `exact=False`. The inputs that show it are in `report.inputs`.
+        BuildError: A pattern or a replacement has a mistake, or needs a later opset.
+        CheckError: The model has a cycle.
+
+    Example:
+        >>> rule, counts = mk.Rule(lambda x: -(-x), lambda x: x), {}
+        >>> model = mk.trace(lambda x: (-(-x)).Relu(), mk.float32[2])
+        >>> len(mk.rewrite(model, [rule], counts=counts).proto.graph.node), counts[rule]
+        (1, 1)
+    """
+    listed = list(rules) if isinstance(rules, Iterable) else [rules]
+    for rule in listed:
+        if not isinstance(rule, Rule):
+            raise BuildTypeError(f"expected an mk.Rule(pattern, replacement), not {rule!r}")
+    checker = Checker()
+    result, drivers = rewritten(as_model(model), lambda draft: RuleDriver(draft, listed, checker))
+    if counts is not None:
+        for rule in listed:
+            counts[rule] = sum(driver.counts[rule] for driver in drivers)
+    return result
+
+
+def _arguments(match: Match) -> list[Value | None]:
+    return [Value(slot) if slot else None for slot in match.values]
+
+
+def _replaced(match: Match, node: Node) -> Iterator[Slot | None]:
+    return (node.outputs[position] for position in match.outputs)
+
+
+def _find(draft: Draft, name: str) -> Node:
+    nodes = [node for node in draft.root.all_nodes() if any(node.outputs)]
+    known = {slot.name: node for node in nodes for slot in node.outputs if slot}
+    known |= {node.name: node for node in nodes if node.name}
+    if name not in known:
+        hint = did_you_mean(str(name), known)
+        raise BuildError(f"no node is named, or gives, '{printable(str(name))}'{hint}")
+    return known[name]
+
+
+def _name_of(pattern: Callable[..., Any]) -> str:
+    name, code = getattr(pattern, "__name__", "<lambda>"), getattr(pattern, "__code__", None)
+    if name != "<lambda>":
+        return name
+    return f"of line {code.co_firstlineno}" if code else type(pattern).__name__

@@ -1,0 +1,159 @@
+"""`mk.simplify`"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from modelkit.errors import BuildError, BuildValueError
+from modelkit.graph import edit
+from modelkit.graph.draft import Draft
+from modelkit.graph.inlining import drop_functions
+from modelkit.graph.nodes import Block, Node, Slot
+from modelkit.graph.queries import annotation_parameters, is_output, operand, result
+from modelkit.model import Model, ModelLike, as_model
+from modelkit.passes.rules.driver import Proposal
+from modelkit.passes.rules.models import rewritten
+from modelkit.passes.rules.rules import RuleDriver
+
+# Importing them fills STEPS, so the no-ops come first.
+from modelkit.passes.simplify import MAX_GROWTH, no_ops, layout, affine  # noqa: F401  # isort: skip
+from modelkit.passes.simplify.control import drop_unread_results
+from modelkit.passes.simplify.folding import Folder, as_node, is_pure
+from modelkit.passes.simplify.identities import RULES
+from modelkit.passes.simplify.knowledge import Knowledge
+from modelkit.passes.simplify.sizes import Sizes
+from modelkit.passes.simplify.steps import STEPS, Step
+from modelkit.passes.simplify.zeros import Zeros
+
+_MAX_ROUNDS = 8
+_SHUFFLING = {"Gather", "Reshape", "Slice", "Where"}
+
+
+def simplify(
+    model: ModelLike,
+    *,
+    max_growth: int = MAX_GROWTH,
+    progress: Callable[[str], object] | None = None,
+) -> Model:
+    """Make a model smaller without changing its results, beyond rounding, for any inputs.
+
+    It folds constants and computations of sizes; removes dead nodes, no-ops, repeated nodes,
+    duplicate weights and branches that cannot run; merges runs of Reshape, Transpose, Slice and
+    Cast; and folds BatchNormalization and biases into Conv and Gemm. Inputs, outputs, defaults,
+    metadata, opsets and each random draw are kept. Simplifying the result changes nothing.
+
+    Args:
+        model: A `Model`, an `onnx.ModelProto` or a path.
+        max_growth: The most bytes that folding one node may add to the model.
+        progress: A function that is told each stage as it starts.
+
+    Returns:
+        A new model.
+
+    Raises:
+        CheckError: The model has a cycle.
+
+    Example:
+        >>> model = mk.trace(lambda x: x.Reshape([x.shape[0], 2, 3]) * 1, mk.float32["N", 6])
+        >>> small = mk.simplify(model)
+        >>> [node.op_type for node in small.proto.graph.node], *small.weights.values()
+        (['Reshape'], array([0, 2, 3]))
+    """
+    if isinstance(max_growth, bool) or not isinstance(max_growth, int) or max_growth < 0:
+        raise BuildValueError(f"max_growth is a number of bytes, not {max_growth!r}")
+    model = as_model(model)
+    for _ in range(_MAX_ROUNDS):
+        model, drivers = rewritten(model, lambda draft: Simplifier(draft, max_growth, progress))
+        if len(drivers) < 2:  # A simpler function may tell its callers more.
+            break
+    return model
+
+
+class Simplifier(RuleDriver):
+    def __init__(
+        self, draft: Draft, max_growth: int, progress: Callable[[str], object] | None
+    ) -> None:
+        super().__init__(draft, RULES)
+        self._knowledge, self._folder = Knowledge(), Folder(draft, max_growth)
+        self._progress, self._passes = progress, 0
+
+    def run(self) -> None:
+        super().run()
+        if self.draft.functions and not self.draft.is_function:
+            drop_functions(self.draft, list(self.draft.functions))
+
+    def enter(self, block: Block) -> None:
+        if block.parent is None:
+            self._sizes, self._zeros = Sizes(), Zeros(self.draft)
+            self._first: dict[Hashable, Node] = {}
+            self._passes += 1
+            if self._progress:
+                self._progress(f"Simplifying {block.name}, pass {self._passes}")
+        self.changes += edit.drop_unused(block, annotation_parameters(block)) + self._folder.pool(
+            block
+        )
+        for slot in block.inputs:
+            self._knowledge.name_sizes(slot)
+
+    def prepare(self, node: Node) -> bool:
+        if not super().prepare(node):
+            return False
+        if node.key == ("", "If", ""):
+            self.changes += drop_unread_results(node)
+        return self._knowledge.update(node)
+
+    def propose(self, node: Node) -> Proposal | None:
+        if node.key == ("", "Constant", ""):
+            return Proposal([self._folder.literal(node)])
+        if node.key == ("", "Identity", ""):
+            stored = is_output(result(node)) and self._try(_as_constant_node, node)
+            return stored or Proposal([operand(node)])
+        for attempt in self._attempts(node):
+            if proposal := self._try(attempt, node):
+                return proposal
+        self._sizes.note(node)
+        return None
+
+    def _attempts(self, node: Node) -> Iterator[Step]:
+        yield from (self._sizes.known, self._repeated, self._folder.fold)
+        is_standard = not node.domain and node.key not in self.draft.functions
+        if is_standard and not node.references and node.operator:
+            if node.op_type in ("Add", "Sub"):
+                yield self._zeros.plus_zero
+            yield from STEPS.get(node.op_type, ())
+            if node.op_type in _SHUFFLING:
+                yield self._sizes.gathered
+            yield self._by_rule
+
+    def _by_rule(self, node: Node) -> Sequence[Slot | None] | None:
+        proposal = super().propose(node)
+        return proposal.slots if proposal else None
+
+    def _try(self, attempt: Step, node: Node) -> Proposal | None:
+        try:
+            found = self.draft.journal.attempt(attempt, node)
+        except BuildError:  # An old opset lacks the operator that would do, for this type.
+            return None
+        slots = [found] if isinstance(found, Slot) else found or ()
+        for old, new in zip(node.outputs, slots, strict=False):
+            if old and new and old.uses:
+                return Proposal(slots)
+        return None
+
+    def _repeated(self, node: Node) -> Sequence[Slot | None] | None:
+        if node.bodies:
+            return None
+        is_pair = len(node.inputs) == 2 and self.draft.opset >= 7
+        commutes = is_pair and node.traits.commutative and not node.traits.orders_zeros
+        inputs = frozenset(node.inputs) if commutes else tuple(node.inputs)
+        settings = frozenset(node.references or node.attributes)
+        key = node.key, inputs, settings, *map(bool, node.outputs)
+        first = self._first.get(key)
+        if first and first.is_alive and node.block.sees(result(first)) and is_pure(node):
+            return first.outputs
+        self._first[key] = node
+        return None
+
+
+def _as_constant_node(identity: Node) -> Slot | None:
+    return as_node(operand(identity), identity.block)

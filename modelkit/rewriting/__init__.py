@@ -1,1 +1,0 @@
-"""Choosing new nodes for a model: the driver, the rules of users, and the simplifier."""
