@@ -652,7 +652,10 @@ def as_written(written: Written, original: Model | None) -> Model:
     """The model of a graph, with the lines of its nodes and the comments of those that remain."""
     bundle, comments = written.bundle(), original and original._comments
     moved = comments and comments.moved(bundle.proto, written.moves)
-    return from_bundle(bundle, comments=moved, origins=written.origins())
+    model = from_bundle(bundle, comments=moved, origins=written.origins())
+    if not written.has_bodies:  # Its names are UTF-8, so only bodies could have damaged it.
+        model._damage = None
+    return model
 
 
 def source_of(model: Model) -> Source | None:

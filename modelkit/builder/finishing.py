@@ -30,12 +30,18 @@ def finish(draft: Draft) -> Written:
         edits, draft.edits = draft.edits, copy(draft.edits)
         draft.journal.on_undo(setattr, draft, "edits", edits)
         _tie_outputs(draft)
-        nodes = [node for node in draft.root.all_nodes() if node.op_type in NEEDS_CARE]
+        nodes = [
+            n
+            for b in draft.root.all_blocks()
+            for n in b.nodes
+            if n.op_type in NEEDS_CARE and n.is_alive
+        ]
         conform(draft, nodes)
         if draft.edits.is_retyped:
             drop_impossible_branches(draft)
         written = Written(draft)
-        pools = open_pools(draft, nodes)
+        if pools := open_pools(draft, nodes):
+            draft.needs_checker = True
         choices = (n for n in nodes if n.op_type == "If" and not (draft.opened and n.is_settled))
         is_decided = any(slot.fact.values for node in choices for slot in node.inputs if slot)
         # Models declare either size for such a pool, and onnx's own needs no change.
@@ -72,7 +78,7 @@ def write_header(
 
 def check_built(draft: Draft, model: Model) -> None:
     """Each call and edit was checked as it was made, which leaves what came in as protos."""
-    is_suspect = draft.opened or draft.has_foreign_protos or draft.functions
+    is_suspect = draft.opened or draft.needs_checker or draft.functions
     if draft.edits.inherited or (is_suspect and onnx_objection(model.bundle.proto)):
         _refuse_new_problems(draft, model)
     if draft.target and (refusals := find_refusals(model.bundle)):

@@ -575,7 +575,7 @@ class Graph:
         if hasattr(value, "tocoo"):
             value = sparse_tensor(value)
         if isinstance(value, SparseTensorProto | TensorProto):
-            self._draft.has_foreign_protos = True
+            self._draft.needs_checker = True
             is_dense = isinstance(value, TensorProto)
             fact = fact_of(to_array(value)) if is_dense else Fact(tensor_type(value))
             return self._draft.stored(copy_of(value), fact)

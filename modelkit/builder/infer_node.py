@@ -24,7 +24,7 @@ from modelkit.ops.schemas import explain_missing, find_operator
 from modelkit.protos.arrays import as_array
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import Type
-from modelkit.protos.versions import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain
+from modelkit.protos.versions import DEFAULT_OPSET, NEWEST_OPSETS, canonical_domain, min_ir_version
 
 
 def infer_node(
@@ -70,6 +70,7 @@ def infer_node(
     if not isinstance(inputs, list | tuple):
         raise BuildTypeError(f"the inputs of {op_type} are a list of types, not {inputs!r}")
     draft = Draft(op_type, opset)
+    min_ir_version(draft.domains.pinned)
     opsets = NEWEST_OPSETS | {"": DEFAULT_OPSET, domain: min(opset, NEWEST_OPSETS[domain])}
     operator = find_operator(domain, op_type, opsets[domain])
     if operator is None:

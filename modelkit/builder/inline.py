@@ -130,7 +130,7 @@ class _Inlining:
     def apply(self, given: Mapping[str, Any]) -> list[Slot]:
         draft, graph = self._draft, self._proto.graph
         draft.constants.weights.update(self._model.bundle.weights)
-        draft.edits.is_retyped = draft.has_foreign_protos = True
+        draft.edits.is_retyped = draft.needs_checker = True
         types = self._model.inputs
         for name, operand in given.items():
             self._slots[name] = self._connect(name, types[name], operand)

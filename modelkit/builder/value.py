@@ -82,7 +82,7 @@ def _unary(function: Any) -> Callable[[Value], Value]:
     return lambda self: self._numpy(function, self)
 
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _FLOAT = np.dtype(np.float32), TensorProto.FLOAT
 _CONTIGUOUS, _SCALAR = Layout.CONTIGUOUS, Form.SCALAR
 
 
@@ -94,31 +94,29 @@ def _arithmetic(function: Any, op_type: str) -> Callable[[Value, Any], Value]:
     """On two float32 tensors, which is most of a network, NumPy's function is just the operator."""
 
     def method(self: Value, other: Any) -> Any:
-        if not (_is_float32(self) and _is_float32(other)):
-            return self._numpy(function, self, other)
-        # A product with a vector needs care on onnxruntime, and so does a layout that is not known.
-        if op_type == "MatMul":
-            is_plain = all(
-                len(getattr(_type_of(x), "shape", None) or ()) > 1 for x in (self, other)
-            )
+        if type(other) is np.ndarray:
+            rank = other.ndim if other.dtype == _FLOAT32 else None
         else:
-            is_plain = bool(self._layout and memory.layout_of(other))
-        if not is_plain:
-            return self._numpy(function, self, other)
-        return call_operator(self._home.draft, Value, "", op_type, (self, other), {})
+            rank = _float32_rank(other)
+        if rank is not None and (own := _float32_rank(self)) is not None:
+            # A product with a vector needs care on onnxruntime, and so does an unknown layout.
+            is_plain = (
+                own > 1 and rank > 1 if is_product else self._layout and memory.layout_of(other)
+            )
+            if is_plain:
+                return call_operator(self._home.draft, Value, "", op_type, (self, other), {})
+        return self._numpy(function, self, other)
 
+    is_product = op_type == "MatMul"
     return method
 
 
-def _type_of(operand: Any) -> Any:
-    return operand._fact.type if isinstance(operand, Value) else operand
-
-
-def _is_float32(operand: Any) -> bool:
-    if isinstance(operand, Value) and not operand._is_weak:
-        tensor = operand._fact.type
-        return type(tensor) is TensorType and tensor.element == TensorProto.FLOAT
-    return type(operand) is np.ndarray and operand.dtype == _FLOAT32
+def _float32_rank(operand: Any) -> int | None:
+    if isinstance(operand, Value) and not operand._is_weak and not operand._has_parts:
+        tensor = operand._slot.fact.type
+        if type(tensor) is TensorType and tensor.element == _FLOAT and tensor.shape is not None:
+            return len(tensor.shape)
+    return None
 
 
 def _reflected(function: Any) -> Callable[[Value, Any], Value]:

@@ -120,7 +120,9 @@ class Corrector:
         types = {slot: from_proto(info.type) for slot, info in declarations(self._draft.root)}
         sizes = (size for type in types.values() for size in sizes_in(type))
         uses = Counter(name for size in sizes for name in dims.names_in(size))
-        return {name for name, count in uses.items() if count == 1 and name not in self._free}
+        inputs = opened.model.graph.input if (opened := self._draft.opened) else ()
+        given = self._free.union(*(names_of(from_proto(value.type)) for value in inputs))
+        return {name for name, count in uses.items() if count == 1 and name not in given}
 
     def _corrected(
         self, slot: Slot, declared: Type, change: Change, labels: Container[Size]

@@ -18,6 +18,7 @@ from modelkit.graph.journal import Journal
 from modelkit.graph.names import NameTable
 from modelkit.graph.nodes import Block, Node, Output, Slot, describe, next_serial
 from modelkit.infer.facts import Fact
+from modelkit.ops.schemas import Operator
 from modelkit.protos.assumptions import Ranges
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import FunctionKey
@@ -112,8 +113,8 @@ class Draft:
     """For each `training_info`, a node that is in no block and has its graphs as bodies."""
     is_function = False
     """Whether it is a function of a model, which a pass has opened."""
-    has_foreign_protos = False
-    """Whether a user has handed over protos, which calls check only in part."""
+    needs_checker = False
+    """Whether it has what calls check only in part, such as a user's protos."""
     allows_for_empty = False
     """Whether sizes must hold even where a computed size of 0 makes a Reshape copy another."""
 
@@ -161,13 +162,12 @@ class Draft:
         """Whether a slot is an initializer that no feed can replace."""
         return slot.tensor is not None and (slot not in slot.block.inputs or self.lists_weights)
 
-    def infer(self, slot: Slot) -> None:
-        infer_on_demand(slot)
+    infer = staticmethod(infer_on_demand)
 
-    def resolve(self, node: Node) -> None:
-        """Give a node the version of its operator that the graph imports."""
+    def resolve(self, node: Node) -> Operator | None:
+        """The version of a node's operator that the graph imports."""
         is_call = node.key in self.functions
-        node.operator = None if is_call else self.domains.imported(node.domain, node.op_type)
+        return None if is_call else self.domains.imported(node.domain, node.op_type)
 
     def top_nodes(self) -> list[Node]:
         """The live nodes of the main graph, and those that stand for its training."""

@@ -32,7 +32,7 @@ from modelkit.protos.walk import copy_of
 
 def link(node: Node, inputs: Sequence[Slot | None]) -> None:
     """Give a node other inputs."""
-    journal = _changing(node)
+    journal, node.block.draft.edits.is_rewired = _changing(node), True
     for slot in node.inputs:
         if slot and slot not in inputs:
             journal.remove(slot.uses, node)
@@ -92,6 +92,7 @@ def become(node: Node, op_type: str, inputs: Sequence[Slot | None], /, **attribu
 
 def set_outputs(node: Node, outputs: Sequence[Slot | None]) -> None:
     _changing(node).set(node, "outputs", list(outputs))
+    node.block.draft.edits.is_rewired = True
     node.block.draft.computed.pop(node, None)
 
 
@@ -202,7 +203,7 @@ def store_as_node(slot: Slot) -> None:
     """Make a sparse initializer a Constant node."""
     draft, node = slot.block.draft, Node(slot.block, "", "Constant", [])
     set_attributes(node, sparse_value=slot.tensor)
-    node.outputs = [slot]
+    set_outputs(node, [slot])
     draft.append(node)
     draft.journal.set(slot, "node", node)
     draft.journal.set(slot, "tensor", None)
@@ -381,7 +382,7 @@ def take_over(old: Slot, new: Slot) -> None:
 def _changing(node: Node) -> Journal:
     edits = node.block.draft.edits
     node.is_intact = False
-    edits.is_edited = edits.is_rewired = True
+    edits.is_edited = True
     return node.block.draft.journal
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from modelkit.errors import BuildError
 from modelkit.graph.declarations import lasting
@@ -25,16 +25,14 @@ if TYPE_CHECKING:
     from modelkit.graph.draft import Draft
 
 
-def infer_on_demand(slot: Slot) -> None:
-    """Give a slot its fact, by inferring the main graph's nodes in order as far as its own."""
+def infer_on_demand(slot: Slot) -> Fact:
+    """A slot's fact, found by inferring the main graph's nodes in order as far as its own."""
     block = slot.block
     if slot.tensor is not None and slot not in block.inputs:
-        slot.fact = stored_fact_of(slot.tensor)
-        return
+        return stored_fact_of(slot.tensor)
     tops = [outer.owner for outer in block.outward() if outer.owner]
     infer_until(block.draft, tops[-1] if tops else slot.node)
-    if "fact" not in vars(slot):  # Its owner is at fault.
-        slot.fact = NOTHING
+    return cast(Fact, vars(slot).get("fact", NOTHING))  # It has none if its owner is at fault.
 
 
 def infer_until(draft: Draft, last: Node | None = None) -> None:

@@ -11,13 +11,15 @@ from modelkit.graph import edit
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import follow, infer, own_slots, take_facts
 from modelkit.graph.nodes import Block, Change, Node, Slot, in_order, is_in_graph
-from modelkit.graph.queries import is_output, known_values, label
+from modelkit.graph.queries import is_output, known_values, label, result
 from modelkit.graph.read import Reader, keep_unused
 from modelkit.graph.write import in_dependency_order, proto_of
 from modelkit.infer.flow import Flow
 from modelkit.protos.functions import FunctionKey, bind_attributes, with_callees
 from modelkit.protos.names import rename_all
 from modelkit.protos.walk import subgraphs
+
+_OUTER = "caller__"
 
 
 def inline_call(
@@ -33,9 +35,9 @@ def inline_call(
     """
     block, draft = node.block, node.block.draft
     # A graph that the call passes in speaks of the caller's values, whatever their names.
-    call, aliases = proto_of(node), {slot.name: f"#{slot.name}" for slot in node.reads()}
+    call, aliases = proto_of(node), {slot.name: _OUTER + slot.name for slot in node.reads()}
     for graph in subgraphs(call):
-        rename_all(graph, "#{}".format, aliases)
+        rename_all(graph, _OUTER.__add__, aliases)
     function = (
         body_for(call) if body_for else bind_attributes(draft.functions[node.key], call.attribute)
     )
@@ -52,10 +54,10 @@ def inline_call(
     reader = Reader(
         block,
         outer=lambda _: None,
-        naming=lambda slot, name: draft.names.suggest(slot, prefix + name.lstrip("#")),
+        naming=lambda slot, name: draft.names.suggest(slot, prefix + name.removeprefix(_OUTER)),
         origins=draft.origins,
         scope=(node.key,),
-        has_comments=node.comments is not None,
+        has_comments=bool(node.comments),
     )
     reader.slots |= dict.fromkeys(function.input) | dict(
         zip(function.input, node.inputs, strict=False)
@@ -77,6 +79,8 @@ def inline_call(
     if any(old and not new for old, new in zip(node.outputs, results, strict=False)):
         raise BuildValueError(f"{label(node)} returns an input that it omits")
     made += give_way(node, results, set(made))
+    if any(node.outputs) and (maker := result(node).node):
+        maker.comments = node.comments + maker.comments
     keep_unused(block, unused)
     return made
 

@@ -42,8 +42,7 @@ class NameTable:
     def generate(self, slot: Slot, stem: str) -> None:
         """Name a slot `prefix/stem_n`, counting for each stem so that edits move few names."""
         slot.name = self._numbered(self.prefix + stem, slot)
-        if not slot.is_generated:
-            slot.is_generated = True
+        slot.is_generated = True
 
     def suggest(self, slot: Slot, name: str) -> None:
         """Name a slot `prefix/name` if that is free, and number it otherwise."""

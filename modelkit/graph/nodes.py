@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
@@ -42,17 +43,18 @@ class Change(IntEnum):
 
 
 class _OnDemand(Generic[_T]):
-    """A field that a function sets when it is first read. `cached_property` is slower to miss."""
+    """A field that is found when it is first read. `cached_property` makes all fields slower."""
 
-    def __init__(self, fill: Callable[[Any], None]) -> None:
-        self._fill = fill
+    def __init__(self, find: Callable[[Any], _T]) -> None:
+        self._find = find
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, record: Any, owner: type | None = None) -> _T:
-        self._fill(record)
-        return cast(_T, vars(record)[self._name])
+        value = self._find(record)
+        setattr(record, self._name, value)
+        return value
 
     if TYPE_CHECKING:
 
@@ -118,7 +120,11 @@ class Block:
 
     def all_blocks(self) -> list[Block]:
         """This block, then those that lie in it."""
-        return [self, *(body for node in self.all_nodes() for body in node.bodies)]
+        blocks = [self]
+        for block in blocks:  # It grows on the way.
+            owners = filter(attrgetter("bodies"), block.nodes)
+            blocks += (body for node in owners if node.is_alive for body in node.bodies)
+        return blocks
 
     def all_nodes(self) -> Iterator[Node]:
         """The nodes that are alive, each followed by those in its bodies."""
@@ -138,8 +144,6 @@ class Slot:
     """An initializer's data, or an input's default."""
     serial = 0
     """An initializer's place among the others."""
-    is_generated = True
-    """Whether its name makes way for one that a user chooses."""
     info: ValueInfoProto | None = None
     """An input's declaration, or a `value_info` that did not come with the model."""
     follows_inference = False
@@ -155,6 +159,8 @@ class Slot:
         self.block = block
         self.node = node
         self.name = ""
+        self.is_generated = True
+        """Whether its name makes way for one that a user chooses."""
         self.uses: dict[Node | Output, None] = {}
         """The nodes that are alive and have it as an input, at any depth, and the outputs."""
         if fact is not None:
@@ -186,8 +192,8 @@ class Node:
     """The proto that it was read from, or one with its notes. It supplies the other fields."""
     is_intact = False
     """Whether `source` can be written as it is."""
-    comments: Place | None = None
-    """The node of the opened model whose comments it has."""
+    comments: tuple[Place, ...] = ()
+    """The nodes of the opened model whose comments it has."""
     references: Sequence[bytes] = ()
     """In a function, `attributes` as they are written if any refers to a parameter."""
     bodies: Sequence[Block] = ()
@@ -198,7 +204,7 @@ class Node:
     """Whether it came with the model or an edit has rewired it, so that it is not a new node."""
     is_movable = False
     """Whether it is written in the innermost body that holds its uses, and not in `block`."""
-    level = _OnDemand[float](lambda node: setattr(node, "level", node.serial))
+    level = _OnDemand[float](attrgetter("serial"))
     """Never below that of a node which it needs. It bounds searches, and orders inference."""
     operator = _OnDemand[Operator | None](lambda node: node.block.draft.resolve(node))
     """The version of the operator that it calls, or None for a function or an unknown one."""

@@ -26,6 +26,7 @@ from modelkit.graph.nodes import Block, Node, Slot, next_serial
 from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.rules.sources import stored_fact_of
+from modelkit.ops.schemas import Operator
 from modelkit.protos.assumptions import read_ranges
 from modelkit.protos.functions import function_key
 from modelkit.protos.origins import Scope, Table, first_output
@@ -93,6 +94,8 @@ class Reader:
     """The values of the attributes that nodes refer to. They keep the references too."""
     slots: dict[str, Slot | None] = field(default_factory=lambda: {"": None})
     around: Reader | None = None
+    operators: dict[str, Operator | None] = field(default_factory=dict)
+    """Those of the default domain that have been met."""
 
     def graph(self, graph: GraphProto, rest: GraphProto | None = None) -> None:
         block, draft = self.block, self.block.draft
@@ -159,7 +162,7 @@ class Reader:
 
     def nodes(self, protos: list[NodeProto]) -> list[Node]:
         """Add nodes, each after those that it reads from."""
-        slots, append, added = self.slots, self.block.draft.append, []
+        slots, define, append, added = self.slots, self.define, self.block.draft.append, []
         known, is_sorted = slots.__getitem__, self.outer is not None
         pending = list(sorted_nodes(protos)) if is_sorted else protos[:]
         if is_sorted and any(map(operator.is_not, pending, protos)):
@@ -178,7 +181,7 @@ class Reader:
                     continue
                 node = self.node(proto, [*map(self._operand, proto.input[:])])
             for name in proto.output[:]:
-                node.outputs.append(self.define(name, None, node) if name else None)
+                node.outputs.append(define(name, None, node) if name else None)
             node.is_settled = True
             append(node)
             added.append(node)
@@ -191,12 +194,16 @@ class Reader:
         node.source, node.is_intact = proto, self.naming is None
         if domain:
             node.overload = proto.overload
+        elif (known := self.operators.get(node.op_type)) is not None:
+            node.operator = known
+        else:
+            self.operators[node.op_type] = node.operator
         if (name := proto.name) and isinstance(name, str):  # Other bytes stay in the source.
             node.name = name
         if self.origins or self.has_comments:
             place = self.scope, first_output(proto)
             node.origin = self.origins.get(self.scope, {}).get(place[1])
-            node.comments = place if self.has_comments else None
+            node.comments = (place,) if self.has_comments else ()
         if attributes := proto.attribute:
             data = []
             for attribute in attributes[:]:

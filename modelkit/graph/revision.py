@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from heapq import heappop, heappush
 
 from onnx import AttributeProto
@@ -32,6 +33,8 @@ from modelkit.graph.inference import infer, infer_until, with_declared
 from modelkit.graph.nodes import Block, Change, Node, Output, Slot, describe, in_order, owners
 from modelkit.infer.facts import Fact
 from modelkit.infer.shapes import is_complete
+from modelkit.ops.schemas import Operator
+from modelkit.ops.traits import Outputs, traits_of
 from modelkit.protos.types import UNKNOWN, from_proto, has_kind
 
 
@@ -219,9 +222,24 @@ class Revision:
         self._edits.is_edited = True
         self._invalidate(slot, change)
         values = before.values
-        if change and not (values is not None and None not in values and slot.fact == before):
+        if not change or (values is not None and None not in values and slot.fact == before):
+            return
+        if change == Change.DATA and slot.fact == before and not self._edits.faults:
+            self._follow_data(slot)
+            return
+        for use in slot.uses:
+            self.touch(use, slot, before, change)
+
+    def _follow_data(self, start: Slot) -> None:
+        """Pass a change that no type shows through all the nodes whose shapes it cannot alter."""
+        followed, pending = self._edits.followed, [start]
+        for slot in pending:  # It grows on the way.
             for use in slot.uses:
-                self.touch(use, slot, before, change)
+                if not isinstance(use, Node) or use.block.owner or not _is_unmoved(use.operator):
+                    self.touch(use, slot, slot.fact, Change.DATA)
+                elif use not in followed:
+                    followed[use] = Change.DATA
+                    pending += filter(None, use.outputs)
 
     def touch(self, use: Node | Output, slot: Slot, before: Fact, change: Change) -> None:
         """Note that a use now reads `slot`, which differs by `change` from what had `before`."""
@@ -344,6 +362,15 @@ def _keeps_its_facts(node: Node) -> bool:
     pairs = zip(node.outputs, facts, strict=True)
     return not faults and all(
         with_declared(slot, fact, slot.invalidated) == slot.fact for slot, fact in pairs if slot
+    )
+
+
+@cache
+def _is_unmoved(operator: Operator | None) -> bool:
+    """Whether other data in its inputs gives an operator other data, and nothing else."""
+    traits = operator and traits_of(operator.domain, operator.name)
+    return bool(
+        traits and not (traits.sized_by or traits.reads_shape or traits.outputs is Outputs.BODY)
     )
 
 

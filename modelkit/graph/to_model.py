@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 
 import onnx
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, ValueInfoProto
 
 from modelkit.errors import BuildValueError
 from modelkit.graph.declarations import Corrector, invalidate_measured, loosened
@@ -39,7 +40,6 @@ from modelkit.protos.origins import (
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.versions import (
     NEWEST_OPSETS,
-    Need,
     canonical_domain,
     lists_weights,
     opsets_of,
@@ -55,7 +55,9 @@ class Written:
     def __init__(self, draft: Draft) -> None:
         self._draft, root, opened = draft, draft.root, draft.opened
         self._writer = writer = Writer.of_needed(root)
-        if draft.edits.is_edited or (opened and not all(node.is_settled for node in writer.nodes)):
+        if draft.edits.is_edited or (
+            opened and not all(map(attrgetter("is_settled"), writer.nodes))
+        ):
             invalidate_measured(writer.nodes)
             writer.corrector = Corrector(draft, [root, *writer.placed])
         self.proto = model = (
@@ -68,14 +70,17 @@ class Written:
         for domain, version in () if opened else draft.domains.listed.items():
             model.opset_import.add(domain=domain, version=version)
         self.calls = writer.calls
-        calls = self.calls | draft.kept_functions.keys() | set(map(function_key, model.functions))
-        write_imports(model, draft, calls if writer.corrector or not opened else set())
+        self.has_bodies = len(writer.placed) > 1 or bool(draft.functions)
+        calls = self.calls if writer.corrector or not opened else set()
+        write_imports(model, draft, calls | draft.kept_functions.keys())
         if draft.assumed or opened:
             write_ranges(model, draft.assumed)
         self._sample = self._sampled()
         has_comments = opened and opened.has_comments
         self.moves = self._moves() if has_comments else None
-        self._lines = [(scope, [n.origin for n in nodes]) for scope, nodes in writer.scopes(root)]
+        self._lines = [
+            (scope, [*map(attrgetter("origin"), nodes)]) for scope, nodes in writer.scopes(root)
+        ]
 
     def origins(self) -> Origins:
         return Origins(
@@ -87,8 +92,8 @@ class Written:
         nodes: dict[Place, Place] = {}
         for scope, written in self._writer.scopes(self._draft.root):
             for node in written:
-                if node.comments:
-                    nodes.setdefault(node.comments, (scope, node.first_name))
+                for place in node.comments:
+                    nodes.setdefault(place, (scope, node.first_name))
         loaded = (item for block in self._draft.blocks()[::-1] for item in block.loaded.items())
         return Moves(
             nodes, {old: s.name for old, s in loaded if old != s.name and not s.is_generated}
@@ -97,15 +102,13 @@ class Written:
     def bundle(self) -> Bundle:
         return to_bundle(self.proto, self._draft.constants.weights, self._sample)
 
-    def needed_ir_version(self, *, counts_unused: bool = True) -> Need:
-        return required_ir_version(self.proto, self._sample, counts_unused=counts_unused)
-
     def set_ir_version(self, asked: int | None = None) -> None:
         """Set the lowest IR version. A loaded model keeps its own unless an edit needs more."""
         model, draft, opened = self.proto, self._draft, self._draft.opened
         if asked == 3:
             self.list_weights()
-        needed, feature = self.needed_ir_version(counts_unused=False)
+        sample = self._sample if asked is None else None
+        needed, feature = required_ir_version(model, sample, counts_unused=False)
         if asked is None:
             if needed > model.ir_version and (
                 not opened or needed > required_ir_version(opened.model, counts_unused=False)[0]
@@ -138,12 +141,13 @@ class Written:
                 graph.input.add(name=tensor.name, type=tensor_type(tensor).proto)
 
     def _sampled(self) -> Sample:
-        """Few nodes differ in more than their names, and few constants in more than their data."""
+        """Few nodes differ in more than their names, and few constants in more than their data.
+
+        The notes of the nodes that came with a model are not seen.
+        """
         root, graph = self._draft.root, self.proto.graph
         nodes = {
-            node
-            if node.bodies or (node.source and not _is_bare(node.source))
-            else node.attributes: i
+            node if node.bodies or (node.source and not node.is_intact) else node.attributes: i
             for i, node in enumerate(self._writer.placed[root])
         }
         dense = [s for s in self._writer.stored[root] if isinstance(s.tensor, TensorProto)]
@@ -194,7 +198,9 @@ class Written:
 
 def write_imports(model: ModelProto, draft: Draft, calls: set[FunctionKey]) -> None:
     """Add the functions and domains that these calls need, and that the model does not have yet."""
-    calls = with_callees(draft.functions, calls)
+    if draft.functions:
+        own = map(function_key, model.functions) if calls else ()
+        calls = with_callees(draft.functions, [*calls, *own])
     opsets = draft.domains.imports(key[:2] for key in calls)
 
     def import_into(target: ModelProto | FunctionProto, keys: Iterable[FunctionKey]) -> None:
@@ -202,10 +208,11 @@ def write_imports(model: ModelProto, draft: Draft, calls: set[FunctionKey]) -> N
         for domain in sorted(missing & opsets.keys()):
             target.opset_import.add(domain=domain, version=opsets[domain])
 
-    present = set(map(function_key, model.functions))
-    model.functions.extend(f for k, f in draft.functions.items() if k in calls and k not in present)
-    for function in model.functions if calls else ():
-        import_into(function, map(callee_key, all_nodes(function)))
+    if draft.functions and calls:
+        new = calls.difference(map(function_key, model.functions))
+        model.functions.extend(f for key, f in draft.functions.items() if key in new)
+        for function in model.functions:
+            import_into(function, map(callee_key, all_nodes(function)))
     import_into(model, calls)
     if not model.opset_import and (calls or not draft.opened):
         model.opset_import.add(domain="", version=draft.opset)
@@ -258,10 +265,6 @@ def unlist_weights(model: ModelProto) -> None:
             for position in reversed(range(len(graph.input))):
                 if graph.input[position].name in weights:
                     del graph.input[position]
-
-
-def _is_bare(source: NodeProto) -> bool:
-    return not (source.metadata_props or source.device_configurations or source.overload)
 
 
 def _table(model: ModelProto, lines: list[tuple[Scope, list[Origin]]], table: Table) -> Table:

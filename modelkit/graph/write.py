@@ -29,8 +29,11 @@ class Writer:
         self.nodes = nodes
         self.placed: defaultdict[Block, list[Node]] = defaultdict(list)
         self.stored: defaultdict[Block, list[Slot]] = defaultdict(list)
-        for node in nodes:
-            self.placed[homes.get(node, node.block)].append(node)
+        if homes or len(blocks := set(map(attrgetter("block"), nodes))) > 1:
+            for node in nodes:
+                self.placed[homes.get(node, node.block)].append(node)
+        elif blocks:
+            self.placed[blocks.pop()] = nodes
         for slot in sorted(set(slots), key=attrgetter("serial")):
             if slot.tensor is not None:
                 self.stored[slot.block].append(slot)
@@ -43,7 +46,7 @@ class Writer:
         if root.draft.edits.is_rewired:
             order = list(_dependency_order(root, ends, nodes))
             return cls(order, slots, _homes(order))
-        order = [node for node in root.nodes if node in nodes]
+        order = [*filter(nodes.__contains__, root.nodes)]
         if len(order) < len(nodes):
             order += (
                 node for block in root.draft.blocks()[1:] for node in block.nodes if node in nodes
@@ -131,8 +134,9 @@ class Writer:
                 continue
             else:
                 proto = _without_call(add(), source, node)
+            add_input = proto.input.append
             for slot in node.inputs:
-                proto.input.append(slot.name if slot else "")
+                add_input(slot.name if slot else "")
             for slot in node.outputs:
                 proto.output.append(slot.name if slot else "")
             if node.domain:

@@ -32,10 +32,11 @@ from modelkit.protos.versions import (
     NEWEST_OPSETS,
     Need,
     canonical_domain,
+    lists_weights,
     opsets_of,
     required_ir_version,
 )
-from modelkit.protos.walk import all_nodes, bodies, copy_of
+from modelkit.protos.walk import Sample, all_nodes, bodies, copy_of
 from modelkit.protos.weights import Bundle
 
 
@@ -107,13 +108,16 @@ def _unmet_need(model: ModelProto, rich: Iterable[NodeProto]) -> Need | None:
     Opsets do not count, since onnx's own models pair them with older IR versions. Nor does
     metadata, which older readers skip.
     """
+    tensors = {tensor.data_type: tensor for tensor in model.graph.initializer}
+    sample = Sample(list(rich), list(tensors.values()))
+    if required_ir_version(model, sample)[0] <= model.ir_version:
+        return None
     bare = copy_of(model)
-    elements = {tensor.data_type for tensor in model.graph.initializer[:]}
     for field in ("node", "initializer"):
         bare.graph.ClearField(field)
-    bare.graph.node.extend(rich)
-    if model.ir_version > 3:
-        bare.graph.initializer.extend(TensorProto(data_type=code) for code in elements)
+    bare.graph.node.extend(sample.nodes)
+    if not lists_weights(model):
+        bare.graph.initializer.extend(TensorProto(data_type=code) for code in tensors)
     for holder in (bare, *bare.functions):
         holder.ClearField("opset_import")
     for body in bodies(bare):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from modelkit.errors import ModelkitError
 from modelkit.infer.shapes import has_items, names_of, without_names
@@ -59,8 +61,13 @@ def trusted(fact: Fact) -> Fact:
 
 
 def fact_of(array: Array) -> Fact:
-    plain, is_followed = stored_fact(element_code(array.dtype), *array.shape)
+    plain, is_followed = _array_fact(array.dtype, array.shape)
     return Fact(plain.type, tuple(array.ravel().tolist())) if is_followed else plain
+
+
+@lru_cache(maxsize=1024)
+def _array_fact(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[Fact, bool]:
+    return stored_fact(element_code(dtype), *shape)
 
 
 @lru_cache(maxsize=1024)

@@ -142,7 +142,7 @@ class Flow:
         self._calls: dict[object, Findings] = {}
         self._nested_nodes = 0
         self._misfits: dict[tuple[FunctionKey, int], Fault | None] = {}
-        self._plain: dict[FunctionKey, Operator] = {}
+        self._plain: dict[FunctionKey, Operator | None] = {}
 
     def graph(
         self,
@@ -178,7 +178,7 @@ class Flow:
                 if state is not None or merge(inputs[position].type, type):
                     type = shapeless(type)  # What is passed in decides the shape.
                 self._declare(found, name, [(type, ("input", position))])
-        if not self.depth and not self.nesting:
+        if declared and not self.depth and not self.nesting:
             types = (fact.type for value in graph.input if (fact := facts[value.name]))
             self.free = frozenset(name for type in types for name in names_of(type))
         for name in [name for name in declared if name in facts]:
@@ -252,7 +252,10 @@ class Flow:
         for position in order:
             node = nodes[position]
             names, attributes = node.output[:], node.attribute
-            operator = plain.get((node.domain, node.op_type, node.overload))
+            key = node.domain, node.op_type, node.overload
+            operator = (
+                plain[key] if key in plain else plain.setdefault(key, self._plain_operator(*key))
+            )
             outputs: Sequence[Fact] | None = None
             if operator:  # Most nodes end here: all their inputs are known and nothing is wrong.
                 try:
@@ -275,6 +278,12 @@ class Flow:
                     if name in declared:
                         self._declare(found, name, declared[name], node)
         del facts[""]
+
+    def _plain_operator(self, domain: str, name: str, overload: str) -> Operator | None:
+        """The operator of a node that has no subgraph, and calls no function."""
+        domain = canonical_domain(domain)
+        is_call = (domain, name, overload) in self.functions
+        return None if is_call else _without_graphs(domain, name, self.opsets.get(domain))
 
     def _declare(
         self,
@@ -329,7 +338,6 @@ class Flow:
                 others = {n: a for n, a in attributes.items() if a.type not in _GRAPH_KINDS}
                 found.outputs = ask_onnx(Call(operator, filled, others, results))
         else:
-            self._plain[node.domain, node.op_type, node.overload] = operator
             data = tuple([attribute.SerializeToString() for attribute in node.attribute])
             try:
                 found.outputs = list(infer_call(operator, inputs, data, count))
@@ -434,6 +442,15 @@ class _Subgraphs:
                 self._flow.root.has_impossible_call = True
             way = f"in {printable(name)} of {describe_node(self._node)}"
             found.faults += [fault.within(path, way) for fault in inner.faults]
+
+
+@lru_cache(maxsize=1024)
+def _without_graphs(domain: str, name: str, opset: int | None) -> Operator | None:
+    operator = known_operator(domain, name, opset) if opset else None
+    has_graphs = operator and any(
+        spec.kind in _GRAPH_KINDS for spec in operator.attributes.values()
+    )
+    return None if has_graphs else operator
 
 
 def subgraph_places(node: NodeProto) -> Iterator[tuple[str, FieldPath, GraphProto]]:

@@ -32,9 +32,14 @@ def infer_call(
 
     `attributes` are serialized `AttributeProto`s, and None is an omitted input.
     """
-    if attributes and len(b"".join(attributes)) > _CACHED_BYTES:
+    if attributes and not is_remembered(attributes):
         return _infer(operator, inputs, attributes, outputs, _decode.__wrapped__)
-    return _recall(operator, inputs, attributes, outputs)
+    return recall(operator, inputs, attributes, outputs)
+
+
+def is_remembered(attributes: tuple[bytes, ...]) -> bool:
+    """Whether `recall`, which is `infer_call` in one step, may be given these."""
+    return len(b"".join(attributes)) <= _CACHED_BYTES
 
 
 @lru_cache(maxsize=1024)
@@ -76,7 +81,7 @@ def _infer(
     return tuple(map(trusted, facts))
 
 
-_recall = lru_cache(maxsize=4096)(_infer)
+recall = lru_cache(maxsize=4096)(_infer)
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 from onnx import (
     AttributeProto,
@@ -31,9 +33,10 @@ def rich_nodes(body: Body) -> dict[int, NodeProto]:
     """The nodes, by position, whose attributes may hold tensors, types or graphs."""
     found = {}
     for position, node in enumerate(body.node):
-        for attribute in node.attribute[:]:
-            if attribute.type not in PLAIN_KINDS:
-                found[position] = node
+        if attributes := node.attribute:
+            for attribute in attributes[:]:
+                if attribute.type not in PLAIN_KINDS:
+                    found[position] = node
     return found
 
 
@@ -62,10 +65,19 @@ def _tensors(attribute: AttributeProto) -> list[_Stored]:
     return [*single, *attribute.tensors, *attribute.sparse_tensors]
 
 
+@lru_cache(maxsize=1024)
+def _raw_size(code: int, *shape: int) -> int | None:
+    """The length of `raw_data` in a well-formed tensor that is not empty."""
+    is_sound = code in DTYPES and code != TensorProto.STRING and min(shape, default=1) > 0
+    return byte_count(code, math.prod(shape)) if is_sound else None
+
+
 def _fault(tensor: _Stored, weights: Weights) -> str | None:
     if isinstance(tensor, SparseTensorProto):
         return _sparse_fault(tensor, weights)
     code, shape = tensor.data_type, tensor.dims[:]
+    if len(tensor.raw_data) == _raw_size(code, *shape) and not tensor.data_location:
+        return None
     if code not in DTYPES:
         return f"has no usable element type: it is {element_name(code)}"
     if shape and min(shape) < 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
@@ -88,12 +89,12 @@ class Wiring:
 def repeated_names(graph: GraphProto, rich: Mapping[int, NodeProto]) -> Iterator[Fault]:
     """Nodes that have the name of an earlier one, in a graph and below its `rich_nodes`."""
     first: dict[str, int] = {}
-    for position, node in enumerate(graph.node):
-        if (name := node.name) and first.setdefault(name, position) != position:
+    for position, name in enumerate(map(attrgetter("name"), graph.node)):
+        if name and first.setdefault(name, position) != position:
             message = (
                 f"the name {quoted(name)} is taken, by {describe_node(graph.node[first[name]])}"
             )
-            yield Fault(message, ("node", position), (describe_node(node),))
+            yield Fault(message, ("node", position), (describe_node(graph.node[position]),))
     for position, node in rich.items():
         for name, path, inner in subgraph_places(node):
             way = f"in {printable(name)} of {describe_node(node)}"

@@ -13,9 +13,9 @@ from modelkit.graph import edit
 from modelkit.graph.declarations import change_between, contradicts, free_names, retyped
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_again
-from modelkit.graph.inlining import drop_impossible_branches
+from modelkit.graph.inlining import drop_impossible_branches, invalidate_within
 from modelkit.graph.named_sizes import named_dims, names_within, with_sizes
-from modelkit.graph.nodes import Node, describe
+from modelkit.graph.nodes import Change, Node, describe
 from modelkit.graph.queries import label, operand, result, shape_of
 from modelkit.graph.revision import Revision
 from modelkit.graph.to_model import Written
@@ -77,6 +77,11 @@ def with_inputs(model: Model, types: Mapping[str, Any]) -> Model:
 
 def retyped_model(draft: Draft, original: Model) -> Model:
     drop_impossible_branches(draft)
+    for loop in (node for node in draft.root.all_nodes() if node.key == ("", "Loop", "")):
+        inputs = (slot for body in loop.bodies for slot in body.inputs)
+        types = ((s.fact.type, from_proto(s.label.type)) for s in inputs if s.label)
+        if any(merge(inferred, declared) != inferred for inferred, declared in types):
+            invalidate_within(loop, Change.SIZES)  # Its body may declare one iteration's sizes.
     return as_written(Written(draft), original)
 
 

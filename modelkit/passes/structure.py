@@ -45,9 +45,10 @@ def rename(model: Model, names: Mapping[str, str]) -> Model:
 
 def sort_nodes(model: Model) -> Model:
     """Reading a graph sorts it, and moves no more nodes than must move."""
+    functions = model.bundle.proto.functions
     try:
         draft = open_graph(model)
-        for function in list(draft.functions.values()):
+        for function in functions:
             if (body := open_function(draft, function)).edits.was_unsorted:
                 replace_function(draft, write_function(body, function), body)
                 draft.edits.was_unsorted = True

@@ -26,6 +26,13 @@ from modelkit.protos.types import TensorType
 
 TOO_MANY = 2**63
 
+_PLAIN_CODES = {
+    dtype.newbyteorder("<"): code
+    for code, dtype in DTYPES.items()
+    if is_numpy_own(dtype) and not dtype.hasobject
+}
+"""The element types whose arrays are `raw_data` as they stand."""
+
 
 def tensor(
     values: Any,
@@ -72,15 +79,16 @@ def tensor(
 
 def from_array(array: Array, name: str = "", *, raw: bool = True) -> TensorProto:
     """The proto for an array that already has one of ONNX's element types, bit for bit."""
-    if array.dtype.kind in "OU":
+    if code := _PLAIN_CODES.get(array.dtype):  # As numpy_helper gives it, at a third of the cost.
+        proto = TensorProto(dims=array.shape, data_type=code, raw_data=array.tobytes())
+        if name:
+            proto.name = name
+    elif array.dtype.kind in "OU":
         proto = TensorProto(data_type=TensorProto.STRING, dims=array.shape, name=name or None)
         proto.string_data.extend(map(encode_text, array.flat))
         return proto
-    if is_numpy_own(array.dtype):  # The same as numpy_helper gives, at a third of its cost.
-        code, data = element_code(array.dtype), little_endian(array).tobytes()
-        proto = TensorProto(dims=array.shape, data_type=code, name=name or None, raw_data=data)
     else:
-        proto = numpy_helper.from_array(array, name)
+        proto = numpy_helper.from_array(array.astype(array.dtype.newbyteorder("=")), name)
     if not raw:
         getattr(proto, helper.tensor_dtype_to_field(proto.data_type)).extend(
             _typed_items(array, proto).tolist()

@@ -90,7 +90,7 @@ class TensorType(Type):
 
     @property
     def proto(self) -> TypeProto:
-        return helper.make_tensor_type_proto(self.element, self.shape)
+        return TypeProto.FromString(_serialized(self))
 
     def __repr__(self) -> str:
         if self.shape == ():
@@ -112,6 +112,11 @@ def interned(element: int, shape: Shape | None) -> TensorType:
     object.__setattr__(new, "shape", shape)
     with _INTERNING:
         return _IN_USE.setdefault((element, shape), new)
+
+
+@lru_cache(maxsize=1024)
+def _serialized(type: TensorType) -> bytes:
+    return helper.make_tensor_type_proto(type.element, type.shape).SerializeToString()
 
 
 _PLAIN_SIZES = frozenset({int, str, type(None)})

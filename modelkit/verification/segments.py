@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto
 
-from modelkit.engine.values import part_of
 from modelkit.engine.watch import NodeEvent
 from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.names import Names, rename_in_node, value_names
 from modelkit.protos.walk import used_names
 from modelkit.protos.weights import HOLD_ABOVE, store
-from modelkit.verification.isolate import loose_input, values_made, values_read
+from modelkit.verification.isolate import loose_input, part_of, values_made, values_read
 from modelkit.verification.nonfinite import arrays_in
 from modelkit.verification.peers import Results, Runtime
 from modelkit.verification.profile import Profile

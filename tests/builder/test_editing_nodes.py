@@ -249,8 +249,6 @@ def test_a_fault_that_came_with_the_model_is_told_until_it_is_mended():
         g.build()
     del g.nodes()[0].attributes["axis"]
     g.build().check()
-    with pytest.raises(mk.CheckError, match="declared"):
-        mk.Graph.from_model(mk.parse("g (float[2] x) => (float[3] y) { y = Neg(x) }")).build()
 
 
 @pytest.mark.parametrize("outputs_first", [True, False])

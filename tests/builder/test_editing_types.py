@@ -5,6 +5,7 @@ import pytest
 
 import modelkit as mk
 from modelkit import op
+from modelkit.protos.walk import bodies
 from tests.support.building import op_types, refused, run_both
 from tests.support.engine import floats, sample
 
@@ -99,17 +100,15 @@ def test_declarations_that_an_edit_cannot_affect_stay():
     assert len(mk.diff(mk.parse(text), g.build())) == 2
 
 
-def test_a_constant_of_the_same_type_warns_and_may_be_mended_before_build():
+def test_a_constant_of_the_same_type_is_checked_at_its_line():
     g = opened(RESHAPE)
     with refused("Reshape"):
         g.replace("s", [5, 5])
-    with pytest.warns(UserWarning, match="declared as float.2,3.") as caught:
-        g.replace("s", [3, 2])
-    assert caught[0].filename == __file__
     with refused("'y' is declared as float[2,3], but would be float[3,2]"):
-        g.build()
-    y = g.value("y")
-    assert g.drop_output("y").output("y", y).build().outputs == {"y": mk.float32[3, 2]}
+        g.replace("s", [3, 2])
+    with g.editing():
+        g.replace("s", [3, 2]).output("y", g.value("y"))
+    assert g.build().outputs == {"y": mk.float32[3, 2]}
 
 
 def test_several_edits_can_be_made_as_one():
@@ -167,7 +166,7 @@ def test_a_branch_that_a_known_size_makes_impossible_is_dropped():
 
 
 def test_inlining_with_a_free_size_keeps_no_fixed_one_in_bodies():
-    fixed = mk.parse("""g (float[1,4] x, bool c) => (float[1,4] y) {
+    fixed = mk.parse("""g (float[B,4] x, bool c) => (float[1,4] y) {
       y = If(c) <then_branch = a () => (float[1,4] r) <float[1,4] t> { t = Neg(x) r = Abs(t) },
                  else_branch = b () => (float[1,4] e) { e = Abs(x) }> }""")
     model = mk.trace(lambda x, c: mk.inline(fixed, x, c), mk.float32["N", 4], mk.bool_)
@@ -229,7 +228,9 @@ def test_a_value_has_one_type_when_built_when_opened_and_in_infer_types(program)
     built = types(g)
     for again in (model, model.infer_types()):
         reopened = types(mk.Graph.from_model(again))
-        assert reopened == {name: built[name] for name in reopened}
+        # What only NumPy's rules know is declared, and so is a label once the model is opened.
+        labelled = {value.name for body in bodies(model.proto) for value in body.value_info}
+        assert all(reopened[name] == built[name] for name in reopened.keys() - labelled)
 
 
 def test_bodies_too_deep_for_protobuf_are_refused():

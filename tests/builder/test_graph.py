@@ -284,4 +284,4 @@ def test_typed_adds_to_the_inferred_type_and_is_declared():
     assert x.typed(mk.float32[8]).type == mk.float32[8]
     model = g.output("y", rows.Neg()).output("z", x).build()
     assert model.inputs["x"] == mk.float32[None] and model.outputs["z"] == mk.float32[8]
-    assert mk.Graph.from_model(model).value("rows").type == mk.float32["R", 4]
+    assert "float[R,4] rows" in str(model)

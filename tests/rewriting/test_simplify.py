@@ -276,7 +276,7 @@ def test_a_fault_that_onnxruntime_tolerates_is_only_a_warning():
 
 
 def test_bad_input_is_refused():
-    with pytest.raises(mk.CheckError, match="declared as"):
-        mk.simplify(parse("(float[2] x) => (int64[2] y) { y = Relu(x) }"))
+    with pytest.raises(mk.CheckError, match="cycle"):
+        mk.simplify(parse("(float[2] x) => (float[2] y) { t = Add(x, y)  y = Relu(t) }"))
     with pytest.raises(mk.BuildError, match="max_growth"):
         mk.simplify(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), max_growth=-1)

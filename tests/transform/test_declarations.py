@@ -71,14 +71,14 @@ def test_a_function_forgets_the_sizes_of_a_call_that_changed():
     assert "float[?,?] t" in text
 
 
-def test_a_function_loses_a_declaration_that_no_call_bears_out():
+def test_a_function_loses_a_size_that_no_call_bears_out():
     model = at_opset(
         21,
         """g (float[N] x) => (float[N] y) { y = my.F(x) }
         <domain: "my", opset_import: ["" : 21]>
         F (a) => (b) <float[1] t> { t = Neg(a) b = Abs(t) }""",
     )
-    assert not model.with_dims(N=3).proto.functions[0].value_info
+    assert "float[?] t" in str(model.with_dims(N=3))
 
 
 def test_a_node_that_cannot_take_the_change_is_reported():

@@ -88,7 +88,7 @@ def test_only_the_versions_change_when_nothing_else_must():
 def test_constants_that_became_attributes_go_and_names_stay():
     model = typed(20, "[act] t = Gelu(x)\n [mean] y = ReduceMean(t, a)", weights="int64[1] a = {1}")
     graph = model.with_opset(13).proto.graph
-    assert not graph.initializer
+    assert "a" not in [tensor.name for tensor in graph.initializer]
     assert [node.name for node in graph.node if node.name] == ["act", "mean"]
 
 

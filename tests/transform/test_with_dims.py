@@ -33,7 +33,7 @@ def test_names_can_swap():
         ("past + S", {"S": "new"}, "new + past", "new + past"),
         ("max(S, (2*past + 2*S)//2)", {"past": 4, "S": 1}, 5, 5),
         ("floor(past + S/1)", {"past": 4, "S": 1}, None, 5),
-        ("past + S", {"past + S": 7}, 7, 7),
+        ("past + S", {"past + S": 7}, 7, "past + S"),
         ("total", {"past": 4, "S": 1}, "total", 5),
         ("past-length", {"past": 4}, "past-length", "past-length"),
     ],

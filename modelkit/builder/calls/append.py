@@ -140,7 +140,7 @@ def as_slot(draft: Draft, operand: Any, dtype: DType | None = None) -> Slot:
     if isinstance(operand, TensorProto):
         return draft.constant(to_array(operand))
     if isinstance(operand, SparseTensorProto):
-        slot, draft.has_foreign_protos = draft.stored(operand, Fact(tensor_type(operand))), True
+        slot, draft.needs_checker = draft.stored(operand, Fact(tensor_type(operand))), True
         draft.names.generate(slot, "const")
         return slot
     # Most shapes and axes.

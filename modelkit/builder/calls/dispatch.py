@@ -145,6 +145,6 @@ def add_proto(
         draft.require_seen(draft.block, slot)
         return slot_of(draft, wrap(slot))
 
-    node, draft.has_foreign_protos = read_node(draft, proto, inputs, find), True
+    node, draft.needs_checker = read_node(draft, proto, inputs, find), True
     draft.add_node(node, [NOTHING] * outputs, omitted)
     return node

@@ -19,13 +19,14 @@ from modelkit.graph.callers import users_origin
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.infer.facts import Conflict
-from modelkit.infer.node import infer_call
+from modelkit.infer.node import is_remembered, recall
 from modelkit.ops.schemas import Operator, find_operator
 from modelkit.ops.traits import VECTORS
 from modelkit.protos.arrays import NUMERIC
 
 _PLAIN = frozenset({int, float, str})
 _LONGEST_LIST = 16
+_ARRAY = np.ndarray
 
 
 def add_plain(
@@ -40,48 +41,46 @@ def add_plain(
     tracing = draft.tracing
     if tracing.references or tracing.intercept or draft.target:
         return None
-    for value in keywords.values():
-        if type(value) not in _PLAIN and not _is_short_list(value):
+    key: tuple[Any, ...] = domain, name, draft.domains.pinned.get(domain), len(args)
+    for keyword, value in keywords.items():
+        kind = type(value)
+        if kind not in _PLAIN and not _is_short_list(value):
             return None
-    key = (
-        domain,
-        name,
-        draft.domains.pinned.get(domain),
-        len(args),
-        repr(keywords) if keywords else "",
-    )
+        # Python holds 1 equal to 1.0, and 0.0 to -0.0.
+        key += keyword, kind, value if value and kind in _PLAIN else repr(value)
     form = _FORMS.get(key) or _remember(key, keywords)
-    if not form.operator:
+    operator, attributes, vectors = form
+    if operator is None:
         return None
-    slots: list[Slot | None] = []
-    facts, arrays = [], []
+    slots: list[Any] = []
+    facts, block, has_arrays = [], draft.block, False
     for operand in args:
         if type(operand) is value_type:
             slot = operand._slot
-            block, node = slot.block, slot.node
-            is_usable = node.is_alive if node else draft.names.holds(slot)
-            if not (is_usable and block.is_open and block.draft is draft):
+            if slot.block is not block and not (slot.block.is_open and slot.block.draft is draft):
                 return None
-            fact = slot.fact
-        elif type(operand) is np.ndarray and operand.dtype in NUMERIC:
+            if not (slot.node.is_alive if slot.node else draft.names.holds(slot)):
+                return None
+            facts.append(slot.fact)
+        elif type(operand) is _ARRAY and operand.dtype in NUMERIC:
             tensor, fact = draft.constants.entry(operand)
             if (slot := draft.pooled.get(id(tensor))) is None:
-                arrays.append((len(slots), tensor, fact))
+                slot, has_arrays = (tensor, fact), True
+            facts.append(fact)
         else:
             return None
         slots.append(slot)
-        facts.append(fact)
     try:
-        [fact] = infer_call(form.operator, tuple(facts), form.attributes, 1)
+        [fact] = recall(operator, tuple(facts), attributes, 1)
     except Conflict:
         return None
-    if form.vectors and any(getattr(facts[i].type, "shape", None) == () for i in form.vectors):
+    if vectors and any(getattr(facts[i].type, "shape", None) == () for i in vectors):
         return None  # A lone integer is made a list.
-    for position, tensor, stored in arrays:
-        slots[position] = draft.pool(tensor, stored)
-    node = Node(draft.block, domain, name, slots, form.attributes)
-    node.operator, node.origin = form.operator, users_origin(tracing.skips_libraries)
-    node.outputs.append(slot := Slot(draft.block, fact, node))
+    if has_arrays:
+        slots = [draft.pool(*slot) if type(slot) is tuple else slot for slot in slots]
+    node = Node(block, domain, name, slots, attributes)
+    node.operator, node.origin = operator, users_origin(tracing.skips_libraries)
+    node.outputs.append(slot := Slot(block, fact, node))
     draft.names.generate(slot, name)
     draft.append(node)
     return slot
@@ -95,19 +94,20 @@ class _Form(NamedTuple):
     vectors: tuple[int, ...] = ()
 
 
-_FORMS: dict[tuple[str, str, int | None, int, str], _Form] = {}
+_FORMS: dict[tuple[Any, ...], _Form] = {}
 _MOST_FORMS = 4096
 
 
-def _remember(key: tuple[str, str, int | None, int, str], keywords: Mapping[str, Any]) -> _Form:
-    domain, name, version, count, _ = key
+def _remember(key: tuple[Any, ...], keywords: Mapping[str, Any]) -> _Form:
+    domain, name, version, count = key[:4]
     operator, form = find_operator(domain, name, version) if version else None, _Form()
     if operator and not (operator.deprecated or operator.outputs[-1].variadic):
         with suppress(BuildError), unheard():
             inputs, attributes, outputs = bind(operator, [...] * count, keywords)
-            if inputs == [...] * count and outputs == 1:
+            encoded = encode_attributes(operator, attributes)
+            if inputs == [...] * count and outputs == 1 and is_remembered(encoded):
                 vectors = (i for i in range(count) if operator.input_at(i).name in VECTORS)
-                form = _Form(operator, encode_attributes(operator, attributes), tuple(vectors))
+                form = _Form(operator, encoded, tuple(vectors))
     if len(_FORMS) >= _MOST_FORMS:
         _FORMS.clear()
     _FORMS[key] = form

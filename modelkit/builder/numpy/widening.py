@@ -58,7 +58,9 @@ def compute(op_type: str, /, *data: Any, first: Any = None, **keywords: Any) -> 
     """
     leading = () if first is None else (first,)
     # Where nothing can give way, the operator's own error is the clearest: it lists the operands.
-    may_convert = draft().tracing.promotes or any(is_literal(x) or type(x) in (list, tuple) for x in data)
+    may_convert = draft().tracing.promotes or any(
+        is_literal(x) or type(x) in (list, tuple) for x in data
+    )
     if len(data) > 1 and may_convert and all(map(is_typed, data)):
         data = tuple(operands(*data))
     dtype = next(filter(None, map(dtype_of, data)), None)

@@ -31,7 +31,13 @@ from modelkit.passes.opset.stepping import has_adapter, step_through
 from modelkit.protos.functions import FunctionKey, function_table
 from modelkit.protos.names import Names
 from modelkit.protos.types import UNKNOWN, from_proto
-from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain, min_ir_version, opsets_of
+from modelkit.protos.versions import (
+    NEWEST_OPSETS,
+    canonical_domain,
+    min_ir_version,
+    opsets_of,
+    required_ir_version,
+)
 from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.protos.weights import Bundle
 from modelkit.verification.peers import Results
@@ -69,9 +75,11 @@ def with_opset(model: Model, opset: int, domain: str = "") -> Model:
     if domain not in opsets_of(written.proto.opset_import):
         written.proto.opset_import.add(domain=domain)
     _set_import(written.proto, domain, opset)
-    # Going down lowers the IR version too, so that older runtimes load the model.
-    least = min(proto.ir_version, 4) if opset < (versions[0] or 0) else proto.ir_version
-    written.set_ir_version(max(written.needed_ir_version()[0], least))
+    if opset < (versions[0] or 0):  # The IR version goes down too, for older runtimes.
+        written.set_ir_version(max(required_ir_version(written.proto)[0], min(proto.ir_version, 4)))
+    else:
+        written.proto.ir_version = max(proto.ir_version, min_ir_version({domain: opset}))
+        written.set_ir_version()
     return as_written(written, model)
 
 
@@ -335,9 +343,9 @@ def _set_import(part: ModelProto | FunctionProto, domain: str, version: int) -> 
 def _resolve(nodes: Iterable[Node]) -> None:
     """Give nodes, and those in their bodies, the versions that their graph now imports."""
     for node in nodes:
-        if node.bodies or not node.operator:
-            node.block.draft.resolve(node)
-            _resolve(inner for body in node.bodies for inner in body.nodes)
+        node.operator = node.operator
+        for body in node.bodies:
+            _resolve(body.nodes)
 
 
 def _require_valid(node: Node) -> None:
