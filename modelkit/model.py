@@ -641,7 +641,7 @@ def at_version(model: Model, domain: str, version: int) -> Model:
 
 
 def open_graph(model: Model, retyped: ModelProto | None = None) -> Draft:
-    """The graph of a model, or of its proto with other types, for `as_written` once it is changed."""
+    """The graph of a model, or of its proto with other types. `as_written` ends the change."""
     from modelkit.graph.read import read_model
 
     bundle = model.bundle._replace(proto=retyped) if retyped else model.bundle
@@ -650,7 +650,7 @@ def open_graph(model: Model, retyped: ModelProto | None = None) -> Draft:
 
 def as_written(written: Written, original: Model | None) -> Model:
     """The model of a graph, with the lines of its nodes and the comments of those that remain."""
-    bundle, comments = written.bundle(), original and original._comments
+    bundle, comments = written.bundle(), original._comments if original else None
     moved = comments and comments.moved(bundle.proto, written.moves)
     model = from_bundle(bundle, comments=moved, origins=written.origins())
     if not written.has_bodies:  # Its names are UTF-8, so only bodies could have damaged it.

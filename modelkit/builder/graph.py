@@ -576,8 +576,11 @@ class Graph:
             value = sparse_tensor(value)
         if isinstance(value, SparseTensorProto | TensorProto):
             self._draft.needs_checker = True
-            is_dense = isinstance(value, TensorProto)
-            fact = fact_of(to_array(value)) if is_dense else Fact(tensor_type(value))
+            fact = (
+                fact_of(to_array(value))
+                if isinstance(value, TensorProto)
+                else Fact(tensor_type(value))
+            )
             return self._draft.stored(copy_of(value), fact)
         array = as_array(value, dtype)
         return self._draft.stored(store(array, "", self._draft.constants.weights), fact_of(array))

@@ -85,7 +85,7 @@ class NodeView:
     @property
     def metadata(self) -> Mapping[str, str]:
         """The node's metadata entries. The mapping is read-only, and another can be assigned."""
-        return MappingProxyType(metadata_of((self._node.source or NodeProto())))
+        return MappingProxyType(metadata_of(self._node.source or NodeProto()))
 
     @metadata.setter
     def metadata(self, entries: Mapping[str, str]) -> None:

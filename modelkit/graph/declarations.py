@@ -159,9 +159,9 @@ class Corrector:
 
 
 def invalidate_measured(nodes: Iterable[Node]) -> None:
-    """Runtimes fold a Shape into the declared sizes, so a new one must meet none that is unproved."""
+    """Runtimes fold a Shape into the declared sizes, so a new one may meet only proved ones."""
     new = (
-        node for node in nodes if not (node.is_settled and node.source) and node.traits.reads_shape
+        node for node in nodes if not (node.source and node.is_settled) and node.traits.reads_shape
     )
     pending = [slot for node in new for slot in node.inputs if slot]
     seen: set[Slot] = set()

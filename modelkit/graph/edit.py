@@ -1,4 +1,4 @@
-"""Changes to the nodes and values of a graph. They keep uses right, can be undone, and infer nothing.
+"""Changes to nodes and values. They keep uses right, can be undone, and infer nothing.
 
 `revision.py` checks an edit as it is made. A pass that makes many ends with `infer_again`.
 """

@@ -102,8 +102,10 @@ class Reader:
         for value in graph.input:
             slot = self.define(value.name, None if block.parent else Fact(from_proto(value.type)))
             draft.add_input(slot).info = slot.label = value
-        for tensor in (*graph.initializer[:], *graph.sparse_initializer):
+        for tensor in graph.initializer[:]:
             self.initializer(tensor)
+        for sparse in graph.sparse_initializer:
+            self.initializer(sparse)
         self.nodes(graph.node[:])
         for value in graph.output:
             slot = self.require(value.name)
@@ -233,8 +235,8 @@ class Reader:
                 block.kept[slot] = slot
         keep_unused(block, block.nodes)
         for info in body.value_info:
-            if slot := block.loaded.get(info.name) or self._captured(info.name):
-                block.loaded[info.name], slot.label = slot, slot.label or info
+            if found := block.loaded.get(info.name) or self._captured(info.name):
+                block.loaded[info.name], found.label = found, found.label or info
 
     def inner(self, block: Block, scope: Scope) -> Reader:
         fresh: Any = {"slots": {"": None}, "outer": self._operand, "around": self}
@@ -246,7 +248,8 @@ class Reader:
         return self.around._operand(name) if self.around else self.require(name)
 
     def _captured(self, name: str) -> Slot | None:
-        return self.around and (self.around.slots.get(name) or self.around._captured(name))
+        around = self.around
+        return (around.slots.get(name) or around._captured(name)) if around else None
 
     def _bodies(
         self, node: Node, proto: NodeProto, attribute: AttributeProto, need: Finder | None

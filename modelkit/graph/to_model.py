@@ -269,10 +269,10 @@ def unlist_weights(model: ModelProto) -> None:
 
 def _table(model: ModelProto, lines: list[tuple[Scope, list[Origin]]], table: Table) -> Table:
     """The lines by name, from those of each scope in the order of its nodes."""
-    origins = defaultdict(list)
+    origins = defaultdict[Scope, list[Origin]](list)
     for scope, found in lines:
         origins[scope] += found
-    nodes = defaultdict(list)
+    nodes = defaultdict[Scope, list[str]](list)
     for scope, body in scopes(model):
         nodes[scope] += map(first_output, body.node)
     return table | {

@@ -234,7 +234,7 @@ def proto_of(node: Node) -> NodeProto:
 def needed(
     ends: Iterable[Slot], among: Container[Node] | None = None
 ) -> tuple[set[Node], list[Slot]]:
-    """The nodes, or those `among` some, that these values need, and the values that they start at."""
+    """The nodes (`among` some, if given) that these values need, and the values they start at."""
     nodes: set[Node] = set()
     sources = []
     pending: list[Slot | None] = list(ends)

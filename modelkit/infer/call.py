@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeGuard, TypeVar
 
@@ -219,7 +220,9 @@ class Call:
             return Fact(made)
         return Fact(made, tuple(values))
 
-    def fail(self, message: str, kind: type[Conflict] = Conflict, code: str = "") -> NoReturn:
+    def fail(
+        self, message: str, kind: builtins.type[Conflict] = Conflict, code: str = ""
+    ) -> NoReturn:
         raise kind(f"{self.subject or self.operator.name} {message}", code=code)
 
     def _refuse(self, position: int, need: str, meaning: str = "") -> NoReturn:

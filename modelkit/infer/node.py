@@ -70,7 +70,7 @@ def _infer(
     if results is None:
         inputs, results = bind_facts(operator, inputs, outputs)
     found = _rule_of(operator)(Call(operator, inputs, protos, results, values))
-    if is_plain and isinstance(found, Fact) and getattr(found.type, "element", 0):
+    if is_plain and isinstance(found, Fact) and getattr(found.type, "element", None):
         return (found,)
     facts = [found] if isinstance(found, Fact) else found[:outputs]
     facts = [Fact(UNKNOWN) if fact.type is ANY_TENSOR else fact for fact in facts]

@@ -286,8 +286,9 @@ def _records() -> dict[tuple[str, str], Traits]:
         for value, names in groups.items():
             for name in names.split():
                 fields[name][field] = value
+    outside: dict[str, Any] = {"batched": None}
     return {
-        (domain, name): Traits(family, **({"batched": None} if domain else {}) | fields[name])
+        (domain, name): Traits(family, **(outside if domain else {}) | fields[name])
         for domain, families in _FAMILIES.items()
         for family, names in families.items()
         for name in names.split()

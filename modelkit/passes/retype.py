@@ -70,8 +70,8 @@ def with_inputs(model: Model, types: Mapping[str, Any]) -> Model:
         hint = "mk.with_batch frees a batch all the same"
         raise BuildValueError("\n  ".join([f"{problem}:", *baked]), details=f"\n{hint}")
     for output in draft.root.outputs:
-        if output.info and (type := merge(output.slot.fact.type, from_proto(output.info.type))):
-            output.info = retyped(copy_of(output.info), type)
+        if output.info and (both := merge(output.slot.fact.type, from_proto(output.info.type))):
+            output.info = retyped(copy_of(output.info), both)
     return retyped_model(draft, model)
 
 
@@ -229,7 +229,8 @@ def _fixed_axis(node: Node, numbers: Mapping[str, int]) -> str:
             for place, fixed in enumerate(new):
                 is_aligned = dims.product(before[:axis]) == dims.product(after[:place])
                 if fixed == numbers[size] and is_aligned:
-                    return f"{label(node)}: it gives axis {axis} of {describe(operand(node))} the size {fixed}"
+                    where = f"axis {axis} of {describe(operand(node))}"
+                    return f"{label(node)}: it gives {where} the size {fixed}"
     return ""
 
 

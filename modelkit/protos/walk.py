@@ -56,7 +56,8 @@ def sampled(model: ModelProto, sample: Sample | None) -> Iterator[tuple[Body, Sa
     sample = sample or Sample(model.graph.node, model.graph.initializer)
     yield model.graph, sample
     inner = [graph for node in sample.nodes if node.attribute for graph in subgraphs(node)]
-    for root in (*inner, *model.functions, *graphs_of(model)[1:]):
+    roots: list[GraphProto | FunctionProto] = [*inner, *model.functions, *graphs_of(model)[1:]]
+    for root in roots:
         for body in bodies(root):
             yield body, Sample(body.node, getattr(body, "initializer", ()))
 

@@ -40,9 +40,11 @@ class Counterparts:
             path = ("training_info", index)
             self._paths[path] = path
             for key in ("initialization", "algorithm"):
-                graphs, inner = [getattr(info, key) for info in infos], (*path, key)
-                self._body(*graphs, inner, inner)
-                for pair in self._pair(*graphs, inner, inner, "node", first_output, self._names):
+                (was, is_now), inner = [getattr(info, key) for info in infos], (*path, key)
+                self._body(was, is_now, inner, inner)
+                for pair in self._pair(
+                    was, is_now, inner, inner, "node", first_output, self._names
+                ):
                     self._node(*pair)
 
     def path(self, old: FieldPath) -> FieldPath | None:

@@ -44,7 +44,7 @@ class ListReader(Scanner):
         """The first at each place. On a line with an odd quote, only the first is sure."""
         quotes = self._outline.stray_quotes if len(self.errors) > 1 else []
         odd_lines = {self.document.position(quote)[0] for quote in quotes}
-        found: dict[tuple[int, int], ParseError] = {}
+        found: dict[tuple[int | None, int | None], ParseError] = {}
         for error in self.errors:
             found.setdefault((error.line, 0 if error.line in odd_lines else error.column), error)
         return found.values()

@@ -5,6 +5,7 @@ import pytest
 
 import modelkit as mk
 from modelkit import op
+from modelkit.infer.shapes import merge
 from modelkit.protos.walk import bodies
 from tests.support.building import op_types, refused, run_both
 from tests.support.engine import floats, sample
@@ -230,7 +231,11 @@ def test_a_value_has_one_type_when_built_when_opened_and_in_infer_types(program)
         reopened = types(mk.Graph.from_model(again))
         # What only NumPy's rules know is declared, and so is a label once the model is opened.
         labelled = {value.name for body in bodies(model.proto) for value in body.value_info}
-        assert all(reopened[name] == built[name] for name in reopened.keys() - labelled)
+        never_run = {"Gather_1"} if program is constant_if else set()  # So it is not inferred.
+        for name, type in reopened.items():
+            assert type == built[name] or (
+                name in labelled | never_run and merge(type, built[name])
+            )
 
 
 def test_bodies_too_deep_for_protobuf_are_refused():

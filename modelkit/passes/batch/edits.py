@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -88,7 +89,8 @@ class Editor:
                     edit.link(use, [constant if other is slot else other for other in use.inputs])
             edit.become(node, "Identity", [constant])
             return
-        sizes = edit.add(node.block, node.op_type, [operand(node)], **attributes_of(node))
+        attributes: dict[str, Any] = attributes_of(node)
+        sizes = edit.add(node.block, node.op_type, [operand(node)], **attributes)
         if self._batch > 1:
             old = self._old_vector(length, index) if length else self._integers(self._batch)
             sizes = edit.add(node.block, "Mul", [sizes, old])

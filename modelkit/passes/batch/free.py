@@ -200,8 +200,8 @@ class _Freer(Driver):
             else:
                 slot.invalidated = Change.RANK if layout == IN_FRONT else Change.SIZES
         for use in plan.edits:
-            for slot in use.inputs if isinstance(use, Node) else [use.slot]:
-                if slot and slot.block is not root:
+            for slot in filter(None, use.inputs) if isinstance(use, Node) else [use.slot]:
+                if slot.block is not root:
                     slot.invalidated = max(slot.invalidated, Change.SIZES)
 
     def _grown(self, shape: Shape, layout: Layout) -> Shape:

@@ -25,7 +25,7 @@ from modelkit.protos.elements import DTYPES
 from modelkit.protos.types import Shape, TensorType, Type
 
 OLDEST_WRITTEN = 13
-"""Adapters write at this opset, or at a higher target. Their nodes are converted like any others."""
+"""Adapters write at this opset, or at a higher target. Their nodes are then converted too."""
 
 END = 2**63 - 1
 """Where a Slice ends that takes all the rest."""
@@ -91,7 +91,7 @@ class Rewrite:
     def has(self, position: int) -> bool:
         return self._slot(position) is not None
 
-    def input(self, position: Input) -> Any:
+    def input(self, position: Input) -> Value | Any:
         """An input, or None if it is omitted."""
         return Value(slot) if (slot := self._slot(position)) else None
 
@@ -140,7 +140,7 @@ class Rewrite:
             raise Unconvertible(f"{self._describe(position)} is not a constant")
         return values
 
-    def itself(self, *first: Value | None) -> list[Any]:
+    def itself(self, *first: Value | None) -> list[Value | Any]:
         """Add the node at its next version, with these first inputs, and return its outputs."""
         inputs = [*map(self._slot, first), *self.node.inputs[len(first) :]]
         copy = edit.copy_node(self.node, inputs, self.new)

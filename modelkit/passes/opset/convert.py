@@ -26,7 +26,7 @@ from modelkit.infer.shapes import is_complete, map_sizes
 from modelkit.model import Model, as_written, open_graph
 from modelkit.ops.schemas import Operator, explain_missing, find_operator, schema_body
 from modelkit.ops.signature import attribute_faults
-from modelkit.passes.opset.adapter import LOWERINGS, OLDEST_WRITTEN, Rewrite, Unconvertible
+from modelkit.passes.opset.adapter import LOWERINGS, OLDEST_WRITTEN, Results, Rewrite, Unconvertible
 from modelkit.passes.opset.stepping import has_adapter, step_through
 from modelkit.protos.functions import FunctionKey, function_table
 from modelkit.protos.names import Names
@@ -40,7 +40,6 @@ from modelkit.protos.versions import (
 )
 from modelkit.protos.walk import all_nodes, copy_of
 from modelkit.protos.weights import Bundle
-from modelkit.verification.peers import Results
 
 _NAMES_SHOWN = 5
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -62,7 +61,8 @@ def with_opset(model: Model, opset: int, domain: str = "") -> Model:
     if domain not in NEWEST_OPSETS:
         raise BuildValueError(f"{domain!r} is not a standard domain, so it cannot be converted")
     min_ir_version({domain: opset})
-    versions = [opsets_of(part.opset_import).get(domain) for part in (proto, *proto.functions)]
+    imports = [proto.opset_import, *(function.opset_import for function in proto.functions)]
+    versions = [opsets_of(entries).get(domain) for entries in imports]
     if versions[0] == opset and set(versions) <= {opset, None}:
         return model
     try:
@@ -197,7 +197,10 @@ class _Conversion:
         maker = result(old).node if any(old.outputs) else None
         if maker and not old.is_alive and not any(new.name == old.name != "" for new in made):
             edit.take_notes(maker, old)
-        needs = needed(old.needs() if old.is_alive else filter(None, old.outputs), set(made))[0]
+        inner = (node for new in made for body in new.bodies for node in body.all_nodes())
+        needs = needed(old.needs() if old.is_alive else filter(None, old.outputs), {*made, *inner})[
+            0
+        ]
         for new in made:
             new.origin = old.origin
             if new in needs:
@@ -234,7 +237,7 @@ class _Conversion:
         draft, facts = node.block.draft, {slot: slot.fact for slot in node.outputs if slot}
         own = self._imports[draft]
         # A node's subgraphs are at its own opset, which the body's operators also fit.
-        imports = own if node.bodies else own | opsets_of(body.opset_import)
+        imports = own if node.bodies else {**own, **opsets_of(body.opset_import)}
         with draft.domains.at("", imports.get("", self.target)):
             made = inline_call(node, lambda call: self._body(node, call) or body)
             _resolve(made)
@@ -343,7 +346,7 @@ def _set_import(part: ModelProto | FunctionProto, domain: str, version: int) -> 
 def _resolve(nodes: Iterable[Node]) -> None:
     """Give nodes, and those in their bodies, the versions that their graph now imports."""
     for node in nodes:
-        node.operator = node.operator
+        node.operator = node.block.draft.resolve(node)
         for body in node.bodies:
             _resolve(body.nodes)
 

@@ -17,10 +17,9 @@ from modelkit.ops.schemas import Operator, explain_missing, find_operator, versi
 from modelkit.ops.signature import allowed_types
 from modelkit.ops.traits import REVIEWED_OPSET
 from modelkit.passes.opset import operators  # noqa: F401  # It fills the tables of adapters.
-from modelkit.passes.opset.adapter import DOWN, UP, Adapter, Rewrite, Unconvertible
+from modelkit.passes.opset.adapter import DOWN, UP, Adapter, Results, Rewrite, Unconvertible
 from modelkit.protos.attributes import KIND_NAMES, attribute_value
 from modelkit.protos.types import TensorType
-from modelkit.verification.peers import Results
 
 OLDEST_TARGET = 7
 """Nothing is taken down past this opset, in which broadcasting took today's form."""

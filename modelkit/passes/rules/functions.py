@@ -80,7 +80,8 @@ def _note_calls(draft: Draft, calls: defaultdict[FunctionKey, dict[Signature, No
             types = _anonymous([slot.fact.type if slot else None for slot in node.inputs])
             calls[node.key][
                 Signature(
-                    tuple(type and Fact(type) for type in types), tuple(sorted(node.attributes))
+                    tuple(Fact(type) if type else None for type in types),
+                    tuple(sorted(node.attributes)),
                 )
             ] = None
 

@@ -145,7 +145,7 @@ def _bias(call: Rewrite, q: Value) -> Any:
         mask = call.op.Where(mask, call.like(0, 0), call.like(-math.inf, 0))
     elif mask is not None:
         mask = call.cast(mask, call.element(0))
-    if call.old.since >= 24 and _may_be_short(call):
+    if mask is not None and call.old.since >= 24 and _may_be_short(call):
         mask = _padded(call, mask)
     if hidden is None:
         return mask
@@ -191,7 +191,7 @@ def rotary_embedding(call: Rewrite) -> Value:
     if call.get("interleaved"):
         real, imaginary = (x.Slice([first], width, [3], [2]) for first in (0, 1))
     else:
-        real, imaginary = (x.Slice(*ends, [3]) for ends in (([0], half), (half, width)))
+        real, imaginary = x.Slice([0], half, [3]), x.Slice(half, width, [3])
     parts = [
         cos.Mul(real).Sub(sin.Mul(imaginary)),
         sin.Mul(real).Add(cos.Mul(imaginary)),

@@ -109,7 +109,7 @@ def _negative_log_likelihood(call: Rewrite, scores: Value) -> Value:
     labels, ignored = call.cast(call.input(1), TensorProto.INT64), call.get("ignore_index")
     is_ignored = None if ignored is None else labels.Equal(ignored)
 
-    def counted(values: str) -> Value:
+    def counted(values: Value) -> Value:
         return values if is_ignored is None else is_ignored.Where(0, values)
 
     labels = counted(labels)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
@@ -63,7 +65,9 @@ def name_the_old_sampling(call: Rewrite) -> Value:
 
 def _resize(call: Rewrite, x: Value, scales: Value, rounding: str) -> Value:
     mode = _GRID_MODES.get(call.get("mode"), call.get("mode"))
-    options = {_MODE: "asymmetric"} | ({"nearest_mode": rounding} if mode == "nearest" else {})
+    options: dict[str, Any] = {_MODE: "asymmetric"}
+    if mode == "nearest":
+        options["nearest_mode"] = rounding
     return x.Resize(None, scales, mode=mode, **options)
 
 

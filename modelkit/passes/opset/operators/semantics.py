@@ -185,7 +185,7 @@ def require_the_old_coefficients(call: Rewrite) -> None:
 
 
 @down(14, "RNN", "GRU", "LSTM")
-def put_time_first(call: Rewrite) -> list[Value] | None:
+def put_time_first(call: Rewrite) -> list[Value | None] | None:
     if not call.pop("layout"):
         return None
     for position in filter(call.has, (0, 5, 6)):
