@@ -15,9 +15,8 @@ from modelkit.errors import (
 )
 from modelkit.errors import did_you_mean as _did_you_mean
 from modelkit.model import Model, Session, load, parse
-from modelkit.protos.attributes import attribute
 from modelkit.protos.containers import mapping, optional, sequence, to_value
-from modelkit.protos.nodes import node, value_info
+from modelkit.protos.nodes import attribute, node, value_info
 from modelkit.protos.tensors import sparse_tensor, tensor
 from modelkit.protos.types import SCALAR_TYPES as _SCALAR_TYPES
 from modelkit.protos.types import (
@@ -40,11 +39,11 @@ _LAZY = {
     "cond": "modelkit.builder.control",
     "loop": "modelkit.builder.control",
     "scan": "modelkit.builder.control",
-    "subgraph": "modelkit.builder.calls.subgraphs",
+    "subgraph": "modelkit.builder.calls.bodies",
     "while_loop": "modelkit.builder.control",
     "function": "modelkit.builder.functions",
     "Graph": "modelkit.builder.graph",
-    "infer_node": "modelkit.builder.infer_node",
+    "infer_node": "modelkit.builder.operators",
     "inline": "modelkit.builder.inline",
     "NodeView": "modelkit.builder.node_view",
     "op": "modelkit.builder.operators",
@@ -55,12 +54,12 @@ _LAZY = {
     "diff": "modelkit.export.diff",
     "draw": "modelkit.export.draw",
     "to_python": "modelkit.export.python",
-    "Onnxruntime": "modelkit.verification.runtime",
+    "Onnxruntime": "modelkit.verification.peers",
     "shrink": "modelkit.verification.shrink",
     "rewrite": "modelkit.passes.rules.rules",
     "Rule": "modelkit.passes.rules.rules",
     "simplify": "modelkit.passes.simplify.simplify",
-    "with_batch": "modelkit.passes.batch.free",
+    "with_batch": "modelkit.passes.batch.convert",
     "with_precision": "modelkit.passes.precision.convert",
     "verify": "modelkit.verification.verify",
     "verify_trace": "modelkit.verification.tracing",
@@ -68,25 +67,24 @@ _LAZY = {
 
 if _typing.TYPE_CHECKING:
     from modelkit import xp
-    from modelkit.builder.calls.subgraphs import subgraph
+    from modelkit.builder.calls.bodies import subgraph
     from modelkit.builder.control import cond, loop, scan, while_loop
     from modelkit.builder.functions import function
     from modelkit.builder.graph import Graph
-    from modelkit.builder.infer_node import infer_node
     from modelkit.builder.inline import inline
     from modelkit.builder.node_view import NodeView
-    from modelkit.builder.operators import op
+    from modelkit.builder.operators import infer_node, op
     from modelkit.builder.value import Value
     from modelkit.export.diff import diff
     from modelkit.export.draw import draw
     from modelkit.export.python import to_python
-    from modelkit.passes.batch.free import with_batch
+    from modelkit.passes.batch.convert import with_batch
     from modelkit.passes.precision.convert import with_precision
     from modelkit.passes.rules.rules import Rule, rewrite
     from modelkit.passes.simplify.simplify import simplify
     from modelkit.tracing.entry import implements, script
     from modelkit.tracing.trace import trace
-    from modelkit.verification.runtime import Onnxruntime
+    from modelkit.verification.peers import Onnxruntime
     from modelkit.verification.shrink import shrink
     from modelkit.verification.tracing import verify_trace
     from modelkit.verification.verify import verify

@@ -10,7 +10,7 @@ from onnx import NodeProto
 from onnx.backend.base import BackendRep, namedtupledict
 
 from modelkit.engine import session as engine
-from modelkit.engine.feeds import checked_feeds
+from modelkit.engine.values import checked_feeds
 from modelkit.errors import RunError
 from modelkit.model import ModelLike, as_model
 from modelkit.protos.types import UNKNOWN

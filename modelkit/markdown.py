@@ -20,10 +20,9 @@ from pygments.lexer import Lexer
 from pygments.lexers.python import PythonLexer
 from pygments.lexers.special import TextLexer
 
+from modelkit.doctests.blocks import Block, Checked, Fences, check_block, find_fences
+from modelkit.doctests.run import Outcome, Settings
 from modelkit.errors import CheckError, ModelkitError, Problem
-from modelkit.examples.blocks import Checked, check_block
-from modelkit.examples.fences import Block, Fences, find_fences
-from modelkit.examples.run import Outcome, Settings
 from modelkit.export.draw import draw
 from modelkit.export.python import to_python
 from modelkit.model import Model, source_of

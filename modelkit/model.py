@@ -13,28 +13,31 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from onnx import ModelProto, TypeProto
 
 from modelkit.engine import session
-from modelkit.engine.feeds import checked_feeds
+from modelkit.engine.values import checked_feeds
 from modelkit.errors import BuildTypeError, CheckError, DamageError, Problem
-from modelkit.infer.check import find_problems
-from modelkit.infer.graph import infer_types
+from modelkit.infer.check import find_problems, infer_types
 from modelkit.protos.damage import find_damage, is_too_deep, with_names_spelt_out
 from modelkit.protos.elements import Array
-from modelkit.protos.memory import require_unchanged, unchanging
 from modelkit.protos.metadata import metadata_of, set_metadata
 from modelkit.protos.origins import Origins
 from modelkit.protos.types import Type, from_proto
 from modelkit.protos.versions import lists_weights, opsets_of
 from modelkit.protos.walk import copy_of
-from modelkit.protos.weights import Bundle, Initializers, to_bundle, to_proto
-from modelkit.storage.backend_cases import save_case
-from modelkit.storage.ir_models import IrModel, from_ir
+from modelkit.protos.weights import (
+    Bundle,
+    Initializers,
+    require_unchanged,
+    to_bundle,
+    to_proto,
+    unchanging,
+)
+from modelkit.storage.load import IrModel, from_ir, load_bytes
 from modelkit.storage.load import load as load_bundle
-from modelkit.storage.load import load_bytes
-from modelkit.storage.save import save, to_bytes
+from modelkit.storage.save import save, save_case, to_bytes
 from modelkit.text.comments import Comments
-from modelkit.text.excerpts import Document
+from modelkit.text.parser import Source
 from modelkit.text.printer import model_chunks
-from modelkit.text.source import Source
+from modelkit.text.scanner import Document
 
 if TYPE_CHECKING:
     from modelkit.graph.draft import Draft
@@ -184,8 +187,7 @@ class Model:
         """
         problems = find_problems(self.bundle)
         if target is not None:
-            from modelkit.ort.check import find_refusals  # It starts processes, and few need it.
-            from modelkit.ort.loading import require_target
+            from modelkit.ort.check import find_refusals, require_target
 
             require_target(target)
             problems = problems or find_refusals(self.bundle)
@@ -400,7 +402,7 @@ class Model:
             >>> model.with_weights({"w": model.weights["w"] + 1}).run({"x": 5})
             {'y': array(15., dtype=float32)}
         """
-        from modelkit.passes.weights import with_weights
+        from modelkit.passes.retype import with_weights
 
         return with_weights(self, arrays)
 

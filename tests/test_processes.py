@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import modelkit as mk
-from modelkit.ort import loading
+from modelkit.ort import check
 from modelkit.ort.process import shared_process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -59,7 +59,7 @@ def test_a_killed_onnxruntime_is_not_remembered_as_a_refusal(monkeypatch, kills)
     def trace():
         return mk.trace(mk.op.Relu, mk.float32[kills, 77], target="onnxruntime")
 
-    monkeypatch.setattr(loading, "shared_process", doomed)
+    monkeypatch.setattr(check, "shared_process", doomed)
     if kills == 2:
         with pytest.raises(mk.BuildError, match="SIGKILL"):
             trace()

@@ -26,7 +26,7 @@ from typing import Any, Literal, NamedTuple, Union
 import numpy as np
 
 from modelkit.builder.value import Device, Value
-from modelkit.xp._calling import DType, Length, Operand
+from modelkit.xp._functions import DType, Length, Operand
 """
 
 # In order. A size may be a symbol, and NumPy takes any sequence.
@@ -83,7 +83,7 @@ def line(module: ModuleType, name: str) -> str:
         return f"{name}: np.dtype[np.{name}]"
     if not callable(item):
         return f"{name}: {'None' if item is None else type(item).__name__}"
-    if item.__module__ == xp._calling.__name__:
+    if vars(xp._functions).get(item.__name__) is not item:  # It only passes the call on.
         return declaration(name, getattr(STANDARDS[module], name))
     if item.__name__ != name:
         return f"from {item.__module__} import {item.__name__}\n{name} = {item.__name__}"

@@ -1,3 +1,3 @@
-"""The builder: graphs, values, operators, control flow, functions and tracing."""
+"""The builder: graphs, values, operators, control flow and functions."""
 
-from modelkit.builder import numpy  # noqa: F401  # Importing it registers NumPy's functions.
+import modelkit.arrays  # noqa: F401  # It lies above, and gives values NumPy's functions.

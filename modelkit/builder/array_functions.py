@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from modelkit.builder.calls.literals import dtype_of
+from modelkit.builder.calls.append import dtype_of
 from modelkit.builder.handles import Handle, has_slot
 from modelkit.errors import MIXED_TYPES, BuildError, BuildTypeError, UnsupportedError
 from modelkit.graph.draft import Draft

@@ -8,12 +8,11 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from modelkit.builder.assumptions import measured
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import StateChanges, Tracer, require_function, scanned_types
-from modelkit.builder.eager import as_data, as_eager
-from modelkit.builder.handles import Handle
-from modelkit.builder.trees import in_order_of, leaves, map_leaves, outline, refill
+from modelkit.builder.handles import Handle, in_order_of, leaves, map_leaves, outline, refill
+from modelkit.builder.operators import as_data, as_eager
+from modelkit.builder.symbols import measured
 from modelkit.builder.value import Value, with_shape_of
 from modelkit.errors import BuildError, BuildTypeError, ModelkitError
 from modelkit.graph.draft import Draft

@@ -10,24 +10,27 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from onnx import AttributeProto, FunctionProto, ValueInfoProto
 
-from modelkit.builder.calls.append import apply, as_slot
-from modelkit.builder.calls.attributes import function_attribute, refer, written_attribute
+from modelkit.builder.calls.append import apply, as_slot, dtype_beside
+from modelkit.builder.calls.arguments import (
+    NOTES,
+    function_attribute,
+    refer,
+    split_notes,
+    written_attribute,
+)
 from modelkit.builder.calls.bodies import Tracer
-from modelkit.builder.calls.literals import dtype_beside
-from modelkit.builder.calls.notes import NOTES, split_notes
-from modelkit.builder.conforming import conform
-from modelkit.builder.eager import as_data, as_eager
-from modelkit.builder.function_protos import ProtoFunction, register
+from modelkit.builder.finishing import conform
 from modelkit.builder.graph import Graph
-from modelkit.builder.handles import find_draft
+from modelkit.builder.handles import find_draft, leaf_names, leaves, map_leaves, refill
+from modelkit.builder.inline import ProtoFunction, register
 from modelkit.builder.memory import WATCHER
+from modelkit.builder.operators import as_data, as_eager
 from modelkit.builder.symbols import Symbol
-from modelkit.builder.trees import leaf_names, leaves, map_leaves, refill
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, ModelkitError
 from modelkit.graph.draft import Draft
+from modelkit.graph.edit import note_node
 from modelkit.graph.nodes import Node, Slot
-from modelkit.graph.notes import note_node
 from modelkit.graph.write import Writer
 from modelkit.protos.metadata import Metadata, has_notes, metadata_of, noted
 from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain

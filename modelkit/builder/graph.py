@@ -10,15 +10,14 @@ from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, SparseTensorProto, TensorProto
 
-from modelkit.builder.assumptions import require_assumed
-from modelkit.builder.calls.append import as_slot
-from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
-from modelkit.builder.calls.literals import dtype_of, is_literal, literal_array
+from modelkit.builder.calls.append import as_slot, dtype_of, is_literal, literal_array
+from modelkit.builder.calls.arguments import TypeLike, declaration, read_type
 from modelkit.builder.finishing import check_built, finish, write_header
-from modelkit.builder.function_protos import define
 from modelkit.builder.handles import Handle, find_draft, slot_of
+from modelkit.builder.inline import define
 from modelkit.builder.node_view import FixedDict, NodeView
 from modelkit.builder.operators import Operators
+from modelkit.builder.symbols import require_assumed
 from modelkit.builder.value import Value
 from modelkit.errors import (
     BuildError,
@@ -29,13 +28,12 @@ from modelkit.errors import (
 )
 from modelkit.graph import edit, revision
 from modelkit.graph.draft import Draft
+from modelkit.graph.edit import note_value
 from modelkit.graph.inference import infer_until
 from modelkit.graph.nodes import Node, Output, Slot, describe, in_order
-from modelkit.graph.notes import note_value
 from modelkit.graph.to_model import write_imports
 from modelkit.graph.write import Writer
-from modelkit.infer.facts import Fact, fact_of
-from modelkit.infer.shapes import merge
+from modelkit.infer.facts import Fact, fact_of, merge
 from modelkit.model import (
     Model,
     ModelLike,
@@ -44,12 +42,11 @@ from modelkit.model import (
     from_bundle,
     open_graph,
 )
-from modelkit.ort.loading import require_target
+from modelkit.ort.check import require_target
 from modelkit.protos.arrays import as_array
-from modelkit.protos.assumptions import as_ranges
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import DTYPES, element_code
-from modelkit.protos.metadata import Metadata, metadata_of, noted
+from modelkit.protos.metadata import Metadata, as_ranges, metadata_of, noted
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
 from modelkit.protos.types import UNKNOWN, OptionalType, TensorType
 from modelkit.protos.versions import DEFAULT_OPSET, min_ir_version
@@ -536,7 +533,7 @@ class Graph:
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         """A picture for a notebook, of the nodes that no output needs yet too."""
-        from modelkit.export.draw import notebook_pictures  # Few programs need it.
+        from modelkit.export.draw import notebook_pictures
 
         draft, model = self._draft, ModelProto()
         writer = Writer.of_all(draft.root)

@@ -15,8 +15,8 @@ import numpy as np
 
 from modelkit.builder.handles import Form, Handle, Layout, Stale
 from modelkit.errors import BuildError, UnsupportedError
-from modelkit.graph.callers import is_library, users_frame, users_line
 from modelkit.graph.draft import Draft
+from modelkit.graph.journal import is_library, users_frame, users_line
 from modelkit.graph.nodes import Slot
 from modelkit.protos.types import SequenceType
 

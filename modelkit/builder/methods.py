@@ -13,8 +13,8 @@ from typing import Any
 from onnx import defs
 
 from modelkit.errors import BuildAttributeError, ModelkitError, did_you_mean
-from modelkit.graph.callers import users_frames
 from modelkit.graph.domains import NAMESPACES
+from modelkit.graph.journal import users_frames
 from modelkit.ops.schemas import (
     Operator,
     explain_missing,
@@ -22,7 +22,7 @@ from modelkit.ops.schemas import (
     specification_url,
     versions_of,
 )
-from modelkit.protos.attributes import KIND_NAMES, attribute_value
+from modelkit.protos.nodes import KIND_NAMES, attribute_value
 from modelkit.protos.versions import DEFAULT_OPSET
 
 

@@ -10,22 +10,20 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto
 
-from modelkit.builder.calls.append import as_slot, input_slots
-from modelkit.builder.calls.attributes import encode_attributes
-from modelkit.builder.calls.literals import dtype_of
+from modelkit.builder.calls.append import as_slot, dtype_of, input_slots
+from modelkit.builder.calls.arguments import encode_attributes
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, printable
 from modelkit.graph import edit, revision
+from modelkit.graph.edit import note_node
 from modelkit.graph.nodes import Node, Slot, is_in_graph
-from modelkit.graph.notes import note_node
 from modelkit.graph.write import proto_of
 from modelkit.ops.signature import check_inputs
-from modelkit.protos.attributes import attribute, attribute_value
-from modelkit.protos.memory import detached
 from modelkit.protos.metadata import checked_text, metadata_of
+from modelkit.protos.nodes import attribute, attribute_value
 from modelkit.protos.walk import all_tensors
-from modelkit.protos.weights import embed, read
+from modelkit.protos.weights import detached, embed, read
 
 _T = TypeVar("_T")
 _K = TypeVar("_K")

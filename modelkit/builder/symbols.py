@@ -1,10 +1,11 @@
-"""Symbols: Python's numbers, such as sizes, where they are known only when the model runs."""
+"""Symbols: Python's numbers that are known only at run time, and what is assumed of them."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,18 @@ from onnx import TensorProto
 
 from modelkit.builder.array_functions import implements, registration
 from modelkit.builder.calls import guards
-from modelkit.builder.calls.append import apply, as_slot, cast_slot
-from modelkit.builder.calls.literals import DType, literal_kind
-from modelkit.builder.handles import Form, Stale, slot_of
-from modelkit.builder.trees import leaves
+from modelkit.builder.calls.append import DType, apply, as_slot, cast_slot, literal_kind
+from modelkit.builder.handles import Form, Stale, leaves, slot_of
 from modelkit.builder.value import COMPARISONS, Value, call_numpy, no_data
 from modelkit.errors import BuildIndexError
 from modelkit.graph.draft import Draft
-from modelkit.graph.nodes import Slot
-from modelkit.infer import ranges
+from modelkit.graph.nodes import Output, Slot
+from modelkit.infer import facts
 from modelkit.infer.facts import Fact
 from modelkit.ops import dims
-from modelkit.protos.assumptions import Range
 from modelkit.protos.elements import Array
-from modelkit.protos.types import Size, TensorType, has_kind
+from modelkit.protos.metadata import Range
+from modelkit.protos.types import Shape, Size, TensorType, has_kind
 
 ANY_INT64 = 2**63
 COUNTED = 2**48
@@ -115,7 +114,7 @@ class Symbol(Value):
         if (answer := guards.decide(draft, slot)) is not None:
             return answer
         question = guards.question_of(draft, slot)
-        found = ranges.deciding_ranges(*question, draft.assumed) if question else {}
+        found = facts.deciding_ranges(*question, draft.assumed) if question else {}
         options = [
             f"assume={ {name: tuple(ends) for name, ends in deciding.items()} } makes it {answer}"
             for answer, deciding in found.items()
@@ -279,7 +278,7 @@ def symbol_fits(symbol: Value, dtype: DType) -> bool:
         return True
     size = next((x for x in symbol._fact.values or () if not isinstance(x, float)), None)
     limits = Range(int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**62))
-    return ranges.is_within(size, limits, guards.known_ranges(symbol._draft))
+    return facts.is_within(size, limits, guards.known_ranges(symbol._draft))
 
 
 def limit_of(number: Any) -> int:
@@ -455,3 +454,66 @@ def _sized(slot: Slot, size: Size, limit: int) -> Symbol:
     if size is not None:
         slot.block.draft.journal.set(slot, "fact", Fact(_INT64_TYPE, (size,)))
     return Symbol(slot, limit)
+
+
+# The guards for what a user states about sizes: `assume` and `typed`.
+
+_OPERATIONS: dict[str, Any] = {"//": operator.floordiv, "min": np.minimum, "max": np.maximum}
+
+
+def require_assumed(value: Value) -> None:
+    """Guard the assumed sizes of which a new input is the first source."""
+    draft = value._draft
+    for name, bounds in draft.assumed.items():
+        sources = draft.size_sources.get(name, {})
+        if list(sources) == [value._slot]:
+            size = value.shape[sources[value._slot]]
+            reason = f"the model assumes that {name} is {bounds}"
+            if bounds.low:
+                guards.add_guard(draft, (size >= bounds.low)._slot, True, reason)
+            if bounds.high is not None:
+                guards.add_guard(draft, (size <= bounds.high)._slot, True, reason)
+
+
+@implements(Value.typed)
+def with_checked_shape(value: Value, shape: Shape) -> Value:
+    """The value, behind guards for each size that inference does not know it to have."""
+    draft, known = value._draft, getattr(value.type, "shape", None)
+    reason = f"{value.name} was declared to have the shape [{', '.join(map(str, shape))}]"
+    before, actual = guards.token(draft), value.Shape()
+    if known is None:
+        guards.add_guard(draft, (actual.Size() == len(shape))._slot, True, reason)
+    for axis, size in enumerate(shape):
+        if size is not None and (known is None or known[axis] != size):
+            if (wanted := measured(draft, size)) is not None:
+                guards.add_guard(draft, (actual[axis] == wanted)._slot, True, reason)
+            elif isinstance(size, str):  # This is where the name gets its meaning.
+                draft.journal.put(draft.tracing.labels, size, (actual._slot, axis))
+    # The declaration goes on a copy, or an optimizer would use it to answer the guards.
+    passed, slot = guards.token(draft), value._slot
+    if passed is before:
+        return value
+    copy = guards.after(draft, slot, passed)
+    if slot.node and not slot.is_generated and not any(isinstance(x, Output) for x in slot.uses):
+        draft.names.hand_over(slot, copy)
+    return Value(copy)
+
+
+def measured(draft: Draft, size: Size) -> Any:
+    """A size as an int or a symbol, or None if it has a name that nothing here gives."""
+    size = dims.parse(size) if isinstance(size, str) else size
+    if isinstance(size, dims.Expression):
+        atoms = {atom for factors in size.terms for atom in factors}
+        parts = {atom: [measured(draft, operand) for operand in atom.operands] for atom in atoms}
+        if any(part is None for operands in parts.values() for part in operands):
+            return None
+        found = {a: reduce(_OPERATIONS[a.kind], x) if a.kind else x[0] for a, x in parts.items()}
+        return sum(n * math.prod(map(found.__getitem__, f)) for f, n in size.terms.items())
+    if not isinstance(size, str):
+        return size
+    for source, axis in draft.size_sources.get(size, {}).items():
+        return Value(source).shape[axis]
+    if size in draft.tracing.labels and draft.block.sees(draft.tracing.labels[size][0]):
+        shape, axis = draft.tracing.labels[size]
+        return Symbol(Value(shape)[axis]._slot)
+    return None

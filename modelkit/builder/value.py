@@ -20,7 +20,7 @@ from modelkit.builder.array_functions import (
     call_function,
     registration,
 )
-from modelkit.builder.calls.attributes import TypeLike, declaration, read_type
+from modelkit.builder.calls.arguments import TypeLike, declaration, read_type
 from modelkit.builder.calls.dispatch import call_operator
 from modelkit.builder.handles import Form, Handle, Layout, slot_of
 from modelkit.builder.memory import Flags
@@ -35,16 +35,16 @@ from modelkit.errors import (
     UnsupportedError,
     printable,
 )
-from modelkit.graph.callers import users_frames
 from modelkit.graph.draft import Draft
+from modelkit.graph.edit import note_value, with_notes
 from modelkit.graph.evaluate import constant_data
+from modelkit.graph.journal import users_frames
 from modelkit.graph.nodes import Node, Slot, owners
-from modelkit.graph.notes import note_value, with_notes
-from modelkit.infer.shapes import merge
+from modelkit.infer.facts import merge
 from modelkit.protos.elements import Array
-from modelkit.protos.memory import detached
 from modelkit.protos.metadata import Metadata
 from modelkit.protos.types import SequenceType, TensorType, Type
+from modelkit.protos.weights import detached
 
 if TYPE_CHECKING:
     from modelkit.builder.graph import Graph

@@ -8,39 +8,24 @@ from typing import Annotated
 import onnx
 import typer
 
-from modelkit.cli import (
-    check,
-    convert,
-    diff,
-    draw,
-    extract,
-    fmt,
-    info,
-    print_,
-    run,
-    shrink,
-    simplify,
-    test,
-    to_python,
-    verify,
-)
+from modelkit.cli import converting, exporting, inspecting, running, text_files
 from modelkit.cli.terminal import guarded, prepare_streams, say, unwinding_on_signals
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "check": check.check,
-    "print": print_.print_,
-    "fmt": fmt.fmt,
-    "test": test.test,
-    "run": run.run,
-    "verify": verify.verify,
-    "shrink": shrink.shrink,
-    "convert": convert.convert,
-    "simplify": simplify.simplify,
-    "extract": extract.extract,
-    "diff": diff.diff,
-    "info": info.info,
-    "draw": draw.draw,
-    "to-python": to_python.to_python,
+    "check": inspecting.check,
+    "print": exporting.print_,
+    "fmt": text_files.fmt,
+    "test": text_files.test,
+    "run": running.run,
+    "verify": running.verify,
+    "shrink": running.shrink,
+    "convert": converting.convert,
+    "simplify": converting.simplify,
+    "extract": converting.extract,
+    "diff": inspecting.diff,
+    "info": inspecting.info,
+    "draw": exporting.draw,
+    "to-python": exporting.to_python,
 }
 
 app = typer.Typer(

@@ -48,9 +48,11 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from modelkit.engine import kernels
 
@@ -130,3 +132,30 @@ def _add(domain: str, name: str, function: _F, **traits: Any) -> _F:
     versions.append(entry)
     versions.sort(key=lambda other: -other.since)
     return function
+
+
+# Seeded random numbers, which start afresh in each run and go on between iterations.
+
+_G = TypeVar("_G")
+
+_GENERATORS: ContextVar[dict[Stream, Any]] = ContextVar("generators")
+
+
+class Stream:
+    """One node's source of random numbers. Its state belongs to the run, not to the plan."""
+
+    def generator(self, make: Callable[[int | None], _G], seed: int | None) -> _G:
+        """`make(seed)` when the node first draws in a run, and the same generator after that."""
+        generators = _GENERATORS.get({})  # A user's kernel may run a subgraph on another thread.
+        if self not in generators:
+            generators[self] = make(seed)
+        return cast(_G, generators[self])
+
+
+@contextmanager
+def fresh_streams() -> Iterator[None]:
+    token = _GENERATORS.set({})
+    try:
+        yield
+    finally:
+        _GENERATORS.reset(token)

@@ -9,22 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from modelkit.engine.feeds import checked_feeds, default_sizes
-from modelkit.engine.lifetimes import needed_steps
+from modelkit.engine.optimize import needed_steps
 from modelkit.engine.plan import Plan
+from modelkit.engine.registry import fresh_streams
 from modelkit.engine.resolver import Resolver, UnrunnableError, UserKernels, refuse_undefined
-from modelkit.engine.steps import NodeError, bind, run_checked
-from modelkit.engine.streams import fresh_streams
-from modelkit.engine.values import as_value, frozen, owned
-from modelkit.engine.watch import Trace, Watch, WatchStopped
+from modelkit.engine.steps import NodeError, Trace, Watch, WatchStopped, bind, run_checked
+from modelkit.engine.values import as_value, checked_feeds, default_sizes, frozen, owned
 from modelkit.errors import RunError, did_you_mean, printable
-from modelkit.protos.assumptions import read_ranges
-from modelkit.protos.memory import mapped_files
+from modelkit.protos.metadata import read_ranges
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.origins import Origins, spell_lines
 from modelkit.protos.types import OptionalType, TensorType, Type, from_proto
 from modelkit.protos.versions import canonical_domain, opsets_of
-from modelkit.protos.weights import Bundle
+from modelkit.protos.weights import Bundle, mapped_files
 
 _PLANS_KEPT = 8
 

@@ -1,4 +1,4 @@
-"""A step is a node resolved to the code that runs it. A routine is a graph or function of steps."""
+"""A step is a node resolved to the code that runs it. A routine is a graph or a function."""
 
 from __future__ import annotations
 
@@ -8,15 +8,78 @@ from typing import Any, NamedTuple
 
 from onnx import FunctionProto, NodeProto
 
-from modelkit.engine.precision import has_halves, in_float32, widened
+from modelkit.engine.binding import has_halves, in_float32, widened
 from modelkit.engine.registry import Constants, Kernel, Run
 from modelkit.engine.values import SEQUENCES, Prefix, as_value
-from modelkit.engine.watch import Frame
 from modelkit.errors import ModelkitError, RunError, printable
 from modelkit.ops.schemas import Operator, Parameter
 from modelkit.ops.signature import accepts, bind_types
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.types import UNKNOWN, OptionalType, Type, type_of
+
+# What a `watch` callback is told about each node.
+
+
+class Frame(NamedTuple):
+    """One step into a subgraph or a function."""
+
+    node: NodeProto
+    """The node that holds the subgraph or calls the function."""
+    attribute: str | None
+    """The subgraph's attribute, such as `then_branch`. None for a function."""
+    trip: int | None = None
+    """The iteration of a Loop, Scan or SequenceMap, from 0."""
+
+    def __str__(self) -> str:
+        if self.attribute is None:
+            return f"function {printable(self.node.op_type)}, called by {describe_node(self.node)}"
+        trip = "" if self.trip is None else f", trip {self.trip}"
+        return f"{printable(self.attribute)} of {describe_node(self.node)}{trip}"
+
+
+class NodeEvent(NamedTuple):
+    """A node that has just run. The arrays are read-only, and stay valid after the run.
+
+    Example:
+        >>> session = mk.Session(mk.parse("g (float x) => (float y) { y = Neg(x) }"))
+        >>> _ = session.run(None, {"x": 2}, watch=lambda e: print(e.node.op_type, *e.outputs))
+        Neg -2.0
+    """
+
+    node: NodeProto
+    """Inside a function, its attribute references are already replaced by values."""
+    path: tuple[Frame, ...]
+    """The subgraphs and functions around the node, outermost first. Empty in the main graph."""
+    opsets: Mapping[str, int]
+    inputs: list[Any]
+    """One for each of `node.input`; None where that is omitted."""
+    captured: dict[str, Any]
+    """The outer values that the node's subgraphs read."""
+    outputs: list[Any]
+    """One for each of `node.output`; None where that is omitted."""
+
+
+Watch = Callable[[NodeEvent], object]
+
+
+class Trace(NamedTuple):
+    """A callback, and where in the model the run is."""
+
+    watch: Watch
+    path: tuple[Frame, ...] = ()
+
+    def inside(self, frame: Frame) -> Trace:
+        return Trace(self.watch, (*self.path, frame))
+
+
+class WatchStopped(BaseException):
+    """Carries a callback's own exception past the handlers that blame errors on nodes."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+# A step is a node resolved to the code that runs it. A routine is a graph or function of steps.
 
 
 class Step(NamedTuple):

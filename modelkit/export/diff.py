@@ -1,9 +1,9 @@
-"""The differences between two models, in words."""
+"""Models in words: the facts that fit on one screen, and the differences between two."""
 
 from __future__ import annotations
 
 import struct
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,18 +11,64 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx import AttributeProto, NodeProto, TensorProto, TypeProto
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, TypeProto
 
 from modelkit.errors import BuildValueError, printable
-from modelkit.model import ModelLike, as_stored
-from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES
+from modelkit.model import Model, ModelLike, as_stored, legible
 from modelkit.protos.damage import TOO_DEEP, is_too_deep
 from modelkit.protos.elements import Array, kind_of
-from modelkit.protos.nodes import describe_node
-from modelkit.protos.tensors import decode_text, tensor_type
+from modelkit.protos.nodes import FIELDS, ITEM_KINDS, KIND_NAMES, describe_node
+from modelkit.protos.tensors import decode_text, element_count, tensor_type
 from modelkit.protos.types import from_proto
-from modelkit.protos.walk import copy_of
-from modelkit.protos.weights import Weights, held_key, read
+from modelkit.protos.versions import canonical_domain
+from modelkit.protos.walk import all_nodes, bodies, copy_of
+from modelkit.protos.weights import Weights, data_size, held_key, read
+
+# The facts about a model that fit on one screen.
+
+
+def summarize(model: Model) -> dict[str, Any]:
+    """Plain data. Nodes in subgraphs and functions count once, and parameters as stored."""
+    model = legible(model)
+    proto = model.bundle.proto
+    operators = Counter(map(_operator, all_nodes(proto)))
+    tensors = _parameters(model)
+    return {
+        "name": str(proto.graph.name),
+        "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
+        "ir_version": model.ir_version,
+        "opsets": {str(domain): version for domain, version in model.opsets.items()},
+        "inputs": {str(name): str(type) for name, type in model.inputs.items()},
+        "outputs": {str(name): str(type) for name, type in model.outputs.items()},
+        "functions": [f"{function.domain}.{function.name}" for function in proto.functions],
+        "nodes": operators.total(),
+        "operators": dict(sorted(operators.items(), key=lambda item: (-item[1], item[0]))),
+        "parameters": sum(map(element_count, tensors)),
+        "parameter_bytes": sum(map(data_size, tensors)),
+        "metadata": {str(key): str(value) for key, value in model.metadata.items()},
+    }
+
+
+def _operator(node: NodeProto) -> str:
+    domain = canonical_domain(node.domain)
+    return f"{domain}.{node.op_type}" if domain else str(node.op_type)
+
+
+def _parameters(model: Model) -> list[TensorProto]:
+    """The initializers, and the constants of the exporters that keep their weights in nodes."""
+    dense: list[TensorProto] = []
+    sparse: list[SparseTensorProto] = []
+    for body in bodies(model.bundle.proto):
+        if isinstance(body, GraphProto):
+            dense += body.initializer
+            sparse += body.sparse_initializer
+        values = [a for node in body.node if node.op_type == "Constant" for a in node.attribute]
+        dense += (value.t for value in values if value.HasField("t"))
+        sparse += (value.sparse_tensor for value in values if value.HasField("sparse_tensor"))
+    return [*dense, *(tensor.values for tensor in sparse)]
+
+
+# The differences between two models, in words.
 
 _CHUNK = 2**20
 _SHOWN = 120

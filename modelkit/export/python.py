@@ -25,36 +25,33 @@ from onnx import (
 )
 
 from modelkit.errors import BuildError, printable
-from modelkit.export.python_forms import (
-    can_be_traced,
-    has_lone_integer,
-    has_python_bodies,
-    has_python_functions,
-    require_buildable,
-)
 from modelkit.export.python_syntax import (
     TensorWriter,
     call_lines,
+    can_be_traced,
     declared_source,
     element_source,
     has_denotations,
+    has_lone_integer,
+    has_python_bodies,
+    has_python_functions,
     indented,
     keyword_arguments,
     notes_source,
     plain_source,
     quoted,
+    require_buildable,
     text_source,
     type_source,
 )
 from modelkit.graph.domains import NAMESPACES
 from modelkit.graph.functions import fits_opset
+from modelkit.infer.check import model_flow
 from modelkit.infer.flow import NOTHING, Facts, Findings, subgraph_places
-from modelkit.infer.graph import model_flow
 from modelkit.model import Model, ModelLike, as_model
 from modelkit.ops.schemas import find_operator
 from modelkit.ops.traits import Outputs, traits_of
 from modelkit.passes.inline import with_common_opsets
-from modelkit.protos.attributes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.damage import spelt_out
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import (
@@ -65,12 +62,13 @@ from modelkit.protos.functions import (
     function_table,
 )
 from modelkit.protos.metadata import has_notes
-from modelkit.protos.names import Names, rename_captures
+from modelkit.protos.nodes import FIELDS, ITEM_KINDS, KIND_NAMES, attribute_value
 from modelkit.protos.origins import first_output
 from modelkit.protos.types import UNKNOWN, Type, from_proto
 from modelkit.protos.versions import DEFAULT_OPSET, canonical_domain, required_ir_version
 from modelkit.protos.walk import (
     Body,
+    Names,
     all_nodes,
     all_tensors,
     captured_names,
@@ -78,6 +76,7 @@ from modelkit.protos.walk import (
     given_names,
     initializers,
     node_order,
+    rename_captures,
     used_names,
 )
 from modelkit.protos.weights import embed

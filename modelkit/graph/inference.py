@@ -11,13 +11,12 @@ from modelkit.graph.declarations import lasting
 from modelkit.graph.nodes import Block, Change, Node, Slot
 from modelkit.graph.queries import call_of
 from modelkit.graph.write import Writer, in_dependency_order, proto_of, sorted_within
-from modelkit.infer.facts import Conflict, Fact
+from modelkit.infer.facts import Conflict, Fact, is_complete, merge, unsized
 from modelkit.infer.flow import NOTHING, Fault, Findings, Flow
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.layout import also_when_empty
 from modelkit.infer.rules.sources import stored_fact_of
-from modelkit.infer.shapes import is_complete, merge, unsized
-from modelkit.ort.loading import node_refusal
+from modelkit.ort.check import node_refusal
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.types import UNKNOWN, from_proto
 

@@ -18,8 +18,8 @@ from modelkit.errors import printable
 from modelkit.infer.facts import Fact
 from modelkit.ops.schemas import Operator
 from modelkit.ops.traits import Traits, traits_of
-from modelkit.protos.assumptions import Ranges
 from modelkit.protos.functions import FunctionKey
+from modelkit.protos.metadata import Ranges
 from modelkit.protos.origins import Origin, Place
 from modelkit.protos.types import UNKNOWN, Type
 

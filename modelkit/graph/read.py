@@ -27,8 +27,8 @@ from modelkit.infer.facts import Fact
 from modelkit.infer.flow import NOTHING
 from modelkit.infer.rules.sources import stored_fact_of
 from modelkit.ops.schemas import Operator
-from modelkit.protos.assumptions import read_ranges
 from modelkit.protos.functions import function_key
+from modelkit.protos.metadata import read_ranges
 from modelkit.protos.origins import Scope, Table, first_output
 from modelkit.protos.types import UNKNOWN, SparseType, from_proto
 from modelkit.protos.versions import canonical_domain, opsets_of

@@ -17,7 +17,6 @@ from modelkit.graph.draft import Draft, Opened
 from modelkit.graph.nodes import Change, Node, Slot, describe
 from modelkit.graph.read import TRAINING_GRAPHS
 from modelkit.graph.write import Writer, name_now, named
-from modelkit.protos.assumptions import write_ranges
 from modelkit.protos.functions import (
     FunctionKey,
     Functions,
@@ -27,6 +26,7 @@ from modelkit.protos.functions import (
     function_table,
     with_callees,
 )
+from modelkit.protos.metadata import write_ranges
 from modelkit.protos.origins import (
     Moves,
     Origin,

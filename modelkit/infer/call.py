@@ -6,15 +6,26 @@ import builtins
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeGuard, TypeVar
 
-from onnx import AttributeProto
+import numpy as np
+from onnx import AttributeProto, TensorProto
 
-from modelkit.errors import BAD_AXIS, BuildError, plural, printable
-from modelkit.infer.facts import MAX_KNOWN, BadIndex, Conflict, Fact
-from modelkit.infer.shapes import broadcast_size, clash, is_complete
+from modelkit.engine import binding
+from modelkit.engine.registry import find_kernel
+from modelkit.errors import BAD_AXIS, BuildError, ModelkitError, plural, printable
+from modelkit.infer.facts import (
+    MAX_KNOWN,
+    BadIndex,
+    Conflict,
+    Fact,
+    broadcast_size,
+    clash,
+    is_complete,
+)
 from modelkit.ops.schemas import Operator
 from modelkit.ops.signature import bind_types, check_inputs, check_outputs
-from modelkit.protos.attributes import attribute_value
 from modelkit.protos.elements import element_name
+from modelkit.protos.nodes import attribute_value
+from modelkit.protos.tensors import tensor_type
 from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, has_kind, interned
 
 _ALL = slice(None)
@@ -307,3 +318,36 @@ def unknown_sizes(shape: Sequence[Any] | None) -> Shape | None:
 
 def spell(sizes: Sequence[Any]) -> str:
     return printable(f"[{','.join('?' if size is None else str(size) for size in sizes)}]")
+
+
+# Attributes that make up a small program, such as trees or a pattern, read by their kernel.
+# The kernel must check all of that before it can run, so the rules do not state it again.
+
+
+def rehearse(call: Call, features: Size = None) -> None:
+    """Prepare a call's kernel and, if the number of `features` is known, run it on no samples."""
+    operator = call.operator
+    given = {name: proto for name, proto in call.attributes.items() if name in operator.attributes}
+    kernel = find_kernel(operator.domain, operator.name, operator.since)
+    if kernel is None:
+        return
+    try:
+        attributes = {name: _read(proto) for name, proto in given.items()}
+        run = binding.bind_kernel(
+            kernel, operator, attributes, len(call.results), operator.since, [None]
+        )
+        if isinstance(features, int):
+            run(np.zeros((0, features), np.float32))
+    except (ValueError, LookupError, ArithmeticError, MemoryError, ModelkitError) as error:
+        call.fail(f"cannot take {call.type(0)} with these attributes: {printable(str(error))}")
+
+
+def is_held(attribute: AttributeProto) -> bool:
+    """Whether an attribute is a large tensor, whose data inference does not see."""
+    return attribute.t.data_location == TensorProto.EXTERNAL
+
+
+def _read(attribute: AttributeProto) -> Any:
+    if is_held(attribute):
+        return np.zeros(attribute.t.dims, tensor_type(attribute.t).dtype)
+    return binding.decode(attribute, {})

@@ -10,8 +10,17 @@ from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from modelkit.errors import BAD_AXIS, plural, printable
 from modelkit.infer.call import Call, spell
-from modelkit.infer.facts import Conflict, Fact
-from modelkit.infer.shapes import clash, either, has_items, map_sizes, merge, shapeless, sizes_in
+from modelkit.infer.facts import (
+    Conflict,
+    Fact,
+    clash,
+    either,
+    has_items,
+    map_sizes,
+    merge,
+    shapeless,
+    sizes_in,
+)
 from modelkit.ops import dims
 from modelkit.protos.types import (
     UNKNOWN,

@@ -12,20 +12,25 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfo
 from modelkit.errors import FieldPath, did_you_mean, plural, printable
 from modelkit.infer.call import Call, bind_facts
 from modelkit.infer.control import CONTROL_RULES
-from modelkit.infer.facts import ALIKE, BadIndex, Conflict, Fact, proved, trusted
-from modelkit.infer.node import infer_call
-from modelkit.infer.rules.sources import tensor_fact
-from modelkit.infer.shapes import (
+from modelkit.infer.facts import (
+    ALIKE,
+    BadIndex,
+    Conflict,
+    Fact,
     has_items,
     is_complete,
     keeping_free,
     merge,
     names_of,
+    proved,
     shapeless,
     sizes_in,
+    trusted,
     unsized,
     without_names,
 )
+from modelkit.infer.node import infer_call
+from modelkit.infer.rules.sources import tensor_fact
 from modelkit.infer.upstream import ask_onnx
 from modelkit.ops import dims
 from modelkit.ops.contrib import known_operator

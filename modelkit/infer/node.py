@@ -11,8 +11,7 @@ from onnx import AttributeProto
 from modelkit.errors import printable
 from modelkit.infer import rules  # noqa: F401  # It fills RULES.
 from modelkit.infer.call import RULES, Call, Protos, Rule, bind_facts
-from modelkit.infer.facts import Conflict, Fact, loose_names, trusted
-from modelkit.infer.shapes import has_items, without_names
+from modelkit.infer.facts import Conflict, Fact, has_items, loose_names, trusted, without_names
 from modelkit.infer.upstream import ask_onnx
 from modelkit.ops.schemas import Operator
 from modelkit.ops.signature import ANY_TENSOR, attribute_faults

@@ -9,8 +9,7 @@ from onnx import NodeProto, TensorProto, checker, defs, shape_inference
 
 from modelkit.errors import printable
 from modelkit.infer.call import Call, all_numbers
-from modelkit.infer.facts import Fact
-from modelkit.infer.shapes import is_complete, map_sizes, merge, sizes_in
+from modelkit.infer.facts import Fact, is_complete, map_sizes, merge, sizes_in
 from modelkit.ops.signature import allowed_types
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import UNKNOWN, Shape, Size, TensorType, Type, from_proto

@@ -7,22 +7,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, lru_cache
+from typing import Any
 
-from onnx import AttributeProto
+import numpy as np
+from onnx import AttributeProto, TensorProto
 
 from modelkit.errors import (
     MIXED_TYPES,
     BuildError,
     BuildTypeError,
     BuildValueError,
+    ModelkitError,
     did_you_mean,
     plural,
     printable,
 )
-from modelkit.ops.choices import check_choice
 from modelkit.ops.schemas import Operator, Parameter, versions_of
-from modelkit.protos.attributes import KIND_NAMES
-from modelkit.protos.elements import ELEMENT_NAMES, element_name
+from modelkit.ops.traits import CHOICES, REVIEWED_OPSET
+from modelkit.protos.arrays import as_array
+from modelkit.protos.elements import ELEMENT_NAMES, element_code, element_name
+from modelkit.protos.nodes import KIND_NAMES, attribute
+from modelkit.protos.tensors import decode_text, sparse_tensor, to_array
 from modelkit.protos.types import (
     UNKNOWN,
     MapType,
@@ -32,6 +37,54 @@ from modelkit.protos.types import (
     TensorType,
     Type,
 )
+from modelkit.protos.versions import NEWEST_OPSETS
+
+# The words that a text attribute may be. Schemas list them only in prose.
+
+_TEXT_KINDS = (AttributeProto.STRING, AttributeProto.STRINGS)
+
+
+# Exporters write the first for auto_pad, and the second is the default of GRU-1.
+_SPELLINGS = {"": "NOTSET", "foward": "forward"}
+
+
+@cache
+def choices(operator: Operator, name: str) -> tuple[str, ...]:
+    """The words that an attribute may be at this version. There are none if it is free text."""
+    spec = operator.attributes.get(name)
+    is_text = spec and spec.kind in _TEXT_KINDS
+    if not is_text or operator.domain not in NEWEST_OPSETS or operator.since > REVIEWED_OPSET:
+        return ()
+    history = CHOICES.get(f"{operator.name}.{name}") or CHOICES.get(name) or {1: ""}
+    return tuple(history[max(since for since in history if since <= operator.since)].split())
+
+
+def check_choice(operator: Operator, attribute: AttributeProto, *, exact: bool = True) -> None:
+    """Refuse text that is not one of the choices at this version or, unless `exact`, at any."""
+    if fault := choice_fault(operator, attribute, exact=exact):
+        raise BuildValueError(f"{operator.name}: {fault}")
+
+
+def choice_fault(operator: Operator, attribute: AttributeProto, *, exact: bool = True) -> str:
+    name = attribute.name
+    if attribute.ref_attr_name or attribute.type not in _TEXT_KINDS:
+        return ""
+    versions = versions_of(operator.domain, operator.name)
+    lists = [choices(other, name) for other in ([operator] if exact else versions)]
+    words = list(dict.fromkeys(word for words in lists for word in words))
+    given = attribute.strings if attribute.type == AttributeProto.STRINGS else [attribute.s]
+    for word in map(decode_text, dict.fromkeys(given)) if words else ():
+        if _SPELLINGS.get(word, word) in words:
+            continue
+        having = [other.since for other in versions if word in choices(other, name)]
+        later = [since for since in having if since > operator.since]
+        when = ""
+        if having:
+            when = f" before opset {later[0]}" if later else " at this opset"
+        hint = did_you_mean(word, words) or f"; it may be {', '.join(words[:-1])} or {words[-1]}"
+        return f"{name} cannot be '{printable(word)}'{when}{hint}"
+    return ""
+
 
 ANY_TENSOR = TensorType(0, None)
 
@@ -113,14 +166,14 @@ def attribute_faults(
 ) -> Iterator[tuple[int | None, str]]:
     """All that is wrong with a node's attributes, each with its position if it has one."""
     seen: set[str] = set()
-    for position, attribute in enumerate(attributes):
-        name = attribute.name
+    for position, proto in enumerate(attributes):
+        name = proto.name
         try:
             if name in seen:
                 raise BuildTypeError(f"{operator.name} has the attribute {printable(name)} twice")
             if not name.startswith("__"):  # onnx leaves those to runtimes.
-                check_attribute(operator, name, attribute.type)
-                check_choice(operator, attribute)
+                check_attribute(operator, name, proto.type)
+                check_choice(operator, proto)
         except BuildError as error:
             yield position, str(error)
         seen.add(name)
@@ -291,3 +344,50 @@ def _listing_order(type: Type) -> tuple[int, str]:
 
 def _brief(type: Type) -> str:
     return element_name(type.element) if isinstance(type, TensorType) else str(type)
+
+
+# The attributes of a call to a standard operator, given their kinds by its schema.
+
+_ELEMENT_ATTRIBUTES = frozenset(
+    {"to", "dtype", "output_dtype", "output_datatype", "stash_type", "precision"}
+    | {"softmax_precision"}
+)
+
+
+def schema_attribute(operator: Operator, name: str, value: Any) -> AttributeProto:
+    """The attribute `name` of a call, with the kind that the schema gives it."""
+    spec = operator.attributes.get(name)
+    if spec is None:
+        raise BuildTypeError(explain_unknown(operator, name))
+    if isinstance(value, AttributeProto):
+        check_attribute(operator, name, value.type)
+        proto = AttributeProto.FromString(value.SerializeToString())
+        proto.name = name
+    else:
+        try:
+            proto = attribute(name, _convert(operator, name, value), spec.kind)
+        except ModelkitError as error:
+            raise type(error)(f"{operator.name}: {error}") from None
+    check_choice(operator, proto)
+    return proto
+
+
+def _convert(operator: Operator, name: str, value: Any) -> Any:
+    kind = operator.attributes[name].kind
+    if isinstance(value, TensorType | np.dtype | type) and kind != AttributeProto.TYPE_PROTO:
+        if kind == AttributeProto.INT:
+            return element_code(value)
+        if name == "to":  # Cast-1 takes the name of the type.
+            return TensorProto.DataType.Name(element_code(value))
+    if kind == AttributeProto.INT and name in _ELEMENT_ATTRIBUTES and isinstance(value, str):
+        return element_code(value)
+    if kind == AttributeProto.TENSOR and operator.name == "ConstantOfShape":  # It takes a vector.
+        is_proto = isinstance(value, TensorProto)
+        if is_proto and value.dims == [1]:
+            return value
+        return (to_array(value) if is_proto else as_array(value)).ravel()
+    if kind == AttributeProto.TENSOR and not isinstance(value, TensorProto):
+        return as_array(value)
+    if kind == AttributeProto.SPARSE_TENSOR and hasattr(value, "shape"):
+        return sparse_tensor(value)
+    return value

@@ -10,17 +10,16 @@ from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
 from modelkit.graph import edit
 from modelkit.graph.declarations import change_between, retyped, shape_in
 from modelkit.graph.draft import Draft
+from modelkit.graph.functions import drop_functions, drop_impossible_branches
 from modelkit.graph.inference import infer_until
-from modelkit.graph.inlining import drop_functions, drop_impossible_branches
 from modelkit.graph.nodes import Change, Slot, in_order
 from modelkit.graph.queries import annotation_parameters
 from modelkit.graph.revision import Revision
 from modelkit.graph.to_model import Written, keep_imports
 from modelkit.graph.write import named, needed
 from modelkit.infer.call import small_count
-from modelkit.infer.facts import Fact
+from modelkit.infer.facts import Fact, merge, unsized
 from modelkit.infer.rules.sources import stored_fact_of
-from modelkit.infer.shapes import merge, unsized
 from modelkit.model import Model, as_written, open_graph
 from modelkit.protos.functions import with_callees
 from modelkit.protos.types import UNKNOWN, from_proto, has_kind

@@ -11,9 +11,14 @@ from onnx import FunctionProto, ModelProto, helper
 from modelkit.errors import BuildValueError, CheckError, did_you_mean, printable
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft
-from modelkit.graph.functions import open_function, replace_function, write_function
+from modelkit.graph.functions import (
+    drop_functions,
+    inline_call,
+    open_function,
+    replace_function,
+    write_function,
+)
 from modelkit.graph.inference import infer_again
-from modelkit.graph.inlining import drop_functions, inline_call
 from modelkit.graph.nodes import Block
 from modelkit.graph.to_model import Written, keep_imports
 from modelkit.model import Model, as_written, open_graph, with_same_nodes

@@ -1,4 +1,4 @@
-"""Change what a model takes: its named dimensions, or the types of its inputs."""
+"""Change what a model takes: its named dimensions, the types of its inputs, or its weights."""
 
 from __future__ import annotations
 
@@ -6,27 +6,44 @@ from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from onnx import ModelProto, TypeProto
+from onnx import ModelProto, SparseTensorProto, TensorProto, TypeProto
 
-from modelkit.errors import BuildTypeError, BuildValueError, did_you_mean
+from modelkit.errors import (
+    BuildTypeError,
+    BuildValueError,
+    ModelkitError,
+    did_you_mean,
+)
 from modelkit.graph import edit
-from modelkit.graph.declarations import change_between, contradicts, free_names, retyped
+from modelkit.graph.declarations import (
+    change_between,
+    contradicts,
+    free_names,
+    named_dims,
+    names_within,
+    retyped,
+    with_sizes,
+)
 from modelkit.graph.draft import Draft
+from modelkit.graph.functions import drop_impossible_branches, invalidate_within
 from modelkit.graph.inference import infer_again
-from modelkit.graph.inlining import drop_impossible_branches, invalidate_within
-from modelkit.graph.named_sizes import named_dims, names_within, with_sizes
 from modelkit.graph.nodes import Change, Node, describe
 from modelkit.graph.queries import label, operand, result, shape_of
 from modelkit.graph.revision import Revision
 from modelkit.graph.to_model import Written
+from modelkit.infer.facts import is_complete, map_sizes, merge, sizes_in, unsized
 from modelkit.infer.flow import quoted
-from modelkit.infer.shapes import is_complete, map_sizes, merge, sizes_in, unsized
+from modelkit.infer.rules.sources import tensor_fact
 from modelkit.model import Model, as_written, open_graph
 from modelkit.ops import dims
-from modelkit.protos.assumptions import KEY, Range, Ranges, read_ranges
-from modelkit.protos.tensors import tensor_type
-from modelkit.protos.types import Size, TensorType, Type, as_size, as_type, from_proto
+from modelkit.protos.arrays import as_array, is_array
+from modelkit.protos.damage import spelt_out
+from modelkit.protos.elements import Array
+from modelkit.protos.metadata import KEY, Range, Ranges, metadata_of, noted, read_ranges
+from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
+from modelkit.protos.types import Size, TensorType, Type, as_size, as_type, from_proto, type_of
 from modelkit.protos.walk import copy_of
+from modelkit.protos.weights import require_weight, store, weights_of
 from modelkit.text import parse_type
 
 
@@ -246,3 +263,56 @@ def _checked(sizes: Mapping[str, int | str], names: set[str]) -> dict[str, Size]
             hint = did_you_mean(name, map(str, known)) or f"; the model has {listed}"
             raise BuildValueError(f"there is no dimension {name!r}{hint}")
     return {name: as_size(size) for name, size in sizes.items()}
+
+
+# Replace the initializers of the main graph.
+
+
+def with_weights(model: Model, arrays: Mapping[str, Any]) -> Model:
+    """A model in which these initializers have other values, of the same types."""
+    if not isinstance(arrays, Mapping):
+        raise BuildTypeError(f"weights are a dict of arrays by name, not {type(arrays).__name__}")
+    draft, tensors = open_graph(model), weights_of(model.bundle.proto.graph)
+    revision = Revision(draft)
+    for name, value in arrays.items():
+        require_weight(name, tensors)
+        slot, old = draft.root.loaded[name], tensors[name]
+        array, before = _fitted(name, value, old), slot.fact
+        if isinstance(old, TensorProto):
+            edit.set_tensor(slot, tensor := store(array, "", draft.constants.weights))
+            slot.fact = tensor_fact(tensor) if draft.is_constant(slot) else before
+        elif slot.node:
+            edit.set_attributes(slot.node, sparse_value=_refilled(old, array))
+        else:
+            edit.set_tensor(slot, _refilled(old, array))
+        if slot.fact != before or before.values is None:
+            revision.changed(slot, before, Change.DATA)
+    revision.run()
+    refuse_faults(draft, "the model cannot take these weights")
+    return retyped_model(draft, model)
+
+
+def _fitted(name: str, value: Any, tensor: TensorProto | SparseTensorProto) -> Array:
+    """Python's numbers take the tensor's element type. An array must have it already."""
+    wanted = tensor_type(tensor)
+    try:
+        value = to_array(value) if isinstance(value, TensorProto) else value
+        array = as_array(value, None if is_array(value) else wanted.dtype)
+    except ModelkitError as error:
+        raise type(error)(f"weight {name!r}: {error}") from None
+    if type_of(array) == wanted:
+        return array
+    message = f"weight {name!r} is {wanted}, not {type_of(array)}"
+    if array.shape == wanted.shape:
+        raise BuildTypeError(f"{message}; convert it with astype")
+    raise BuildValueError(f"{message}; to change a shape, use Graph.from_model and replace")
+
+
+def _refilled(old: SparseTensorProto, array: Array) -> SparseTensorProto:
+    """A sparse tensor with other values, and with its name and notes."""
+    new = sparse_tensor(array)
+    for part, earlier in ((new.values, old.values), (new.indices, old.indices)):
+        noted(part, spelt_out(earlier.doc_string), metadata_of(earlier) or None)
+        if earlier.name:
+            part.name = earlier.name
+    return new

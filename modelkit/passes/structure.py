@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from modelkit.errors import BuildTypeError, BuildValueError, CheckError, did_you_mean, require_utf8
+from modelkit.graph.edit import without_notes
 from modelkit.graph.functions import open_function, replace_function, write_function
 from modelkit.graph.names import rename_slot
 from modelkit.graph.nodes import Slot
-from modelkit.graph.notes import without_notes
 from modelkit.graph.to_model import Written
 from modelkit.model import Model, as_written, open_graph, with_same_nodes
 from modelkit.ops.traits import TRAITS

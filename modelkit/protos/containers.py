@@ -16,10 +16,9 @@ from onnx import (
 )
 
 from modelkit.errors import BuildTypeError, BuildValueError, require_utf8
-from modelkit.protos.arrays import as_array
-from modelkit.protos.attributes import attribute_value
+from modelkit.protos.arrays import as_array, is_array
 from modelkit.protos.elements import element_name
-from modelkit.protos.foreign import is_array
+from modelkit.protos.nodes import attribute_value
 from modelkit.protos.tensors import decode_text, encode_text, tensor, to_array, to_dense
 
 _Part = TensorProto | SparseTensorProto | SequenceProto | MapProto | OptionalProto

@@ -18,8 +18,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from modelkit.errors import FieldPath, Problem, printable
 from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.names import Names
-from modelkit.protos.walk import Body, all_nodes
+from modelkit.protos.walk import Body, Names, all_nodes
 
 WIDTH = 120
 """The most characters of a line that are shown."""

@@ -1,4 +1,4 @@
-"""Load a model, and map its external data."""
+"""Load a model from a file or from `onnx_ir`, and map its external data."""
 
 from __future__ import annotations
 
@@ -11,37 +11,42 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from modelkit.errors import ModelkitError, StorageError
+from modelkit.protos.arrays import as_ir_model
 from modelkit.protos.elements import DTYPES, Array
-from modelkit.protos.memory import MAP_ABOVE, map_file
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.walk import all_tensors
 from modelkit.protos.weights import (
     HOLD_ABOVE,
+    MAP_ABOVE,
     MAX_RANK,
     Bundle,
     data_size,
     hold_bytes,
     holdable_tensors,
+    map_file,
     to_bundle,
 )
 from modelkit.storage.files import (
+    BINARY,
     PathLike,
     as_path,
+    decode,
     failing_as,
     file_object,
+    guess_format,
     is_stream,
     locate_data,
     name_of,
+    named_format,
     refuse_stand_in,
 )
-from modelkit.storage.formats import BINARY, decode, guess_format, named_format
-from modelkit.text.source import Source
+from modelkit.text.parser import Source
 
 
 def load(
@@ -227,3 +232,30 @@ def _count(reference: dict[str, str], key: str) -> int:
     if not (isinstance(text, str) and text.isascii() and text.isdigit() and len(text) <= 20):
         raise StorageError(f"the {key} {text[:40]!r} is not a count of bytes")
     return int(text)
+
+
+# Models of the `onnx_ir` package, which PyTorch's exporter returns. We never import it.
+
+
+class IrModel(Protocol):
+    """An `onnx_ir.Model`, for annotations."""
+
+    ir_version: int
+
+    def graphs(self) -> Any: ...
+
+
+def from_ir(model: Any) -> Bundle | None:
+    """The bundle for an `onnx_ir.Model` or an `ONNXProgram`, or None for anything else."""
+    if (model := as_ir_model(model)) is None:
+        return None
+    ir = sys.modules["onnx_ir"]
+    graphs = [*model.graphs(), *model.functions.values()]
+    tensors = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+    tensors += (a.value for graph in graphs for node in graph for a in node.attributes.values())
+    folders = {Path(t.base_dir) for t in tensors if isinstance(t, ir.ExternalTensor) and t.base_dir}
+    proto = ir.serde.serialize_model(model)
+    if len(folders) != 1:  # Its data is then absent, as it is from a proto.
+        return to_bundle(proto)
+    with failing_as("cannot load the external data of the onnx_ir model"):
+        return with_external_data(proto, folders.pop() / "model.onnx")

@@ -13,20 +13,18 @@ from onnx import TensorProto, TypeProto
 from modelkit.errors import ParseError
 from modelkit.protos.arrays import as_array
 from modelkit.protos.tensors import from_array, to_array
-from modelkit.text import layout, spelling
-from modelkit.text.excerpts import Document
+from modelkit.text import layout, syntax
 from modelkit.text.layout import Comment
 from modelkit.text.read_values import ValueReader
-from modelkit.text.scanner import NAME, NUMBER
-from modelkit.text.spelling import TYPE_WORDS, pattern
-from modelkit.text.tokens import Token, tokens
+from modelkit.text.scanner import NAME, NUMBER, Document, Token, tokens
+from modelkit.text.syntax import TYPE_WORDS, pattern
 from modelkit.text.write_values import ValueWriter
 
 GIVEN, EXPECTED = "#>", "#<"
 
-_NAMED = rf"#[<>]\s*+({spelling.IDENTIFIER}|b?{spelling.STRING})\s*+="
+_NAMED = rf"#[<>]\s*+({syntax.IDENTIFIER}|b?{syntax.STRING})\s*+="
 _ERROR = r"#<\s*+error\s*+(?::|$)"
-_MAX_DEPTH = spelling.MAX_DEPTH // spelling.CONTAINER_DEPTH
+_MAX_DEPTH = syntax.MAX_DEPTH // syntax.CONTAINER_DEPTH
 
 
 class Statement(NamedTuple):
@@ -158,7 +156,7 @@ class _Reader(ValueReader):
         value_start, value = self.start, self._value()
         self.finish("value")
         # A comment may follow the value.
-        words = pattern(rf"{spelling.STRING}|#.*|[^\s\"#]++").finditer(self.text, value_start, stop)
+        words = pattern(rf"{syntax.STRING}|#.*|[^\s\"#]++").finditer(self.text, value_start, stop)
         known[name] = Statement(name, value, start, max(w.end() for w in words if w[0][0] != "#"))
 
     def _value(self) -> Any:
@@ -208,7 +206,7 @@ class _Writer(ValueWriter):
 
     def string(self, text: str) -> str:
         """A line feed would end the comment."""
-        return "b" + spelling.escape(text) if "\n" in text else super().string(text)
+        return "b" + syntax.escape(text) if "\n" in text else super().string(text)
 
     def value(self, value: Any) -> str:
         if value is None:

@@ -21,20 +21,19 @@ from modelkit.errors import BuildValueError
 from modelkit.protos.elements import Array
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Weights, embed, held_key
-from modelkit.text import spelling
-from modelkit.text.excerpts import brief
+from modelkit.text import syntax
 from modelkit.text.floats import BadNumber, DType, read_floats, spell_floats
-from modelkit.text.scanner import ANNOTATION, END, NAME, Scanner
+from modelkit.text.scanner import ANNOTATION, END, NAME, Scanner, brief
 
 # The fields that the grammar spells. Those after a bar hold items with annotations of their own.
 _SPELT = {
-    "ModelProto": " ".join(spelling.MODEL_KEYS) + " | graph functions training_info",
-    "TrainingInfoProto": " ".join(spelling.TRAINING_KEYS),
-    "FunctionProto": " ".join(spelling.FUNCTION_KEYS)
+    "ModelProto": " ".join(syntax.MODEL_KEYS) + " | graph functions training_info",
+    "TrainingInfoProto": " ".join(syntax.TRAINING_KEYS),
+    "FunctionProto": " ".join(syntax.FUNCTION_KEYS)
     + " name input output attribute | attribute_proto value_info node",
     "GraphProto": "name | input output value_info initializer sparse_initializer node",
     "NodeProto": "name input output domain op_type overload | attribute",
-    "AttributeProto": "name type ref_attr_name " + " ".join(spelling.KIND_FIELDS.values()),
+    "AttributeProto": "name type ref_attr_name " + " ".join(syntax.KIND_FIELDS.values()),
     "ValueInfoProto": "name type",
     "TensorProto": "name data_type dims segment data_location external_data raw_data float_data "
     "int32_data int64_data uint64_data double_data string_data",
@@ -57,7 +56,7 @@ PROSE_KEYS = ("doc_string", "metadata_props")
 
 _TENSOR: Any = TensorProto.DESCRIPTOR
 _UNKNOWN = "unknown_fields"  # Stands for the fields that the installed onnx has no name for.
-_MAX_DEPTH = spelling.MAX_DEPTH + 5
+_MAX_DEPTH = syntax.MAX_DEPTH + 5
 _FLOATS: dict[int, DType] = {
     Field.TYPE_FLOAT: np.dtype(np.float32),
     Field.TYPE_DOUBLE: np.dtype(np.float64),
@@ -146,7 +145,7 @@ def annotation_lines(message: Any, unknown: bool, path: str = "") -> list[str]:
             for index, item in enumerate(value[:]):
                 lines += annotation_lines(item, unknown, f"{path}{name}[{index}].")
         elif name in inner:
-            if name in ("g", "t") and spelling.inner_name(value) != value.name:
+            if name in ("g", "t") and syntax.inner_name(value) != value.name:
                 lines += field_lines(value, "name", f"{path}{name}.")
             lines += annotation_lines(value, unknown, f"{path}{name}.")
     if unknown:
@@ -172,7 +171,7 @@ def literal(message: Any, weights: Weights, depth: int) -> str:
 
 def _braces(message: Any, weights: Weights, depth: int) -> str:
     if depth >= _MAX_DEPTH:
-        raise BuildValueError(f"cannot write this as text: {spelling.TOO_DEEP}")
+        raise BuildValueError(f"cannot write this as text: {syntax.TOO_DEEP}")
     if isinstance(message, TensorProto) and held_key(message) in weights:
         message = copy_of(message)
         embed(message, weights)
@@ -190,9 +189,9 @@ def _entries(message: Any, field: Any, weights: Weights, depth: int) -> list[str
     if field.type in _FLOATS:
         words = spell_floats(float_field(message, field.name))
     elif field.type == Field.TYPE_STRING:
-        words = [spelling.escape(spelling.checked_text(item)) for item in items]
+        words = [syntax.escape(syntax.checked_text(item)) for item in items]
     elif field.type == Field.TYPE_BYTES:
-        words = [spelling.escape(item) for item in items]
+        words = [syntax.escape(item) for item in items]
     elif field.enum_type:
         words = [field.enum_type.values_by_number[item].name for item in items]
     else:
@@ -206,7 +205,7 @@ def _unknown_entries(message: Any) -> list[str]:
     rest = copy_of(message)
     for field, _ in message.ListFields():
         rest.ClearField(field.name)
-    return [f"{_UNKNOWN}: {spelling.escape(rest.SerializeToString())}"]
+    return [f"{_UNKNOWN}: {syntax.escape(rest.SerializeToString())}"]
 
 
 # Reading

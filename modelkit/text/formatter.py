@@ -14,13 +14,11 @@ from onnx import FunctionProto
 
 from modelkit.errors import ParseError
 from modelkit.text import layout
-from modelkit.text.excerpts import Document
 from modelkit.text.layout import BLANK, STEP, Comment, Parts, block, listed, newline
 from modelkit.text.parser import read_part
 from modelkit.text.read_models import Parser
-from modelkit.text.scanner import CLOSERS
-from modelkit.text.spelling import TYPE_WORDS
-from modelkit.text.tokens import Token, tokens
+from modelkit.text.scanner import CLOSERS, Document, Token, tokens
+from modelkit.text.syntax import TYPE_WORDS
 
 
 @dataclass(slots=True)

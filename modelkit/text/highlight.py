@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 from pygments.lexer import RegexLexer, bygroups, words
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
-from modelkit.text import spelling
-from modelkit.text.spelling import IDENTIFIER, STRING
+from modelkit.text import syntax
+from modelkit.text.syntax import IDENTIFIER, STRING
 
 _KEYS = {
-    *spelling.MODEL_KEYS,
-    *spelling.FUNCTION_KEYS,
-    *spelling.TRAINING_KEYS,
+    *syntax.MODEL_KEYS,
+    *syntax.FUNCTION_KEYS,
+    *syntax.TRAINING_KEYS,
     "values",
     "indices",
 }
-_AN_OPERATOR = rf"(?!(?:{'|'.join(sorted(spelling.TYPE_WORDS))})\b){IDENTIFIER}(?:\.{IDENTIFIER})*+"
+_AN_OPERATOR = rf"(?!(?:{'|'.join(sorted(syntax.TYPE_WORDS))})\b){IDENTIFIER}(?:\.{IDENTIFIER})*+"
 
 
 class OnnxLexer(RegexLexer):
@@ -31,20 +31,20 @@ class OnnxLexer(RegexLexer):
     tokens: ClassVar[dict[str, list[Any]]] = {
         "root": [
             (r"\s+", Whitespace),
-            (rf"#{spelling.ANNOTATION_MARK}.*", Comment.Preproc),
+            (rf"#{syntax.ANNOTATION_MARK}.*", Comment.Preproc),
             (r"#.*", Comment.Single),
             (r"\.\.\.[^}\n]*", Comment.Special),  # Where a shortened tensor stops.
             (rf"b?{STRING}", String),
-            (rf"{spelling.NAN_WITH_BITS}|[+-]?(?i:infinity|inf|nan)\b", Number.Float),
+            (rf"{syntax.NAN_WITH_BITS}|[+-]?(?i:infinity|inf|nan)\b", Number.Float),
             (r"[+-]?[0-9]++(?![.eE])", Number.Integer),
-            (spelling.NUMBER, Number.Float),
+            (syntax.NUMBER, Number.Float),
             (rf"@\s*+(?:{IDENTIFIER}|{STRING})", Name.Variable),
             (
                 rf"(=)(\s*+)({_AN_OPERATOR})(?=\s*[(<:])",
                 bygroups(Operator, Whitespace, Name.Function),  # type: ignore[no-untyped-call]
             ),
             (words(sorted(_KEYS), suffix=r"(?=\s*:)"), Keyword),
-            (words(sorted({*spelling.TYPE_WORDS, *spelling.KINDS}), suffix=r"\b"), Keyword.Type),
+            (words(sorted({*syntax.TYPE_WORDS, *syntax.KINDS}), suffix=r"\b"), Keyword.Type),
             (r"(?:unpacked|training_info|[A-Z]\w+Proto)(?=\s*\{)|list(?=\s*\[)", Keyword),
             (r"(?:true|false)\b", Keyword.Constant),
             (IDENTIFIER, Name),

@@ -23,18 +23,18 @@ from onnx import (
 )
 
 from modelkit.errors import BuildTypeError
+from modelkit.protos.arrays import as_ir_model
 from modelkit.protos.elements import DTYPES
-from modelkit.protos.foreign import as_ir_model
 from modelkit.protos.types import Type
 from modelkit.protos.weights import Bundle, Weights
-from modelkit.text import fields, layout, spelling
+from modelkit.text import fields, layout, syntax
 from modelkit.text.comments import ByIdentity, Comments
 from modelkit.text.floats import spell_float32
 from modelkit.text.layout import STEP, Parts, block, listed, newline
-from modelkit.text.spelling import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, TYPE_WORDS
+from modelkit.text.syntax import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, TYPE_WORDS
 from modelkit.text.write_values import Irregular, ValueWriter
 
-_PLAIN_KINDS = {spelling.KINDS[one + s] for one in ("int", "float", "string") for s in ("", "s")}
+_PLAIN_KINDS = {syntax.KINDS[one + s] for one in ("int", "float", "string") for s in ("", "s")}
 _VALUE_FIELDS = frozenset(KIND_FIELDS.values())
 
 Write = Callable[[Any, str], Parts]
@@ -149,7 +149,7 @@ class Printer(ValueWriter):
         if not model.HasField("graph"):
             raise Irregular("a model without a graph")
         # Loading supplies the versions that a header lacks, so even unset ones are stated.
-        header = self._header(model, spelling.MODEL_KEYS, always=("ir_version", "opset_import"))
+        header = self._header(model, syntax.MODEL_KEYS, always=("ir_version", "opset_import"))
         parts = [*header, *self._annotated(self._graph, model.graph, "")]
         for function in model.functions:
             parts += [newline(), newline(), *self._annotated(self._function, function, "")]
@@ -191,7 +191,7 @@ class Printer(ValueWriter):
     def _training(self, info: TrainingInfoProto, indent: str) -> Parts:
         self.beyond_upstream("training info")
         entries: list[Parts] = []
-        for key in spelling.TRAINING_KEYS:
+        for key in syntax.TRAINING_KEYS:
             value = getattr(info, key)
             if key.endswith("binding"):
                 entries += [[f"{key}: ", *self._pairs(value)]] if value else []
@@ -210,7 +210,7 @@ class Printer(ValueWriter):
         if attributes:
             head += [*listed("<>", attributes, indent, layout.column_after(head)), " "]
         return [
-            *self._header(function, spelling.FUNCTION_KEYS),
+            *self._header(function, syntax.FUNCTION_KEYS),
             *layout.signature(head, names("input"), [" => "], names("output"), indent),
             *self._body(function, self._infos(function.value_info, indent), indent),
         ]
@@ -337,7 +337,7 @@ class Printer(ValueWriter):
             return [f"{name} = {self.floats(fields.float_field(attribute, 'f'))}"]
         if kind not in ITEM_KINDS:
             is_named = kind in (AttributeProto.GRAPH, AttributeProto.TENSOR)
-            inner_name = spelling.inner_name(value) if is_named else None
+            inner_name = syntax.inner_name(value) if is_named else None
             return [f"{name} = ", *self._item(kind, value, indent, inner_name)]
         if not value:
             return [f"{name}: {KIND_NAMES[kind]} = []"]
@@ -369,9 +369,9 @@ class Printer(ValueWriter):
             case AttributeProto.TENSOR:
                 name = value.name if name is None else name
                 return self.tensor(value, name and self.name(name))
-        self.descend(spelling.GRAPH_DEPTH)
+        self.descend(syntax.GRAPH_DEPTH)
         parts = self._graph(value, indent, name or self._untyped(value.name))
-        self.depth -= spelling.GRAPH_DEPTH
+        self.depth -= syntax.GRAPH_DEPTH
         return parts
 
 
@@ -382,4 +382,4 @@ def _lines(lines: list[str], indent: str) -> Parts:
 def _needs_escapes(prose: Any) -> bool:
     is_one = isinstance(prose, str | bytes)
     texts = [prose] if is_one else [text for entry in prose for text in (entry.key, entry.value)]
-    return any(spelling.has_hidden(spelling.checked_text(text)) for text in texts)
+    return any(syntax.has_hidden(syntax.checked_text(text)) for text in texts)

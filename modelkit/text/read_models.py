@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
@@ -15,25 +16,158 @@ from onnx import (
     SparseTensorProto,
     TensorProto,
     TrainingInfoProto,
+    TypeProto,
     ValueInfoProto,
 )
 
 from modelkit.errors import FieldPath, ParseError
-from modelkit.text import recovery, spelling
-from modelkit.text.excerpts import Document
-from modelkit.text.fields import annotate, at_literal, read_literal, take_annotations
-from modelkit.text.read_attributes import AttributeReader
-from modelkit.text.read_data import read_data
-from modelkit.text.scanner import END, NAME, SPACE
-from modelkit.text.spelling import TYPE_WORDS
+from modelkit.text import read_lists, syntax
+from modelkit.text.fields import annotate, at_literal, merge_floats, read_literal, take_annotations
+from modelkit.text.floats import FLOAT32, BadNumber, read_float32, read_floats
+from modelkit.text.read_values import ValueReader, read_data, read_plain_list
+from modelkit.text.scanner import END, NAME, NUMBER, SPACE, Document, brief, integer_of
+from modelkit.text.syntax import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, LIST_KINDS, TYPE_WORDS
+
+# Reading attributes.
+
+_FLOAT, _INT, _STRING = AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING
+
+
+class AttributeReader(ValueReader, ABC):
+    @abstractmethod
+    def graph(self, graph: GraphProto, path: FieldPath) -> None:
+        """Read a graph, which an attribute may hold."""
+
+    def attribute(self, attribute: AttributeProto, path: FieldPath) -> None:
+        if self.token == "AttributeProto" and read_literal(self, attribute):
+            return
+        attribute.name = self.name("the name of an attribute")
+        stated = 0
+        if self.accept(":"):
+            if self.kind != NAME:
+                raise self.expected("a kind of attribute (a value comes after '=')")
+            stated = attribute.type = syntax.KINDS[self.word(syntax.KINDS, "a kind")]
+        self.expect("=", "after the attribute's name")
+        if self.accept("@"):
+            attribute.ref_attr_name = self.name("the name of the function's attribute")
+        elif self.token == "[" or (self.token == "list" and self.peek() == "["):
+            if not read_plain_list(self, attribute):
+                self._list(attribute, stated, path)
+        else:
+            start = self.start
+            kind, value = self._value(attribute, False, path)
+            if kind == _INT and stated == _FLOAT:
+                kind = _FLOAT
+            if stated and kind != stated:
+                raise self.error(_mismatch(stated, kind), start)
+            attribute.type = kind
+            if value is not None:
+                self._store(attribute, kind, [(value, start)])
+
+    def _list(self, attribute: AttributeProto, stated: int, path: FieldPath) -> None:
+        opening, is_marked = self.start, self.accept("list")
+        wanted = ITEM_KINDS.get(stated, stated)
+        values = []
+        for _ in self.items("["):
+            start = self.start
+            kind, value = self._value(attribute, True, path)
+            if kind == _FLOAT and wanted == _INT and not stated:
+                wanted = _FLOAT
+            elif wanted and kind != wanted and (kind, wanted) != (_INT, _FLOAT):
+                raise self.error(_mismatch(wanted, kind), start)
+            if value is None and not is_marked:
+                message = (
+                    f"write a list of {KIND_NAMES[LIST_KINDS[kind]]} as list [...]: "
+                    "onnx's own parser silently drops the items of a plain one"
+                )
+                raise self.error(message, opening)
+            wanted = wanted or kind
+            values.append((value, start))
+        if not values and stated not in ITEM_KINDS:
+            raise self.error("an empty list needs a list kind, as in axes: ints = []", opening)
+        attribute.type = LIST_KINDS[wanted]
+        if wanted in (_INT, _FLOAT, _STRING):
+            self._store(attribute, wanted, values)
+
+    def _store(self, attribute: AttributeProto, kind: int, literals: list[tuple[Any, int]]) -> None:
+        """Convert numbers or strings, each with its offset, and put them in the attribute."""
+        field = KIND_FIELDS[attribute.type]
+        values = [self._scalar(kind, literal, start) for literal, start in literals]
+        if kind == _FLOAT and any(map(math.isnan, values)):
+            merge_floats(attribute, field, read_floats([word for word, _ in literals], FLOAT32))
+        elif attribute.type == kind:
+            setattr(attribute, field, values[0])
+        else:
+            getattr(attribute, field).extend(values)
+
+    def _scalar(self, kind: int, literal: Any, start: int) -> Any:
+        if kind == _STRING:
+            return literal
+        if kind == _FLOAT:
+            try:
+                return read_float32(literal)
+            except BadNumber as bad:
+                raise self.error(f"{brief(literal)} {bad.reason} for float", start) from None
+        value = integer_of(literal)
+        if value is None or not -(2**63) <= value < 2**63:
+            raise self.error(f"{brief(literal)} is out of range for int64", start)
+        return value
+
+    def _value(self, attribute: AttributeProto, in_list: bool, path: FieldPath) -> tuple[Any, Any]:
+        """One value's kind, and its literal. A message goes straight into the attribute."""
+        if self.kind == NUMBER:
+            return _INT if self.token.lstrip("+-").isdigit() else _FLOAT, self.advance()
+        is_graph = self.at_name() and self.token not in TYPE_WORDS and self.peek() in ("(", "=>")
+        if not is_graph and self.at_number():
+            return _FLOAT if integer_of(self.token) is None else _INT, self.advance()
+        if not is_graph and self.at_name() and self.kind != NAME:
+            return _STRING, self.data()
+
+        def slot(kind: int) -> Any:
+            if in_list:
+                return getattr(attribute, KIND_FIELDS[LIST_KINDS[kind]]).add()
+            return getattr(attribute, KIND_FIELDS[kind])
+
+        start, type = self.start, TypeProto()
+        if is_graph:
+            place = (*path, "graphs", len(attribute.graphs)) if in_list else (*path, "g")
+            self.descend(syntax.GRAPH_DEPTH)
+            self.graph(slot(AttributeProto.GRAPH), place)
+            self.depth -= syntax.GRAPH_DEPTH
+            return AttributeProto.GRAPH, None
+        if self.token not in TYPE_WORDS and self.token != "?":
+            if self.kind == NAME and self.peek() in ("[", "{"):
+                raise self.unknown_type()
+            hint = " (a string goes in double quotes)" if self.kind == NAME else ""
+            raise self.expected("a value" + hint)
+        self.type(type)
+        if not (self.at_name() or self.token in ("{", "=")):
+            slot(AttributeProto.TYPE_PROTO).MergeFrom(type)
+            return AttributeProto.TYPE_PROTO, None
+        name = self.tensor_name(type)
+        self.accept("=")
+        if type.HasField("sparse_tensor_type"):
+            sparse = slot(AttributeProto.SPARSE_TENSOR)
+            self.sparse_tensor(sparse, type, start)
+            sparse.values.name = name
+            return AttributeProto.SPARSE_TENSOR, None
+        tensor = slot(AttributeProto.TENSOR)
+        tensor.name = name
+        self.tensor(tensor, type, start)
+        return AttributeProto.TENSOR, None
+
+
+def _mismatch(wanted: int, found: int) -> str:
+    return f"expected a value of kind {KIND_NAMES[wanted]}, found one of kind {KIND_NAMES[found]}"
+
 
 # An ordinary node on one line: nearly all of a large graph, and read with a single match.
-_NAME = rf'(?:{spelling.IDENTIFIER}|"[ !#-+\--\[\]-~]*+")'
+_NAME = rf'(?:{syntax.IDENTIFIER}|"[ !#-+\--\[\]-~]*+")'
 _NAMES = rf"({_NAME}(?:, ?{_NAME})*+)"
 _ATTRIBUTES = r'(<(?:[^<>"#(]{1,400}+|"[^"\\]{0,400}+"){1,40}+(?<!=)>)'
 _NODE_LINE = (
-    rf"{SPACE}(?:\[({_NAME})\] *+)?{_NAMES} *+= *+((?:{spelling.IDENTIFIER}\.)*+)"
-    rf"({spelling.IDENTIFIER}) *+{_ATTRIBUTES}? *+\({_NAMES}?\)(?(5)|(?: *+{_ATTRIBUTES})?+)"
+    rf"{SPACE}(?:\[({_NAME})\] *+)?{_NAMES} *+= *+((?:{syntax.IDENTIFIER}\.)*+)"
+    rf"({syntax.IDENTIFIER}) *+{_ATTRIBUTES}? *+\({_NAMES}?\)(?(5)|(?: *+{_ATTRIBUTES})?+)"
     rf"(?!{SPACE}<)"
 )
 # The start of an ordinary initializer, of which a graph may have as many as it has nodes.
@@ -104,7 +238,7 @@ class Parser(AttributeReader):
         if not model.HasField("graph"):
             if self.token == "<":
                 self._mark(())
-                self.header_keys = self._header(model, (), spelling.MODEL_KEYS)
+                self.header_keys = self._header(model, (), syntax.MODEL_KEYS)
                 annotate(model, annotations, self)
             else:
                 self.jump(start)
@@ -144,12 +278,12 @@ class Parser(AttributeReader):
                 setattr(proto, key, self.string("a string in double quotes"))
             return (*path, key)
 
-        self.each("<", recovery.SETTING, setting)
+        self.each("<", read_lists.SETTING, setting)
         return given
 
     def _training(self, info: TrainingInfoProto, path: FieldPath) -> None:
         self.advance()
-        unread = list(spelling.TRAINING_KEYS)
+        unread = list(syntax.TRAINING_KEYS)
         for _ in self.items("{"):
             self._mark((*path, self.token))
             key = self.word(unread, "another part of training_info")
@@ -162,19 +296,19 @@ class Parser(AttributeReader):
 
     def function(self, function: FunctionProto, path: FieldPath) -> None:
         if self.token == "<":
-            self._header(function, path, spelling.FUNCTION_KEYS)
+            self._header(function, path, syntax.FUNCTION_KEYS)
         self._mark(path)
         start, function.name = self.start, self.name("the name of a function")
         self.span((*path, "name"), start)
         if self.token == "<":
-            self.each("<", recovery.ATTRIBUTE, partial(self._function_attribute, function, path))
+            self.each("<", read_lists.ATTRIBUTE, partial(self._function_attribute, function, path))
         inputs, outputs = (partial(self._parameter, function, path, f) for f in ("input", "output"))
-        self.each("(", recovery.ENTRY, inputs, "and the function's inputs")
+        self.each("(", read_lists.ENTRY, inputs, "and the function's inputs")
         self.expect("=>", "before the outputs")
-        self.each("(", recovery.ENTRY, outputs, "and the function's outputs")
+        self.each("(", read_lists.ENTRY, outputs, "and the function's outputs")
         if self.token == "<":
             infos = partial(self._added, self._info, function, path, "value_info")
-            self.each("<", recovery.ENTRY, infos)
+            self.each("<", read_lists.ENTRY, infos)
         self._body(function, path)
 
     def _function_attribute(self, function: FunctionProto, path: FieldPath) -> FieldPath:
@@ -201,12 +335,12 @@ class Parser(AttributeReader):
         graph.name = self.name("the name of a graph")
         if self.token != "=>":
             inputs = partial(self._entry, graph, path, "input")
-            self.each("(", recovery.ENTRY, inputs, "and the graph's inputs")
+            self.each("(", read_lists.ENTRY, inputs, "and the graph's inputs")
         self.expect("=>", "before the outputs")
         outputs = partial(self._added, self._info, graph, path, "output")
-        self.each("(", recovery.ENTRY, outputs, "and the graph's outputs")
+        self.each("(", read_lists.ENTRY, outputs, "and the graph's outputs")
         if self.token == "<":
-            self.each("<", recovery.ENTRY, partial(self._entry, graph, path, "value_info"))
+            self.each("<", read_lists.ENTRY, partial(self._entry, graph, path, "value_info"))
         self._body(graph, path)
 
     def _info(self, info: ValueInfoProto, path: FieldPath = ()) -> None:
@@ -222,8 +356,8 @@ class Parser(AttributeReader):
 
     def _plain_initializer(self, graph: GraphProto) -> bool:
         """Read an ordinary initializer, if one comes next. `_entry` gives the same, more slowly."""
-        match = spelling.pattern(_TENSOR_HEAD).match(self.text, self.start)
-        if not match or not (code := spelling.ELEMENT_CODES.get(match[1])):
+        match = syntax.pattern(_TENSOR_HEAD).match(self.text, self.start)
+        if not match or not (code := syntax.ELEMENT_CODES.get(match[1])):
             return False
         dims = list(map(int, match[2].split(","))) if match[2] else None
         tensor = graph.initializer.add(dims=dims, data_type=code, name=match[3].strip('"'))
@@ -279,14 +413,14 @@ class Parser(AttributeReader):
             try:
                 self.span(self._added(self.node, body, path, "node"), start)
             except ParseError as error:
-                self.recover(error, recovery.NODE, start, level)
+                self.recover(error, read_lists.NODE, start, level)
         self.span((*path, "node"), opening)
         self.close()
 
     def _node_lines(self, nodes: Any) -> None:
         """Read as many ordinary nodes as come next. `node` gives the same, more slowly."""
         text, offset, add = self.text, self.start, nodes.add
-        match_line, lists = spelling.pattern(_NODE_LINE).match, self._attribute_lists
+        match_line, lists = syntax.pattern(_NODE_LINE).match, self._attribute_lists
         while match := match_line(text, offset):
             name, outputs, domain, op_type, before, inputs, after = match.groups()
             node = add(
@@ -351,7 +485,7 @@ class Parser(AttributeReader):
 
     def _attributes(self, node: NodeProto, path: FieldPath) -> None:
         read = partial(self._added, self.attribute, node, path, "attribute")
-        self.each("<", recovery.ATTRIBUTE, read)
+        self.each("<", read_lists.ATTRIBUTE, read)
 
 
 def _split(names: str) -> list[str]:

@@ -1,21 +1,297 @@
-"""Reading types and tensors."""
+"""Reading types, tensors and other long runs of numbers."""
 
 from __future__ import annotations
 
+import locale
 import math
+import re
+from functools import cache
 from typing import Any
 
-from onnx import SparseTensorProto, TensorProto, TypeProto
+import ml_dtypes
+import numpy as np
+import onnx.parser
+from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, helper
 
 from modelkit.errors import FieldPath, ParseError, did_you_mean
-from modelkit.protos.elements import DTYPES, ELEMENT_NAMES
+from modelkit.protos.elements import (
+    DTYPES,
+    ELEMENT_NAMES,
+    Array,
+    bit_width,
+    byte_count,
+    element_name,
+    kind_of,
+)
+from modelkit.protos.tensors import from_array
 from modelkit.protos.walk import copy_of
-from modelkit.text.excerpts import Document, brief
-from modelkit.text.fields import read_literal
-from modelkit.text.read_data import read_data
+from modelkit.text import syntax
+from modelkit.text.fields import merge_floats, read_literal
+from modelkit.text.floats import FLOAT32, BadNumber, bits_of, read_float32, read_floats
 from modelkit.text.read_lists import ListReader
-from modelkit.text.scanner import NAME
-from modelkit.text.spelling import CONTAINER_DEPTH, ELEMENT_CODES, TYPE_WORDS, is_unpacked, pattern
+from modelkit.text.scanner import NAME, Document, Scanner, brief, integer_of
+from modelkit.text.syntax import CONTAINER_DEPTH, ELEMENT_CODES, TYPE_WORDS, is_unpacked, pattern
+
+# Reading the values between a tensor's braces, and other long runs of numbers.
+
+_PIECE = 1 << 18  # Characters that are converted at a time, to bound the memory used.
+_SHORT = 100  # Fewer characters than this are quicker to read token by token.
+
+_FEW = r"\{{({0}(?:, ?{0}){{0,31}}+)\}}"
+_FEW_FLOATS = _FEW.format(syntax.NUMBER)
+_FEW_INTEGERS = _FEW.format(r"-?[0-9]{1,18}+")
+_RUN = r"{0}[ \t-\r]*+(?:,[ \t-\r]*+{0}[ \t-\r]*+)*+"
+_INTEGER_RUN = _RUN.format(r"-?[0-9]{1,18}+")
+_NUMBER_RUN = _RUN.format(rf"(?:{syntax.NUMBER}|-?inf|-?nan)")
+_DECIMAL_RUN = _RUN.format(rf"(?![+-]?[0-9]++(?![.eE]))(?:{syntax.NUMBER}|-?inf|-?nan)")
+
+
+def read_data(scanner: Scanner, tensor: TensorProto, raw_above: float) -> None:
+    """Read `{...}` into a tensor that has its type and shape.
+
+    The values go in the typed field, as in onnx's parser, unless they take over `raw_above` bytes.
+    """
+    code, start = tensor.data_type, scanner.start
+    if _read_few(scanner, tensor):
+        return
+    if code in (TensorProto.STRING, TensorProto.UNDEFINED):
+        strings = [scanner.data() for _ in scanner.items("{")]
+        if strings and not code:
+            raise scanner.error("a tensor of undefined type cannot have values", start)
+        _check_count(scanner, start, tensor, len(strings))
+        tensor.string_data.extend(strings)
+        return
+    numbers = _Numbers(scanner, code)
+    items = numbers.read()
+    is_packed = bit_width(code) in (2, 4) and not numbers.are_values
+    _check_count(scanner, start, tensor, len(items), is_packed)
+    is_large = len(items) * items.itemsize > raw_above
+    if bit_width(code) < 8 and not is_packed and (is_large or bit_width(code) != 6):
+        unpacked = items.astype(DTYPES[code]) if items.dtype.kind == "i" else items
+        items = np.frombuffer(from_array(unpacked.view(DTYPES[code])).raw_data, np.uint8)
+    field = helper.tensor_dtype_to_field(code)
+    if is_large or numbers.has_payload:  # onnx would quieten a signalling NaN in a typed field.
+        tensor.raw_data = items.astype(items.dtype.newbyteorder("<"), copy=False).tobytes()
+    elif items.dtype.kind == "f":
+        merge_floats(tensor, field, items)
+    else:
+        getattr(tensor, field).extend(items.tolist())
+
+
+def _read_few(scanner: Scanner, tensor: TensorProto) -> bool:
+    """Read a few plain floats or int64s, as most tensors hold, without NumPy's fixed costs."""
+    is_float = tensor.data_type == TensorProto.FLOAT
+    if not is_float and tensor.data_type != TensorProto.INT64:
+        return False
+    match = pattern(_FEW_FLOATS if is_float else _FEW_INTEGERS).match(scanner.text, scanner.start)
+    if not match or len(tensor.dims) > 8:
+        return False
+    words = match[1].split(",")
+    if len(words) != math.prod(tensor.dims[:]):
+        return False
+    try:
+        if is_float:
+            tensor.float_data.extend([read_float32(word.strip()) for word in words])
+        else:
+            tensor.int64_data.extend(list(map(int, words)))
+    except BadNumber:
+        return False
+    scanner.jump(match.end())
+    return True
+
+
+def read_plain_list(scanner: Scanner, attribute: AttributeProto) -> bool:
+    """Read an attribute's `[...]` at once, if it is nothing but plain numbers of the right kind."""
+    text, stated = scanner.text, attribute.type
+    match = pattern(rf"\[({_INTEGER_RUN})\]").match(text, scanner.start)
+    if match and stated in (AttributeProto.UNDEFINED, AttributeProto.INTS):
+        attribute.type = AttributeProto.INTS
+        attribute.ints.extend(np.fromstring(match[1], np.int64, sep=",").tolist())
+    elif stated == AttributeProto.FLOATS or not stated:
+        match = pattern(rf"\[([-+.,e0-9 ]{{{_SHORT},}}+)\]").match(text, scanner.start)
+        if not match or "." not in match[1] or (values := _convert_float32_run(match[1])) is None:
+            return False
+        attribute.type = AttributeProto.FLOATS
+        merge_floats(attribute, "floats", values)
+    else:
+        return False
+    scanner.jump(match.end())
+    return True
+
+
+def _check_count(
+    scanner: Scanner, start: int, tensor: TensorProto, found: int, is_packed: bool = False
+) -> None:
+    count = 1
+    for size in tensor.dims:
+        count = min(count * size, 2**80)  # Thousands of huge sizes would be slow to multiply.
+    code, unit, hint = tensor.data_type, "value", ""
+    if is_packed:
+        if found == count:
+            is_float = kind_of(DTYPES[code]) == "f"
+            hint = "; to give each value, write " + ("decimals" if is_float else "unpacked {...}")
+        count, unit = byte_count(code, count), "packed byte"
+    elif code in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+        count, hint = 2 * count, "; each element is a real and an imaginary part"
+    if found != count:
+        shape = brief(str(tensor.dims).replace(" ", "")) if tensor.dims else ""
+        needed = (
+            f"{count} {unit}{'' if count == 1 else 's'}" if count < 2**70 else "far more values"
+        )
+        raise scanner.error(f"{element_name(code)}{shape} needs {needed}, not {found}{hint}", start)
+
+
+class _Numbers:
+    """A list of numbers. Long plain stretches are converted at once, and the rest by token."""
+
+    def __init__(self, scanner: Scanner, code: int) -> None:
+        self._scanner = scanner
+        self._code = code
+        self._kind = kind_of(DTYPES[code])
+        self._is_small_float = self._kind == "f" and bit_width(code) <= 16
+        self.has_payload = False
+        self.are_values = not self._is_small_float and bit_width(code) >= 8
+        """Whether the literals are values, and not bit patterns or packed bytes."""
+
+    def read(self) -> Array:
+        """The numbers. Small floats come as their bit patterns, and complex numbers as pairs."""
+        scanner, text = self._scanner, self._scanner.text
+        if scanner.token == "unpacked":
+            if not syntax.is_unpacked(self._code):
+                raise scanner.error("'unpacked' is only for integers of fewer than 8 bits")
+            scanner.advance()
+            self.are_values = True
+        scanner.open("{")
+        if self._is_small_float:
+            self.are_values = integer_of(scanner.token) is None
+        parts = []
+        while scanner.token != "}":
+            start = scanner.start
+            limit = min(start + _PIECE, scanner.stop)
+            stop = text.find("}", start, limit)
+            if stop < 0:
+                stop = text.rfind(",", start, limit)
+            part = self._convert_run(text[start:stop]) if stop - start > _SHORT else None
+            if part is None:
+                part = self._read_tokens(stop if stop > start else start + _PIECE)
+            else:
+                scanner.jump(stop)
+            parts.append(part)
+            if not scanner.accept(","):
+                break
+        scanner.close("','")
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [self._convert([])])
+
+    @property
+    def _are_floats(self) -> bool:
+        return self._kind in "fc" and self.are_values
+
+    def _read_tokens(self, stop: int) -> Array:
+        scanner = self._scanner
+        words, starts = [], []
+        while True:
+            if not scanner.at_number():
+                hint = " (values go in one flat list)" if scanner.token in ("{", "[") else ""
+                raise scanner.expected("a number" + hint)
+            starts.append(scanner.start)
+            words.append(scanner.advance())
+            if scanner.token != "," or scanner.start >= stop:
+                break
+            scanner.advance()
+            if scanner.token == "}":
+                break
+        try:
+            if self._is_small_float:
+                self._refuse_mixture(words)
+            return self._convert(words)
+        except BadNumber as bad:
+            message = f"{brief(words[bad.index])} {bad.reason}"
+            if bad.reason in ("is out of range", "is not a NaN"):
+                message += f" for {element_name(self._code)}"
+            raise scanner.error(message, starts[bad.index]) from None
+
+    def _refuse_mixture(self, words: list[str]) -> None:
+        for index, word in enumerate(words):
+            if word in ("true", "false"):
+                raise BadNumber(index, f"is not a {element_name(self._code)} value")
+            if (integer_of(word) is None) != self.are_values:
+                reason = (
+                    f"makes this list ambiguous: in {element_name(self._code)}, an integer is a "
+                    "bit pattern and a decimal is a value. Do not mix them; for the value 2, "
+                    "write 2.0"
+                )
+                raise BadNumber(index, reason)
+
+    def _convert(self, words: list[str]) -> Array:
+        if self._are_floats:
+            dtype = DTYPES[self._code]
+            values = read_floats(words, np.finfo(dtype).dtype if self._kind == "c" else dtype)
+            if self._is_small_float:
+                return bits_of(values)
+            self.has_payload |= "(" in "".join(words)
+            return values
+        storage, low, high, meaning = _integer_storage(self._code, self.are_values)
+        integers = list(map(integer_of, words))
+        for index, value in enumerate(integers):
+            if value is None:
+                raise BadNumber(index, f"is not an integer, which {meaning} must be")
+            if not low <= value <= high:
+                raise BadNumber(index, f"is out of range for {meaning} ({low} to {high})")
+        return np.array(integers, storage)
+
+    def _convert_run(self, run: str) -> Array | None:
+        """The numbers in a stretch of text, or None if it is anything but plain and right."""
+        if not self._are_floats:
+            if not pattern(_INTEGER_RUN).fullmatch(run):
+                return None
+            storage, low, high, _ = _integer_storage(self._code, self.are_values)
+            integers = np.fromstring(run, np.int64, sep=",")
+            fits = low <= int(integers.min()) and int(integers.max()) <= high
+            return integers.astype(storage) if fits else None
+        if self._code in (TensorProto.FLOAT, TensorProto.COMPLEX64):
+            values = _convert_float32_run(run)
+            if values is not None:
+                return values
+        if not pattern(_DECIMAL_RUN if self._is_small_float else _NUMBER_RUN).fullmatch(run):
+            return None
+        try:
+            return self._convert(run.replace(",", " ").split())
+        except BadNumber:
+            return None
+
+
+@cache
+def _integer_storage(code: int, are_values: bool) -> tuple[str, int, int, str]:
+    """The dtype, range and meaning of the integer literals of an element type."""
+    name, width = element_name(code), bit_width(code)
+    if code == TensorProto.BOOL:
+        return "u1", 0, 1, name
+    if are_values:
+        info = ml_dtypes.iinfo(DTYPES[code])
+        return DTYPES[code].name if width >= 8 else "i1", int(info.min), int(info.max), name
+    if width in (2, 4):
+        return "u1", 0, 255, f"a packed byte of {name}"
+    return "u2" if width == 16 else "u1", 0, 2**width - 1, f"a bit pattern of {name}"
+
+
+def _convert_float32_run(run: str) -> Array | None:
+    """Bare numbers, converted by onnx's compiled routine, which is the quickest at hand."""
+    if not run.isascii() or run.encode().translate(None, b"0123456789+-.e, \t\r\n"):
+        return None
+    # Older versions read `1e` as 1, and take the decimal point from the locale.
+    if re.search("e(?![+-]?[0-9])", run) or locale.localeconv()["decimal_point"] != ".":
+        return None
+    try:
+        node = onnx.parser.parse_node(f"= Run <values = float {{{run}}}> ()")
+    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError):
+        return None
+    tensor = node.attribute[0].t
+    count = len(tensor.float_data)
+    tensor.ClearField("name")  # What is left ends with the packed floats.
+    return np.frombuffer(tensor.SerializeToString()[-4 * count :], "<f4").astype(FLOAT32)
+
+
+# Reading types and tensors.
 
 _SHAPED_TYPE = r"[a-z0-9]++\[[\w,? ]*+\]"
 

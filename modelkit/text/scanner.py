@@ -1,24 +1,106 @@
-"""Tokens, read one at a time, and errors that say what was expected instead."""
+"""Tokens and comments, and errors that point at a place in the text."""
 
 from __future__ import annotations
 
 import unicodedata
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from modelkit.errors import ParseError, did_you_mean
-from modelkit.text import spelling
-from modelkit.text.excerpts import Document, brief
-from modelkit.text.spelling import pattern
+from modelkit.errors import BuildTypeError, FieldPath, ParseError, Problem, did_you_mean, printable
+from modelkit.text import syntax
+from modelkit.text.layout import BLANK, Comment
+from modelkit.text.syntax import pattern
 
-SPACE = rf"[ \t-\r]*+(?:#(?!{spelling.ANNOTATION_MARK})[^\n]*+[ \t-\r]*+)*+"
+# Messages that point at a place in a text.
+
+_WIDTH = 100
+
+
+class Document:
+    """A text and the name of its file, in which it may lie below some lines and beside a margin."""
+
+    def __init__(self, text: str, filename: str = "", above: int = 0, margin: int = 0) -> None:
+        if not isinstance(text, str):
+            raise BuildTypeError(f"expected ONNX text as a str, not {type(text).__name__}")
+        self.text = text.removeprefix("\ufeff")
+        self.filename = filename
+        self._margin = margin
+        self._offset, self._line = 0, above + 1
+
+    @classmethod
+    def of_file(cls, text: str, filename: str = "") -> Document:
+        """In a file saved with CRLF or CR throughout, even a break in a string was a line feed."""
+        text = cls(text).text
+        return cls(text.replace(line_ending(text), "\n"), filename)
+
+    def position(self, offset: int) -> tuple[int, int]:
+        """The line and column of an offset, both from 1."""
+        return self.line(offset), self._margin + offset - self.text.rfind("\n", 0, offset)
+
+    def line(self, offset: int) -> int:
+        # Counting from the last place asked for keeps a long list of problems linear.
+        if offset >= self._offset:
+            self._line += self.text.count("\n", self._offset, offset)
+        else:
+            self._line -= self.text.count("\n", offset, self._offset)
+        self._offset = offset
+        return self._line
+
+    def problem(self, offset: int, reason: str, path: FieldPath = ()) -> Problem:
+        """A problem at an offset. Its excerpt is the line, with a caret under that column."""
+        line, column = self.position(offset)
+        start = offset - column + self._margin + 1
+        first = start if offset - start < _WIDTH - 20 else offset - _WIDTH // 2
+        rest, ended, _ = self.text[offset : first + _WIDTH + 1].partition("\n")
+        is_cut = not ended and first + _WIDTH + 1 < len(self.text)
+        before = ("..." if first > start else "") + _visible(self.text[first:offset])
+        after = _visible(rest.rstrip("\r")) + ("..." if is_cut else "")
+        excerpt = f"\n  {before}{after}\n  {' ' * sum(map(_cells, before))}^"
+        return Problem(reason, path, line, column, printable(self.filename) or "<text>", excerpt)
+
+    def error(self, offset: int, message: str) -> ParseError:
+        return ParseError(self.problem(offset, message))
+
+
+def line_ending(text: str) -> str:
+    """CRLF or CR if every line ends so, and otherwise a line feed."""
+    if "\r" in text and text.count("\r\n") == text.count("\n"):
+        return "\r\n" if "\n" in text else "\r"
+    return "\n"
+
+
+def usual_line_ending(text: str) -> str:
+    """The ending that most lines have."""
+    return "\r\n" if 2 * text.count("\r\n") > text.count("\n") else line_ending(text)
+
+
+def brief(text: str) -> str:
+    """A piece of the text that is safe and short enough to quote in a message."""
+    return printable(text[:40]) + ("..." if len(text) > 40 else "")
+
+
+def _visible(text: str) -> str:
+    return printable(text.replace("\t", " "))
+
+
+def _cells(char: str) -> int:
+    """The columns that a character takes in a terminal."""
+    if unicodedata.combining(char):
+        return 0
+    return 2 if unicodedata.east_asian_width(char) in "WF" else 1
+
+
+# Tokens, read one at a time, and errors that say what was expected instead.
+
+SPACE = rf"[ \t-\r]*+(?:#(?!{syntax.ANNOTATION_MARK})[^\n]*+[ \t-\r]*+)*+"
 """White space and comments."""
 
 # A token's kind is the number of its group.
 MARK, BYTES, NAN, NAME, NUMBER, STRING, ANNOTATION, END, STRAY = range(1, 10)
 _TOKEN = (
-    rf"{SPACE}(?:([,()<>\[\]{{}}:@?]|=>?|\.(?![0-9.]))|(b{spelling.STRING})"
-    rf"|({spelling.NAN_WITH_BITS})|({spelling.IDENTIFIER})"
-    rf"|({spelling.NUMBER}|[+-](?i:infinity|inf|nan)\b)|({spelling.STRING})|(#[^\n]*+)|(\Z)"
+    rf"{SPACE}(?:([,()<>\[\]{{}}:@?]|=>?|\.(?![0-9.]))|(b{syntax.STRING})"
+    rf"|({syntax.NAN_WITH_BITS})|({syntax.IDENTIFIER})"
+    rf"|({syntax.NUMBER}|[+-](?i:infinity|inf|nan)\b)|({syntax.STRING})|(#[^\n]*+)|(\Z)"
     r"|(\.\.\.|/[/*]|->|[\s\S]))"
 )
 
@@ -104,10 +186,10 @@ class Scanner:
             index += 1
         self.close("','")
 
-    def descend(self, levels: int, limit: int = spelling.MAX_DEPTH) -> None:
+    def descend(self, levels: int, limit: int = syntax.MAX_DEPTH) -> None:
         self.depth += levels
         if self.depth > limit:
-            raise self.error(spelling.TOO_DEEP)
+            raise self.error(syntax.TOO_DEEP)
 
     def finish(self, what: str) -> None:
         if self.kind != END:
@@ -120,7 +202,7 @@ class Scanner:
 
     def at_number(self) -> bool:
         if self.kind == NAME:
-            return self.token in ("true", "false") or spelling.is_special_float(self.token)
+            return self.token in ("true", "false") or syntax.is_special_float(self.token)
         return self.kind in (NUMBER, NAN)
 
     def name(self, what: str = "a name") -> str:
@@ -150,7 +232,7 @@ class Scanner:
             self._long_string = (self.start, self.end)
         try:
             is_plain = self.kind == STRING and not escapes
-            value = spelling.unquote(self.token).encode() if is_plain else self._unescaped()
+            value = syntax.unquote(self.token).encode() if is_plain else self._unescaped()
         except UnicodeEncodeError:
             raise self.error(r'this string is not Unicode; write bytes as b"\xff"') from None
         self.advance()
@@ -158,11 +240,11 @@ class Scanner:
 
     def _unescaped(self) -> bytes:
         first, last = self.start + self.token.index('"') + 1, self.end - 1
-        good = pattern(spelling.WELL_ESCAPED).match(self.text, first, last)
+        good = pattern(syntax.WELL_ESCAPED).match(self.text, first, last)
         if good and good.end() < last:
             message = r"unknown escape; the escapes are \n, \r, \t, \\, \" and \xHH"
             raise self.error(message, good.end())
-        return spelling.unescape(self.text[first:last])
+        return syntax.unescape(self.text[first:last])
 
     def integer(self, what: str = "an integer", low: int = -(2**63), high: int = 2**63 - 1) -> int:
         value = integer_of(self.token) if self.kind == NUMBER else None
@@ -230,3 +312,50 @@ def integer_of(word: str) -> int | None:
         return int(word)
     # Python is slow with very long integers, and 30 digits are out of every range.
     return int(digits.lstrip("0")[:30] or "0") * (-1 if word[0] == "-" else 1)
+
+
+# A text as tokens and comments, for the work that must see what the parser skips.
+
+_NUMBERS = r"\{\s*+([-+.\w][-+.\w\s,()]*+)\}"
+
+
+class Token(NamedTuple):
+    text: str
+    start: int
+    line_feeds: int = 0
+    """How many lie between it and the token before."""
+
+    @property
+    def is_annotation(self) -> bool:
+        return self.text.startswith("#")
+
+
+def tokens(document: Document) -> Iterator[Token | Comment]:
+    """Everything in order, up to an empty token at the end. Blank lines show only by comments.
+
+    Numbers in braces with no comment among them are one token, since there may be millions.
+    """
+    scanner, text, end = Scanner(document), document.text, 0
+    while True:
+        token, start, gap = scanner.token, scanner.start, text[end : scanner.start]
+        if "#" in gap:
+            yield from _comments(gap, end)
+        end = scanner.end
+        if token == "{" and (numbers := pattern(_NUMBERS).match(text, start)):
+            token, end = "{" + ", ".join(numbers[1].replace(",", " ").split()) + "}", numbers.end()
+        elif scanner.kind == ANNOTATION:
+            token = token.rstrip()
+        yield Token(token, start, gap.count("\n"))
+        if scanner.kind == END:
+            return
+        scanner.jump(end)
+
+
+def _comments(gap: str, offset: int) -> Iterator[Comment]:
+    lines = gap.split("\n")
+    for index, line in enumerate(lines):
+        if (mark := line.find("#")) >= 0:
+            yield Comment(line[mark:].rstrip(), index == 0 and offset > 0, offset + mark)
+        elif 0 < index < len(lines) - 1:
+            yield BLANK
+        offset += len(line) + 1

@@ -14,9 +14,8 @@ from modelkit.errors import BuildValueError
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, bit_width, byte_count, kind_of
 from modelkit.protos.tensors import decode_text, from_array, to_array
 from modelkit.protos.weights import Weights, held_array, held_key
-from modelkit.text import spelling
-from modelkit.text.digits import join_floats
-from modelkit.text.floats import bits_of
+from modelkit.text import syntax
+from modelkit.text.floats import bits_of, join_floats
 from modelkit.text.layout import Parts
 
 _SHORTEN_ABOVE = 64
@@ -43,8 +42,8 @@ class ValueWriter:
 
     def descend(self, levels: int) -> None:
         self.depth += levels
-        if self.depth > spelling.MAX_DEPTH:
-            raise BuildValueError(f"cannot write this as text: {spelling.TOO_DEEP}")
+        if self.depth > syntax.MAX_DEPTH:
+            raise BuildValueError(f"cannot write this as text: {syntax.TOO_DEEP}")
 
     # Names and strings
 
@@ -54,16 +53,16 @@ class ValueWriter:
         return self.string(name)
 
     def dotted(self, name: str) -> str:
-        parts = spelling.checked_text(name).split(".")
-        return name if all(map(spelling.is_identifier, parts)) else self.string(name)
+        parts = syntax.checked_text(name).split(".")
+        return name if all(map(syntax.is_identifier, parts)) else self.string(name)
 
     def string(self, text: str) -> str:
-        if not spelling.has_hidden(spelling.checked_text(text)):
-            return spelling.quote(text)
-        if self.portable and not spelling.pattern("[\0\udc80-\udcff]").search(text):
-            return spelling.quote(text)
-        self.beyond_upstream(f"the string {spelling.escape(text[:40])}, with a NUL or not UTF-8")
-        return "b" + spelling.escape(text)
+        if not syntax.has_hidden(syntax.checked_text(text)):
+            return syntax.quote(text)
+        if self.portable and not syntax.pattern("[\0\udc80-\udcff]").search(text):
+            return syntax.quote(text)
+        self.beyond_upstream(f"the string {syntax.escape(text[:40])}, with a NUL or not UTF-8")
+        return "b" + syntax.escape(text)
 
     def data(self, value: bytes) -> str:
         return self.string(decode_text(value))
@@ -81,7 +80,7 @@ class ValueWriter:
             if proto.ByteSize():
                 raise Irregular("a type that has a denotation and nothing else")
             return "" if self.portable else "?"
-        self.descend(spelling.CONTAINER_DEPTH)
+        self.descend(syntax.CONTAINER_DEPTH)
         inner = getattr(proto, kind)
         if kind == "sparse_tensor_type":
             text = f"sparse_tensor({self._tensor_type(inner)})"
@@ -96,7 +95,7 @@ class ValueWriter:
             )
         else:
             raise Irregular(f"a {kind}")
-        self.depth -= spelling.CONTAINER_DEPTH
+        self.depth -= syntax.CONTAINER_DEPTH
         return text
 
     def _tensor_type(self, proto: TypeProto.Tensor | TypeProto.SparseTensor) -> str:
@@ -157,8 +156,8 @@ class ValueWriter:
         self.beyond_upstream(f"the sparse tensor {name}".rstrip())
         if not (proto.HasField("values") and proto.HasField("indices")):
             raise Irregular("a sparse tensor without values or indices")
-        self.descend(spelling.CONTAINER_DEPTH)
-        self.depth -= spelling.CONTAINER_DEPTH
+        self.descend(syntax.CONTAINER_DEPTH)
+        self.depth -= syntax.CONTAINER_DEPTH
         head = f"sparse_tensor({_shaped(proto.values.data_type, proto.dims)}) {name}".rstrip()
         return [
             head + (" = {values: " if is_entry else " {values: "),
@@ -187,7 +186,7 @@ class ValueWriter:
             for block in _blocks(data, code, shown):
                 self.floats(block[np.isnan(block)])  # Any refusal comes before the first chunk.
         chunks = self._chunks(data, code, shown)
-        opening = "unpacked {" if spelling.is_unpacked(code) and not self.portable else "{"
+        opening = "unpacked {" if syntax.is_unpacked(code) and not self.portable else "{"
         if shown <= _SHORTEN_ABOVE:
             return [opening + "".join(chunks) + closing]
         return [opening, chunks, closing]

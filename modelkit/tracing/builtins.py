@@ -5,37 +5,185 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from modelkit.arrays.creation import is_sequence
 from modelkit.builder import memory
 from modelkit.builder.array_functions import is_complex
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import as_slot
-from modelkit.builder.numpy.joining import is_sequence
-from modelkit.builder.symbols import calculate, require_64_bits
+from modelkit.builder.handles import Form
+from modelkit.builder.symbols import Symbol, calculate, require_64_bits
 from modelkit.builder.value import Value
-from modelkit.errors import BuildTypeError, UnsupportedError
-from modelkit.protos.types import has_kind
-from modelkit.tracing import classes, joining, operators, sets, steps, text
+from modelkit.errors import (
+    BuildAttributeError,
+    BuildTypeError,
+    DataDependenceError,
+    UnsupportedError,
+)
+from modelkit.graph.journal import is_ours
+from modelkit.protos.types import TensorType, has_kind
+from modelkit.tracing import conditions, joining, operators, steps, text
 from modelkit.tracing.conditions import all_of, any_of, is_same, negate, truth
 from modelkit.tracing.items import item_of, look_up, set_item
 from modelkit.tracing.joining import Mismatch
 from modelkit.tracing.lists import ListValue, Packed, as_tensor, collected, length, stacked
-from modelkit.tracing.numbers import PossibleNumber, as_number, is_number
-from modelkit.tracing.places import MISSING
+from modelkit.tracing.numbers import NumberOrScalar, PossibleNumber, as_number, is_number
+from modelkit.tracing.places import MISSING, Maybe
 from modelkit.tracing.run import current_run
 from modelkit.tracing.steps import Steps
+
+# A value answers Python's questions about classes as the array or number it stands for.
+
+
+def samples(item: Any) -> list[Any]:
+    """An object of each class that an item may have in the Python."""
+    if isinstance(item, Maybe):
+        return [None, *samples(item.item)]
+    if isinstance(item, Steps):
+        return [iter(()) if item.parts else range(0)]
+    if not isinstance(item, Value):
+        return [item]
+    if is_sequence(item):
+        return [[]]
+    if not isinstance(item.type, TensorType):
+        return [item]
+    zero = np.zeros((), item.dtype)
+    if isinstance(item, Symbol):
+        return [zero.item(), 0] if item._may_be_integer else [zero.item()]
+    if isinstance(item, NumberOrScalar):
+        return [zero[()], zero.item()]
+    is_scalar = item.type.shape == () and item._form is Form.SCALAR
+    return [("" if zero.dtype.hasobject else zero[()]) if is_scalar else zero]
+
+
+def ask(question: Callable[..., Any], item: Any, *args: Any) -> Any:
+    """The one answer for all that an item may stand for."""
+    first, *others = (question(sample, *args) for sample in samples(item))
+    if any(answer != first for answer in others):
+        kinds = " or ".join(dict.fromkeys(type(sample).__name__ for sample in samples(item)))
+        raise DataDependenceError(f"whether this is {kinds} depends on the data")
+    return first
+
+
+def is_instance(item: Any, classes: Any) -> Any:
+    """A value is an instance of its own class, and of what it stands for."""
+    if not isinstance(item, Value | Maybe | Steps):
+        return isinstance(item, classes)
+    return isinstance(item, classes) or ask(isinstance, item, classes)
+
+
+def type_of(*args: Any, **kwargs: Any) -> Any:
+    return ask(type, *args) if len(args) == 1 else type(*args, **kwargs)
+
+
+def has_attribute(item: Any, name: str) -> Any:
+    """A value has the attributes of what it stands for, and ONNX's operators."""
+    is_operator = isinstance(item, Value) and name[:1].isupper() and hasattr(item, name)
+    return is_operator or ask(hasattr, item, name)
+
+
+def value_attribute(value: Value, name: str) -> Any:
+    if name == "__class__":
+        return ask(type, value)
+    if name == "device":  # As an array's. For `mk.xp` it means the graph that is being traced.
+        return "cpu"
+    if name in _STAND_INS:
+        return partial(_STAND_INS[name], value)
+    try:
+        return getattr(value, name)
+    except BuildAttributeError as error:
+        if not hasattr(type(value), name) and ask(hasattr, value, name):
+            error.is_refusal = True
+            error.args = (f"{name} is not supported on a graph's values, which have no memory",)
+        raise
+
+
+def _is_whole(number: Value) -> Any:
+    tensor = Value(number._slot)
+    return Symbol((np.isfinite(tensor) & (np.floor(tensor) == tensor))._slot)
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "is_integer": _is_whole,
+    "__array_wrap__": lambda value, array, *_, **__: array,
+    "setflags": lambda value, *_, **__: None,
+    "view": lambda value, *kinds: value[...] if kinds in ((), (np.ndarray,)) else _no_bytes(value),
+}
+"""The methods of arrays and numbers that are about classes and memory."""
+
+
+def _no_bytes(value: Value) -> NoReturn:
+    raise UnsupportedError(f"view cannot read {value._described} as another type; use astype")
+
+
+class _Impersonation:
+    """Makes `isinstance` take values for what they stand for, in code that is not converted.
+
+    It slows each attribute of every value, so it is on only while such code runs.
+    """
+
+    def __init__(self) -> None:
+        self._depth, self._lock = 0, threading.Lock()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._depth += change
+            for name, method in _METHODS.items():
+                if self._depth == 0:
+                    delattr(Value, name)
+                elif self._depth == change == 1:
+                    setattr(Value, name, method)
+
+
+def _is_asked_by_traced_code() -> bool:
+    return memory.WATCHER.get() is not None and not is_ours(sys._getframe(2))
+
+
+def _class_attribute(value: Value, name: str) -> Any:
+    if name == "__class__" and _is_asked_by_traced_code():
+        return ask(type, value)
+    return object.__getattribute__(value, name)
+
+
+class _UnknownText(str):
+    """The text of a value. It can be printed, and not compared."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise DataDependenceError(f"the text of {self} is not known until the model runs")
+
+    __eq__ = __ne__ = __lt__ = __gt__ = __hash__ = __len__ = __contains__ = __getitem__ = _refuse
+
+
+def _text(value: Value, spec: str = "") -> str:
+    return _UnknownText(repr(value)) if _is_asked_by_traced_code() else repr(value)
+
+
+_METHODS = {"__getattribute__": _class_attribute, "__str__": _text, "__format__": _text}
+
+impersonating = _Impersonation().active
 
 
 def _length(item: Any) -> Any:
     run = current_run()
     if isinstance(item := run.operand(item), Steps):
         return steps.count_of(item)
-    if isinstance(item, sets.ValueSet):
+    if isinstance(item, conditions.ValueSet):
         return item.count()
     text.require_known(run, item if isinstance(item, str) else "")
     method = operators.special_method(item, "len")
@@ -45,8 +193,8 @@ def _length(item: Any) -> Any:
 def _attribute(item: Any, name: str, default: Any = MISSING) -> Any:
     if not isinstance(item, Value):
         return getattr(item, name) if default is MISSING else getattr(item, name, default)
-    is_absent = default is not MISSING and not classes.has_attribute(item, name)
-    return default if is_absent else classes.value_attribute(item, name)
+    is_absent = default is not MISSING and not has_attribute(item, name)
+    return default if is_absent else value_attribute(item, name)
 
 
 def _any(items: Any) -> Any:
@@ -98,9 +246,9 @@ def _extreme(builtin: Any, is_beyond: Any, *items: Any, key: Any = None, **defau
 
 
 def _search(name: str, *args: Any) -> Any:
-    from modelkit.tracing.library import searches  # Most traces need none of the library.
+    from modelkit.tracing.library import scalars  # Most traces need none of the library.
 
-    return current_run().converted(getattr(searches, name))(*args)
+    return current_run().converted(getattr(scalars, name))(*args)
 
 
 def _is_integer(item: Any) -> bool:
@@ -257,11 +405,11 @@ def _by_identity(pairs: list[tuple[Any, Any]]) -> dict[int, Callable[..., Any]]:
 ALWAYS = _by_identity(
     [
         (len, _length),
-        (isinstance, classes.is_instance),
-        (type, classes.type_of),
-        (hasattr, classes.has_attribute),
+        (isinstance, is_instance),
+        (type, type_of),
+        (hasattr, has_attribute),
         (getattr, _attribute),
-        (np.isscalar, partial(classes.ask, np.isscalar)),
+        (np.isscalar, partial(ask, np.isscalar)),
         (bool, lambda item=False: truth(item)),
         (range, lambda *bounds: steps.range_(*map(current_run().operand, bounds))),
         (enumerate, steps.enumerate_),
@@ -269,7 +417,7 @@ ALWAYS = _by_identity(
         (any, _any),
         (all, _all),
         (print, _print),
-        *((kind, partial(sets.as_set, kind)) for kind in (set, frozenset)),
+        *((kind, partial(conditions.as_set, kind)) for kind in (set, frozenset)),
         (operator.is_, is_same),
         (operator.is_not, lambda a, b: negate(is_same(a, b))),
         (operator.getitem, _with_run(item_of)),

@@ -1,10 +1,11 @@
-"""A call in converted code: to a stand-in, to the table of functions, or to the callee's twin."""
+"""A call in converted code: to a stand-in, to the table of functions, or to a twin."""
 
 from __future__ import annotations
 
 import dis
 import functools
 import inspect
+import random
 import sys
 from contextlib import nullcontext
 from types import (
@@ -21,19 +22,94 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.arrays.creation import is_sequence
 from modelkit.builder.array_functions import IMPLEMENTATIONS, compiled_refusal, key_of, numpy_name
-from modelkit.builder.numpy.joining import is_sequence
+from modelkit.builder.calls.append import apply
 from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import DataDependenceError, ModelkitError, UnsupportedError
-from modelkit.graph.callers import is_library, users_frame
-from modelkit.tracing import builtins, draws, source, text, unread
-from modelkit.tracing.classes import impersonating
+from modelkit.graph.journal import is_library, users_frame
+from modelkit.tracing import builtins, source, text
+from modelkit.tracing.builtins import impersonating
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body
 from modelkit.tracing.lists import ListValue
-from modelkit.tracing.places import find, is_users, reaches
-from modelkit.tracing.run import Run, current_run
+from modelkit.tracing.places import (
+    Maybe,
+    find,
+    global_generators,
+    is_users,
+    random_generators,
+    reaches,
+    refusal,
+)
+from modelkit.tracing.run import Run, current_run, shaped
 from modelkit.tracing.steps import Steps
-from modelkit.tracing.variables import Maybe
+
+# Random numbers. A draw that would differ from one call to the next becomes a random node.
+
+_NOT_DRAWS = {"get_state", "getstate", "__reduce__", "__repr__"}
+_SEEDING = {"seed", "set_state", "setstate"}
+_MAKERS = {"default_rng", "RandomState", "Random", "SystemRandom"}
+
+_VARYING = {"time", "time_ns", "perf_counter", "monotonic", "now", "today", "urandom", "uuid4"}
+_VARYING |= {"SeedSequence", "PCG64", "MT19937", "Philox", "SFC64"}
+"""Functions whose results may differ each time. A second trace shows whether the model does."""
+
+NAMES = _SEEDING | _MAKERS | _VARYING
+
+
+def is_generator(item: Any) -> bool:
+    return isinstance(item, random_generators())
+
+
+def note_call(run: Run, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Note a call that makes or seeds a generator, or that reads a clock."""
+    name, has_seed = function.__name__, any(x is not None for x in (*args, *kwargs.values()))
+    if name in _MAKERS and is_generator(result) and all(result is not arg for arg in args):
+        run.seeded[id(result)] = result, has_seed and not isinstance(result, random.SystemRandom)
+    elif name in _SEEDING and is_generator(owner := getattr(function, "__self__", None)):
+        run.seeded[id(owner)] = owner, has_seed
+    elif name == "seed" and getattr(function, "__module__", "").startswith("numpy.random"):
+        generator = dict(global_generators())["np.random"]
+        run.seeded[id(generator)] = generator, has_seed
+    elif name in _VARYING:
+        run.is_suspect = True
+
+
+def stand_in(run: Run, generator: Any, name: str) -> Any:
+    """What draws for a method of a generator, or None if every call draws the same numbers."""
+    if name in _NOT_DRAWS | _SEEDING:
+        return None
+    is_global = any(generator is other for _, other in global_generators())
+    default = not is_global and generator not in run.outside
+    if run.seeded.get(id(generator), (None, default))[1]:
+        if run.predates_body(generator):
+            raise refusal(
+                f"the data decides how often {name} draws from a generator with a seed, and a "
+                "model cannot carry its state; draw all the numbers before",
+                run.bodies[-1].line,
+            )
+        return None
+    from modelkit.tracing.library import distributions  # Most traces draw nothing.
+
+    is_pythons = isinstance(generator, random.Random)
+    found = (distributions.PYTHONS if is_pythons else distributions.NUMPYS).get(name)
+    if found is None:
+        raise UnsupportedError(
+            f"{type(generator).__name__}.{name} draws other numbers in each call, and a model has "
+            "no node for it; make the generator inside the function, with a seed, or take the "
+            "numbers as an input"
+        )
+    return found
+
+
+def random_tensor(op_type: str, shape: Any, dtype: Any) -> Value:
+    """A new draw in each run. Its sizes may be symbols."""
+    run = current_run()
+    draft, run.draws = run.draft, run.draws + 1
+    return Value(apply(draft, op_type, call_numpy(draft, np.zeros, [shape, dtype], {})))
+
+
+# A call in converted code: to a stand-in, to the table of functions, or to the callee's twin.
 
 _NEED_THEIR_CALLER = {id(f) for f in (super, globals, vars, dir, sys._getframe)}
 
@@ -65,8 +141,8 @@ def callee(run: Run, function: Any) -> Any:
 
 def call(run: Run, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner = getattr(function, "__self__", None) if isinstance(function, _METHODS) else None
-    if owner is not None and draws.is_generator(owner):
-        if draw := draws.stand_in(run, owner, function.__name__):
+    if owner is not None and is_generator(owner):
+        if draw := stand_in(run, owner, function.__name__):
             with run.draft.promoting():
                 return call_python(run, draw, args, kwargs)
         return _call_plain(run, function, args, kwargs)
@@ -152,7 +228,7 @@ def _call_ours(run: Run, function: FunctionType, module: str, args: Any, kwargs:
         return _current(run, run.operand(item))
 
     result = function(*map(given, args), **{key: given(item) for key, item in kwargs.items()})
-    return unread.shaped(run, result) if function.__name__ == "reshape" else result
+    return shaped(run, result) if function.__name__ == "reshape" else result
 
 
 def _call_compiled(run: Run, function: Any, owner: Any, args: Any, kwargs: Any) -> Any:
@@ -254,8 +330,8 @@ def _call_plain(run: Run, function: Any, args: Any, kwargs: Any, is_foreign: boo
             run.promote(array)
     for array in arrays:
         run.mirrors.follow(array)
-    if name in draws.NAMES:
-        draws.note_call(run, function, args, kwargs, result)
+    if name in NAMES:
+        note_call(run, function, args, kwargs, result)
     return run.usable(result) if type(result) is np.ndarray else result
 
 

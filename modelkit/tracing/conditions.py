@@ -1,32 +1,32 @@
-"""Truth, and the comparisons that Python would decide by asking a value for its truth."""
+"""Truth, and the comparisons and sets that Python would decide by asking a value."""
 
 from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from modelkit.arrays.creation import is_sequence
 from modelkit.builder import memory
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply
 from modelkit.builder.calls.bodies import as_condition
 from modelkit.builder.handles import has_slot
-from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import DataDependenceError, UnsupportedError
 from modelkit.protos.types import OptionalType, has_kind
+from modelkit.tracing import text
 from modelkit.tracing.items import is_comparable
 from modelkit.tracing.lists import as_tensor, length
-from modelkit.tracing.places import reaches
+from modelkit.tracing.places import Maybe, find, reaches
 from modelkit.tracing.run import current_run
 from modelkit.tracing.steps import Steps, count_of
-from modelkit.tracing.variables import Maybe
 
 
 def truth(item: Any) -> Any:
@@ -159,3 +159,52 @@ def is_same(a: Any, b: Any) -> Any:
     if are_roots and memory.may_share(a, b):
         raise DataDependenceError("whether these two are the same array depends on the data")
     return False
+
+
+# Sets of sizes and scalars, as in `len({x.shape for x in arrays}) == 1`.
+
+
+class ValueSet:
+    """It has a length, and can be searched. Its members are known only if no two may be equal."""
+
+    _is_followed = True
+
+    def __init__(self, candidates: list[Any]) -> None:
+        self.members: list[tuple[Any, Any]] = []
+        """Each with whether it differs from all before it."""
+        for item in candidates:
+            if (is_new := negate(self.has(item))) is not False:
+                self.members.append((item, is_new))
+
+    def has(self, item: Any) -> Any:
+        return any_of(item is other or truth(is_equal(item, other)) for other, _ in self.members)
+
+    def count(self) -> Any:
+        return sum(is_new for _, is_new in self.members)
+
+    def pop(self) -> Any:
+        return self.members.pop()[0] if truth(self.count() == 1) is True else self._refuse()
+
+    def __bool__(self) -> bool:
+        return bool(self.members)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self.members[0][0]]) if truth(self.count() == 1) is True else self._refuse()
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise DataDependenceError(
+            "the members of this set are not known until the model runs, so only `len` and `in` "
+            "work on it; use np.unique"
+        )
+
+    add = update = remove = discard = union = intersection = difference = issubset = _refuse
+    __eq__ = __hash__ = __or__ = __and__ = __sub__ = __le__ = __ge__ = _refuse
+    __ror__ = __rand__ = __rsub__ = __len__ = __contains__ = _refuse
+
+
+def as_set(kind: Any, items: Iterable[Any] = ()) -> Any:
+    """`set(items)` or `frozenset(items)`."""
+    listed = list(items)
+    text.require_known(current_run(), *listed)
+    values = list(find(Value, listed, in_objects=False))
+    return ValueSet(listed) if values and not any(value.ndim for value in values) else kind(listed)

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from modelkit.builder import array_functions
 from modelkit.builder.array_functions import numpy_name
-from modelkit.builder.eager import EagerArray
 from modelkit.builder.memory import WATCHER
+from modelkit.builder.operators import EagerArray
 from modelkit.builder.value import Value
 from modelkit.errors import (
     RAISED,
@@ -22,16 +22,15 @@ from modelkit.errors import (
     BuildTypeError,
     UnsupportedError,
 )
-from modelkit.graph.callers import is_library, is_ours
 from modelkit.graph.draft import TRACING, Draft
+from modelkit.graph.journal import is_library, is_ours
 from modelkit.protos.origins import Line
-from modelkit.tracing import calls, source, text, unread
+from modelkit.tracing import calls, source, text
 from modelkit.tracing.frame import Frame
 from modelkit.tracing.joining import each_tensor, tensors
 from modelkit.tracing.lists import ListValue
-from modelkit.tracing.places import Snapshot, find, reaches
-from modelkit.tracing.run import EMPTY_CASES, UNROLLING, Restart, Run
-from modelkit.tracing.variables import Maybe, as_build_error
+from modelkit.tracing.places import Maybe, Snapshot, as_build_error, find, reaches
+from modelkit.tracing.run import EMPTY_CASES, UNROLLING, Restart, Run, require_all_read
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -208,7 +207,7 @@ def _finished(run: Run, call: Callable[[Run], Any], is_whole: bool) -> Any:
     if run.fallible and not is_whole:
         left += (holder for holder in run.outside.holders() if isinstance(holder, Value))
         left += run.outside.changes().values()
-    unread.require_all_read(run, (x for x in find(Value, left) if x._draft is run.draft))
+    require_all_read(run, (x for x in find(Value, left) if x._draft is run.draft))
     return result
 
 
@@ -242,11 +241,11 @@ def _explained(run: Run, error: Exception) -> Exception:
     if len(error.args) != 1 or not isinstance(message := error.args[0], str):
         return error
     if foreign:
-        from modelkit.tracing.library import estimators  # Most traces need none of the library.
+        from modelkit.tracing.library import samples
 
         message = message if message.startswith(name) else f"{name}: {message}"
         if error.is_refusal:
-            message = estimators.advice(error.summary, [frame for frame, _ in foreign]) or message
+            message = samples.advice(error.summary, [frame for frame, _ in foreign]) or message
     lines = (
         Line.read(frame.f_code.co_filename, number) for frame, number in own[:1] + foreign[-1:]
     )

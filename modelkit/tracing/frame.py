@@ -13,34 +13,36 @@ import numpy as np
 
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError
-from modelkit.graph.callers import users_line
+from modelkit.graph.journal import users_line
 from modelkit.tracing import (
+    branches,
+    builtins,
     calls,
-    classes,
+    conditions,
     items,
     joining,
     operators,
-    recovery,
-    sets,
     steps,
     text,
-    unread,
 )
 from modelkit.tracing.branches import Raises, branch
 from modelkit.tracing.conditions import any_of, negate, truth
-from modelkit.tracing.iteration import Body, LoopStatement, Names
-from modelkit.tracing.places import Globals, Place, find, is_users
-from modelkit.tracing.run import Restart, Retrace, Run
-from modelkit.tracing.variables import (
+from modelkit.tracing.loops import Body, LoopStatement, Names
+from modelkit.tracing.places import (
     RESULT,
     RETURNED,
+    Globals,
     Idle,
     Maybe,
+    Place,
     Unusable,
     Variables,
     awake,
+    find,
+    is_users,
     refusal,
 )
+from modelkit.tracing.run import Restart, Retrace, Run, shaped, watched
 
 
 class Frame:
@@ -98,7 +100,7 @@ class Frame:
     def attribute(self, holder: Any, name: str) -> Any:
         run = self.run
         if isinstance(holder := run.operand(holder), Value):
-            return classes.value_attribute(holder, name)
+            return builtins.value_attribute(holder, name)
         found = getattr(type(holder), name, None)
         is_property = type(found) is property and not hasattr(type(holder), "__getattr__")
         getter = getattr(found, "fget", None) if is_property else None
@@ -113,7 +115,7 @@ class Frame:
         return _Subscripted(self.run, holder) if is_python else holder
 
     def binary(self, operation: str, a: Any, b: Any) -> Any:
-        return unread.shaped(self.run, operators.binary(self.run, operation, a, b))
+        return shaped(self.run, operators.binary(self.run, operation, a, b))
 
     def unary(self, operation: str, item: Any) -> Any:
         return operators.unary(self.run, operation, item)
@@ -126,9 +128,7 @@ class Frame:
 
     def update_item(self, operation: str, holder: Any, index: Any, operand: Body) -> None:
         run = self.run
-        unread.watched(
-            run, operators.update_item, run, operation, run.operand(holder), index, operand
-        )
+        watched(run, operators.update_item, run, operation, run.operand(holder), index, operand)
 
     def keys(self) -> Any:
         return np.s_
@@ -141,7 +141,7 @@ class Frame:
         return item
 
     def as_set(self, members: list[Any]) -> Any:
-        return sets.as_set(set, members)
+        return conditions.as_set(set, members)
 
     def followed(self, iterable: Any) -> Any:
         iterable = self.run.operand(iterable)
@@ -159,7 +159,7 @@ class Frame:
         return error
 
     def attempt(self, statement: Body, live: Names) -> None:
-        recovery.follow(self.run, statement, partial(self.branch, live=live))
+        branches.follow(self.run, statement, partial(self.branch, live=live))
 
     def catching(self, classes: Callable[[], Any], passes: Any) -> Any:
         return self.run.catching(classes, passes)
@@ -207,7 +207,7 @@ class Frame:
         for value in find(Value | Maybe, [subject]):
             if isinstance(value, Maybe) or (value._is_weak and value.dtype == bool):
                 raise refusal("`match` cannot ask whether the data gave True or None; use `if`")
-            if classes.is_instance(value, patterns()) and not isinstance(value, patterns()):
+            if builtins.is_instance(value, patterns()) and not isinstance(value, patterns()):
                 raise refusal("`match` cannot ask for the class of a value; use isinstance")
         return subject
 

@@ -11,16 +11,14 @@ from modelkit.builder.calls import guards
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import UnsupportedError
-from modelkit.graph.callers import users_line
+from modelkit.graph.journal import users_line
 from modelkit.protos.types import has_kind
-from modelkit.tracing import text, unread
+from modelkit.tracing import text
 from modelkit.tracing.joining import Mismatch, as_list_value, is_tensor
 from modelkit.tracing.lists import ListValue, is_row, stacked
-from modelkit.tracing.mirrors import base_of
 from modelkit.tracing.numbers import as_number, is_number
-from modelkit.tracing.places import MISSING, Place, find
-from modelkit.tracing.run import Run
-from modelkit.tracing.variables import Maybe, refusal
+from modelkit.tracing.places import MISSING, Maybe, Place, find, refusal
+from modelkit.tracing.run import Run, base_of, watched
 
 INDEXED = (np.ndarray, Value, list, tuple, dict, str)
 
@@ -34,13 +32,13 @@ class Indexed:
         self._run, self._holder = run, holder
 
     def __getitem__(self, index: Any) -> Any:
-        return unread.watched(self._run, item_of, self._run, self._holder, index)
+        return watched(self._run, item_of, self._run, self._holder, index)
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        unread.watched(self._run, set_item, self._run, self._holder, index, item)
+        watched(self._run, set_item, self._run, self._holder, index, item)
 
     def __delitem__(self, index: Any) -> None:
-        unread.watched(self._run, operator.delitem, self._holder, index)
+        watched(self._run, operator.delitem, self._holder, index)
 
 
 def holds_values(run: Run, *items: Any) -> bool:

@@ -11,26 +11,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelkit.arrays.complex_values import Complex
 from modelkit.builder import memory
 from modelkit.builder.array_functions import is_complex
-from modelkit.builder.calls.append import apply, as_slot, cast_slot
-from modelkit.builder.calls.literals import DType, dtype_of, is_literal, literal_kind
-from modelkit.builder.handles import Form, Handle, Layout, Stale, has_slot
-from modelkit.builder.numpy.complex_values import Complex
+from modelkit.builder.calls.append import (
+    DType,
+    apply,
+    as_slot,
+    cast_slot,
+    dtype_of,
+    is_literal,
+    literal_kind,
+)
+from modelkit.builder.handles import Form, Handle, Layout, Stale, has_slot, parts_of, with_parts
 from modelkit.builder.symbols import Symbol, is_measured_later, limit_of
-from modelkit.builder.trees import parts_of, with_parts
 from modelkit.builder.value import Value
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Slot
-from modelkit.infer.shapes import merge, shapeless
+from modelkit.infer.facts import merge, shapeless
 from modelkit.protos.elements import kind_of
 from modelkit.protos.types import SequenceType, TensorType, Type, type_of
 from modelkit.tracing.lists import ListValue, Packed, as_vector, is_row, item_type, packing, zeros
-from modelkit.tracing.mirrors import parts as value_parts
 from modelkit.tracing.numbers import NumberOrScalar, PossibleNumber, wide_dtype
-from modelkit.tracing.places import MISSING
+from modelkit.tracing.places import MISSING, RESULT, Idle, Maybe, Unusable
 from modelkit.tracing.run import Run, current_run
-from modelkit.tracing.variables import RESULT, Idle, Maybe, Unusable
+from modelkit.tracing.run import parts as value_parts
 
 _WEAK = {"b": np.dtype(np.bool_), "i": np.dtype(np.int64), "f": np.dtype(np.float64)}
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.arrays.creation import is_sequence
 from modelkit.builder import memory
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
 from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.handles import has_slot
-from modelkit.builder.numpy.joining import is_sequence
 from modelkit.builder.symbols import COUNTED, Symbol
 from modelkit.builder.value import Value, call_numpy
 from modelkit.errors import BuildTypeError, DataDependenceError, UnsupportedError
-from modelkit.graph.callers import users_line
 from modelkit.graph.draft import Draft
+from modelkit.graph.journal import users_line
 from modelkit.graph.nodes import Slot
 from modelkit.infer.facts import Fact
 from modelkit.protos.types import TensorType

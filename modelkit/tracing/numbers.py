@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.builder.calls import guards
-from modelkit.builder.calls.append import as_slot, cast_slot
-from modelkit.builder.calls.literals import DType
+from modelkit.builder.calls.append import DType, as_slot, cast_slot
 from modelkit.builder.symbols import ANY_INT64, Symbol, limit_of, require_64_bits
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, UnsupportedError

@@ -14,14 +14,13 @@ from modelkit.builder.value import Value
 from modelkit.errors import UnsupportedError
 from modelkit.protos.types import has_kind
 from modelkit.tracing import conditions, text
-from modelkit.tracing.conditions import negate
+from modelkit.tracing.conditions import ValueSet, negate
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body, item_of, set_item
 from modelkit.tracing.joining import Mismatch, as_list_value, is_tensor
 from modelkit.tracing.lists import ListValue
 from modelkit.tracing.numbers import NumberOrScalar, combine, is_number, require_divisor
 from modelkit.tracing.places import is_users
 from modelkit.tracing.run import Run
-from modelkit.tracing.sets import ValueSet
 
 _NAMES = {name: name.lower() for name in ("Add", "Sub", "FloorDiv", "Mod", "Pow", "Lt", "Gt")}
 _NAMES |= {"Mult": "mul", "Div": "truediv", "MatMult": "matmul", "LShift": "lshift"}

@@ -11,10 +11,9 @@ from collections.abc import Collection, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from modelkit.graph.callers import is_library
+from modelkit.graph.journal import is_library
 from modelkit.tracing import liveness
-from modelkit.tracing.comprehensions import CONSUMERS
-from modelkit.tracing.expressions import FRAME_CLASS
+from modelkit.tracing.expressions import CONSUMERS, FRAME_CLASS
 from modelkit.tracing.statements import convert_function
 
 _INTROSPECTION = {"locals", "eval", "exec"}

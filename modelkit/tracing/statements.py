@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from modelkit.tracing import liveness
 from modelkit.tracing.expressions import FRAME, FRAME_CLASS, Expressions, at, delayed, frame_call
 from modelkit.tracing.liveness import Exits, Names, always_leaves, always_raises, in_scope, jumps
-from modelkit.tracing.variables import RESULT, RETURNED
+from modelkit.tracing.places import RESULT, RETURNED
 
 _ITEM, _HOLDER, _PASSES = "_mk_item", "_mk_holder", "_mk_passes"
 

@@ -1,40 +1,262 @@
-"""Seeded inputs, made from a model's declared types."""
+"""Seeded inputs, made from a model's declared types and from how it uses them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from onnx import NodeProto
 
 from modelkit.errors import BuildValueError, did_you_mean, printable
-from modelkit.infer.shapes import tensor_in
+from modelkit.infer.check import infer_facts, model_flow
+from modelkit.infer.facts import Fact, sizes_in, tensor_in
+from modelkit.infer.flow import Findings
+from modelkit.infer.rules.sources import tensor_fact
 from modelkit.model import Model
+from modelkit.ops import dims
+from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES, Array, kind_of
+from modelkit.protos.functions import callee_key, function_key
+from modelkit.protos.metadata import Range, read_ranges
 from modelkit.protos.tensors import to_dense
 from modelkit.protos.types import (
     NO_NAMES,
     MapType,
     OptionalType,
     SequenceType,
+    Size,
     SparseType,
     TensorType,
     Type,
+    from_proto,
+    has_kind,
 )
+from modelkit.protos.walk import all_nodes, copy_of, graphs_of
 from modelkit.protos.weights import read
-from modelkit.verification.hints import Hints, find_hints
-from modelkit.verification.sizes import (
-    UNNAMED,
-    SizeChooser,
-    Sizes,
-    named_axes,
-    names_in,
-    shape_of,
-    sizes_of,
-)
+
+# What the uses of an input say about the values that suit it.
+
+_MASK_INPUTS = {"Attention": 3, "EmbedLayerNormalization": 7, "MultiHeadAttention": 4}
+
+
+@dataclass
+class Hints:
+    indexed: list[Size] = field(default_factory=list)
+    """The lengths of the axes that the input is an index into."""
+    counted: list[Size] = field(default_factory=list)
+    """The lengths of the axes of which it says how much is in use."""
+    is_divisor: bool = False
+    is_mask: bool = False
+
+
+def find_hints(model: Model, types: Mapping[str, Type]) -> dict[str, Hints]:
+    proto = model.bundle.proto
+    hints = {name: Hints() for name in types}
+    integers = {name: hints[name] for name, type in types.items() if has_kind(type, "iu")}
+    if not integers:
+        return hints
+    origins, facts = dict(integers), infer_facts(proto)
+    dividing = {function_key(f) for f in proto.functions if any(map(_divides, all_nodes(f)))}
+    for node in all_nodes(proto.graph):
+        traits = traits_of(node.domain, node.op_type)
+        for position, name in enumerate(node.input):
+            if (found := origins.get(name)) is None:
+                continue
+            if callee_key(node) in dividing or (position == 1 and _divides(node)):
+                found.is_divisor = True
+            elif position == traits.indices:
+                found.indexed += _axis_length(node, "axis", facts)
+            elif position == 4 and traits_of(node.domain, node.op_type).recurrent:
+                found.counted += _axis_length(node, "layout", facts)
+            elif _reads_as_mask(node, position, facts):
+                found.is_mask = True
+            if position == 0 and (traits.rearranges or node.op_type == "Cast"):
+                origins.update(dict.fromkeys(node.output, found))
+    for name, found in integers.items():
+        # Uses come first. A name still tells of one that they hide, as inside a function.
+        is_number = found.indexed or found.counted or found.is_divisor
+        found.is_mask = not is_number and (found.is_mask or "mask" in name.lower())
+    return hints
+
+
+def _divides(node: NodeProto) -> bool:
+    return node.op_type in ("Div", "Mod")
+
+
+def _reads_as_mask(node: NodeProto, position: int, facts: Mapping[str, Fact]) -> bool:
+    """As attention does, also where it is written out as `1.0 - mask`."""
+    if node.op_type == "Sub" and position == 1 and (one := facts.get(node.input[0])):
+        return one.values == (1,) and has_kind(one.type, "f")
+    return _MASK_INPUTS.get(node.op_type) == position
+
+
+def _axis_length(node: NodeProto, attribute: str, facts: Mapping[str, Fact]) -> list[Size]:
+    data = facts.get(node.input[0])
+    shape = data.type.shape or () if data and isinstance(data.type, TensorType) else ()
+    axis = next((given.i for given in node.attribute if given.name == attribute), 0)
+    return [shape[axis]] if -len(shape) <= axis < len(shape) else []
+
+
+# The sizes that symbolic dimensions take in one run, and the one place that chooses them.
+
+Sizes = dict[str, int]
+
+UNNAMED = "?"
+"""Stands for every unnamed first axis, since sizes without names are often meant to be equal."""
+
+_UNNAMED_INNER = ""
+_SMALL = range(2, 9)
+_STRIDE = 32  # Convolutional networks commonly halve an image five times.
+_FACTORS = [2**power for power in range(1, 15)]
+_MOST_STRIDED, _MOST_GROWN = 2**21, 2**26  # Elements in one input.
+
+
+class SizeChooser:
+    """Chooses a size for each dimension of the inputs `types`, but for those that are `fixed`."""
+
+    def __init__(self, model: Model, types: Mapping[str, Type], fixed: Sizes) -> None:
+        self._proto, self._types = copy_of(model.bundle.proto), types
+        self._assumed = read_ranges(self._proto)
+        # An exporter's names for sizes would hide that inference finds none.
+        for graph in graphs_of(self._proto):
+            graph.ClearField("value_info")
+        for output in self._proto.graph.output:
+            output.ClearField("type")
+        self._fixed = {**fixed, _UNNAMED_INNER: fixed[UNNAMED]} if UNNAMED in fixed else fixed
+        axes = [entry for type in model.inputs.values() for entry in named_axes(type)]
+        self._names = list(dict.fromkeys(name for _, size in axes for name in names_in(size)))
+        self._inner = {name for axis, size in axes if axis for name in names_in(size)}
+
+    def choices(self, turn: int, *, with_batch_of_one: bool) -> Iterator[tuple[Sizes, str]]:
+        """Sizes to try in turn until the model takes them, each with a note of what changed."""
+        # Each name has a size of its own, so that mixing two up shows.
+        small = {
+            name: _SMALL[(turn + position) % len(_SMALL)]
+            for position, name in enumerate([*self._names, UNNAMED])
+        }
+        small[_UNNAMED_INNER] = small[UNNAMED]
+        if with_batch_of_one:
+            small |= {name: 1 for name in self._names if name not in self._inner}
+        for name, bounds in self._assumed.items():
+            if name in small and small[name] < bounds.low:
+                small[name] += bounds.low - 1
+        small = self._scaled(small | self._fixed, {})
+        strided = self._scaled(small, dict.fromkeys([*self._inner, _UNNAMED_INNER], _STRIDE))
+        by_stride = [(strided, f"sizes that {_STRIDE} divides")]
+        huge = self._scaled(small, dict.fromkeys(small, _FACTORS[-1]))
+        flaws = self._flaws(small) if self._shapes(small) != self._shapes(huge) else set()
+        lasting = flaws and self._flaws(huge)
+        if flaws <= lasting:
+            yield small, ""
+            yield from by_stride if self._shapes(strided) != self._shapes(small) else ()
+            return
+        # The engine would run a pool that is left with nothing, so small sizes come last.
+        if self._largest(strided) <= _MOST_STRIDED and self._flaws(strided) <= lasting:
+            yield from by_stride
+        if (grown := self._grown(small, lasting)) and self._largest(grown) <= _MOST_GROWN:
+            yield grown, "larger sizes, which leave no node short of elements"
+        yield small, ""
+
+    def _scaled(self, sizes: Sizes, factors: Mapping[str, int]) -> Sizes:
+        def scaled(name: str, size: int) -> int:
+            size, most = size * factors.get(name, 1), self._assumed.get(name, Range()).high
+            return size if most is None else min(size, most)
+
+        return {name: n if name in self._fixed else scaled(name, n) for name, n in sizes.items()}
+
+    def _grown(self, small: Sizes, lasting: set[object]) -> Sizes | None:
+        """The least multiples of the small sizes at which only the `lasting` flaws are left."""
+
+        def fits(factors: Mapping[str, int]) -> bool:
+            return self._flaws(self._scaled(small, factors)) <= lasting
+
+        factors = next(filter(fits, (dict.fromkeys(small, factor) for factor in _FACTORS)), None)
+        if factors is None:
+            return None
+        for name in small:
+            if fits(factors | {name: 1}):
+                factors[name] = 1
+        return self._scaled(small, factors)
+
+    def _largest(self, sizes: Sizes) -> int:
+        return max(map(math.prod, self._shapes(sizes).values()))
+
+    def _shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        return {name: shape_of(list(sizes_in(type)), sizes) for name, type in self._types.items()}
+
+    def _flaws(self, sizes: Sizes) -> set[object]:
+        """What inference finds at these sizes: the places of faults, and names of empty values."""
+        proto, shapes = self._proto, self._shapes(sizes)
+        known = {tensor.name: tensor_fact(tensor) for tensor in proto.graph.initializer}
+        for name, type in self._types.items():
+            if isinstance(type, TensorType) and type.shape is not None:
+                type = TensorType(type.element, shapes[name])
+            known[name] = Fact(type)
+        inputs = [known.get(v.name) or Fact(from_proto(v.type)) for v in proto.graph.input]
+        found = model_flow(proto).graph(proto.graph, {}, inputs)
+        return {*((fault.function, fault.path) for fault in found.faults), *_empty_values(found)}
+
+
+def _empty_values(found: Findings) -> Iterator[str]:
+    """Those that may be empty too: inference gives no size to a pool whose window does not fit."""
+    for name, fact in found.facts.items():
+        if fact and not all(sizes_in(fact.type)):
+            yield name
+    for inner in found.inner.values():
+        yield from _empty_values(inner)
+
+
+def shape_of(declared: Sequence[Size], sizes: Sizes) -> tuple[int, ...]:
+    """A declared shape, with the chosen sizes in it."""
+
+    def chosen(axis: int, size: Size) -> int:
+        if size is None:
+            return sizes[_UNNAMED_INNER if axis else UNNAMED]
+        return size if isinstance(size, int) else size_of(size, sizes) or 0
+
+    return tuple(chosen(axis, size) for axis, size in enumerate(declared))
+
+
+def named_axes(type: Type) -> Iterator[tuple[int, str]]:
+    for axis, size in enumerate(sizes_in(type)):
+        if isinstance(size, str):
+            yield axis, size
+
+
+def sizes_of(values: Mapping[str, Any], types: Mapping[str, Type]) -> dict[str, int]:
+    """The sizes that these tensors give to the names in their types."""
+    return {
+        dimension: value.shape[axis]
+        for name, value in values.items()
+        if name in types and isinstance(value, np.ndarray)
+        for axis, dimension in named_axes(types[name])
+        if axis < value.ndim
+    }
+
+
+def names_in(dimension: str) -> list[str]:
+    """The names in a formula such as `past + 1`. Any other text is itself a name."""
+    return [] if _is_number(dimension) else sorted(dims.names_in(dimension), key=dimension.find)
+
+
+def _is_number(dimension: str) -> bool:
+    return dimension.isdecimal() and len(dimension) < 20
+
+
+def size_of(dimension: str, sizes: Mapping[str, int]) -> int | None:
+    """The size that a name or a formula stands for, if it is known."""
+    if _is_number(dimension):
+        return sizes.get(dimension, int(dimension))
+    size = dims.substitute(dimension, sizes)
+    return max(0, size) if isinstance(size, int) else None
+
+
+# Seeded inputs, made from a model's declared types.
 
 Feeds = dict[str, Any]
 Dims = Mapping[str, int | Sequence[int]]

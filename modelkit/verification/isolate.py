@@ -1,4 +1,4 @@
-"""One node of a run, as a model of its own."""
+"""One node of a run, as a model of its own with an example."""
 
 from __future__ import annotations
 
@@ -8,22 +8,56 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper
 
-from modelkit.engine.watch import NodeEvent
+from modelkit.engine.steps import NodeError, NodeEvent, TripLimitError
+from modelkit.errors import ModelkitError
 from modelkit.graph.to_model import model_of
-from modelkit.infer.graph import infer_facts
-from modelkit.model import Model, from_bundle
+from modelkit.infer.check import infer_facts
+from modelkit.model import Model, Session, from_bundle
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import function_key
 from modelkit.protos.types import OptionalType, type_of
-from modelkit.protos.walk import (
-    bodies,
-    copy_of,
-    node_needs,
-    topological_order,
-    used_names,
-)
+from modelkit.protos.walk import bodies, copy_of, node_needs, topological_order, used_names
 from modelkit.protos.weights import Bundle, store
-from modelkit.verification.example import with_example
+from modelkit.text.comments import Around, ByPath, Comments
+from modelkit.text.examples import EXPECTED, GIVEN, spell_error, spell_statement
+from modelkit.text.layout import BLANK, Comment
+
+# The example that a reproducer has when it is written as text.
+
+_MAX_TRIPS = 100_000
+_REPEATED_UP_TO = 64
+"""A default of more elements than this is not written a second time."""
+
+
+def with_example(model: Model, feeds: Mapping[str, Any]) -> Model:
+    """The model, expecting what the engine gives. `feeds` serve the inputs without a default."""
+
+    def find() -> ByPath:
+        lines = _lines(model, feeds)
+        return {(): Around([], [BLANK, *map(Comment, lines)])} if lines else {}
+
+    return from_bundle(model.bundle, comments=Comments(model.bundle.proto, find))
+
+
+def _lines(model: Model, feeds: Mapping[str, Any]) -> list[str]:
+    given: dict[str, Any] = {}
+    for name in model.inputs:
+        if name not in model.weights:
+            given |= {name: feeds[name]} if name in feeds else {}
+        elif model.weights[name].size <= _REPEATED_UP_TO:
+            given[name] = model.weights[name]
+    try:
+        results = Session(model, max_trips=_MAX_TRIPS).run(None, given)
+        pairs = zip(model.outputs, results, strict=False)
+        expected = [spell_statement(EXPECTED, name, value) for name, value in pairs]
+    except ModelkitError as error:
+        if not isinstance(error, NodeError) or isinstance(error, TripLimitError):
+            return []  # The engine has no opinion.
+        expected = [spell_error(str(error))]
+    return [*(spell_statement(GIVEN, name, value) for name, value in given.items()), *expected]
+
+
+# One node of a run, as a model of its own.
 
 
 def values_read(event: NodeEvent) -> dict[str, Any]:

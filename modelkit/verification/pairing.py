@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from modelkit.engine.watch import NodeEvent
+from modelkit.engine.steps import NodeEvent
 from modelkit.model import Model, Session
 from modelkit.protos.elements import Array
 from modelkit.protos.walk import used_names
@@ -21,10 +21,9 @@ from modelkit.verification.compare import relative_error
 from modelkit.verification.inputs import Feeds
 from modelkit.verification.isolate import values_made, varying_values
 from modelkit.verification.peers import OtherModel
-from modelkit.verification.precision import QUANTIZED
-from modelkit.verification.quantization import Grid, grids_of
-from modelkit.verification.stepping import steps_to
-from modelkit.verification.verdict import Case
+from modelkit.verification.precision import QUANTIZED, Grid, grids_of
+from modelkit.verification.profile import Case
+from modelkit.verification.runs import steps_to
 
 CONVERSIONS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear")
 """The operators that give their first input again, at another precision."""

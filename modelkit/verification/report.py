@@ -1,17 +1,21 @@
-"""What a verification found."""
+"""What a verification found, in words and as a plot."""
 
 from __future__ import annotations
 
 import html
-from collections.abc import Callable, Iterable
+import io
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from onnx import NodeProto
 
-from modelkit.engine.watch import NodeEvent
-from modelkit.errors import RunError, VerificationError, plural, printable
+from modelkit.engine.steps import NodeEvent
+from modelkit.errors import BuildValueError, RunError, VerificationError, plural, printable
+from modelkit.extras import import_extra
 from modelkit.model import Model, origins_of
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.origins import Line, spell_lines
@@ -326,3 +330,38 @@ def spell_index(index: Iterable[Any]) -> str:
 
 def spell_names(names: Iterable[str]) -> str:
     return ", ".join(f"'{name}'" for name in names)
+
+
+# A profile as a plot of error against depth.
+
+_FORMATS = ("png", "svg", "pdf")
+
+
+def plot_format_of(path: str) -> str:
+    """The format that a file's name asks for. This fails early if a plot could not be made."""
+    import_extra("matplotlib", "plotting")
+    if (format := Path(path).suffix.lower().removeprefix(".")) not in _FORMATS:
+        raise BuildValueError(f"a plot is .png, .svg or .pdf, so it cannot be written to {path}")
+    return format
+
+
+def plot_profile(rows: Sequence[ProfileRow], amplifier: str | None, format: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 4), layout="constrained")
+    axes = figure.add_subplot(yscale="log", ylabel="Relative error")
+    axes.set_xlabel("Values, in the order of a run")
+    # A logarithmic axis has no place for an exact value, or for an overflow.
+    ceiling = max([1.0, *(row.error for row in rows if row.error < math.inf)])
+    for key, label, style in (("error", "As built up", ".-"), ("own_error", "Node alone", ".")):
+        errors = (getattr(row, key) for row in rows)
+        points = {place: min(error, ceiling) for place, error in enumerate(errors) if error}
+        axes.plot(list(points), list(points.values()), style, label=label, ms=3, lw=0.7)
+    for place, row in enumerate(rows):
+        if row.name == amplifier:
+            name = printable(row.name).replace("$", r"\$")
+            axes.axvline(place, color="red", lw=0.7, zorder=0, label=f"Grows most at {name}")
+    figure.legend(loc="outside upper left", ncols=3, frameon=False)
+    file = io.BytesIO()
+    figure.savefig(file, format=format)
+    return file.getvalue()

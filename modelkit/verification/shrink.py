@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from modelkit.engine.feeds import checked_feeds
+from modelkit.engine.values import checked_feeds
 from modelkit.errors import (
     BuildTypeError,
     BuildValueError,
@@ -17,10 +17,9 @@ from modelkit.errors import (
 from modelkit.model import Model, ModelLike, Session, as_model
 from modelkit.verification.compare import Comparer
 from modelkit.verification.inputs import Feeds, InputMaker
-from modelkit.verification.peers import Runtime, find_runtime
-from modelkit.verification.runtime import Onnxruntime
-from modelkit.verification.shrinker import Shrinker, same_words
-from modelkit.verification.trials import MAX_TRIPS, generated_trial
+from modelkit.verification.peers import Onnxruntime, Runtime, find_runtime
+from modelkit.verification.runs import MAX_TRIPS, generated_trial
+from modelkit.verification.submodels import Shrinker, same_words
 from modelkit.verification.verify import Verification
 
 _TRIALS = 3

@@ -1,34 +1,214 @@
-"""`mk.verify_trace`: whether tracing a function gives a model that does what the function does."""
+"""`mk.verify_trace`: whether tracing a function gives a model that does what it does."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import functools
+import inspect
+import logging
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import AttributeProto, GraphProto, NodeProto
 
-from modelkit.builder.eager import as_eager
 from modelkit.builder.graph import Graph
-from modelkit.builder.trees import leaves, outline, refill
+from modelkit.builder.handles import leaves, outline, refill
+from modelkit.builder.operators import as_eager
 from modelkit.builder.value import Value
 from modelkit.errors import (
     BuildError,
     BuildTypeError,
     VerificationError,
 )
-from modelkit.model import Model
+from modelkit.model import Model, origins_of
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array, element_code
+from modelkit.protos.nodes import attribute_value
+from modelkit.protos.origins import spell_lines
 from modelkit.protos.types import TensorType, Type, type_of
 from modelkit.protos.versions import DEFAULT_OPSET
+from modelkit.protos.walk import Body, subgraphs
+from modelkit.protos.weights import read
 from modelkit.tracing.trace import fill
-from modelkit.verification import state
 from modelkit.verification.compare import Comparer
-from modelkit.verification.outline import constant_difference, structural_difference
 from modelkit.verification.peers import Function, name_of
 from modelkit.verification.report import CannotRunError, Report
-from modelkit.verification.trials import MAX_TRIPS, describe_feeds
+from modelkit.verification.runs import MAX_TRIPS, describe_feeds
 from modelkit.verification.verify import Verification
+
+# The state that a Python function can reach, in a form that shows when it changes.
+
+State = dict[str, object]
+"""A fingerprint of each reachable part, by the expression that reaches it."""
+
+_MAX_PARTS = 100_000
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+
+
+def roots_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The object behind a callable, and the outer variables that its code names."""
+    roots: dict[str, Any] = {}
+    while isinstance(function, functools.partial):
+        roots |= {f"args[{i}]": value for i, value in enumerate(function.args)} | function.keywords
+        function = function.func
+    if not inspect.isroutine(function):
+        function = function.__call__  # type: ignore[operator]
+    if inspect.ismethod(function):
+        roots["self"], function = function.__self__, function.__func__
+    if inspect.isfunction(function):
+        with suppress(ValueError):  # A closure's variable may not be bound yet.
+            variables = inspect.getclosurevars(function)
+            roots = {**variables.globals, **variables.nonlocals, **roots}
+    return roots
+
+
+def is_object(value: Any) -> bool:
+    """Whether a value keeps state of its own in attributes."""
+    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    is_ours = type(value).__module__.partition(".")[0] == "modelkit"
+    has_attributes = hasattr(value, "__dict__") or hasattr(type(value), "__slots__")
+    return has_attributes and not (is_code or is_ours or isinstance(value, logging.Logger))
+
+
+def snapshot(roots: Mapping[str, Any]) -> State:
+    state: State = {}
+    seen: dict[int, Any] = {}
+    pending = deque(reversed([*roots.items()]))
+    while pending and len(state) < _MAX_PARTS:
+        path, value = pending.popleft()
+        if isinstance(value, _SCALARS):
+            state[path] = repr(value)
+        elif isinstance(value, np.ndarray):
+            data = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
+            state[path] = value.dtype, value.shape, zlib.crc32(data)
+        elif isinstance(value, set | frozenset):
+            state[path] = frozenset(map(id, value))
+        else:
+            is_ours = type(value).__module__.partition(".")[0] == "modelkit"
+            state[path] = type(value), id(value) if is_ours else None
+            if id(value) not in seen:
+                seen[id(value)] = value
+                pending.extend((path + step, part) for step, part in _parts(value))
+    return state
+
+
+def changes(before: State, after: State) -> list[str]:
+    """What changed, in words."""
+    found = []
+    for path in before | after:
+        old, new = before.get(path), after.get(path)
+        if isinstance(old, str) and isinstance(new, str) and old != new:
+            found.append(f"{path} went from {old[:40]} to {new[:40]}")
+        elif old != new:
+            verb = "was added" if old is None else "was removed" if new is None else "changed"
+            found.append(f"{path} {verb}")
+    return found
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | deque):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    if is_object(value):
+        attributes = dict(getattr(value, "__dict__", {}))
+        for owner in type(value).__mro__:
+            for name, member in vars(owner).items():
+                if inspect.ismemberdescriptor(member) and hasattr(value, name):
+                    attributes[name] = getattr(value, name)
+        yield from ((f".{name}", item) for name, item in attributes.items())
+
+
+# Two traces side by side: what they compute, apart from the constants that they use.
+
+
+class _Step(NamedTuple):
+    operator: str
+    wiring: tuple[int | None, ...]
+    """Where each input comes from. Names do not count, and all constants are alike."""
+    constants: dict[str, Any]
+    """The constant inputs and the attributes, by what a message calls them."""
+    node: NodeProto | None
+
+
+def structural_difference(a: Model, b: Model) -> str | None:
+    for position, (x, y) in enumerate(zip_longest(_steps(a), _steps(b))):
+        if x is None or y is None:
+            return "one has functions that the other lacks."
+        if x.operator != y.operator:
+            how = f"one has {x.operator} and the other {y.operator}"
+            lines = dict.fromkeys([_line(a, x), _line(b, y)])
+            return f"after {position} like steps, {how}.{''.join(lines)}"
+        if x.wiring != y.wiring:
+            return f"after {position} like steps, {x.operator} reads different values.{_line(a, x)}"
+    return None
+
+
+def constant_difference(a: Model, b: Model) -> str | None:
+    """The first constant that differs between two models of one structure."""
+    for x, y in zip(_steps(a), _steps(b), strict=True):
+        for role in x.constants | y.constants:
+            first, second = x.constants.get(role), y.constants.get(role)
+            if not isinstance(first, np.ndarray):
+                if repr(first) != repr(second):
+                    return f"{role} of {x.operator} is {first!r} against {second!r}.{_line(a, x)}"
+            elif found := Comparer(0, 0).compare(role, first, second):
+                return f"in {role} of {x.operator}, {found.message}.{_line(a, x)}"
+    return None
+
+
+def _line(model: Model, step: _Step) -> str:
+    return spell_lines(origins_of(model).search(step.node)) if step.node else ""
+
+
+def _steps(model: Model) -> Iterator[_Step]:
+    proto, weights = model.bundle
+    numbers = count()
+
+    def value_of(attribute: AttributeProto) -> Any:
+        if attribute.ref_attr_name or attribute.type == AttributeProto.GRAPH:
+            return attribute.ref_attr_name
+        return read(attribute.t, weights) if attribute.HasField("t") else attribute_value(attribute)
+
+    def walk(body: Body, outer: Mapping[str, Any]) -> Iterator[_Step]:
+        inputs, outputs = (
+            [value if isinstance(value, str) else value.name for value in side]
+            for side in (body.input, body.output)
+        )
+        known = {**outer, **dict(zip(inputs, numbers, strict=False))}
+        if isinstance(body, GraphProto):
+            known |= {tensor.name: read(tensor, weights) for tensor in body.initializer}
+
+        def step(operator: str, names: Any, node: NodeProto | None = None) -> _Step:
+            sources = [known.get(name) for name in names]
+            constants = {
+                f"input {i}": x for i, x in enumerate(sources) if isinstance(x, np.ndarray)
+            }
+            attributes = node.attribute if node else ()
+            constants |= {f"the attribute {a.name}": value_of(a) for a in attributes}
+            wiring = tuple(x if isinstance(x, int) else None for x in sources)
+            return _Step(operator, wiring, constants, node)
+
+        for node in body.node:
+            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                known[node.output[0]] = value_of(node.attribute[0])
+                continue
+            yield step(node.op_type, node.input, node)
+            for graph in subgraphs(node):
+                yield from walk(graph, known)
+            known.update(zip(node.output, numbers, strict=False))
+        yield step("the result", outputs)
+
+    yield from walk(proto.graph, {})
+    for function in proto.functions:
+        yield from walk(function, {})
+
+
+# `mk.verify_trace`: whether tracing a function gives a model that does what the function does.
 
 
 def verify_trace(
@@ -158,16 +338,16 @@ class _Tracer:
         graph = Graph(self.name, opset=self._opset, promote=self._promote)
         fill(graph, self._function, types)
         model = graph.build()
-        objects, variables = map(state.changes, before, self._snapshots())
+        objects, variables = map(changes, before, self._snapshots())
         self._object_changes = self._object_changes or objects
         self._variable_changes = self._variable_changes or variables
         return model
 
-    def _snapshots(self) -> tuple[state.State, state.State]:
-        roots = state.roots_of(self._function)
-        objects = {name: value for name, value in roots.items() if state.is_object(value)}
+    def _snapshots(self) -> tuple[State, State]:
+        roots = roots_of(self._function)
+        objects = {name: value for name, value in roots.items() if is_object(value)}
         variables = {name: value for name, value in roots.items() if name not in objects}
-        return state.snapshot(objects), state.snapshot(variables)
+        return snapshot(objects), snapshot(variables)
 
     def _refuse_difference(self, a: Model, b: Model, which: str) -> None:
         if how := structural_difference(a, b):

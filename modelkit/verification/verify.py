@@ -19,13 +19,12 @@ from modelkit.errors import (
 )
 from modelkit.model import Model, ModelLike, Session, as_model
 from modelkit.ort.process import PeerError, PeerTimeoutError
-from modelkit.verification.chance import Chance, Randomness
-from modelkit.verification.compare import Comparer
-from modelkit.verification.draws import with_same_draws
+from modelkit.verification.compare import Chance, Comparer, Randomness
 from modelkit.verification.inputs import Dims, Feeds, InputMaker, Ranges
-from modelkit.verification.nonfinite import first_nonfinite, is_finite
+from modelkit.verification.locate import find_divergence, find_maker, find_optimization, profile_of
 from modelkit.verification.peers import (
     Function,
+    Onnxruntime,
     OtherOutputs,
     Peer,
     Results,
@@ -35,22 +34,22 @@ from modelkit.verification.peers import (
     find_runtime,
     open_session,
 )
-from modelkit.verification.profile import Profile
-from modelkit.verification.quantization import quantizes
+from modelkit.verification.precision import quantizes
+from modelkit.verification.profile import Case, Profile
 from modelkit.verification.report import CannotRunError, Culprit, Measurement, Mismatch, Report
-from modelkit.verification.runtime import Onnxruntime
-from modelkit.verification.search import find_divergence, find_maker, find_optimization, profile_of
-from modelkit.verification.shrinker import Shrinker, same_words
-from modelkit.verification.trials import (
+from modelkit.verification.runs import (
     MAX_TRIPS,
     RefusedError,
     Trial,
     describe_feeds,
     false_declarations,
+    first_nonfinite,
     generated_trial,
     given_trial,
+    is_finite,
+    with_same_draws,
 )
-from modelkit.verification.verdict import Case
+from modelkit.verification.submodels import Shrinker, same_words
 
 
 def verify(

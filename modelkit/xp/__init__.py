@@ -19,22 +19,25 @@ from math import e, inf, nan, pi
 import numpy as _np
 
 from modelkit.builder.value import API_VERSIONS as _API_VERSIONS
-from modelkit.xp import _calling, fft, linalg, special
-from modelkit.xp._differing import (
+from modelkit.xp import _functions, fft, linalg, special
+from modelkit.xp._functions import STANDARD as _STANDARD
+from modelkit.xp._functions import Info as __array_namespace_info__
+from modelkit.xp._functions import (
     argsort,
     asarray,
+    can_cast,
     clip,
     diff,
     expand_dims,
+    finfo,
     from_dlpack,
+    iinfo,
+    isdtype,
     reshape,
     sort,
     take_along_axis,
     unique_values,
 )
-from modelkit.xp._dtypes import STANDARD as _STANDARD
-from modelkit.xp._dtypes import Info as __array_namespace_info__
-from modelkit.xp._dtypes import can_cast, finfo, iinfo, isdtype
 
 __array_api_version__ = _API_VERSIONS[-1]
 
@@ -42,7 +45,7 @@ newaxis = None
 
 globals().update({name: _np.dtype(name) for name in (*_STANDARD, "float16")})
 
-_calling.complete(
+_functions.complete(
     globals(),
     _np,
     """

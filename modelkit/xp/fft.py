@@ -2,10 +2,10 @@
 
 import numpy as _np
 
-from modelkit.xp import _calling
-from modelkit.xp._differing import fftfreq, rfftfreq  # noqa: F401
+from modelkit.xp import _functions
+from modelkit.xp._functions import fftfreq, rfftfreq  # noqa: F401
 
-_calling.complete(
+_functions.complete(
     globals(),
     _np.fft,
     """

@@ -1,8 +1,8 @@
 """Functions of `scipy.special`, where SciPy looks for them."""
 
-from modelkit.xp import _calling
+from modelkit.xp import _functions
 
-_calling.complete(
+_functions.complete(
     globals(),
     "scipy.special",
     """

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Union
 import numpy as np
 
 from modelkit.builder.value import Device, Value
-from modelkit.xp._calling import DType, Length, Operand
+from modelkit.xp._functions import DType, Length, Operand
 
 def boxcox(x1: Operand, x2: Operand, /) -> Value: ...
 def boxcox1p(x1: Operand, x2: Operand, /) -> Value: ...

@@ -5,7 +5,7 @@ import pytest
 
 import modelkit as mk
 from modelkit import op
-from modelkit.infer.shapes import merge
+from modelkit.infer.facts import merge
 from modelkit.protos.walk import bodies
 from tests.support.building import op_types, refused, run_both
 from tests.support.engine import floats, sample

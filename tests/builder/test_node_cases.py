@@ -5,7 +5,7 @@ import re
 import onnx
 
 import modelkit as mk
-from modelkit.infer.shapes import merge
+from modelkit.infer.facts import merge
 from modelkit.protos.types import UNKNOWN, from_proto
 from tests.support.building import look_at_everything
 from tests.support.engine import case_data, is_invalid_case

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import modelkit as mk
 from modelkit.cli import app
-from modelkit.cli.values import read_feeds
+from modelkit.cli.files import read_feeds
 from tests.support.generated import seeds
 from tests.support.mutation import mutate_bytes, mutate_fields
 

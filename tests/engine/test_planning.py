@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
-from modelkit.engine import constant_folding, precision, registry
-from modelkit.engine.nested import HOT_TRIP
+from modelkit.engine import binding, optimize, registry
+from modelkit.engine.resolver import HOT_TRIP
 from modelkit.errors import RunError
 from modelkit.protos.nodes import node
 from modelkit.protos.tensors import from_array, sparse_tensor
@@ -59,7 +59,7 @@ FOLDABLE = "g (x) => (y) <float[2] w = {-1, 2}> { r = Relu(w)  y = Add(x, r) }"
 
 @pytest.mark.parametrize(("room", "calls"), [(8, 1), (7, 4)])
 def test_constants_are_folded_once_if_they_fit(monkeypatch, room, calls):
-    monkeypatch.setattr(constant_folding, "FOLDED_BYTES", room)
+    monkeypatch.setattr(optimize, "FOLDED_BYTES", room)
     made = count_calls(monkeypatch, "Relu")
     ready = session(text_model(FOLDABLE))
     assert not made
@@ -247,7 +247,7 @@ def test_the_garbage_collector_is_left_alone(monkeypatch):
 
 @pytest.mark.parametrize(("room", "is_kept"), [(2**20, True), (2**20 - 1, False)])
 def test_half_weights_are_widened_once_if_they_fit(monkeypatch, room, is_kept):
-    monkeypatch.setattr(precision, "WIDENED_BYTES", room)
+    monkeypatch.setattr(binding, "WIDENED_BYTES", room)
     w, feeds = sample((512, 512), np.float16), {"x": sample((1, 512), np.float16)}
     ready = session(graph_model([node("MatMul", ["x", "w"], ["y"])], ["x"], ["y"], {"w": w}))
     assert_same(ready.run(None, feeds), ready.run(None, feeds), rtol=0, atol=0)

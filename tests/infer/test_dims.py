@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelkit.infer.shapes import broadcast_size
+from modelkit.infer.facts import broadcast_size
 from modelkit.ops import dims
 from modelkit.ops.dims import add, floor_divide, maximum, minimum, multiply, subtract
 

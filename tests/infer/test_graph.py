@@ -2,8 +2,8 @@ import pytest
 from onnx import TensorProto, checker, helper
 
 from modelkit.errors import CheckError
+from modelkit.infer.check import infer_facts, infer_node_facts, infer_types
 from modelkit.infer.facts import Conflict, Fact
-from modelkit.infer.graph import infer_facts, infer_node_facts, infer_types
 from modelkit.protos.tensors import sparse_tensor
 from modelkit.protos.types import SCALAR_TYPES, from_proto
 from modelkit.text import parse_model, parse_node

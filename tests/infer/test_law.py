@@ -8,7 +8,7 @@ import pytest
 from onnx import GraphProto, TensorProto
 
 import modelkit as mk
-from modelkit.infer.graph import infer_facts
+from modelkit.infer.check import infer_facts
 from modelkit.protos.walk import bodies, copy_of
 from tests.support.generated import generate, seeds
 from tests.support.inference import assert_declarations_hold, holds, sizes_given

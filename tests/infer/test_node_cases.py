@@ -7,10 +7,8 @@ import onnx
 import pytest
 from onnx import numpy_helper, shape_inference
 
-from modelkit.infer.check import find_problems
-from modelkit.infer.facts import MAX_KNOWN
-from modelkit.infer.graph import infer_facts
-from modelkit.infer.shapes import innermost, is_complete, map_sizes
+from modelkit.infer.check import find_problems, infer_facts
+from modelkit.infer.facts import MAX_KNOWN, innermost, is_complete, map_sizes
 from modelkit.protos.types import SequenceType, TensorType, from_proto
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Bundle, to_bundle

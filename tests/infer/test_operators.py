@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from modelkit.builder.infer_node import infer_node
+from modelkit.builder.operators import infer_node
 from modelkit.errors import BuildError
 from modelkit.ops.dims import multiply
 from modelkit.protos.types import SCALAR_TYPES, UNKNOWN

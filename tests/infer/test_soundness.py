@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
+from modelkit.infer.check import infer_node_facts
 from modelkit.infer.facts import Conflict, Fact
-from modelkit.infer.graph import infer_node_facts
 from modelkit.ops import dims
 from modelkit.protos.types import SCALAR_TYPES
 from tests.support.inference import describes

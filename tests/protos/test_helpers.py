@@ -7,7 +7,7 @@ from onnx import AttributeProto, checker, helper, numpy_helper
 from parameterized import parameterized
 
 import modelkit as mk
-from modelkit.protos.attributes import KIND_NAMES
+from modelkit.protos.nodes import KIND_NAMES
 from modelkit.protos.types import SCALAR_TYPES
 
 

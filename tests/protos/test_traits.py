@@ -3,8 +3,8 @@ import re
 import pytest
 from onnx import AttributeProto
 
-from modelkit.ops.choices import choices
 from modelkit.ops.schemas import find_operator, operator_history, versions_of
+from modelkit.ops.signature import choices
 from modelkit.ops.traits import REVIEWED_OPSET, TRAITS, implied_outputs, traits_of
 from modelkit.protos.versions import NEWEST_OPSETS
 

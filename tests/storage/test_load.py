@@ -9,8 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from modelkit.errors import BuildTypeError, ParseError, StorageError
 from modelkit.model import Model, load
-from modelkit.protos.memory import mapped_files
-from modelkit.protos.weights import to_proto
+from modelkit.protos.weights import mapped_files, to_proto
 from modelkit.storage.load import load_bytes
 from tests.support.models import weighted
 from tests.support.same_model import differences

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 from modelkit.errors import StorageError
 from modelkit.model import Model, from_bundle, load
 from modelkit.protos.weights import Bundle, store
-from modelkit.storage import atomic, external, save
+from modelkit.storage import atomic, save
 from tests.support.models import at_opset, weighted
 from tests.support.same_model import differences
 
@@ -243,7 +243,7 @@ def test_data_that_was_not_loaded_is_not_saved_broken(path):
 
 
 def test_views_of_any_kind_are_streamed(path, monkeypatch):
-    monkeypatch.setattr(external, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(save, "CHUNK_BYTES", 10_000)
     base = np.arange(600_000, dtype=np.float32).reshape(600, 1000).copy()
     base.flags.writeable = False
     views = [base.T, base[::-1, ::2], np.broadcast_to(base[0], (700, 1000)), base.astype(">f4")]
@@ -296,7 +296,7 @@ def test_progress_shows_only_on_a_terminal(path, monkeypatch, is_terminal):
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(external, "PROGRESS_ABOVE", 100)
+    monkeypatch.setattr(save, "PROGRESS_ABOVE", 100)
     Model(weighted()).save(path, external_data=True)
     assert ("Saving m.onnx.data" in stream.getvalue()) == is_terminal
 

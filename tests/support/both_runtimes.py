@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from modelkit.builder.trees import leaves
+from modelkit.builder.handles import leaves
 from tests.support.runtimes import runners
 
 

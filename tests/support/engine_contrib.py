@@ -6,7 +6,7 @@ from onnx import helper
 
 import modelkit as mk
 from modelkit.ops.contrib import MICROSOFT
-from modelkit.protos.attributes import attribute_value
+from modelkit.protos.nodes import attribute_value
 from modelkit.protos.types import type_of
 from tests.support.engine import assert_same, node_model, run_onnxruntime, run_ours
 

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import AttributeProto, TensorProto, helper, numpy_helper, parser
 
 from modelkit.infer.facts import Fact, fact_of
-from modelkit.ops.choices import choices
 from modelkit.ops.schemas import find_operator, versions_of
+from modelkit.ops.signature import choices
 from modelkit.protos.types import TensorType
 from modelkit.protos.versions import opsets_of
 from tests.support.engine import case_data

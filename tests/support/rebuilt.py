@@ -3,11 +3,10 @@
 import onnx
 
 import modelkit as mk
-from modelkit.infer.shapes import merge
+from modelkit.infer.facts import merge
 from modelkit.protos.metadata import has_notes
-from modelkit.protos.names import rename_all
 from modelkit.protos.types import from_proto
-from modelkit.protos.walk import bodies, given_names
+from modelkit.protos.walk import bodies, given_names, rename_all
 from tests.support.same_model import differences
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from modelkit.builder.trees import leaves
+from modelkit.builder.handles import leaves
 from modelkit.protos.walk import all_nodes
 from tests.support.runtimes import runners
 

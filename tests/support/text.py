@@ -8,8 +8,7 @@ import onnx.parser
 
 from modelkit.protos.walk import copy_of
 from modelkit.text import parse_model, to_text
-from modelkit.text.excerpts import Document
-from modelkit.text.scanner import END, Scanner
+from modelkit.text.scanner import END, Document, Scanner
 from tests.support.same_model import differences, is_repeated
 
 UPSTREAM_IS_CURRENT = tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)

@@ -6,7 +6,7 @@ import pytest
 
 import modelkit as mk
 from modelkit.text.examples import read_examples, spell_statement, spell_value
-from modelkit.text.excerpts import Document
+from modelkit.text.scanner import Document
 from tests.support.text import STORED, computation, upstream_reading
 from tests.text.test_errors import assert_refused
 

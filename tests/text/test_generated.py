@@ -15,9 +15,9 @@ from onnx import AttributeProto, TensorProto, helper
 from modelkit.errors import BuildValueError, ParseError
 from modelkit.protos.elements import DTYPES, byte_count
 from modelkit.text import parse_model, to_text
-from modelkit.text.excerpts import Document
+from modelkit.text.parser import Source
 from modelkit.text.read_models import Parser
-from modelkit.text.source import Source
+from modelkit.text.scanner import Document
 from tests.support.same_model import differences
 from tests.support.text import (
     UPSTREAM_IS_CURRENT,

@@ -10,9 +10,8 @@ from modelkit.protos.elements import DTYPES, bit_width, byte_count, element_name
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.weights import to_bundle
 from modelkit.text import parse_model, parse_node, to_text
-from modelkit.text.digits import join_floats
-from modelkit.text.floats import spell_floats
-from modelkit.text.source import Source
+from modelkit.text.floats import join_floats, spell_floats
+from modelkit.text.parser import Source
 from tests.support.text import assert_comes_back
 
 NUMERIC = [code for code in DTYPES if code != TensorProto.STRING]

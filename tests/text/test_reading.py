@@ -7,7 +7,7 @@ from modelkit.errors import ParseError, Problem
 from modelkit.protos.tensors import to_array
 from modelkit.protos.versions import opsets_of
 from modelkit.text import parse_graph, parse_model, parse_node, to_text
-from modelkit.text.source import Source
+from modelkit.text.parser import Source
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import pytest
 from modelkit.errors import ModelkitError, ParseError
 from modelkit.protos.weights import to_bundle
 from modelkit.text import parse_model, to_text
+from modelkit.text.parser import Source
 from modelkit.text.printer import model_chunks
-from modelkit.text.source import Source
 from tests.support.node_cases import node_cases
 from tests.support.roundtrip_cases import CASES
 from tests.support.same_model import differences

@@ -2,13 +2,13 @@ import pytest
 
 import modelkit as mk
 from modelkit.protos.walk import all_nodes
-from modelkit.verification import runtime
+from modelkit.verification import peers
 
 
 @pytest.fixture
 def faulty_runtime(monkeypatch):
     """Makes onnxruntime compute Tanh for Erf."""
-    load = runtime.Loaded.__init__
+    load = peers.Loaded.__init__
 
     def load_wrongly(self, model, **options):
         proto = model.proto
@@ -16,4 +16,4 @@ def faulty_runtime(monkeypatch):
             node.op_type = node.op_type.replace("Erf", "Tanh")
         load(self, mk.Model(proto), **options)
 
-    monkeypatch.setattr(runtime.Loaded, "__init__", load_wrongly)
+    monkeypatch.setattr(peers.Loaded, "__init__", load_wrongly)

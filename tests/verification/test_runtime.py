@@ -8,7 +8,7 @@ import pytest
 
 import modelkit as mk
 from modelkit.ort import process
-from modelkit.verification.runtime import Loaded, Onnxruntime, load_error
+from modelkit.verification.peers import Loaded, Onnxruntime, load_error
 from tests.support.verifying import CHAIN, ENDLESS
 
 ONES = {"x": np.ones((2, 3), np.float32)}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from modelkit.verification import runtime
+from modelkit.verification import peers
 from tests.support.verifying import CHAIN, ENDLESS, FUNCTION, LOOP, failure
 
 RELU = "g (float[N,3] x) => (float[N,3] y) { y = Relu(x) }"
@@ -187,7 +187,7 @@ def test_an_ir_version_that_onnxruntime_refuses_is_lowered():
 
 @pytest.mark.parametrize("against", ["onnxruntime", "reference"])
 def test_large_weights_reach_a_peer_outside_the_proto(monkeypatch, against):
-    monkeypatch.setattr(runtime, "LARGE_ABOVE", 0)
+    monkeypatch.setattr(peers, "LARGE_ABOVE", 0)
     monkeypatch.delattr(mk.Model, "proto")
     model = mk.trace(lambda x: x.MatMul(np.eye(40, dtype=np.float32)), mk.float32["N", 40])
     assert mk.verify(model, against).passed

@@ -1,42 +1,197 @@
-"""Add a call of an operator to a graph, with its outputs inferred or its mistake explained."""
+"""Add a call of an operator to a graph, with its outputs inferred or its mistake raised."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
-from functools import partial
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, SparseTensorProto, TensorProto
 
-from modelkit.builder.calls.attributes import (
+from modelkit.builder.calls.arguments import (
+    bind,
     encode_attributes,
     reference_to,
     written_attribute,
 )
-from modelkit.builder.calls.bind import bind
-from modelkit.builder.calls.literals import (
-    DType,
-    choose_dtypes,
-    default_dtype,
-    dtype_of,
-    is_literal,
-    literal_array,
-    require_kind,
-)
 from modelkit.builder.handles import Handle, Stale, slot_of
-from modelkit.errors import BuildError, BuildTypeError, ModelkitError, printable
+from modelkit.errors import MIXED_TYPES, BuildError, BuildTypeError, ModelkitError, printable
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import target_faults
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.infer.facts import Conflict, Fact, fact_of
 from modelkit.infer.node import infer_call
-from modelkit.ops.schemas import Operator
+from modelkit.ops.schemas import Operator, Parameter
 from modelkit.protos.arrays import NUMERIC, as_array
-from modelkit.protos.elements import element_code
+from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, element_code, kind_of
 from modelkit.protos.origins import line_of
 from modelkit.protos.tensors import tensor_type, to_array
 from modelkit.protos.types import TensorType
+
+# The element types of Python scalars, lists and symbols, from a schema's type variables.
+
+DType = np.dtype[Any]
+
+_PYTHON = (int, float, complex, str, bytes, list, tuple, range)  # np.float64 is a float too.
+
+# What a literal of each kind becomes when nothing else decides, best first.
+_FLOATS = ["float32", "float64", "float16"]
+_PREFERRED: dict[str, list[DType]] = {
+    kind: [np.dtype(name) for name in names]
+    for kind, names in {
+        "b": ["bool", "int64", "float32"],
+        "i": ["int64", "int32", "uint8", "int8", *_FLOATS],
+        "f": _FLOATS,
+        "c": ["complex64"],
+        "O": ["object"],
+    }.items()
+}
+
+
+def is_literal(operand: Any) -> bool:
+    """Whether an operand takes its element type from the others."""
+    if isinstance(operand, Handle):
+        return operand._is_weak
+    return isinstance(operand, _PYTHON) and dtype_of(operand) is None
+
+
+def dtype_of(operand: Any) -> DType | None:
+    """The element type that an operand insists on: None for literals and for other types."""
+    if isinstance(operand, Handle):
+        if operand._is_weak:
+            return None
+        operand = operand._slot
+    if isinstance(operand, Slot):
+        type = operand.fact.type
+        return DTYPES.get(type.element) if isinstance(type, TensorType) else None
+    if isinstance(operand, list | tuple):
+        typed = (dtype_of(item) for item in operand if isinstance(item, Handle | np.ndarray))
+        return next((dtype for dtype in typed if dtype is not None), None)
+    if isinstance(operand, np.ndarray | np.generic) and not isinstance(operand, _PYTHON):
+        return DTYPES[element_code(operand.dtype)]
+    return None
+
+
+def literal_kind(literal: Any) -> str:
+    """The widest of NumPy's kinds (`bifcO`) among a literal's items. An empty list is `i`."""
+    return max(_kinds(literal), key="bifcO".index, default="i")
+
+
+def default_dtype(literal: Any) -> DType:
+    return _preferred(literal)[0]
+
+
+def choose_dtypes(operator: Operator, operands: Sequence[Any]) -> list[DType | None]:
+    """For each literal among a call's inputs, its element type. None for the other inputs."""
+    chosen: list[DType | None] = [None] * len(operands)
+    for position, operand in enumerate(operands):
+        if not is_literal(operand):
+            continue
+        parameter = operator.input_at(position)
+        peers = [
+            other
+            for i, other in enumerate(operands)
+            if i == position or (other is not None and _are_tied(operator, position, i))
+        ]
+        typed = [dtype for dtype in map(dtype_of, peers) if dtype is not None]
+        if operator.name == "Pow" and position == 0:  # The result of `2 ** x` has the base's type.
+            typed = [d for d in _float_dtypes(operands) if d in _allowed(parameter.allowed)]
+        if typed:
+            chosen[position] = typed[0]
+        else:
+            literals = [peer for peer in peers if is_literal(peer)]
+            chosen[position] = _free_dtype(parameter, literals, operands)
+    return chosen
+
+
+def dtype_beside(operand: Any, peers: Sequence[Any]) -> DType | None:
+    """With no schema to go by, a Python float takes the type of the first float operand."""
+    floats = _float_dtypes(peers)
+    return floats[0] if floats and is_literal(operand) and literal_kind(operand) == "f" else None
+
+
+def require_kind(literal: Any, dtype: DType) -> None:
+    """Refuse a literal that would have to change its kind, as 0.5 would beside integers."""
+    kind = literal_kind(literal)
+    if kind == "f" and kind_of(dtype) in "biu":
+        shown = "a list of floats" if isinstance(literal, list | tuple) else f"the float {literal}"
+        raise BuildTypeError(
+            f"{shown} cannot be used as {ELEMENT_NAMES[element_code(dtype)]}",
+            hint="write an integer, or convert the other operand with astype",
+            code=MIXED_TYPES,
+        )
+
+
+def literal_array(literal: Any, dtype: DType) -> Array:
+    require_kind(literal, dtype)
+    return as_array(literal, dtype)
+
+
+def _preferred(literal: Any) -> list[DType]:
+    """An `np.float64` gives way to other operands, but alone it keeps its digits."""
+    kind, items = literal_kind(literal), literal if isinstance(literal, list | tuple) else [literal]
+    is_double = kind == "f" and any(type(item) is np.float64 for item in items)
+    return [np.dtype(np.float64)] * is_double + _PREFERRED[kind]
+
+
+def _kinds(literal: Any) -> Iterator[str]:
+    if isinstance(literal, list | tuple):
+        for item in literal:
+            yield from _kinds(item)
+    elif isinstance(literal, Handle):
+        yield kind_of(literal._fact.type.dtype).replace("u", "i")  # type: ignore[attr-defined]
+    elif isinstance(literal, np.ndarray | np.generic):
+        yield kind_of(DTYPES[element_code(literal.dtype)]).replace("u", "i")
+    else:
+        kinds = ((bool, "b"), (int, "i"), (range, "i"), (float, "f"), (complex, "c"))
+        yield next((kind for cls, kind in kinds if isinstance(literal, cls)), "O")
+
+
+def _float_dtypes(operands: Sequence[Any]) -> list[DType]:
+    return [
+        dtype for dtype in map(dtype_of, operands) if dtype is not None and kind_of(dtype) == "f"
+    ]
+
+
+def _are_tied(operator: Operator, first: int, second: int) -> bool:
+    a, b = operator.input_at(first), operator.input_at(second)
+    return a.variable == b.variable and a.homogeneous and b.homogeneous and len(a.allowed) > 1
+
+
+def _free_dtype(parameter: Parameter, literals: list[Any], operands: Sequence[Any]) -> DType:
+    allowed, kind = _allowed(parameter.allowed), literal_kind(literals)
+    if len(allowed) == 1:
+        return allowed[0]
+    candidates = _preferred(literals)
+    # A float beside float64 data must not be rounded to float32: Pow's exponent, say.
+    beside = _float_dtypes(operands)[:1]
+    if kind == "f":
+        candidates = [*beside, *candidates]
+    elif kind == "i":
+        candidates = [*candidates[: -len(_FLOATS)], *beside, *candidates[-len(_FLOATS) :]]
+    usable = [dtype for dtype in candidates if dtype in allowed]
+    if not usable:
+        return _PREFERRED[kind][0]
+    return next((d for d in usable if all(_fits(item, d) for item in literals)), usable[0])
+
+
+def _fits(literal: Any, dtype: DType) -> bool:
+    if dtype.itemsize >= 4:
+        return True
+    try:
+        as_array(literal, dtype)
+    except ModelkitError:
+        return False
+    return True
+
+
+@cache
+def _allowed(types: frozenset[str]) -> list[DType]:
+    return [dtype for code, dtype in DTYPES.items() if f"tensor({ELEMENT_NAMES[code]})" in types]
+
+
+# Add a call of an operator to a graph, with its outputs inferred or its mistake explained.
 
 _TENSOR_FIELDS = {AttributeProto.TENSOR: "value", AttributeProto.SPARSE_TENSOR: "sparse_value"}
 _CONSTANT_FIELDS = {

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,22 +17,19 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto
 
 from modelkit.builder.calls import guards
-from modelkit.builder.calls.append import apply, as_slot
-from modelkit.builder.calls.attributes import encode_attributes
-from modelkit.builder.calls.literals import DType, default_dtype, dtype_of, is_literal
-from modelkit.builder.calls.subgraphs import Declarations, as_subgraph, one_for_each
-from modelkit.builder.handles import Wrap
-from modelkit.builder.trees import leaves
-from modelkit.errors import BAD_AXIS, BuildError, BuildIndexError, BuildTypeError
+from modelkit.builder.calls.append import DType, apply, as_slot, default_dtype, dtype_of, is_literal
+from modelkit.builder.calls.arguments import TypeLike, declaration, encode_attributes
+from modelkit.builder.handles import Wrap, leaves
+from modelkit.errors import BAD_AXIS, BuildError, BuildIndexError, BuildTypeError, BuildValueError
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft
+from modelkit.graph.edit import with_notes
 from modelkit.graph.inference import infer_new, require_sound
 from modelkit.graph.nodes import Block, Node, Slot
-from modelkit.graph.notes import with_notes
-from modelkit.infer.facts import Fact
+from modelkit.infer.facts import Fact, clash, merge
 from modelkit.infer.flow import NOTHING, Flow
-from modelkit.infer.shapes import clash, merge
 from modelkit.protos import nodes
+from modelkit.protos.metadata import Metadata, checked_text, noted
 from modelkit.protos.types import (
     UNKNOWN,
     SequenceType,
@@ -42,6 +40,65 @@ from modelkit.protos.types import (
     has_kind,
 )
 from modelkit.protos.versions import DEFAULT_OPSET
+
+# `mk.subgraph`: what a traced body's graph says of itself.
+
+Declarations = list[ValueInfoProto | None]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    function: Callable[..., Any]
+    header: GraphProto | None = None
+    inputs: Declarations | None = None
+    outputs: Declarations | None = None
+
+
+def subgraph(
+    function: Callable[..., Any],
+    name: str,
+    *,
+    inputs: Sequence[TypeLike | None] | None = None,
+    outputs: Sequence[TypeLike | None] | None = None,
+    doc: str = "",
+    metadata: Metadata | None = None,
+) -> Subgraph:
+    """Name and describe the graph of a body for `op.If`, `op.Loop`, `op.Scan` or `op.SequenceMap`.
+
+    Args:
+        function: The body, as those operators take it.
+        name: The graph's name.
+        inputs: The type to declare for each input, or None for the one that is inferred.
+        outputs: Likewise, for each output.
+        doc: The graph's doc string.
+        metadata: Its metadata entries.
+
+    Example:
+        >>> g = mk.Graph("g")
+        >>> x = g.input("x", mk.float32)
+        >>> y = op.If(x > 0, then_branch=mk.subgraph(x.Relu, "up"), else_branch=x.Neg)
+        >>> y.producer.attributes["then_branch"].name
+        'up'
+    """
+    if not checked_text("a graph's name", name):
+        raise BuildValueError("a graph needs a name")
+    header = noted(GraphProto(name=name), doc, metadata)
+    return Subgraph(function, header, _declarations(inputs), _declarations(outputs))
+
+
+def as_subgraph(body: Any) -> Subgraph:
+    return body if isinstance(body, Subgraph) else Subgraph(body)
+
+
+def one_for_each(declared: Declarations | None, count: int, role: str) -> Declarations:
+    if declared is not None and len(declared) != count:
+        raise BuildValueError(f"the body has {count} {role}, and types for {len(declared)}")
+    return [None] * count if declared is None else list(declared)
+
+
+def _declarations(types: Sequence[TypeLike | None] | None) -> Declarations | None:
+    return None if types is None else [None if t is None else declaration(t) for t in types]
+
 
 Body = Callable[..., Any]
 

@@ -3,30 +3,141 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from modelkit.builder.calls import bodies
-from modelkit.builder.calls.append import add_call, input_slots
-from modelkit.builder.calls.bind import bind, bind_outputs
-from modelkit.builder.calls.notes import NOTES, split_notes
-from modelkit.builder.calls.plain import add_plain
-from modelkit.builder.calls.subgraphs import Subgraph
+from modelkit.builder.calls.append import add_call, as_slot, input_slots
+from modelkit.builder.calls.arguments import (
+    NOTES,
+    bind,
+    bind_outputs,
+    declaration,
+    encode_attributes,
+    split_notes,
+)
+from modelkit.builder.calls.bodies import Subgraph
 from modelkit.builder.handles import Handle, Wrap, slot_of
-from modelkit.errors import BuildError, BuildTypeError
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError, unheard
 from modelkit.graph.draft import Draft
+from modelkit.graph.edit import note_node
 from modelkit.graph.inference import infer_new, require_sound
+from modelkit.graph.journal import users_origin
 from modelkit.graph.nodes import Node, Slot
-from modelkit.graph.notes import note_node
 from modelkit.graph.read import read_node
+from modelkit.infer.facts import Conflict, Fact, is_complete
 from modelkit.infer.flow import NOTHING
-from modelkit.ops.contrib import find_contrib
-from modelkit.ops.schema_attributes import schema_attribute
-from modelkit.ops.schemas import Operator
+from modelkit.infer.node import is_remembered, recall
+from modelkit.ops.contrib import MICROSOFT, contrib_hint, find_contrib
+from modelkit.ops.schemas import Operator, find_operator
+from modelkit.ops.signature import schema_attribute
+from modelkit.ops.traits import VECTORS
+from modelkit.protos.arrays import NUMERIC
 from modelkit.protos.functions import callee_key
+from modelkit.protos.types import from_proto
 from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain
 from modelkit.protos.walk import all_nodes
+
+# The short way for most calls: values and arrays in, plain attributes, and one output.
+# It changes nothing until the call is known to be right, so it needs no attempt. Any other call,
+# and any mistake, is left to the general way, which also works out once what is remembered here.
+
+_PLAIN = frozenset({int, float, str})
+_LONGEST_LIST = 16
+_ARRAY = np.ndarray
+
+
+def add_plain(
+    draft: Draft,
+    value_type: object,
+    domain: str,
+    name: str,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> Slot | None:
+    """The output of the new node, or None if the call is not plain."""
+    tracing = draft.tracing
+    if tracing.references or tracing.intercept or draft.target:
+        return None
+    key: tuple[Any, ...] = domain, name, draft.domains.pinned.get(domain), len(args)
+    for keyword, value in keywords.items():
+        kind = type(value)
+        if kind not in _PLAIN and not _is_short_list(value):
+            return None
+        # Python holds 1 equal to 1.0, and 0.0 to -0.0.
+        key += keyword, kind, value if value and kind in _PLAIN else repr(value)
+    form = _FORMS.get(key) or _remember(key, keywords)
+    operator, attributes, vectors = form
+    if operator is None:
+        return None
+    slots: list[Any] = []
+    facts, block, has_arrays = [], draft.block, False
+    for operand in args:
+        if type(operand) is value_type:
+            slot = operand._slot
+            if slot.block is not block and not (slot.block.is_open and slot.block.draft is draft):
+                return None
+            if not (slot.node.is_alive if slot.node else draft.names.holds(slot)):
+                return None
+            facts.append(slot.fact)
+        elif type(operand) is _ARRAY and operand.dtype in NUMERIC:
+            tensor, fact = draft.constants.entry(operand)
+            if (slot := draft.pooled.get(id(tensor))) is None:
+                slot, has_arrays = (tensor, fact), True
+            facts.append(fact)
+        else:
+            return None
+        slots.append(slot)
+    try:
+        [fact] = recall(operator, tuple(facts), attributes, 1)
+    except Conflict:
+        return None
+    if vectors and any(getattr(facts[i].type, "shape", None) == () for i in vectors):
+        return None  # A lone integer is made a list.
+    if has_arrays:
+        slots = [draft.pool(*slot) if type(slot) is tuple else slot for slot in slots]
+    node = Node(block, domain, name, slots, attributes)
+    node.operator, node.origin = operator, users_origin(tracing.skips_libraries)
+    node.outputs.append(slot := Slot(block, fact, node))
+    draft.names.generate(slot, name)
+    draft.append(node)
+    return slot
+
+
+class _Form(NamedTuple):
+    """What binding gives for any plain operands. There is no operator if that depends on them."""
+
+    operator: Operator | None = None
+    attributes: tuple[bytes, ...] = ()
+    vectors: tuple[int, ...] = ()
+
+
+_FORMS: dict[tuple[Any, ...], _Form] = {}
+_MOST_FORMS = 4096
+
+
+def _remember(key: tuple[Any, ...], keywords: Mapping[str, Any]) -> _Form:
+    domain, name, version, count = key[:4]
+    operator, form = find_operator(domain, name, version) if version else None, _Form()
+    if operator and not (operator.deprecated or operator.outputs[-1].variadic):
+        with suppress(BuildError), unheard():
+            inputs, attributes, outputs = bind(operator, [...] * count, keywords)
+            encoded = encode_attributes(operator, attributes)
+            if inputs == [...] * count and outputs == 1 and is_remembered(encoded):
+                vectors = (i for i in range(count) if operator.input_at(i).name in VECTORS)
+                form = _Form(operator, encoded, tuple(vectors))
+    if len(_FORMS) >= _MOST_FORMS:
+        _FORMS.clear()
+    _FORMS[key] = form
+    return form
+
+
+def _is_short_list(value: Any) -> bool:
+    is_short = type(value) in (list, tuple) and len(value) <= _LONGEST_LIST
+    return is_short and _PLAIN.issuperset(map(type, value))
 
 
 def call_operator(
@@ -148,3 +259,62 @@ def add_proto(
     node, draft.needs_checker = read_node(draft, proto, inputs, find), True
     draft.add_node(node, [NOTHING] * outputs, omitted)
     return node
+
+
+# `op.custom`: a call of one of onnxruntime's operators, or of one that has no signature.
+
+
+def add_contrib(
+    draft: Draft,
+    operator: Operator,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    version: int | None,
+) -> list[Slot]:
+    """Add one of onnxruntime's operators, checked and inferred like a standard one."""
+    if operator.domain and (version is not None or operator.domain not in draft.domains.pinned):
+        draft.domains.require(operator.domain, operator.name, version or 1)
+    notes, keywords = split_notes(keywords)
+    slots = add_with_outputs(draft, operator, args, keywords)
+    assert slots[0].node
+    note_node(slots[0].node, **notes)
+    return slots
+
+
+def add_declared(
+    draft: Draft,
+    wrap: Wrap,
+    proto: NodeProto,
+    inputs: Sequence[Any],
+    dtypes: Sequence[Any],
+    specs: Sequence[Any],
+    version: int | None,
+) -> list[Slot | None]:
+    """Add a node whose outputs have the types `specs`, or that calls a function of the graph."""
+    function = draft.functions.get((proto.domain, proto.op_type, ""))
+    if not specs and function is None:
+        advice = "pass types=x.type, or a list with one type for each output"
+        if hint := contrib_hint(proto.domain, proto.op_type):
+            advice = f"{hint} If not, {advice}"
+        raise BuildValueError(
+            f"the output type of {proto.domain}.{proto.op_type} cannot be inferred; {advice}"
+        )
+    if version is not None and proto.domain:
+        draft.domains.require(proto.domain, proto.op_type, version)
+    count = len(specs) if specs or function is None else len(function.output)
+    omitted = {position for position, spec in enumerate(specs) if spec is None}
+    pairs = zip(inputs, dtypes, strict=True)
+    operands = [None if x is None else as_slot(draft, x, dtype) for x, dtype in pairs]
+    node = add_proto(draft, wrap, proto, operands, count, omitted)
+    note_node(node, node.name or None)
+    faults = infer_new(node)
+    if function is not None or proto.domain != MICROSOFT:  # It may be for a later onnxruntime.
+        require_sound(node, faults)
+    for slot, spec in zip(node.outputs, specs, strict=False):
+        if slot:
+            info = declaration(spec)
+            slot.declared = from_proto(info.type)
+            slot.fact = Fact(slot.declared)
+            slot.info = info if is_complete(slot.fact.type) else None
+    draft.edits.followed.clear()
+    return list(node.outputs)

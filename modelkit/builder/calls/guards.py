@@ -19,10 +19,10 @@ from modelkit.graph import edit
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.graph.queries import call_of
-from modelkit.infer import ranges
+from modelkit.infer import facts
 from modelkit.infer.rules.layout import axes_that_may_copy
 from modelkit.ops import dims
-from modelkit.protos.assumptions import Range, Ranges
+from modelkit.protos.metadata import Range, Ranges
 from modelkit.protos.origins import Origin, line_of
 from modelkit.protos.types import Size, has_kind
 
@@ -122,7 +122,7 @@ def require_given_sizes(draft: Draft, slot: Slot) -> None:
 def _guard_reshape(draft: Draft, node: Node, target: Slot) -> None:
     sizes, known = target.fact.values or (), known_ranges(draft)
     for axis in axes_that_may_copy(call_of(node)) if node.block.is_open else ():
-        if not ranges.at_most(1, cast("Size", sizes[axis]), known):
+        if not facts.at_most(1, cast("Size", sizes[axis]), known):
             with draft.inside(node.block):
                 is_given = apply(draft, "Greater", apply(draft, "Gather", target, axis), 0)
                 reason = "a computed size of 0 makes Reshape copy another; pass allowzero=1"
@@ -168,7 +168,7 @@ def when_empty(draft: Draft, condition: Slot) -> bool | None:
         return None
     known, names = known_ranges(draft), dims.names_in(question[0]) | dims.names_in(question[2])
     filled = {name: known.get(name, Range()).overlap(Range(1)) for name in names}
-    answer = ranges.compare(*question, known | {k: v for k, v in filled.items() if v})
+    answer = facts.compare(*question, known | {k: v for k, v in filled.items() if v})
     return None if answer is None else not answer
 
 
@@ -182,7 +182,7 @@ def decide(draft: Draft, condition: Slot) -> bool | None:
     for block in draft.block.outward() if answer is None else ():
         answer = next((block.known[key] for key in keys if key in block.known), answer)
     if answer is None and condition in draft.tracing.questions:
-        answer = ranges.compare(*draft.tracing.questions[condition], known_ranges(draft))
+        answer = facts.compare(*draft.tracing.questions[condition], known_ranges(draft))
     return None if answer is None else answer == is_plain
 
 
@@ -239,10 +239,6 @@ def _narrowed(question: _Question, answer: bool, known: Ranges) -> Ranges:
         for edge in sorted(edges):
             for cut, rest in ((Range(0, edge), Range(edge + 1)), (Range(edge + 1), Range(0, edge))):
                 part, kept = bounds.overlap(cut), bounds.overlap(rest)
-                if (
-                    part
-                    and kept
-                    and ranges.compare(*question, known | {name: part}) is (not answer)
-                ):
+                if part and kept and facts.compare(*question, known | {name: part}) is (not answer):
                     bounds = found[name] = kept
     return found

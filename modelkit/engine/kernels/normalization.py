@@ -1,24 +1,26 @@
-"""Normalisation over batches, instances, groups, layers and neighbouring channels."""
+"""Normalizations, Dropout, losses and optimizers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.engine.binding import widened
 from modelkit.engine.checks import (
     as_matrix,
+    as_scalar,
     check_broadcasts_to,
     check_channels,
     normal_axes,
     normal_axis,
 )
-from modelkit.engine.kernels.pooling import reduce_windows
-from modelkit.engine.kernels.windows import pad, slide, spatial_shape
-from modelkit.engine.precision import widened
-from modelkit.engine.registry import kernel
+from modelkit.engine.kernels.elementwise import log_softmax
+from modelkit.engine.kernels.windows import pad, reduce_windows, slide, spatial_shape
+from modelkit.engine.registry import Stream, kernel
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
 
@@ -209,3 +211,169 @@ def _aligned(x: Array, shape: tuple[int, ...], **parameters: Array) -> list[Arra
             raise ValueError(f"{name} must have shape {list(shape)}, not {list(value.shape)}")
     lined_up = shape + (1,) * (x.ndim - 1 - len(shape))
     return [value.reshape(lined_up) for value in parameters.values()]
+
+
+# Dropout, which passes its input through unless it is training.
+
+
+@kernel("Dropout", since=12)
+def dropout(
+    x: Array,
+    ratio: Array | None = None,
+    training_mode: Array | None = None,
+    *,
+    seed: int | None,
+    outputs: int,
+    stream: Stream,
+) -> Array | tuple[Array, Array]:
+    if training_mode is not None and as_scalar(training_mode, "training_mode"):
+        return _drop(x, 0.5 if ratio is None else float(as_scalar(ratio, "ratio")), seed, stream)
+    return x if outputs == 1 else (x, np.ones(x.shape, bool))
+
+
+@kernel("Dropout", since=1)
+def dropout_by_attribute(
+    x: Array, *, is_test: int = 1, ratio: float, opset: int, outputs: int, stream: Stream
+) -> Array | tuple[Array, Array]:
+    """Opsets 7 to 11 cannot ask for training. Before opset 10 the mask has the type of `x`.
+
+    These versions do not say what the mask holds in inference. In onnxruntime it is all zeros.
+    """
+    if is_test and outputs == 1:
+        return x
+    y, mask = (x, np.zeros(x.shape, bool)) if is_test else _drop(x, ratio, None, stream)
+    return y, mask if opset >= 10 else mask.astype(x.dtype)
+
+
+def _drop(x: Array, ratio: float, seed: int | None, stream: Stream) -> tuple[Array, Array]:
+    if not 0 <= ratio < 1:
+        raise ValueError(f"ratio must be at least 0 and less than 1, not {ratio}")
+    # The conformance suite expects the draws of this generator.
+    generator = stream.generator(np.random.RandomState, None if seed is None else seed % 2**32)
+    mask = np.asarray(generator.random_sample(x.shape) >= ratio)
+    return np.asarray(x.astype(np.float64) * mask / (1 - ratio)).astype(x.dtype), mask
+
+
+# Losses, and the optimizers of ai.onnx.preview.training.
+
+TRAINING = "ai.onnx.preview.training"
+
+
+@kernel("NegativeLogLikelihoodLoss", since=12, widen=True)
+def negative_log_likelihood(
+    x: Array,
+    target: Array,
+    weight: Array | None = None,
+    *,
+    ignore_index: int | None,
+    reduction: str,
+) -> Any:
+    """The function body would count a negative class from the back, where it is an error."""
+    if x.ndim < 2 or target.shape != x.shape[:1] + x.shape[2:]:
+        raise ValueError("the input must be [N, C, ...] and the target [N, ...]")
+    classes = x.shape[1]
+    if weight is not None and weight.shape != (classes,):
+        raise ValueError(f"the weights must have shape [{classes}], not {list(weight.shape)}")
+    counted = np.asarray(target != ignore_index)
+    labels = target[counted]
+    outside = labels[(labels < 0) | (labels >= classes)]
+    if outside.size:
+        raise ValueError(f"class {outside[0]} is out of range for {classes} classes")
+    weights = np.ones(len(labels), x.dtype) if weight is None else weight[labels]
+    losses = np.zeros(target.shape, x.dtype)
+    losses[counted] = -np.moveaxis(x, 1, -1)[*np.nonzero(counted), labels] * weights
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / weights.sum()
+
+
+@kernel("SoftmaxCrossEntropyLoss", since=12, widen=True)
+def softmax_cross_entropy(
+    x: Array,
+    target: Array,
+    weight: Array | None = None,
+    *,
+    ignore_index: int | None,
+    reduction: str,
+) -> tuple[Array, Array]:
+    y = log_softmax(x, axis=1)
+    loss = negative_log_likelihood(
+        y, target, weight, ignore_index=ignore_index, reduction=reduction
+    )
+    return loss, y
+
+
+@kernel("Adagrad", domain=TRAINING)
+def adagrad(
+    rate: Array,
+    count: Array,
+    *tensors: Array,
+    decay_factor: float,
+    epsilon: float,
+    norm_coefficient: float,
+) -> tuple[Array, ...]:
+    step = as_scalar(rate, "R") / (1 + as_scalar(count, "T") * decay_factor)
+
+    def update(x: Array, gradient: Array, squares: Array) -> tuple[Array, ...]:
+        gradient = norm_coefficient * x + gradient
+        squares = squares + gradient * gradient
+        return x - step * gradient / (np.sqrt(squares) + epsilon), squares
+
+    return _update_each(update, tensors, 3)
+
+
+@kernel("Adam", domain=TRAINING)
+def adam(
+    rate: Array,
+    count: Array,
+    *tensors: Array,
+    alpha: float,
+    beta: float,
+    epsilon: float,
+    norm_coefficient: float,
+    norm_coefficient_post: float,
+) -> tuple[Array, ...]:
+    step, done = as_scalar(rate, "R"), as_scalar(count, "T")
+    if done > 0:
+        step *= float(np.sqrt(1 - beta**done) / (1 - alpha**done))
+
+    def update(x: Array, gradient: Array, mean: Array, squares: Array) -> tuple[Array, ...]:
+        gradient = norm_coefficient * x + gradient
+        mean = alpha * mean + (1 - alpha) * gradient
+        squares = beta * squares + (1 - beta) * gradient * gradient
+        x = x - step * mean / (np.sqrt(squares) + epsilon)
+        return (1 - norm_coefficient_post) * x, mean, squares
+
+    return _update_each(update, tensors, 4)
+
+
+@kernel("Momentum", domain=TRAINING)
+def momentum(
+    rate: Array,
+    count: Array,
+    *tensors: Array,
+    alpha: float,
+    beta: float,
+    mode: str,
+    norm_coefficient: float,
+) -> tuple[Array, ...]:
+    step, share = as_scalar(rate, "R"), beta if as_scalar(count, "T") > 0 else 1.0
+
+    def update(x: Array, gradient: Array, velocity: Array) -> tuple[Array, ...]:
+        gradient = norm_coefficient * x + gradient
+        velocity = alpha * velocity + share * gradient
+        direction = velocity if mode == "standard" else gradient + alpha * velocity
+        return x - step * direction, velocity
+
+    return _update_each(update, tensors, 3)
+
+
+def _update_each(
+    update: Callable[..., tuple[Array, ...]], tensors: tuple[Array, ...], kinds: int
+) -> tuple[Array, ...]:
+    """Inputs and outputs are ordered by kind: all the variables, all their gradients, and so on."""
+    count, extra = divmod(len(tensors), kinds)
+    if extra:
+        raise ValueError(f"each variable takes {kinds} inputs, but there are {len(tensors)} in all")
+    results = [update(*tensors[index::count]) for index in range(count)]
+    return tuple(value for kind in zip(*results, strict=True) for value in kind)

@@ -1,14 +1,15 @@
-"""Operators that sample their input at computed points: grids, offsets and regions."""
+"""Operators that decode images, and sample them at computed points."""
 
 from __future__ import annotations
 
+import io
 import math
 
 import numpy as np
 
 from modelkit.engine.checks import as_ints, check_size
-from modelkit.engine.kernels.convolution import add_bias, check_filters
-from modelkit.engine.kernels.interpolation import (
+from modelkit.engine.kernels.layout import folded
+from modelkit.engine.kernels.resize import (
     Taps,
     blend_axis,
     blend_points,
@@ -19,9 +20,8 @@ from modelkit.engine.kernels.interpolation import (
     taps_around,
     to_blendable,
 )
-from modelkit.engine.kernels.padding import folded
-from modelkit.engine.kernels.windows import Ints, slide, spatial_shape
-from modelkit.engine.registry import kernel
+from modelkit.engine.kernels.windows import Ints, add_bias, check_filters, slide, spatial_shape
+from modelkit.engine.registry import Run, kernel, kernel_factory
 from modelkit.protos.elements import Array
 
 
@@ -226,3 +226,35 @@ def _pooled(x: Array, rois: Array, width: int, entries: Array, bins: Ints) -> Ar
     shape = (len(rois), x.shape[1], *bins)
     check_size(shape, x.dtype)
     return np.zeros(shape, x.dtype)
+
+
+# ImageDecoder, which needs pillow.
+
+_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+"""Those of the specification. Some others of pillow's would start an outside program."""
+
+_MODES = {"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}
+
+
+@kernel_factory("ImageDecoder", since=20)
+def prepare_image_decoder(*, pixel_format: str) -> Run:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise ValueError(
+            'decoding images needs pillow; run `pip install ".[pillow]"` in the clone of '
+            "modelkit, or `pip install pillow`"
+        ) from None
+    mode = _MODES[pixel_format]
+
+    def decode(data: Array) -> Array:
+        try:
+            image: Image.Image = Image.open(io.BytesIO(data.tobytes()), formats=_FORMATS)
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            pixels = np.atleast_3d(np.array(image.convert(mode)))
+        except (OSError, ValueError, SyntaxError, EOFError):  # As the specification asks.
+            return np.zeros((0, 0, len(mode)), np.uint8)
+        return pixels[..., ::-1] if pixel_format == "BGR" else pixels
+
+    return decode

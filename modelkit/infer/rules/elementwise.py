@@ -12,8 +12,7 @@ import numpy as np
 from onnx import TensorProto
 
 from modelkit.infer.call import Call, all_numbers, may_match, rule, small_count
-from modelkit.infer.facts import Fact
-from modelkit.infer.shapes import either
+from modelkit.infer.facts import Fact, either
 from modelkit.ops import dims
 from modelkit.ops.signature import allowed_types
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, element_name, is_numpy_own

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from modelkit.infer.call import Call, all_numbers, rule, small_count, spell, unknown_sizes
-from modelkit.infer.facts import Fact
+from modelkit.infer.facts import Fact, clash
 from modelkit.infer.rules.elementwise import spread
-from modelkit.infer.shapes import clash
 from modelkit.ops import dims
 from modelkit.protos.types import Shape, Size, TensorType
 

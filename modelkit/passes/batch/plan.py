@@ -1,18 +1,218 @@
-"""What is found on one way through a graph: where the batch lies, and the edits that it needs."""
+"""What is found on one way through a graph: where the batch lies, and the edits it needs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+from onnx import TensorProto
+
+from modelkit.graph import edit
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
-from modelkit.graph.queries import shape_of
+from modelkit.graph.queries import attributes_of, element_of, operand, producer, result, shape_of
 from modelkit.infer.call import spell
-from modelkit.passes.batch.edits import Editor
-from modelkit.passes.batch.example import Example
-from modelkit.passes.batch.layouts import IN_FRONT, Layout, Sizes, samples_of
+from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout, Sizes, samples_of
+from modelkit.protos.elements import Array
+from modelkit.protos.nodes import attribute_value
 from modelkit.protos.types import TensorType
+from modelkit.protos.weights import HOLD_ABOVE
+
+# The nodes and constants that make a graph follow its batch size.
+# What a graph computes from sizes keeps its old value, since `Shape` is made to give the old one.
+# So a size needs mending only where it meets the samples, however it was computed.
+
+
+class Editor:
+    def __init__(self, source: Slot, axis: int, batch: int) -> None:
+        """The new batch size is that of the input `source` along `axis`."""
+        self._source, self._axis, self._batch = source, axis, batch
+        self._root, self._draft = source.block, source.block.draft
+        self._vectors: dict[tuple[int, int], Slot] = {}
+
+    def set_list(self, node: Node, position: int, values: Sequence[int]) -> None:
+        edit.link_one(node, position, self._integers(values))
+
+    def reshape(self, node: Node, shape: Sequence[int], axis: int) -> None:
+        """Turn a node that only changes the shape into a Reshape."""
+        edit.become(node, "Reshape", [node.inputs[0], self._target(shape, axis)])
+
+    def transpose(self, node: Node, order: Sequence[int]) -> None:
+        edit.become(node, "Transpose", node.inputs[:1], perm=list(order))
+
+    def move(self, node: Node, around: tuple[int, int], shape: Sequence[int], axis: int) -> None:
+        """Reshape by way of the batch in front. `around` are the elements before and after it."""
+        data, block = operand(node), node.block
+        if around[0] != 1:
+            parts = edit.add(block, "Reshape", [data, self._target([around[0], 1, around[1]], 1)])
+            data = edit.add(block, "Transpose", [parts], perm=[1, 0, 2])
+        if axis:
+            order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1)]
+            parts = edit.add(block, "Reshape", [data, self._target([1, *shape], 0)])
+            data = edit.add(block, "Transpose", [parts], perm=order)
+        edit.link_one(node, 0, data)
+        self.reshape(node, shape, axis)
+
+    def squeeze(self, node: Node, axes: Sequence[int]) -> None:
+        if not axes:
+            edit.become(node, "Identity", node.inputs[:1])
+        elif self._draft.opset < 13:
+            edit.become(node, node.op_type, node.inputs[:1], axes=list(axes))
+        else:
+            edit.become(node, node.op_type, [node.inputs[0], self._integers(axes)])
+
+    def set_axis(self, node: Node, axis: int) -> None:
+        edit.set_attributes(node, axis=axis)
+
+    def set_ends(self, node: Node, ends: Sequence[int]) -> None:
+        if self._draft.opset < 10:
+            edit.set_attributes(node, ends=list(ends))
+        else:
+            dtype = np.int64 if element_of(operand(node, 2)) == TensorProto.INT64 else np.int32
+            bounded = np.minimum(ends, np.iinfo(dtype).max).astype(dtype)
+            edit.link_one(node, 2, self._draft.constant(bounded))
+
+    def rescale(self, node: Node, position: int, length: int, index: int) -> None:
+        """Make one of a list of sizes grow with the batch."""
+        grown = edit.add(node.block, "Mul", [operand(node, position), self._vector(length, index)])
+        if self._batch > 1:
+            grown = edit.add(node.block, "Div", [grown, self._old_vector(length, index)])
+        edit.link_one(node, position, grown)
+
+    def keep_sizes(self, node: Node, length: int, index: int) -> None:
+        """Make a Shape, or with a `length` of 0 a Size, give what it gave for the old batch."""
+        slot = result(node)
+        values = slot.fact.values
+        if values and all(isinstance(value, int) for value in values):
+            constant = self._integers(np.reshape(np.array(values), (length,) if length else ()))
+            for use in list(slot.uses):
+                if isinstance(use, Node):
+                    edit.link(use, [constant if other is slot else other for other in use.inputs])
+            edit.become(node, "Identity", [constant])
+            return
+        attributes: dict[str, Any] = attributes_of(node)
+        sizes = edit.add(node.block, node.op_type, [operand(node)], **attributes)
+        if self._batch > 1:
+            old = self._old_vector(length, index) if length else self._integers(self._batch)
+            sizes = edit.add(node.block, "Mul", [sizes, old])
+        count = self._vector(length, index) if length else self._scalar
+        edit.become(node, "Div", [sizes, count])
+
+    def draw_for_each(self, node: Node, layout: Layout, shape: Sizes) -> None:
+        """Give each sample random numbers of its own."""
+        if not node.inputs:
+            dtype = attributes_of(node).get("dtype")
+            one = tuple(1 if axis == layout.axis else size for axis, size in enumerate(shape))
+            like = self._repeated(self._draft.constant(np.zeros(one, np.float32)), layout, len(one))
+            edit.set_operator(node, node.op_type + "Like")
+            edit.link(node, [like])
+            edit.set_attributes(node, shape=None, dtype=attribute_value(dtype) if dtype else 1)
+        else:
+            self.spread(node, 0, layout, len(shape), None)
+
+    def spread(
+        self,
+        use: Node | Output,
+        position: int,
+        layout: Layout,
+        rank: int,
+        data: Array | None,
+        *,
+        broadcasts: bool = False,
+    ) -> None:
+        """Repeat for each new sample a value that was the same for all the old ones."""
+        slot = use.slot if isinstance(use, Output) else operand(use, position)
+        first = np.arange(layout.outer)[:, None] * self._batch * layout.inner
+        first = (first + np.arange(layout.inner)).ravel()
+        is_stored = slot.tensor is not None or producer(slot, "Constant")
+        if self._batch > 1 and data is not None and (is_stored or data.nbytes <= HOLD_ABOVE):
+            slot = self._draft.constant(data.take(first, layout.axis), f"{slot.name}_sample")
+        elif self._batch > 1:
+            slot = edit.add(slot.block, "Gather", [slot, self._integers(first)], axis=layout.axis)
+        if layout.each > 1 or not broadcasts:
+            slot = self._repeated(slot, layout, rank)
+        if isinstance(use, Output):
+            edit.set_output(use, slot)
+        else:
+            edit.link_one(use, position, slot)
+
+    def offset(self, node: Node, axis: int, indices: Sizes, along: int) -> None:
+        """Make the indices of each sample point into its own part of the data's `axis`."""
+        block, given = node.block, operand(node, 1)
+        if element_of(given) != TensorProto.INT64:
+            given = edit.add(block, "Cast", [given], to=TensorProto.INT64)
+        each = indices[along] // self._batch
+        stop = edit.add(self._root, "Mul", [self._scalar, self._integers(each)])
+        numbers = edit.add(self._root, "Range", [self._integers(0), stop, self._integers(1)])
+        numbers = edit.add(self._root, "Div", [numbers, self._integers(each)])
+        column = self._integers([-1] + [1] * (len(indices) - along - 1))
+        numbers = edit.add(self._root, "Reshape", [numbers, column])
+        if node.op_type == "Gather":
+            size = edit.add(
+                block, "Gather", [edit.add(block, "Shape", [operand(node)]), self._integers(axis)]
+            )
+            step = edit.add(block, "Div", [size, self._scalar])
+            given = edit.add(block, "Mod", [given, step])
+        else:
+            unit = np.arange(indices[-1]) == axis
+            step, given = (
+                self._integers(unit),
+                edit.add(block, "Mul", [given, self._integers(~unit)]),
+            )
+        edit.link_one(
+            node, 1, edit.add(block, "Add", [given, edit.add(block, "Mul", [numbers, step])])
+        )
+
+    def _target(self, shape: Sequence[int], axis: int) -> Slot:
+        """An old shape, in which -1 is a size that varies, with the batch along `axis`."""
+        if shape[axis] == -1 or -1 not in shape:
+            return self._integers([*shape[:axis], -1, *shape[axis + 1 :]])
+        each = self._integers([*shape[:axis], shape[axis] // self._batch, *shape[axis + 1 :]])
+        return edit.add(self._root, "Mul", [each, self._vector(len(shape), axis)])
+
+    def _repeated(self, slot: Slot, layout: Layout, rank: int) -> Slot:
+        if layout.outer == 1:
+            op_type = "Expand" if layout.inner == 1 and self._draft.opset > 7 else "Tile"
+            return edit.add(slot.block, op_type, [slot, self._vector(rank, layout.axis)])
+        places = self._integers(np.arange(layout.each).reshape(layout.outer, 1, layout.inner))
+        places = edit.add(self._root, "Tile", [places, self._vector(3, 1)])
+        places = edit.add(self._root, "Reshape", [places, self._integers([-1])])
+        return edit.add(slot.block, "Gather", [slot, places], axis=layout.axis)
+
+    def _integers(self, values: Sequence[int] | Array | int) -> Slot:
+        return self._draft.constant(np.array(values, np.int64))
+
+    @cached_property
+    def _shape(self) -> Slot:
+        return edit.add(self._root, "Shape", [self._source])
+
+    @cached_property
+    def _scalar(self) -> Slot:
+        return edit.add(self._root, "Gather", [self._shape, self._integers(self._axis)])
+
+    def _vector(self, length: int, index: int) -> Slot:
+        """Ones, with the batch size at `index`."""
+        if (length, index) not in self._vectors:
+            if length == 1:
+                vector = edit.add(self._root, "Gather", [self._shape, self._integers([self._axis])])
+            else:
+                before, after = (
+                    [self._integers([1] * count)] if count else []
+                    for count in (index, length - index - 1)
+                )
+                vector = edit.add(
+                    self._root, "Concat", [*before, self._vector(1, 0), *after], axis=0
+                )
+            self._vectors[length, index] = vector
+        return self._vectors[length, index]
+
+    def _old_vector(self, length: int, index: int) -> Slot:
+        return self._integers([self._batch if i == index else 1 for i in range(length)])
+
+
+# What is found on one way through a graph: where the batch lies, and the edits that it needs.
 
 _T = TypeVar("_T")
 Choice = Node | Slot

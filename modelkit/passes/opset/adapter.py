@@ -20,8 +20,8 @@ from modelkit.infer.call import all_numbers
 from modelkit.infer.facts import MAX_KNOWN, Fact
 from modelkit.infer.flow import NOTHING
 from modelkit.ops.schemas import Operator, find_operator
-from modelkit.protos.attributes import attribute, attribute_value
 from modelkit.protos.elements import DTYPES
+from modelkit.protos.nodes import attribute, attribute_value
 from modelkit.protos.types import Shape, TensorType, Type
 
 OLDEST_WRITTEN = 13

@@ -14,15 +14,14 @@ from modelkit.graph.evaluate import is_constant
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import element_of, node_is_random, producer, shape_of
 from modelkit.graph.to_model import submodel
-from modelkit.infer.shapes import is_complete, names_of
+from modelkit.infer.facts import is_complete, names_of
 from modelkit.model import Model, Session, from_bundle
 from modelkit.protos.elements import DTYPES, Array, kind_of
 from modelkit.protos.types import TensorType
 from modelkit.verification.compare import TOLERANCES, Comparer
-from modelkit.verification.inputs import Feeds, InputMaker
+from modelkit.verification.inputs import UNNAMED, Feeds, InputMaker
 from modelkit.verification.report import CannotRunError, Mismatch, Report
-from modelkit.verification.sizes import UNNAMED
-from modelkit.verification.trials import MAX_TRIPS, generated_trial
+from modelkit.verification.runs import MAX_TRIPS, generated_trial
 
 _SCALES = (30.0, 1e3, 1e8)
 _FEW = 64  # Fewer elements than this do not show every sign in one draw.

@@ -1,20 +1,34 @@
-"""The one loop that rewrites a graph: offer each node to `propose`, and put in what it gives."""
+"""The one loop that rewrites a graph, and its run over a model and its functions."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+from onnx import AttributeProto, FunctionProto
 
 from modelkit.builder.graph import Graph
 from modelkit.errors import BuildError
 from modelkit.graph import edit, revision
 from modelkit.graph.draft import Draft
+from modelkit.graph.functions import Signature, open_function, replace_function, write_function
+from modelkit.graph.inference import infer_until
 from modelkit.graph.nodes import Block, Node, Slot, next_serial
 from modelkit.graph.queries import is_output, label, result
-from modelkit.graph.write import in_dependency_order
-from modelkit.infer.facts import Fact
-from modelkit.infer.shapes import merge
+from modelkit.graph.write import in_dependency_order, needed
+from modelkit.infer.facts import Fact, map_sizes, merge
+from modelkit.model import Model, open_graph
+from modelkit.protos.functions import (
+    FunctionKey,
+    called_functions,
+    function_key,
+    function_table,
+)
+from modelkit.protos.types import Size, Type
+from modelkit.protos.walk import all_nodes
 
 MAX_PASSES = 100
 
@@ -174,3 +188,125 @@ def _outline(made: list[Node], pairs: list[tuple[Slot, Slot]]) -> Hashable:
 
     nodes = [(node.key, tuple(node.attributes), *map(spelt, node.inputs)) for node in made]
     return *nodes, *(spelt(new) for _, new in pairs)
+
+
+# Rewrite a model's local functions, in the ways that hold for every call of each.
+
+MAX_CALLS = 64
+"""A function that is called in more different ways is left as it is."""
+
+_MAX_ROUNDS = 6
+
+_D = TypeVar("_D", bound=Driver)
+
+
+def rewrite_functions(main: Draft, make_driver: Callable[[Draft], _D]) -> list[_D]:
+    """Change the functions of a graph, callers first. Returns a driver for each that changed."""
+    calls: defaultdict[FunctionKey, dict[Signature, None]] = defaultdict(dict)
+    _note_calls(main, calls)
+    frozen: set[FunctionKey] = set()
+    drivers = []
+    for key, function in reversed(function_table(main.functions.values()).items()):
+        own = list(calls[key])
+        if key in frozen or not 0 < len(own) <= MAX_CALLS or not _can_open(function, own):
+            frozen.update(map(function_key, called_functions(main.functions, all_nodes(function))))
+            continue
+        runs, rewritten = _rewritten(main, function, own, make_driver)
+        for run in runs:
+            _note_calls(run.draft, calls)
+        if rewritten.SerializeToString() != function.SerializeToString():
+            replace_function(main, rewritten, runs[0].draft)
+            drivers.append(runs[0])
+    return drivers
+
+
+def _rewritten(
+    main: Draft, function: FunctionProto, calls: list[Signature], make_driver: Callable[[Draft], _D]
+) -> tuple[list[_D], FunctionProto]:
+    """Rewrite the body for each call. Where they come out differently, bar that and start anew."""
+    barred: set[str] = set()
+    for _ in range(_MAX_ROUNDS):
+        runs = [make_driver(open_function(main, function, call)) for call in calls]
+        logs: list[dict[str, list[Hashable]]] = [{} for _ in runs]
+        for run, log in zip(runs, logs, strict=True):
+            run.barred, run.log = barred, log
+            infer_until(run.draft)
+            run.run()
+        bodies = [write_function(run.draft, function) if run.changes else function for run in runs]
+        if len({body.SerializeToString() for body in bodies}) == 1:
+            return runs, bodies[0]
+        names = {name for log in logs for name in log}
+        disputed = {n for n in names if any(log.get(n) != logs[0].get(n) for log in logs)}
+        if not disputed:
+            break
+        barred = barred | disputed
+    return [make_driver(open_function(main, function, call)) for call in calls], function
+
+
+def _note_calls(draft: Draft, calls: defaultdict[FunctionKey, dict[Signature, None]]) -> None:
+    for node in draft.root.all_nodes():
+        if node.key in draft.functions:
+            types = _anonymous([slot.fact.type if slot else None for slot in node.inputs])
+            calls[node.key][
+                Signature(
+                    tuple(Fact(type) if type else None for type in types),
+                    tuple(sorted(node.attributes)),
+                )
+            ] = None
+
+
+def _anonymous(types: Sequence[Type | None]) -> tuple[Type | None, ...]:
+    """Types with their sizes numbered, so that calls which differ only in names count as one."""
+    names: dict[str, str] = {}
+
+    def numbered(size: Size) -> Size:
+        return names.setdefault(size, f"size{len(names)}") if isinstance(size, str) else size
+
+    return tuple(type and map_sizes(type, numbered) for type in types)
+
+
+def _can_open(function: FunctionProto, calls: list[Signature]) -> bool:
+    """A graph has no place for a subgraph that is passed in, or for an output that is an input."""
+    kinds = {a.type for node in all_nodes(function) for a in node.attribute if a.ref_attr_name}
+    ports = [*function.input, *function.output]
+    is_plain = kinds.isdisjoint((AttributeProto.GRAPH, AttributeProto.GRAPHS))
+    is_full = all(len(c.inputs) == len(function.input) and None not in c.inputs for c in calls)
+    return is_plain and is_full and len(set(ports)) == len(ports)
+
+
+# Run a driver over a whole model: open it, rewrite its graph and functions, and build it.
+
+
+def rewritten(model: Model, make_driver: Callable[[Draft], _D]) -> tuple[Model, list[_D]]:
+    """The new model, with the driver of its main graph and that of each function that changed."""
+    proto = model.bundle.proto
+    is_trained = "ai.onnx.preview.training" in model.opsets and any(
+        node.op_type == "Gradient" for node in all_nodes(proto)
+    )
+    if proto.training_info or is_trained:
+        warnings.warn(
+            "the model is left as it is: its training names inner values, and changes weights",
+            stacklevel=3,
+        )
+        return model, []
+    draft = open_graph(model)
+    draft.allows_for_empty = draft.edits.is_edited = draft.edits.is_pass = True
+    infer_until(draft)
+    main = make_driver(draft)
+    main.run()
+    drivers = [main, *rewrite_functions(draft, make_driver)]
+    if draft.lists_weights:
+        _list_initializers(draft)
+    main.graph._original = model
+    return main.graph.build(), drivers
+
+
+def _list_initializers(draft: Draft) -> None:
+    """Before IR version 4, the inputs list the initializers. In a later one they are defaults."""
+    root = draft.root
+    used = needed([*(output.slot for output in root.outputs), *root.kept.values()])[1]
+    stored = {slot for slot in used if slot.tensor is not None and slot.block is root}
+    for slot in [slot for slot in root.inputs if slot.tensor is not None and slot not in stored]:
+        del root.inputs[slot]
+    for slot in sorted(stored - root.inputs.keys(), key=lambda slot: slot.serial):
+        draft.add_input(slot)

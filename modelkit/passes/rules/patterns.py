@@ -17,7 +17,7 @@ from typing import Any
 from onnx import TensorProto
 
 from modelkit.builder.calls.append import input_slots
-from modelkit.builder.calls.attributes import encode_attributes
+from modelkit.builder.calls.arguments import encode_attributes
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
@@ -27,8 +27,7 @@ from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import attributes_of, producer
 from modelkit.graph.write import needed
-from modelkit.infer.facts import Fact
-from modelkit.infer.shapes import unsized
+from modelkit.infer.facts import Fact, unsized
 from modelkit.ops.schemas import Operator
 from modelkit.protos.elements import Array
 from modelkit.protos.types import UNKNOWN, Shape, TensorType, Type

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
-from modelkit.builder.calls.append import apply, as_slot
-from modelkit.builder.calls.literals import dtype_of
+from modelkit.builder.calls.append import apply, as_slot, dtype_of
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
 from modelkit.errors import BuildError, BuildTypeError, did_you_mean, plural, printable, summary_of
@@ -17,9 +16,8 @@ from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import element_of, label, result
 from modelkit.model import Model, ModelLike, as_model, open_graph
 from modelkit.passes.rules.checking import Checker
-from modelkit.passes.rules.driver import Driver, Proposal
+from modelkit.passes.rules.driver import Driver, Proposal, rewritten
 from modelkit.passes.rules.matching import Match, Miss, family, matches, sketches_at
-from modelkit.passes.rules.models import rewritten
 from modelkit.passes.rules.patterns import Pattern
 
 

@@ -1,24 +1,38 @@
-"""Nodes that give what they are given."""
+"""Remove what does nothing: nodes that give what they are given, and dead branches."""
 
 from __future__ import annotations
 
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
 import numpy as np
 
+from modelkit.builder.value import Value
+from modelkit.graph import edit
+from modelkit.graph.draft import Draft
 from modelkit.graph.edit import copy_node
 from modelkit.graph.evaluate import stored_data
-from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.functions import take_branch
+from modelkit.graph.nodes import Node, Output, Slot, in_order
 from modelkit.graph.queries import (
     attributes_of,
     call_of,
     element_of,
+    is_output,
     operand,
     producer,
     result,
     shape_of,
 )
+from modelkit.graph.write import in_dependency_order
+from modelkit.infer.facts import shapeless
+from modelkit.ops import dims
+from modelkit.passes.rules.rules import Rule
 from modelkit.passes.simplify.steps import add, step
-from modelkit.protos.elements import DTYPES, bit_width
-from modelkit.protos.types import has_kind
+from modelkit.protos.elements import DTYPES, bit_width, kind_of
+from modelkit.protos.types import TensorType, has_kind
+from modelkit.protos.versions import NEWEST_OPSETS
 
 
 def has_shape_of(slot: Slot, other: Slot) -> bool:
@@ -109,3 +123,152 @@ def _is_zeros(slot: Slot) -> bool:
     filler = producer(slot, "ConstantOfShape")
     data = call_of(filler).attribute("value", 0) if filler else stored_data(slot)
     return data is not None and not np.any(data)
+
+
+# Remove `x + 0`. It turns -0.0 into 0.0, so it goes only where nothing can tell those apart.
+
+
+class Zeros:
+    """For one pass. A value gains readers only once the pass has come to it."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+
+    def plus_zero(self, node: Node) -> Slot | None:
+        for position in (1, 0) if node.op_type == "Add" else (1,):
+            zero, other = stored_data(node.inputs[position]), operand(node, 1 - position)
+            if zero is None or zero.any() or (zero.ndim and not has_shape_of(other, result(node))):
+                continue
+            if has_kind(other.fact.type, "iu"):
+                return other
+            is_exact = np.all(np.signbit(zero.astype(np.float32)) == (node.op_type == "Add"))
+            if is_exact or (result(node) in self._unsigned and not is_output(result(node))):
+                return other
+        return None
+
+    @cached_property
+    def _unsigned(self) -> set[Slot]:
+        """The values for which the sign of a zero can change only the sign of a zero."""
+        found: set[Slot] = set()
+        blocks = [self._draft.root]
+        for block in blocks:
+            for node in reversed(list(in_dependency_order(block))):
+                blocks += node.bodies
+                for slot in filter(None, node.outputs):
+                    if not any(self._shows_sign(use, slot, found) for use in slot.uses):
+                        found.add(slot)
+        return found
+
+    def _shows_sign(self, use: Node | Output, slot: Slot, unsigned: set[Slot]) -> bool:
+        if isinstance(use, Output):
+            return use.block.owner is not None or self._draft.is_function
+        if use.bodies or use.domain not in NEWEST_OPSETS or use.operator is None:
+            return True
+        if (position := use.traits.sign_of_zero) is not None and use.inputs[position] is slot:
+            return True
+        made = [*filter(None, use.outputs)]
+        if any(has_kind(other.fact.type, "O") for other in made):  # A string shows the sign.
+            return True
+        carriers = (other for other in made if not has_kind(other.fact.type, "biu"))
+        return not use.traits.drops_sign_of_zero and not unsigned.issuperset(carriers)
+
+
+# The simplifications that are ordinary rules. They hold for NaN, infinities and -0.0 too.
+
+
+def _two_transposes(x: Value, *, first: list[int], second: list[int]) -> Value:
+    return x.Transpose(perm=first).Transpose(perm=second)
+
+
+def _one_transpose(x: Value, *, first: list[int] | None, second: list[int] | None) -> Value:
+    if first is None and second is None:
+        return x
+    backwards = list(range(len(first or second or ())))[::-1]
+    return x.Transpose(perm=[(first or backwards)[axis] for axis in second or backwards])
+
+
+def _loses_nothing(x: Value, *, first: int, second: int) -> bool:
+    """Whether the first of two casts keeps every value, and the second then does what it would."""
+    if not isinstance(x.type, TensorType) or not {x.type.element, first, second} <= DTYPES.keys():
+        return False
+    source, middle, target = x.dtype, DTYPES[first], DTYPES[second]
+    # A float that an integer type cannot hold does not wrap around, as an integer does.
+    may_wrap = kind_of(source) != "f" and kind_of(middle) == "f" and kind_of(target) in "iu"
+    is_plain = kind_of(target) in "biuf" and (not may_wrap or _holds(target, source))
+    return is_plain and _holds(middle, source)
+
+
+def _holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
+    kinds = kind_of(wide) + kind_of(narrow)
+    if kinds == "ff":
+        return wide.itemsize > narrow.itemsize > 1
+    if kinds in ("fi", "fu"):
+        return wide.itemsize > 1 and ml_dtypes.iinfo(narrow).bits <= ml_dtypes.finfo(wide).nmant + 1
+    if set(kinds) <= set("iu"):
+        outer, inner = ml_dtypes.iinfo(wide), ml_dtypes.iinfo(narrow)
+        return bool(outer.min <= inner.min and inner.max <= outer.max)
+    return kinds in ("ib", "ub") or (kinds == "fb" and wide.itemsize > 1)
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+RULES = [
+    Rule(lambda x: x.Mul(1), _same),
+    Rule(lambda x: x.Div(1), _same),
+    Rule(lambda x: x.Pow(1), _same, where=lambda x: has_kind(x.type, "f")),
+    Rule(lambda x: x.And(True), _same),
+    Rule(lambda x: x.Or(False), _same),
+    Rule(lambda x: x.Neg().Neg(), _same),
+    Rule(lambda x: x.Not().Not(), _same),
+    Rule(lambda x: x.Relu().Relu(), lambda x: x.Relu()),
+    Rule(lambda c, a, b: c.Not().Where(a, b), lambda c, a, b: c.Where(b, a)),
+    Rule(_two_transposes, _one_transpose),
+    Rule(
+        lambda x, *, first, second: x.Cast(to=first).Cast(to=second),
+        lambda x, *, first, second: x.Cast(to=second),
+        where=_loses_nothing,
+    ),
+]
+
+
+# Remove the branches and loops that cannot run, and the results of an If that nothing reads.
+
+
+@step("If")
+def taken_branch(node: Node) -> list[Slot | None] | None:
+    is_true = call_of(node).number(0)
+    if is_true is None:
+        return None
+    name = "then_branch" if is_true else "else_branch"
+    [branch] = (body for body in node.bodies if body.attribute == name)
+    pairs = zip(node.outputs, in_order(branch.outputs), strict=True)
+    if any(old and is_output(old) and not edit.can_copy(new.slot) for old, new in pairs):
+        return None
+    return [*take_branch(node, branch)]
+
+
+@step("Loop")
+def no_iterations(node: Node) -> list[Slot | None] | None:
+    call = call_of(node)
+    if not dims.at_most(call.number(0), 0) and call.values(1) != (False,):
+        return None
+    pairs = zip(node.inputs[2:], node.outputs, strict=False)
+    return [
+        old if old and new and shapeless(old.fact.type) == shapeless(new.fact.type) else None
+        for old, new in pairs
+    ]
+
+
+def drop_unread_results(node: Node) -> bool:
+    """Says whether an If had any."""
+    unread = [i for i, slot in enumerate(node.outputs) if not slot or not slot.uses]
+    for body in node.bodies if unread else ():
+        outputs = in_order(body.outputs)
+        for position in unread:
+            edit.drop_output(outputs[position])
+            edit.release([outputs[position].slot])
+    if unread:
+        edit.set_outputs(node, [slot for slot in node.outputs if slot and slot.uses])
+    return bool(unread)

@@ -7,23 +7,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from modelkit.errors import BuildError, BuildValueError
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft
-from modelkit.graph.inlining import drop_functions
+from modelkit.graph.functions import drop_functions
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.graph.queries import annotation_parameters, is_output, operand, result
 from modelkit.model import Model, ModelLike, as_model
-from modelkit.passes.rules.driver import Proposal
-from modelkit.passes.rules.models import rewritten
+from modelkit.passes.rules.driver import Proposal, rewritten
 from modelkit.passes.rules.rules import RuleDriver
 
 # Importing them fills STEPS, so the no-ops come first.
-from modelkit.passes.simplify import MAX_GROWTH, no_ops, layout, affine  # noqa: F401  # isort: skip
-from modelkit.passes.simplify.control import drop_unread_results
-from modelkit.passes.simplify.folding import Folder, as_node, is_pure
-from modelkit.passes.simplify.identities import RULES
-from modelkit.passes.simplify.knowledge import Knowledge
-from modelkit.passes.simplify.sizes import Sizes
-from modelkit.passes.simplify.steps import STEPS, Step
-from modelkit.passes.simplify.zeros import Zeros
+from modelkit.passes.simplify import MAX_GROWTH, affine, layout, no_ops  # noqa: F401
+from modelkit.passes.simplify.folding import Folder, Sizes, as_node, is_pure
+from modelkit.passes.simplify.no_ops import RULES, Zeros, drop_unread_results
+from modelkit.passes.simplify.steps import STEPS, Knowledge, Step
 
 _MAX_ROUNDS = 8
 _SHUFFLING = {"Gather", "Reshape", "Slice", "Where"}

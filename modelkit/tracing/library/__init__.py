@@ -6,14 +6,9 @@ Importing this registers them. What a library's own source can supply is not her
 from modelkit.tracing.library import (  # noqa: F401
     arrays,
     decompositions,
-    digits,
-    distances,
-    estimators,
-    images,
+    filters,
     linear_systems,
     mapping,
     samples,
     scalars,
-    signals,
-    sparse,
 )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from modelkit.errors import UnsupportedError
-from modelkit.tracing.draws import random_tensor
+from modelkit.tracing.calls import random_tensor
 
 
 def _shape(size: Any, *parameters: Any) -> Any:

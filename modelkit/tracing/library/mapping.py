@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkit.arrays.core import lengths
 from modelkit.builder.array_functions import implements
-from modelkit.builder.numpy.core import lengths
 from modelkit.builder.symbols import Symbol
 from modelkit.errors import UnsupportedError
 from modelkit.tracing.calls import call_for_array

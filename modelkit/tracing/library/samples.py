@@ -1,13 +1,17 @@
-"""NumPy's functions of samples whose own source chooses a rank or a type by the data."""
+"""Functions of samples, in NumPy, `scipy.spatial` and scikit-learn's estimators."""
 
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from modelkit.builder.array_functions import implements
 from modelkit.errors import UnsupportedError
 from modelkit.tracing.library.scalars import stands_for
 
@@ -100,3 +104,104 @@ def _slopes(f: Any, coordinates: Any, axis: int, edge_order: int) -> Any:
         first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
     slopes = np.concatenate([first, inner, last], axis=-1)
     return np.moveaxis(slopes.astype(heights.dtype), -1, axis)
+
+
+# `cdist` and `pdist` of `scipy.spatial.distance`.
+
+_POWERS = {"euclidean": 2, "cityblock": 1, "chebyshev": np.inf}
+
+
+@implements("scipy.spatial.distance.cdist", traced=True)
+def cdist(XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Any:
+    a, b = _points(XA), _points(XB)
+    if a.shape[1] != b.shape[1]:
+        raise ValueError("XA and XB must have the same number of columns")
+    if metric in ("cosine", "correlation") and not options:
+        a, b = (x - x.mean(1, keepdims=True) if metric == "correlation" else x for x in (a, b))
+        lengths = np.linalg.norm(a, axis=1)[:, None] * np.linalg.norm(b, axis=1)
+        return 1 - (a @ b.T / lengths).clip(-1, 1)
+    power = options.pop("p", 2) if metric == "minkowski" else _POWERS.get(metric)
+    if options or (power is None and metric not in ("sqeuclidean", "hamming")):
+        asked = f"{next(iter(options))}=" if options else f"metric={metric!r}"
+        raise UnsupportedError(f"{asked} is not supported; write it with a[:, None] - b")
+    if metric == "hamming":
+        return (a[:, None] != b).mean(-1)
+    # A product of the matrices would take less memory, but cancel for points that are close.
+    gaps = a[:, None] - b
+    if power is None:
+        return (gaps * gaps).sum(-1)
+    if power <= 0:
+        raise ValueError("p must be greater than 0")
+    return np.linalg.norm(gaps, power, -1)
+
+
+@implements("scipy.spatial.distance.pdist", traced=True)
+def pdist(X: Any, metric: Any = "euclidean", **options: Any) -> Any:
+    rows = np.arange(len(X))
+    return cdist(X, X, metric, **options)[rows[:, None] < rows].reshape(len(X) * (len(X) - 1) // 2)
+
+
+def _points(x: Any) -> Any:
+    if np.iscomplexobj(x):
+        raise UnsupportedError("complex points are not supported; stack their .real and .imag")
+    if np.ndim(x) != 2:
+        raise ValueError("the points must be a 2-dimensional array")
+    return np.asarray(x, np.float64)
+
+
+# What scikit-learn's estimators need beside their own source.
+
+
+@implements("sklearn.utils.validation._assert_all_finite", traced=True)
+def assert_all_finite(X: Any, allow_nan: bool = False, *_: Any, **__: Any) -> None:
+    if sys.modules["sklearn"].get_config()["assume_finite"] or X.dtype.kind != "f":
+        return
+    if allow_nan and np.isinf(X).any():
+        raise ValueError("the input contains infinity")
+    if not allow_nan and not np.isfinite(X).all():
+        raise ValueError("the input contains NaN or infinity")
+
+
+def advice(cause: str, frames: Sequence[FrameType]) -> str | None:
+    """A refusal met in an estimator's code, with its name and the other way to convert it."""
+    base = getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ())
+    owners = [owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), base)]
+    if not owners:
+        return None
+    # The first that is no pipeline is the one that the user chose, such as a whole forest.
+    named = next((x for x in owners if not hasattr(x, "_iter")), owners[-1])
+    return (
+        f"{type(named).__name__} cannot be traced, since {cause}; convert it with "
+        "skl2onnx.to_onnx(estimator, example), and call mk.inline(converted, x)"
+    )
+
+
+# A sparse matrix that is made only to be made dense, as a one-hot encoder does.
+
+
+class _Rows:
+    _is_followed = True
+
+    def __init__(self, dense: Any) -> None:
+        self._dense = dense
+
+    def toarray(self) -> Any:
+        return self._dense.copy()
+
+    def __getattr__(self, name: str) -> Any:
+        raise _not_dense()
+
+
+def _not_dense() -> UnsupportedError:
+    return UnsupportedError("a model has no sparse matrices; use dense arrays")
+
+
+@implements("scipy.sparse.csr_array", "scipy.sparse.csr_matrix", traced=True)
+def compressed_rows(arg1: Any, shape: Any = None, dtype: Any = None) -> _Rows:
+    if not isinstance(arg1, tuple) or len(arg1) != 3 or shape is None:
+        raise _not_dense()
+    data, columns, starts = arg1
+    dense = np.zeros(shape, data.dtype if dtype is None else dtype)
+    rows = np.searchsorted(starts, np.arange(len(data)), side="right") - 1
+    np.add.at(dense, (rows, columns), data.astype(dense.dtype))
+    return _Rows(dense)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from modelkit.engine.checks import check_broadcasts_to
-from modelkit.engine.kernels import activations
-from modelkit.engine.kernels.convolution import convolve
-from modelkit.engine.kernels.matmul import gemm, matmul
+from modelkit.engine.kernels import elementwise
+from modelkit.engine.kernels.products import gemm, matmul
+from modelkit.engine.kernels.windows import convolve
 from modelkit.engine.registry import all_kernels, kernel
 from modelkit.ops.contrib import FUSED_ACTIVATIONS, MICROSOFT
 from modelkit.protos.elements import Array
@@ -21,22 +21,22 @@ _kernel = partial(kernel, domain=MICROSOFT, widen=True)
 
 @_kernel("Gelu", fresh=True)
 def gelu(x: Array) -> Any:
-    return activations.gelu(x)
+    return elementwise.gelu(x)
 
 
 @_kernel("BiasGelu", fresh=True)
 def bias_gelu(x: Array, bias: Array) -> Any:
-    return activations.gelu(plus(x, bias, "the bias"))
+    return elementwise.gelu(plus(x, bias, "the bias"))
 
 
 @_kernel("FastGelu", fresh=True)
 def fast_gelu(x: Array, bias: Array | None = None) -> Any:
-    return activations.gelu(plus(x, bias, "the bias"), approximate="tanh")
+    return elementwise.gelu(plus(x, bias, "the bias"), approximate="tanh")
 
 
 @_kernel("QuickGelu", fresh=True)
 def quick_gelu(x: Array, *, alpha: float) -> Any:
-    return activations.swish(x, alpha=alpha)
+    return elementwise.swish(x, alpha=alpha)
 
 
 @_kernel("FusedMatMul", fresh=True)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.engine.binding import widened
 from modelkit.engine.checks import check_channels
 from modelkit.engine.kernels.contrib.fused import plus
 from modelkit.engine.kernels.contrib.quantized import dequantized
 from modelkit.engine.kernels.normalization import layer_normalization, rms_scaled, stashed
-from modelkit.engine.precision import widened
 from modelkit.engine.registry import kernel
 from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import DTYPES, Array

@@ -1,12 +1,3 @@
 """The adapters and lowerings of single operators."""
 
-from modelkit.passes.opset.operators import (  # noqa: F401
-    arguments,
-    attention,
-    formulas,
-    legacy,
-    normalization,
-    quantization,
-    resize,
-    semantics,
-)
+from modelkit.passes.opset.operators import arguments, attention, formulas, semantics  # noqa: F401

@@ -1,4 +1,4 @@
-"""Adapters for arguments that moved between attributes and inputs, or gained new values."""
+"""Adapters for arguments that moved, appeared or gained values."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from modelkit.graph.queries import attributes_of, result
 from modelkit.infer.flow import NOTHING
 from modelkit.ops import dims
 from modelkit.passes.opset.adapter import END, Rewrite, Unconvertible, down, up
-from modelkit.protos.attributes import attribute_value
-from modelkit.protos.elements import DTYPES, Array
+from modelkit.protos.elements import DTYPES, Array, element_name
+from modelkit.protos.nodes import attribute_value
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import has_kind
 from modelkit.protos.walk import copy_of
@@ -371,3 +371,109 @@ def _renamed(proto: AttributeProto, name: str) -> bytes:
     proto = copy_of(proto)
     proto.name = name
     return proto.SerializeToString()
+
+
+# Adapters that bring operators up from before opset 7. Nothing goes down that far.
+
+
+@up(7, "Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less")
+def broadcast_from_the_end(call: Rewrite) -> None:
+    """`axis` said where the second operand's dimensions start among the first one's."""
+    is_broadcast, axis = call.pop("broadcast"), call.pop("axis")
+    if is_broadcast and axis is not None and call.rank(1):
+        _align_second_input(call, axis % call.rank(0))
+
+
+@up(7, "PRelu")
+def broadcast_over_channels(call: Rewrite) -> None:
+    """A vector of slopes had one for each channel."""
+    if call.rank(1) != 1 or call.shape(1) == (1,) or call.rank(0) <= 2:
+        return
+    [slopes], channels = call.shape(1) or (), (call.shape(0) or ())[1]
+    if not dims.differ(slopes, channels):
+        _align_second_input(call, 1)
+
+
+def _align_second_input(call: Rewrite, axis: int) -> None:
+    if trailing := list(range(call.rank(1), call.rank(0) - axis)):
+        call.set_input(1, call.input(1).Unsqueeze(trailing))
+
+
+@up(7, "Dropout")
+def require_test_mode(call: Rewrite) -> None:
+    if not call.pop("is_test"):
+        raise Unconvertible("is_test=0 asks for training, which opset 7 cannot express")
+
+
+@up(5, "Reshape")
+def shape_to_input(call: Rewrite) -> None:
+    to_input(call, "shape", 1)
+
+
+@up(6, "Cast")
+def number_the_type(call: Rewrite) -> None:
+    name = call.get("to").upper()
+    if name not in TensorProto.DataType.keys():  # noqa: SIM118  # It is not a dict.
+        raise Unconvertible(f"there is no element type {name}")
+    call.set("to", TensorProto.DataType.Value(name))
+
+
+@up(4, "Concat")
+def name_the_old_axis(call: Rewrite) -> None:
+    if call.get("axis") is None:
+        call.set("axis", 1)
+
+
+@up(3, "GRU")
+def mend_the_default_direction(call: Rewrite) -> None:
+    if call.get("direction") == "foward":
+        call.drop("direction")
+
+
+@up(6, "Tile")
+def refuse_the_old_tile(call: Rewrite) -> None:
+    raise Unconvertible("its inputs changed their meaning in opset 6")
+
+
+# Adapters for QuantizeLinear and DequantizeLinear.
+
+
+@down(13, "QuantizeLinear", "DequantizeLinear")
+def require_one_scale(call: Rewrite) -> None:
+    if call.rank(1) and call.shape(1) != (1,):
+        raise Unconvertible("a scale for each index of an axis needs opset 13")
+    call.drop("axis")
+
+
+@down(21, "QuantizeLinear")
+def give_the_type_by_a_zero_point(call: Rewrite) -> None:
+    element = call.pop("output_dtype")
+    if element not in (0, TensorProto.UINT8) and not call.has(2):
+        zero = call.constant(0, DTYPES[element])
+        if call.shape(1) != ():
+            zero = zero.Expand(call.input(1).Shape())
+        call.set_input(2, zero)
+
+
+@up(23, "QuantizeLinear")
+def keep_dividing_in_float32(call: Rewrite) -> None:
+    """From opset 23 the type of the scale is that of the division, unless `precision` is given."""
+    if not call.has_element(1, TensorProto.FLOAT):
+        call.set("precision", TensorProto.FLOAT)
+
+
+@down(23, "QuantizeLinear")
+def require_division_in_float32(call: Rewrite) -> None:
+    """A Div beforehand is no way out, since onnxruntime does not round its result to float16."""
+    precision = call.pop("precision") or call.element(1)
+    if precision != TensorProto.FLOAT:
+        raise Unconvertible(f"dividing in {element_name(precision)} needs opset 23")
+    if call.element(0) != call.element(1):
+        for position in (0, 1):
+            call.set_input(position, call.cast(call.input(position), TensorProto.FLOAT))
+
+
+@down(23, "DequantizeLinear")
+def drop_the_type_of_the_scale(call: Rewrite) -> None:
+    if call.has_element(1, call.get("output_dtype")):
+        call.drop("output_dtype")

@@ -9,7 +9,7 @@ import modelkit as mk
 from modelkit.engine.registry import all_kernels
 from modelkit.infer.call import RULES
 from modelkit.ops.contrib import MICROSOFT, contrib_names, find_contrib
-from modelkit.protos.attributes import attribute_value
+from modelkit.protos.nodes import attribute_value
 
 KEYS = [(domain, name) for domain in ("", MICROSOFT) for name in contrib_names(domain)]
 HEADER = '<ir_version: 8, opset_import: ["" : 14, "com.microsoft" : 1]>'

@@ -1,0 +1,154 @@
+"""Follow the batch through a graph and its bodies, going back where a choice proves wrong."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from modelkit.graph.nodes import Block, Node, Slot, in_order
+from modelkit.graph.queries import operand, passed_in, passed_out
+from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout
+from modelkit.passes.batch.operators import follow_node
+from modelkit.passes.batch.plan import Choice, Plan, Refusal
+from modelkit.protos.types import SequenceType
+
+_RECONSIDERED = 4
+"""How many of the choices that lead to a refusal are tried in other ways."""
+_MAX_FAILURES = 200
+"""How many ways in a row may get no further."""
+
+
+def find_plan(
+    root: Block, example: Example, batch: int, inputs: Mapping[Slot, Sequence[Layout | None]]
+) -> Plan:
+    """Try the likeliest choices first, and go back to the nearest where the samples mix."""
+    order = {node: position for position, node in enumerate(root.all_nodes())}
+    taken: dict[Choice, int] = {}
+    furthest, failures = None, 0
+    while True:
+        plan = Plan(example, batch, taken)
+        for slot, options in inputs.items():
+            if layout := plan.choose(slot, options):
+                plan.layouts[slot] = layout
+        try:
+            _follow(plan, root)
+            plan.finish(root)
+        except Refusal as refusal:
+            if furthest is None or order[refusal.node] > order[furthest.node]:
+                furthest, failures = refusal, 0
+            failures += 1
+            if failures > _MAX_FAILURES or not _advance(taken, plan, refusal.node):
+                raise furthest from None
+        else:
+            return plan
+
+
+def _advance(taken: dict[Choice, int], plan: Plan, node: Node) -> bool:
+    """Move on to the next combination of the choices nearest a node, as an odometer does."""
+    earlier: dict[Choice, None] = {node: None}
+    owners = (block.owner for block in node.block.outward() if block.owner)
+    pending = deque([*node.needs(), *(slot for owner in owners for slot in owner.reads())])
+    while pending:
+        slot = pending.popleft()
+        if (source := slot.node or slot) not in earlier:
+            earlier[source] = None
+            pending += slot.node.needs() if slot.node else ()
+    choices = [choice for choice in earlier if choice in plan.options]
+    inputs = [choice for choice in choices[_RECONSIDERED:] if isinstance(choice, Slot)]
+    for choice in (*choices[:_RECONSIDERED], *inputs):
+        taken[choice] = (taken.get(choice, 0) + 1) % plan.options[choice]
+        if taken[choice]:
+            return True
+    return False
+
+
+def _follow(plan: Plan, block: Block) -> None:
+    for node in block.nodes:
+        plan.edits.pop(node, None)  # The body of a loop may be followed again.
+        if node.is_alive and node.bodies:
+            (_branch if node.op_type == "If" else _loop)(plan, node)
+        elif node.is_alive:
+            follow_node(plan, node)
+
+
+def _branch(plan: Plan, node: Node) -> None:
+    condition = operand(node)
+    if condition in plan.layouts:
+        raise Refusal(node, f"takes one branch for all samples, by '{condition.name}'")
+    known = condition.fact.values
+    taken = (
+        None if not known or known[0] is None else ("else_branch", "then_branch")[bool(known[0])]
+    )
+    bodies = [body for body in node.bodies if taken in (None, body.attribute)]
+    for body in bodies:
+        _follow(plan, body)
+    ends = zip(*(in_order(body.outputs) for body in bodies), strict=True)
+    for slot, outputs in zip(node.outputs, ends, strict=True):
+        found = {plan.layouts[out.slot] for out in outputs if out.slot in plan.layouts}
+        if len(found) > 1:
+            raise Refusal(node, "has the batch on another axis in each branch")
+        if slot and found:
+            layout = plan.layouts[slot] = found.pop()
+            for output in outputs:
+                plan.edits.pop(output, None)
+                if output.slot not in plan.layouts:
+                    plan.spread(node, output, 0, layout)
+
+
+def _loop(plan: Plan, node: Node) -> None:
+    """Loop, Scan and SequenceMap. A state that gains the batch in the body must start with it."""
+    body, layouts, call = node.bodies[0], plan.layouts, plan.example.call(node)
+    entering, ends = passed_in(node, body), in_order(body.outputs)
+    if node.op_type == "Loop":
+        count = len(node.inputs) - 2
+        states, controls, ends = entering[len(entering) - count :], [ends[0].slot], ends[1:]
+        controls += filter(None, node.inputs[:2])
+    else:
+        count = len(entering) - call.attribute("num_scan_inputs", len(entering))
+        states, controls = entering[:count], []
+    is_scan = node.op_type == "Scan"
+    layouts.update((inner, layouts[outer]) for outer, inner in entering if outer in layouts)
+    for i, (outer, inner) in enumerate(entering[count:] if is_scan else ()):
+        if layout := layouts.get(outer):
+            axis = (call.attribute("scan_input_axes") or [0] * (i + 1))[i]
+            axis %= len(plan.shape(node, outer))
+            if layout.axis in (axis, IN_FRONT.axis):
+                plan.refuse_mixing(node, outer)
+            layouts[inner] = layout.at(layout.axis - (axis < layout.axis))
+    carried = [(*state, end) for state, end in zip(states, ends, strict=False)]
+    gained: dict[Slot, Layout] | None = None
+    while gained is None or gained:
+        _follow(plan, body)
+        gained = {
+            inner: layouts[end.slot]
+            for _, inner, end in carried
+            if inner not in layouts and end.slot in layouts
+        }
+        layouts.update(gained)
+    for slot in controls:
+        if slot in layouts:
+            raise Refusal(node, f"runs equally long for all samples, by '{slot.name}'")
+    for outer, inner, end in carried:
+        plan.edits.pop(end, None)
+        if layout := layouts.get(inner):
+            if outer not in layouts:
+                plan.spread(node, node, len(node.inputs) - len(body.inputs) + _place(inner), layout)
+            if end.slot not in layouts:
+                plan.spread(node, end, 0, layout)
+            elif layouts[end.slot].axis != layout.axis:
+                plan.refuse_mixing(node, end.slot)
+    for (_, inner, _), last in zip(carried, node.outputs, strict=False):
+        if last and inner in layouts:
+            layouts[last] = layouts[inner]
+    for inner, outer in passed_out(node, body):
+        if (i := node.outputs.index(outer) - count) >= 0 and (layout := layouts.get(inner)):
+            axis = (call.attribute("scan_output_axes") or [0] * (i + 1))[i]
+            axis %= len(plan.shape(node, inner)) + 1
+            if layout == IN_FRONT:
+                plan.refuse_mixing(node, inner)
+            is_moved = axis <= layout.axis and not isinstance(outer.fact.type, SequenceType)
+            layouts[outer] = layout.at(layout.axis + is_moved)
+
+
+def _place(slot: Slot) -> int:
+    return in_order(slot.block.inputs).index(slot)
