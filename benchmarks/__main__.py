@@ -7,6 +7,7 @@ from benchmarks import (
     editing,
     engine_growth,
     operators,
+    passes,
     running,
     scale,
     simplifying,
@@ -19,6 +20,7 @@ from benchmarks import (
 GROUPS = {
     "building": building,
     "editing": editing,
+    "passes": passes,
     "running": running,
     "operators": operators,
     "engine_growth": engine_growth,

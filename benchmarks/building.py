@@ -67,7 +67,7 @@ def main():
     tied, own = dense_layers([16, 16]) * LAYERS, dense_layers([16] * (LAYERS + 1))
     for label, layers in (("2 weights", tied), ("2,000 weights", own)):
         ours, work = partial(with_modelkit, layers), f"3,000 nodes and {label}, beside"
-        row(f"{work} onnx.helper", *seconds(ours, partial(with_helper, layers), calls=3), 2.5)
+        row(f"{work} onnx.helper", *seconds(ours, partial(with_helper, layers), calls=3), 0.5)
         row(f"{work} spox", *seconds(ours, partial(with_spox, layers), rounds=3), 0.1)
 
     # No two layers are alike, and a new name for the batch defeats the cache between calls.

@@ -8,7 +8,7 @@ imported when the first model is planned.
 
 It serves every opset from `since` until another kernel for the operator takes over. Decorators
 stack. An operator with no kernel runs through the function body of its schema. One that onnx does
-not know needs a signature in `protos/contrib.py`, which serves as its schema.
+not know needs a signature in `ops/contrib.py`, which serves as its schema.
 
 Inputs come by position: arrays, `values.SEQUENCES`, dicts (maps) or None (an empty optional). An
 omitted input is None, so an optional one needs the default None. Their number and element types

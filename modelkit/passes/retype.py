@@ -17,8 +17,6 @@ from modelkit.errors import (
 from modelkit.graph import edit
 from modelkit.graph.declarations import (
     change_between,
-    contradicts,
-    free_names,
     named_dims,
     names_within,
     retyped,
@@ -54,12 +52,6 @@ def with_dims(model: Model, sizes: Mapping[str, int | str]) -> Model:
     draft, names = _substituted(model, wanted), read_ranges(proto)
     draft.assumed = _carried(names, ((name, dims.substitute(name, wanted)) for name in names))
     _refuse_new_faults(draft, model, "the model cannot have these dimensions")
-    if false := _false_outputs(draft):
-        for name in false.keys() - _false_outputs(open_graph(model)).keys():
-            raise BuildValueError(
-                f"with these dimensions the output {quoted(name)} is {false[name]}; "
-                "use with_inputs, which declares the outputs anew"
-            )
     return retyped_model(draft, model)
 
 
@@ -131,16 +123,6 @@ def _refuse_new_faults(draft: Draft, original: Model, problem: str) -> None:
         known = _faults(open_graph(original))
         if lines := [fault for place, fault in faults.items() if place not in known]:
             raise BuildValueError("\n  ".join([f"{problem}:", *lines]))
-
-
-def _false_outputs(draft: Draft) -> dict[str, str]:
-    free, outputs = free_names(draft), draft.root.outputs
-    types = ((o.slot, from_proto(o.info.type)) for o in outputs if o.info)
-    return {
-        slot.name: f"{slot.fact.type}, but it is declared as {declared}"
-        for slot, declared in types
-        if merge(declared, slot.fact.type) is None and contradicts(declared, slot.fact.type, free)
-    }
 
 
 def _carried(assumed: Ranges, changes: Iterable[tuple[Size, Size]]) -> Ranges:

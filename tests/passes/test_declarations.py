@@ -124,3 +124,29 @@ def test_a_branch_may_give_one_value_twice_or_a_constant():
     onnx.checker.check_model(fixed.proto, full_check=True)
     assert "If" not in op_types(fixed)
     assert_same(list(fixed.run(feeds).values()), list(model.run(feeds).values()))
+
+
+def test_a_rank_that_depends_on_sizes_is_inferred_again():
+    model = at_opset(
+        21, "g (float[1,4] x) => (float[4] y) <float[4] t> { t = Squeeze(x)  y = Neg(t) }"
+    )
+    changed = model.with_inputs(x=FLOAT[3, 4])
+    assert changed.outputs == {"y": FLOAT[3, 4]}
+    onnx.checker.check_model(changed.proto, full_check=True)
+
+
+def test_another_condition_gives_an_if_another_shape():
+    g = mk.Graph.from_model(
+        at_opset(
+            21,
+            """g (float[2] a, float[3] b) => (int64 y) <bool flag = {1}, float[2] picked> {
+              picked = If(flag) <then_branch = t () => (float[2] p) { p = Neg(a) },
+                                 else_branch = e () => (float[3] q) { q = Neg(b) }>
+              y = Size(picked)
+            }""",
+        )
+    )
+    changed = g.replace("flag", np.array(False)).build()
+    [picked] = changed.proto.graph.value_info
+    assert [size.dim_value for size in picked.type.tensor_type.shape.dim] != [2]
+    assert changed.run({"a": [1, 2], "b": [1, 2, 3]})["y"] == 3

@@ -326,3 +326,10 @@ def test_minilm(minilm_path):
     assert len(half.to_bytes()) < 0.505 * len(model.to_bytes())
     casts = {n.output[0]: n.input[0] for n in all_nodes(half.bundle.proto) if n.op_type == "Cast"}
     assert casts.keys().isdisjoint(casts.values())
+
+
+def test_values_that_come_near_the_limit_stay_wide():
+    model = of_x("{ large = Exp(x)  y = Tanh(large) }")
+    near, far = ({"x": np.full((2, 3), np.log(peak), np.float32)} for peak in (50_000, 500))
+    assert "Exp" in narrow(halved(model, far, inputs=far), far)
+    assert "Exp" not in narrow(halved(model, near, inputs=near), near)

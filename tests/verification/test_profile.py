@@ -123,3 +123,15 @@ def test_a_mean_near_zero_is_not_the_amplifier():
     report = failure(ours, theirs, inputs={"x": [1, -1, -1, 1.001]})
     assert max(report.profile, key=lambda row: row.error).name == "mean"
     assert report.amplifier == "scaled"
+
+
+def test_an_error_that_is_diluted_for_good_is_not_the_amplifier():
+    text = """g (float[9] x) => (float[9] y) <float small = {0.002}, float one = {1}> {
+        lost = %s(x)  little = Mul(lost, small)  faint = Add(little, one)
+        kept = LeakyRelu<alpha = %s>(x)  y = Mul(faint, kept)
+    }"""
+    feeds = {"x": np.linspace(-1, 1, 9, dtype=np.float32)}
+    assert (
+        failure(text % ("Exp", 0.1), mk.parse(text % ("Sin", 0.4)), inputs=feeds).amplifier
+        == "kept"
+    )

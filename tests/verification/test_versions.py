@@ -130,3 +130,12 @@ def test_levels_keep_their_scale_through_a_reshape():
     }"""
     rows = mk.verify(mk.parse(quantized), mk.parse(full)).profile
     assert "n" in [row.name for row in rows] and all(row.error < 0.02 for row in rows)
+
+
+def test_a_quantizers_suffix_names_the_counterpart():
+    ours = "g (float[9] x) => (float[9] y) { h_quantized = Abs(x)  y = Exp(h_quantized) }"
+    theirs = """g (float[9] x) => (float[9] y) <float more = {1.00001}> {
+        exact = Abs(x)  h = Mul(exact, more)  y = Exp(h)
+    }"""
+    errors = {row.name: row.error for row in mk.verify(mk.parse(ours), mk.parse(theirs)).profile}
+    assert errors["h_quantized"] == pytest.approx(1e-5, rel=0.1)

@@ -303,7 +303,7 @@ def test_questions_about_types():
 def test_a_function_takes_the_standards_keywords(name):
     """NumPy's compiled functions may have no signature, so this asks what implements them."""
     ours = attrgetter(name)(mk.xp)
-    if ours.__module__ == mk.xp._calling.__name__:
+    if vars(mk.xp._functions).get(ours.__name__) is not ours:  # It only passes the call on.
         found = registration(inspect.getclosurevars(ours).nonlocals["function"], [])
         ours = found.implementation
     taken = inspect.signature(ours).parameters

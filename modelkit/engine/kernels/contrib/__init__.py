@@ -1,1 +1,1 @@
-"""onnxruntime's own operators, built from the standard kernels. See `protos/contrib.py`."""
+"""onnxruntime's own operators, built from the standard kernels. See `ops/contrib.py`."""
