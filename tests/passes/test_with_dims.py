@@ -71,8 +71,7 @@ def test_an_exporters_names_for_outputs_give_way_to_fixed_sizes():
     assert model.with_dims(B=1).outputs["y"].shape == (1, "Reluy_dim_1")
 
 
-def test_a_stale_inner_declaration_is_inferred_again_and_a_false_output_is_refused():
+def test_stale_declarations_are_inferred_again():
     text = "g (float[B,4] x) => (float[{},4] y) <float[1,4] t> {{ t = Neg(x) y = Abs(t) }}"
     assert "float[3,4] t" in str(parse(text.format("B")).with_dims(B=3))
-    with pytest.raises(BuildValueError, match=r"'y' is float\[3,4\], but .* use with_inputs"):
-        parse(text.format(1)).with_dims(B=3)
+    assert parse(text.format(1)).with_dims(B=3).outputs["y"].shape == (3, 4)
