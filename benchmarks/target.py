@@ -6,8 +6,8 @@ from onnx import helper
 import modelkit as mk
 from modelkit.ops.schemas import find_operator
 from modelkit.protos.elements import ELEMENT_NAMES
-from modelkit.verification.peers import load_error
 from tests.support.node_cases import node_cases
+from tests.support.verifying import load_error
 
 HEADER = "| Calls | Not loaded | Refused at the call | Refused by `check` | Disagreements |\n"
 HEADER += "|---|---|---|---|---|"

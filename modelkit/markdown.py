@@ -27,7 +27,7 @@ from modelkit.export.draw import draw
 from modelkit.export.python import to_python
 from modelkit.model import Model, source_of
 from modelkit.storage.files import read_text
-from modelkit.text.examples import spell_value
+from modelkit.text.examples import format_value
 from modelkit.text.highlight import OnnxLexer
 
 _LINES = 200
@@ -204,9 +204,9 @@ def _results(checked: Checked, _: Model) -> str:
 
 def _rows(outcome: Outcome) -> Iterator[tuple[str, str, str]]:
     for name, statement in outcome.example.inputs.items():
-        yield "Input", name, spell_value(statement.value, shorten=True)
+        yield "Input", name, format_value(statement.value, shorten=True)
     for name, value in (outcome.values or {}).items():
-        yield "Result", name, spell_value(value, shorten=True)
+        yield "Result", name, format_value(value, shorten=True)
     if outcome.values is None and outcome.example.error:
         yield "Error", "", (outcome.error or outcome.example.error.value).partition("\n")[0]
 

@@ -16,7 +16,7 @@ from modelkit.engine import session
 from modelkit.engine.values import checked_feeds
 from modelkit.errors import BuildTypeError, CheckError, DamageError, Problem
 from modelkit.infer.check import find_problems, infer_types
-from modelkit.protos.damage import find_damage, is_too_deep, with_names_spelt_out
+from modelkit.protos.damage import find_damage, is_too_deep, with_escaped_names
 from modelkit.protos.elements import Array
 from modelkit.protos.metadata import metadata_of, set_metadata
 from modelkit.protos.origins import Origins
@@ -686,7 +686,7 @@ def legible(model: Model) -> Model:
     """For what only reads a model: one that it can work on even if names are not UTF-8."""
     if not model._damage or is_too_deep(model._bundle.proto):
         return model
-    return with_same_nodes(model, with_names_spelt_out(model._bundle.proto))
+    return with_same_nodes(model, with_escaped_names(model._bundle.proto))
 
 
 def _unpickle(proto: ModelProto, weights: dict[str, Any], comments: Comments | None) -> Model:

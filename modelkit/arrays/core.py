@@ -35,7 +35,7 @@ from modelkit.errors import (
 )
 from modelkit.graph.draft import TRACING, Draft
 from modelkit.infer import facts
-from modelkit.infer.call import spell
+from modelkit.infer.call import format_sizes
 from modelkit.infer.facts import broadcast_size, clash, either
 from modelkit.protos.elements import DTYPES, element_code, kind_of
 from modelkit.protos.types import Shape, Size, TensorType, has_kind
@@ -309,7 +309,7 @@ def broadcast_sizes(*shapes: Shape) -> Shape:
         size: Size = 1
         for other in column:
             if clash(size, other) and 1 not in (size, other):
-                listed = " and ".join(map(spell, shapes))
+                listed = " and ".join(map(format_sizes, shapes))
                 raise BuildValueError(f"the shapes {listed} cannot be broadcast together")
             size = broadcast_size(size, other)
         result.append(size)

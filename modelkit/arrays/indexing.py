@@ -53,7 +53,7 @@ from modelkit.builder.value import Value
 from modelkit.builder.views import View, view_or_copy
 from modelkit.errors import BuildIndexError, BuildValueError
 from modelkit.infer import facts
-from modelkit.infer.call import spell
+from modelkit.infer.call import format_sizes
 from modelkit.infer.facts import clash
 from modelkit.ops import dims
 from modelkit.protos.types import SequenceType, Shape, Size, has_kind
@@ -215,7 +215,7 @@ def _checked(x: Value, part: Part) -> Part:
         shape = sizes(part.key) if isinstance(part.key, Value) else part.key.shape
         if any(clash(size, size_at(x, part.axis + i)) for i, size in enumerate(shape)):
             raise BuildIndexError(
-                f"a mask of shape {spell(shape)} does not match {x._described} "
+                f"a mask of shape {format_sizes(shape)} does not match {x._described} "
                 f"from axis {part.axis}"
             )
         for axis, size in enumerate(part.key.shape, part.axis):

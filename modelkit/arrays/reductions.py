@@ -45,7 +45,7 @@ from modelkit.builder.control import scan
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.errors import BuildValueError, UnsupportedError
-from modelkit.infer.call import spell
+from modelkit.infer.call import format_sizes
 from modelkit.infer.facts import clash
 from modelkit.ops.schemas import find_operator
 
@@ -329,9 +329,8 @@ def _aligned_weights(x: Value, weights: Value, axis: Any) -> Value:
     """Weights have the operand's shape, or the shape of the axes that are averaged."""
     is_whole = weights.ndim == x.ndim and not any(map(clash, sizes(x), sizes(weights)))
     axes = _reduced_axes(x, None if is_whole else axis)
-    reason = (
-        f"the weights are {weights.type}, and need the shape {spell([sizes(x)[i] for i in axes])}"
-    )
+    wanted = format_sizes([sizes(x)[i] for i in axes])
+    reason = f"the weights are {weights.type}, and need the shape {wanted}"
     error = TypeError if axis is None else ValueError
     require(weights.ndim == len(axes), error, reason)
     for i, size in zip(axes, weights.shape, strict=True):

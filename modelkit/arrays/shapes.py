@@ -45,7 +45,7 @@ from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
 from modelkit.builder.views import View, view_or_copy
 from modelkit.errors import BuildTypeError, BuildValueError, UnsupportedError
-from modelkit.infer.call import spell
+from modelkit.infer.call import format_sizes
 from modelkit.infer.facts import clash
 from modelkit.ops import dims
 from modelkit.protos.types import Shape
@@ -346,7 +346,9 @@ def require_broadcast(x: Value, shape: Sequence[Any]) -> None:
     wanted = tuple(map(size_of, shape))
     pairs = zip(reversed(sizes(x)), reversed(wanted), strict=False)
     if x.ndim > len(shape) or any(a != 1 and clash(a, b) for a, b in pairs):
-        raise BuildValueError(f"{x._described} cannot be broadcast to the shape {spell(wanted)}")
+        raise BuildValueError(
+            f"{x._described} cannot be broadcast to the shape {format_sizes(wanted)}"
+        )
     for size in shape:
         require_natural(size, "a size")
     for own, size in zip(reversed(x.shape), reversed(shape), strict=False):
@@ -383,7 +385,7 @@ def _check_reshape(a: Value, wanted: Shape, count: Any) -> None:
     else:
         reason = ""
     if reason:
-        raise BuildValueError(f"cannot reshape {a._described} to {spell(wanted)}: {reason}")
+        raise BuildValueError(f"cannot reshape {a._described} to {format_sizes(wanted)}: {reason}")
     given = dims.product(size for size in wanted if size != -1)
     if count is None or (
         dims.exact_quotient(count, given) is None if -1 in numbers else count != given

@@ -44,7 +44,7 @@ from modelkit.model import (
 )
 from modelkit.ort.check import require_target
 from modelkit.protos.arrays import as_array
-from modelkit.protos.damage import spelt_out
+from modelkit.protos.damage import with_escapes
 from modelkit.protos.elements import DTYPES, element_code
 from modelkit.protos.metadata import Metadata, as_ranges, metadata_of, noted
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
@@ -286,7 +286,7 @@ class Graph:
             self._add_output(name, value, type)
             for output in _as_outputs(self._draft.names.look_up(name)):
                 if (own := output.slot.info) and output.slot.node:  # What `named` gave the value.
-                    note_value(output, spelt_out(own.doc_string), metadata_of(own) or None)
+                    note_value(output, with_escapes(own.doc_string), metadata_of(own) or None)
                 note_value(output, doc, metadata)
 
         self._draft.journal.attempt(add)

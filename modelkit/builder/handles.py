@@ -215,11 +215,6 @@ def parts_of(item: Any) -> dict[Any, Any] | None:
     return None
 
 
-def rebuilt(item: Any, parts: list[Any]) -> Any:
-    """A container like `item`, with these in place of its `parts_of`."""
-    return with_parts(item, dict(zip(parts_of(item) or (), parts, strict=True)))
-
-
 def with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(tree, dict):
         return parts

@@ -39,7 +39,7 @@ from modelkit.infer import facts
 from modelkit.infer.facts import Fact, clash, map_sizes, merge, sizes_in
 from modelkit.model import Model, ModelLike, as_model, at_version, origins_of
 from modelkit.ops.traits import traits_of
-from modelkit.protos.damage import spelt_out
+from modelkit.protos.damage import with_escapes
 from modelkit.protos.elements import DTYPES
 from modelkit.protos.functions import FunctionKey, callee_key, function_key, function_table
 from modelkit.protos.metadata import Range, read_ranges
@@ -278,7 +278,9 @@ def _inline(draft: Draft, model: Model, given: Mapping[str, Any]) -> list[Slot]:
     here, there = draft.domains.current().get(ML), model.opsets.get(ML)
     if here and there and (there < here or (there > here and ML in draft.domains.pinned)):
         model = at_version(model, ML, here)
-    return _Inlining(draft, model).apply(given)
+    return _Inlining(draft, model.sort_nodes() if model.bundle.proto.functions else model).apply(
+        given
+    )
 
 
 class _Inlining:
@@ -383,8 +385,10 @@ class _Inlining:
         for node in all_nodes(root):
             node.ClearField("device_configurations")  # They name devices of the other model.
         for body in bodies(root):
-            if body is not root and isinstance(body, GraphProto) and isinstance(root, GraphProto):
-                self._share_weights(body)
+            if body is not root and isinstance(body, GraphProto):
+                body.name = body.name or "body"  # onnx wants one.
+                if isinstance(root, GraphProto):
+                    self._share_weights(body)
 
     def _share_weights(self, subgraph: GraphProto) -> None:
         """Turn a subgraph's large initializers into captures, so that they are stored once."""
@@ -407,7 +411,7 @@ class _Inlining:
         draft = self._draft
         node.origin, node.is_settled = node.origin or users_origin(), False
         if proto.name:  # onnxruntime refuses two nodes of one name.
-            name = draft.names.prefix + self._prefix + spelt_out(proto.name).lstrip("/")
+            name = draft.names.prefix + self._prefix + with_escapes(proto.name).lstrip("/")
             edit.set_name(node, draft.names.reserve(name))
         facts, faults = infer(node)
         for fault in faults:

@@ -51,7 +51,7 @@ from modelkit.storage.load import data_locations, load, load_bytes
 from modelkit.storage.save import numbered
 from modelkit.text.printer import model_chunks
 from modelkit.verification.inputs import Feeds, defaults_of
-from modelkit.verification.report import spell_names
+from modelkit.verification.report import format_names
 
 # Models and documents, from and to paths or the standard streams.
 # Every command writes in one way. Before the work, `refuse_overwriting` compares each output with
@@ -333,7 +333,7 @@ def _decode(
         value = dict(zip(unfed, value.values(), strict=False))
     elif name is not None:
         if name not in value and len(value) != 1:
-            raise ValueError(f"it holds {spell_names(value) or 'nothing'}, but not '{name}'")
+            raise ValueError(f"it holds {format_names(value) or 'nothing'}, but not '{name}'")
         value = {name: value[name if name in value else next(iter(value))]}
     return {key: convert(item, types[key]) if key in types else item for key, item in value.items()}
 

@@ -20,11 +20,11 @@ from modelkit.text.examples import (
     EXPECTED,
     Example,
     Statement,
+    format_error,
+    format_statement,
+    format_value,
     name_in,
     read_examples,
-    spell_error,
-    spell_statement,
-    spell_value,
 )
 from modelkit.text.layout import Comment
 from modelkit.text.scanner import Document, line_ending
@@ -185,7 +185,7 @@ def _has_words(message: str, words: str) -> bool:
 
 
 def _shown(value: Any) -> str:
-    return printable(spell_value(value, shorten=True))
+    return printable(format_value(value, shorten=True))
 
 
 # Writing what examples gave into their file, as their expectations.
@@ -213,12 +213,12 @@ def _changes(outcome: Outcome) -> Iterator[tuple[Statement | int, list[str]]]:
     example, values = outcome.example, outcome.values
     if values is not None and example.expected:
         for statement in outcome.wrong:
-            yield statement, [spell_statement(EXPECTED, statement.name, values[statement.name])]
+            yield statement, [format_statement(EXPECTED, statement.name, values[statement.name])]
         return
     if values is None:
-        new = [spell_error(outcome.error or "")]
+        new = [format_error(outcome.error or "")]
     else:
-        new = [spell_statement(EXPECTED, name, value) for name, value in values.items()]
+        new = [format_statement(EXPECTED, name, value) for name, value in values.items()]
     old = list(example.expected.values()) or list(filter(None, [example.error or example.blank]))
     yield old[0] if old else example.stop, new
     yield from ((statement, []) for statement in old[1:])

@@ -18,7 +18,7 @@ from modelkit.engine.values import as_value, checked_feeds, default_sizes, froze
 from modelkit.errors import RunError, did_you_mean, printable
 from modelkit.protos.metadata import read_ranges
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.origins import Origins, spell_lines
+from modelkit.protos.origins import Origins, format_lines
 from modelkit.protos.types import OptionalType, TensorType, Type, from_proto
 from modelkit.protos.versions import canonical_domain, opsets_of
 from modelkit.protos.weights import Bundle, mapped_files
@@ -63,7 +63,7 @@ class Session:
             self._routine = routine = resolver.resolve(model.graph, opsets)
             refuse_undefined(routine.captured, "the graph")
         except UnrunnableError as error:
-            lines = (spell_lines(self._origins.search(node)) for node in error.nodes[:20])
+            lines = (format_lines(self._origins.search(node)) for node in error.nodes[:20])
             error.args = (f"{error}{''.join(dict.fromkeys(lines))}",)
             raise
         self._types = {value.name: from_proto(value.type) for value in model.graph.input}
@@ -151,7 +151,7 @@ class Session:
             return results
         except NodeError as error:
             way = [(frame.node, frame.attribute) for frame in reversed(error.frames)]
-            error.args = (f"{error}{spell_lines(self._origins.along(way, *error.nodes))}",)
+            error.args = (f"{error}{format_lines(self._origins.along(way, *error.nodes))}",)
             error.nodes = error.frames = ()  # This may be a user's kernel, in another model's run.
             raise
         except WatchStopped as stopped:

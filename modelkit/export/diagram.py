@@ -286,16 +286,16 @@ class Diagram:
             return element_name(attribute.i)
         if attribute.ref_attr_name or attribute.tensors or attribute.sparse_tensors:
             return "…"
-        return _spell(attribute_value(attribute)) if attribute.type else "?"
+        return _format(attribute_value(attribute)) if attribute.type else "?"
 
 
 def _is_constant(node: NodeProto) -> bool:
     return node.op_type == "Constant" and len(node.output) == len(node.attribute) == 1
 
 
-def _spell(value: object) -> str:
+def _format(value: object) -> str:
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return f"[{', '.join(map(_spell, value[:_WIDTH]))}]"
+        return f"[{', '.join(map(_format, value[:_WIDTH]))}]"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

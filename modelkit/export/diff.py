@@ -22,7 +22,7 @@ from modelkit.protos.tensors import decode_text, element_count, tensor_type
 from modelkit.protos.types import from_proto
 from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import all_nodes, bodies, copy_of
-from modelkit.protos.weights import Weights, data_size, held_key, read
+from modelkit.protos.weights import Weights, data_size, external_key, read
 
 # The facts about a model that fit on one screen.
 
@@ -384,7 +384,7 @@ def _unknown(message: Any) -> list[Any]:
 
 
 def _values(tensor: TensorProto, weights: Weights) -> Array | None:
-    if tensor.HasField("segment") and not held_key(tensor):
+    if tensor.HasField("segment") and not external_key(tensor):
         tensor = copy_of(tensor)
         tensor.ClearField("segment")
     try:

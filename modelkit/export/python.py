@@ -52,7 +52,7 @@ from modelkit.model import Model, ModelLike, as_model
 from modelkit.ops.schemas import find_operator
 from modelkit.ops.traits import Outputs, traits_of
 from modelkit.passes.inline import with_common_opsets
-from modelkit.protos.damage import spelt_out
+from modelkit.protos.damage import with_escapes
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import (
     FunctionKey,
@@ -347,7 +347,7 @@ class _Writer:
                     yield from self._naming(scope, name)
                 rename_captures(graph, {name: self._named[scope[name]] for name in captured})
             attributes[attribute.name] = self._value(attribute, bool(operator and not local))
-        notes = {"name": quoted(spelt_out(node.name))} if node.name else {}
+        notes = {"name": quoted(with_escapes(node.name))} if node.name else {}
         notes |= dict(note.split("=", 1) for note in notes_source(node))
         edits = {}
         if local:
@@ -422,7 +422,7 @@ class _Writer:
             return value
         value = str(attribute.i) if attribute.HasField("i") else value
         arguments = [quoted(attribute.name), value, quoted(KIND_NAMES[attribute.type])]
-        doc = [f"doc={quoted(spelt_out(attribute.doc_string))}"] if attribute.doc_string else []
+        doc = [f"doc={quoted(with_escapes(attribute.doc_string))}"] if attribute.doc_string else []
         return f"mk.attribute({', '.join(arguments + doc)})"
 
     def _part(self, part: TypeProto | GraphProto | _Stored) -> str:
@@ -461,7 +461,7 @@ def _header(model: ModelProto) -> list[str]:
     if lowest < model.ir_version <= IR_VERSION or lowest == model.ir_version == 3:
         settings["ir_version"] = model.ir_version
     spelt = {
-        k: plain_source(v if isinstance(v, int) else spelt_out(v)) for k, v in settings.items()
+        k: plain_source(v if isinstance(v, int) else with_escapes(v)) for k, v in settings.items()
     }
     return [*notes_source(model), *keyword_arguments(spelt)]
 

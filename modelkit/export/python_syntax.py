@@ -30,7 +30,7 @@ from modelkit.infer.facts import merge, sizes_in
 from modelkit.infer.flow import NOTHING, Facts, Findings
 from modelkit.ops.schemas import find_operator
 from modelkit.ops.traits import VECTORS
-from modelkit.protos.damage import spelt_out
+from modelkit.protos.damage import with_escapes
 from modelkit.protos.elements import Array, is_numpy_own
 from modelkit.protos.functions import callee_key, function_key
 from modelkit.protos.metadata import has_notes, metadata_of
@@ -73,8 +73,8 @@ def text_source(text: str) -> str:
 
 def notes_source(proto: Any) -> list[str]:
     """The keywords for a doc string and metadata."""
-    entries = {spelt_out(key): spelt_out(value) for key, value in metadata_of(proto).items()}
-    notes = {"doc": spelt_out(proto.doc_string), "metadata": entries}
+    entries = {with_escapes(key): with_escapes(value) for key, value in metadata_of(proto).items()}
+    notes = {"doc": with_escapes(proto.doc_string), "metadata": entries}
     return [f"{key}={plain_source(note)}" for key, note in notes.items() if note]
 
 

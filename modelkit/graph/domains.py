@@ -44,14 +44,14 @@ class Domains:
         operator = find_operator(domain, name, version)
         if operator is None:
             later = versions_of(domain, name)
-            fix = f"; build with {_spell_opset(domain, later[0].since)}" if later else ""
+            fix = f"; build with {_format_opset(domain, later[0].since)}" if later else ""
             kind = BuildError if later else BuildAttributeError
             raise kind(explain_missing(domain, name, version) + fix)
         if operator.deprecated:
             usable = [other.since for other in versions_of(domain, name) if not other.deprecated]
             raise BuildError(
                 f"{name} is deprecated at opset {version}; "
-                f"it needs {_spell_opset(domain, usable[-1])}"
+                f"it needs {_format_opset(domain, usable[-1])}"
             )
         return operator
 
@@ -121,10 +121,10 @@ class Domains:
             if find_operator(domain, peer.name, newest.since) is not peer:
                 raise BuildError(
                     f"no version of {domain} has both {newest} and {peer}; "
-                    f"choose one with {_spell_opset(domain, newest.since)}"
+                    f"choose one with {_format_opset(domain, newest.since)}"
                 )
         self._journal.put(self._chosen, (domain, operator.name), operator)
 
 
-def _spell_opset(domain: str, version: int) -> str:
+def _format_opset(domain: str, version: int) -> str:
     return f'opset={{"{domain}": {version}}}' if domain else f"opset={version}"

@@ -25,7 +25,7 @@ from modelkit.protos.origins import Table
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import Size, TensorType, Type
 from modelkit.protos.versions import lists_weights
-from modelkit.protos.weights import HOLD_ABOVE, read, store
+from modelkit.protos.weights import MAX_INLINE_BYTES, read, store
 
 # The tensors of a graph's constants. Those that are equal bit for bit are stored once.
 
@@ -43,7 +43,7 @@ class Constants:
     def entry(self, array: Array) -> tuple[TensorProto, Fact]:
         """The one unnamed tensor with this array's type, shape and bits, and its fact."""
         dtype = array.dtype
-        if array.nbytes <= HOLD_ABOVE or dtype.hasobject:
+        if array.nbytes <= MAX_INLINE_BYTES or dtype.hasobject:
             key = dtype, array.shape, tuple(array.flat) if dtype.hasobject else array.tobytes()
             entry = self._small.get(key)
             if entry is None:

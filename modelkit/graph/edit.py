@@ -31,7 +31,7 @@ from modelkit.infer.facts import Fact, sizes_in
 from modelkit.infer.flow import NOTHING
 from modelkit.ops.schemas import Operator
 from modelkit.ops.signature import accepts
-from modelkit.protos.damage import spelt_out
+from modelkit.protos.damage import with_escapes
 from modelkit.protos.metadata import Metadata, checked_text, has_notes, noted
 from modelkit.protos.nodes import attribute
 from modelkit.protos.types import UNKNOWN, Type, from_proto
@@ -397,7 +397,7 @@ def _changing(node: Node) -> Journal:
 def _copy_notes(old: TensorProto, new: TensorProto) -> None:
     new.metadata_props.extend(old.metadata_props)
     if old.doc_string:
-        new.doc_string = spelt_out(old.doc_string)
+        new.doc_string = with_escapes(old.doc_string)
 
 
 # The names, doc strings and metadata of nodes and values.

@@ -102,7 +102,7 @@ def infer_new(node: Node) -> Sequence[Fault]:
 
 
 def take_facts(node: Node, facts: Sequence[Fact]) -> None:
-    for slot, fact in zip(node.outputs, facts, strict=False):
+    for slot, fact in zip(node.outputs, facts):  # noqa: B905  # The keyword is slow.
         if slot:
             is_declared = slot.label is not None or slot.declared is not UNKNOWN
             slot.fact = with_declared(slot, fact, slot.invalidated) if is_declared else fact

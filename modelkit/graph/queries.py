@@ -15,7 +15,7 @@ from modelkit.protos.functions import with_callees
 from modelkit.protos.nodes import describe_node
 from modelkit.protos.types import Shape, TensorType
 from modelkit.protos.walk import all_nodes
-from modelkit.protos.weights import HOLD_ABOVE
+from modelkit.protos.weights import MAX_INLINE_BYTES
 
 
 def call_of(node: Node) -> Call:
@@ -101,7 +101,7 @@ def label(node: Node) -> str:
 
 def decoded(data: bytes) -> AttributeProto:
     """An attribute, which must not be changed."""
-    return _decoded(data) if len(data) <= 2 * HOLD_ABOVE else AttributeProto.FromString(data)
+    return _decoded(data) if len(data) <= 2 * MAX_INLINE_BYTES else AttributeProto.FromString(data)
 
 
 _decoded = lru_cache(maxsize=1024)(AttributeProto.FromString)

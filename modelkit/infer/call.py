@@ -116,7 +116,9 @@ class Call:
     def axes(self, axes: Sequence[int], rank: int) -> list[int]:
         counted = [self.axis(axis, rank) for axis in axes]
         if len(set(counted)) < len(counted):
-            self.fail(f"cannot use the axes {spell(axes)} with {self.type(0)}: one is repeated")
+            self.fail(
+                f"cannot use the axes {format_sizes(axes)} with {self.type(0)}: one is repeated"
+            )
         return counted
 
     def need_rank(self, position: int, *ranks: int) -> None:
@@ -137,7 +139,7 @@ class Call:
     def need_shape(self, position: int, wanted: Sequence[Size], meaning: str = "") -> None:
         """Refuse an input that cannot have a shape. `meaning` says where the shape comes from."""
         if not may_match(self.shape(position), wanted):
-            self._refuse(position, f"have the shape {spell(wanted)}", meaning)
+            self._refuse(position, f"have the shape {format_sizes(wanted)}", meaning)
 
     def need_alike(self, position: int, other: int) -> None:
         if (wanted := self.shape(other)) is not None:
@@ -180,7 +182,9 @@ class Call:
         pairs = zip(reversed(shape), reversed(target), strict=False)
         if len(shape) > len(target) or any(clash(m, n) and m != 1 for m, n in pairs):
             name = self.operator.input_at(position).name
-            self.fail(f"cannot broadcast its {name}, {self.type(position)}, to {spell(target)}")
+            self.fail(
+                f"cannot broadcast its {name}, {self.type(position)}, to {format_sizes(target)}"
+            )
 
     def need_indices(self, position: int, axis: int, size: Size, part: slice = _ALL) -> None:
         """Refuse known indices, or a `part` of them, outside an axis of the first input."""
@@ -316,7 +320,7 @@ def unknown_sizes(shape: Sequence[Any] | None) -> Shape | None:
     return None if shape is None else (None,) * len(shape)
 
 
-def spell(sizes: Sequence[Any]) -> str:
+def format_sizes(sizes: Sequence[Any]) -> str:
     return printable(f"[{','.join('?' if size is None else str(size) for size in sizes)}]")
 
 
@@ -342,12 +346,12 @@ def rehearse(call: Call, features: Size = None) -> None:
         call.fail(f"cannot take {call.type(0)} with these attributes: {printable(str(error))}")
 
 
-def is_held(attribute: AttributeProto) -> bool:
+def is_external(attribute: AttributeProto) -> bool:
     """Whether an attribute is a large tensor, whose data inference does not see."""
     return attribute.t.data_location == TensorProto.EXTERNAL
 
 
 def _read(attribute: AttributeProto) -> Any:
-    if is_held(attribute):
+    if is_external(attribute):
         return np.zeros(attribute.t.dims, tensor_type(attribute.t).dtype)
     return binding.decode(attribute, {})

@@ -9,7 +9,7 @@ from typing import Protocol
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from modelkit.errors import BAD_AXIS, plural, printable
-from modelkit.infer.call import Call, spell
+from modelkit.infer.call import Call, format_sizes
 from modelkit.infer.facts import (
     Conflict,
     Fact,
@@ -322,13 +322,13 @@ def _unstacked(call: Call, types: list[Type], axes: list[int]) -> tuple[Size, li
 def _axes(call: Call, name: str, count: int) -> list[int]:
     axes: list[int] = call.attribute(name, [0] * count)
     if len(axes) != count:
-        call.fail(f"needs {plural(count, 'number')} in {name}, not {spell(axes)}")
+        call.fail(f"needs {plural(count, 'number')} in {name}, not {format_sizes(axes)}")
     return axes
 
 
 def _need_directions(call: Call, name: str, count: int) -> None:
     if not set(flags := _axes(call, name, count)) <= {0, 1}:
-        call.fail(f"needs {name} of 0 or 1, not {spell(flags)}")
+        call.fail(f"needs {name} of 0 or 1, not {format_sizes(flags)}")
 
 
 def _need_counts(call: Call, name: str, inputs: int, outputs: int) -> GraphProto:

@@ -131,7 +131,7 @@ class Flow:
         self.forgets_shapes = False
         self.is_certain: bool = caller.is_certain if caller else True
         """Whether the nodes that the flow has come to are sure to run."""
-        self.doubted: frozenset[str] | None = frozenset()
+        self.unconfirmed: frozenset[str] | None = frozenset()
         """The names that declarations here are not believed for. None is all of them."""
         self.defaults_are_fixed = False
         """Before IR version 4 every initializer had to be an input, and was still a constant."""
@@ -160,10 +160,10 @@ class Flow:
 
         `state` is for the body of a Loop: the positions of the outputs that it carries.
         """
-        found, outer = Findings(facts), self.doubted
+        found, outer = Findings(facts), self.unconfirmed
         if outer is not None and inputs:
-            self.doubted = outer.union(*map(_unconfirmed_names, graph.input, inputs))
-        declared = _declarations(graph, state or (), self.doubted)
+            self.unconfirmed = outer.union(*map(_unconfirmed_names, graph.input, inputs))
+        declared = _declarations(graph, state or (), self.unconfirmed)
         stored = {tensor.name: tensor_fact(tensor) for tensor in graph.initializer[:]}
         for sparse in graph.sparse_initializer:
             stored[sparse.values.name] = Fact(tensor_type(sparse))
@@ -190,14 +190,14 @@ class Flow:
             self._declare(found, name, declared.pop(name))
         self._nodes(graph, found, declared)
         found.outputs = [facts.get(value.name) or NOTHING for value in graph.output]
-        self.doubted = outer
+        self.unconfirmed = outer
         if not self.depth and not self.nesting:
             found.faults += filter(None, self._misfits.values())
         return found
 
     def function(self, key: FunctionKey, body: FunctionProto, inputs: Facts) -> Findings:
         flow = Flow({**self.root.opsets, **opsets_of(body.opset_import)}, self.functions, self)
-        flow.stack, flow.doubted = (*self.stack, key), None
+        flow.stack, flow.unconfirmed = (*self.stack, key), None
         found = Findings(inputs)
         # One body serves calls of many types, so its own declarations only fill gaps.
         hints = {value.name: shapeless(from_proto(value.type)) for value in body.value_info}
@@ -277,7 +277,7 @@ class Flow:
                 outputs, place = result.outputs, ("node", position)
                 found.faults += [fault.within(place) for fault in result.faults]
                 found.inner |= {place + path: inner for path, inner in result.inner.items()}
-            for name, fact in zip(names, outputs, strict=False):
+            for name, fact in zip(names, outputs):  # noqa: B905  # The keyword is slow.
                 if name:
                     facts[name] = fact
                     if name in declared:
@@ -482,7 +482,7 @@ def _unconfirmed_names(value: ValueInfoProto, given: Fact) -> set[str]:
 
 
 def _declarations(
-    graph: GraphProto, state: Container[int], doubted: frozenset[str] | None
+    graph: GraphProto, state: Container[int], unconfirmed: frozenset[str] | None
 ) -> _Declarations:
     declared: _Declarations = {}
     for field in ("output", "value_info"):
@@ -490,8 +490,8 @@ def _declarations(
             type = from_proto(value.type)
             if field == "output" and position in state:
                 type = shapeless(type)
-            elif doubted is None or doubted:
-                type = without_names(type, doubted)
+            elif unconfirmed is None or unconfirmed:
+                type = without_names(type, unconfirmed)
             declared.setdefault(value.name, []).append((type, (field, position)))
     return declared
 

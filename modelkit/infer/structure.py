@@ -29,7 +29,7 @@ from modelkit.protos.nodes import describe_node
 from modelkit.protos.tensors import TOO_MANY, element_count, tensor_type
 from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import PLAIN_KINDS, Body, find_cycle, node_needs, topological_order
-from modelkit.protos.weights import Weights, held_key
+from modelkit.protos.weights import Weights, external_key
 
 # Faults in the data of tensors.
 
@@ -90,7 +90,7 @@ def _fault(tensor: _Stored, weights: Weights) -> str | None:
     if shape and min(shape) < 0:
         return f"has a negative size in {shape}"
     if tensor.data_location == TensorProto.EXTERNAL:
-        if held_key(tensor) in weights:
+        if external_key(tensor) in weights:
             return None
         location = next((e.value for e in tensor.external_data if e.key == "location"), "")
         return f"has its data in the file '{location}', which was not read; use mk.load(path)"

@@ -256,7 +256,7 @@ def _size(terms: _Terms) -> Size:
         return atom.operands[0]
     if max(map(abs, terms.values())) >= 2**63:
         return None
-    expression = Expression(_spell(terms))
+    expression = Expression(_format(terms))
     expression.terms = terms
     return expression if len(expression) <= MAX_TEXT else None
 
@@ -363,7 +363,7 @@ def _extreme(kind: str, a: Size, b: Size) -> Size:
             kept = [*(other for other in kept if not beats(size, other)), size]
     if len(kept) == 1:
         return kept[0]
-    text = f"{kind}({', '.join(_spell(_terms(size)) for size in kept)})"
+    text = f"{kind}({', '.join(_format(_terms(size)) for size in kept)})"
     return _size({(_Atom(text, kind, tuple(kept)),): 1})
 
 
@@ -417,10 +417,10 @@ def _operand(size: int | str) -> str:
     terms = _terms(size)
     atom = _lone_atom(terms)
     is_simple = isinstance(size, int) or (atom is not None and atom.kind != "//")
-    return _spell(terms) if is_simple else f"({_spell(terms)})"
+    return _format(terms) if is_simple else f"({_format(terms)})"
 
 
-def _spell(terms: _Terms) -> str:
+def _format(terms: _Terms) -> str:
     def order(factors: _Product) -> tuple[Any, ...]:
         return terms[factors] < 0, -len(factors), [_alphabetical(atom) for atom in factors]
 

@@ -75,20 +75,18 @@ def _slots(draft: Draft, names: Iterable[str], role: str) -> list[Slot]:
 
 
 def _described(slot: Slot) -> ValueInfoProto:
-    """The declaration of a new output. Whatever is false in it is corrected as it is written."""
-    info = named(slot, slot.label)
-    return retyped(info, merge(slot.fact.type, from_proto(info.type)) or slot.fact.type)
+    """The declaration of a new input or output: its notes, and none of its label's sizes."""
+    info, type = named(slot, slot.label), slot.fact.type
+    return retyped(info, merge(type, unsized(from_proto(info.type))) or type)
 
 
 def _cut(slot: Slot, revision: Revision) -> Slot:
     """An input that takes a value's place."""
-    info, type = named(slot, slot.label), slot.fact.type
-    if shape_in(type) is None:
-        type = merge(type, unsized(from_proto(info.type))) or type
-    if type is UNKNOWN:
+    info = _described(slot)
+    if (type := from_proto(info.type)) is UNKNOWN:
         raise BuildValueError(f"{slot.name!r} cannot be an input: its type is not known")
     new = Slot(slot.block, Fact(type))
-    new.info = retyped(info, type)
+    new.info = info
     edit.move_uses(slot, new)
     slot.block.draft.names.hand_over(slot, new)
     is_count = has_kind(type, "biu") and small_count(shape_in(type)) is not None

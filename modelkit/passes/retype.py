@@ -35,7 +35,7 @@ from modelkit.infer.rules.sources import tensor_fact
 from modelkit.model import Model, as_written, open_graph
 from modelkit.ops import dims
 from modelkit.protos.arrays import as_array, is_array
-from modelkit.protos.damage import spelt_out
+from modelkit.protos.damage import with_escapes
 from modelkit.protos.elements import Array
 from modelkit.protos.metadata import KEY, Range, Ranges, metadata_of, noted, read_ranges
 from modelkit.protos.tensors import sparse_tensor, tensor_type, to_array
@@ -76,7 +76,7 @@ def with_inputs(model: Model, types: Mapping[str, Any]) -> Model:
     problem = "the model cannot take these inputs"
     _refuse_new_faults(draft, model, problem)
     if sizes is None and (baked := _baked_sizes(model, new)):
-        hint = "mk.with_batch frees a batch all the same"
+        hint = "mk.with_batch frees a batch; for another size, replace the node's constant first"
         raise BuildValueError("\n  ".join([f"{problem}:", *baked]), details=f"\n{hint}")
     for output in draft.root.outputs:
         if output.info and (both := merge(output.slot.fact.type, from_proto(output.info.type))):
@@ -294,7 +294,7 @@ def _refilled(old: SparseTensorProto, array: Array) -> SparseTensorProto:
     """A sparse tensor with other values, and with its name and notes."""
     new = sparse_tensor(array)
     for part, earlier in ((new.values, old.values), (new.indices, old.indices)):
-        noted(part, spelt_out(earlier.doc_string), metadata_of(earlier) or None)
+        noted(part, with_escapes(earlier.doc_string), metadata_of(earlier) or None)
         if earlier.name:
             part.name = earlier.name
     return new

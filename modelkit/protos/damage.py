@@ -58,19 +58,19 @@ def is_too_deep(model: ModelProto) -> bool:
     return bool(find_damage(model)) and any(place[3] > _DEEPEST for place in _places(model))
 
 
-def spelt_out(text: str | bytes) -> str:
+def with_escapes(text: str | bytes) -> str:
     """A string field in a form that another can be set to, with any stray bytes as escapes."""
     return text if isinstance(text, str) else text.decode("utf-8", "backslashreplace")
 
 
-def with_names_spelt_out(model: ModelProto) -> ModelProto:
+def with_escaped_names(model: ModelProto) -> ModelProto:
     """A copy in which the stray bytes of names are escapes, such as `\\xe9`."""
     copy = copy_of(model)
     for message, key, _, _, name in _places(copy):
         if name and isinstance(key, str):
-            setattr(message, key, spelt_out(name))
+            setattr(message, key, with_escapes(name))
         elif name:
-            message[key] = spelt_out(name)
+            message[key] = with_escapes(name)
     return copy
 
 

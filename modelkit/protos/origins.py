@@ -129,7 +129,7 @@ class Origins:
     def locate(self, problem: Problem) -> Problem:
         """The problem with the line of its node, or of the node whose result it declares."""
         lines = self._on_path(problem.path) if self.table else []
-        return replace(problem, excerpt=spell_lines(lines))
+        return replace(problem, excerpt=format_lines(lines))
 
     def write_into(self, model: ModelProto) -> dict[str, list[Line]]:
         """Give the nodes of a copy of our proto names and lines. Returns the lines by the names."""
@@ -207,7 +207,7 @@ def places(model: ModelProto) -> Iterator[tuple[Scope, FieldPath, Body]]:
                 pending.append((inside, (*path, "node", position, *inner), graph))
 
 
-def spell_lines(lines: Sequence[Line]) -> str:
+def format_lines(lines: Sequence[Line]) -> str:
     """The end of a message: a node's line, then those of the nodes around it."""
     return "".join(f"\n  {'from' if i else 'at'} {line}" for i, line in enumerate(lines))
 

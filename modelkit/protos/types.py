@@ -95,7 +95,7 @@ class TensorType(Type):
     def __repr__(self) -> str:
         if self.shape == ():
             return element_name(self.element)
-        return f"{element_name(self.element)}[{','.join(map(_spell, self.shape or ()))}]"
+        return f"{element_name(self.element)}[{','.join(map(_format, self.shape or ()))}]"
 
 
 _IN_USE: WeakValueDictionary[tuple[int, Shape | None], TensorType] = WeakValueDictionary()
@@ -241,7 +241,9 @@ class OpaqueType(Type):
 
     def __repr__(self) -> str:
         domain, name = (
-            _spell(part) if part and any(_spell(word) != word for word in part.split(".")) else part
+            _format(part)
+            if part and any(_format(word) != word for word in part.split("."))
+            else part
             for part in (self.domain, self.name)
         )
         return f"opaque({domain},{name})" if domain else f"opaque({name})"
@@ -415,7 +417,7 @@ def _size_from_proto(dim: TensorShapeProto.Dimension) -> Size:
     return None if dim.dim_param in NO_NAMES else dim.dim_param
 
 
-def _spell(size: Size) -> str:
+def _format(size: Size) -> str:
     if size is None:
         return "?"
     if not isinstance(size, str) or (size.isascii() and size.isidentifier()):

@@ -156,16 +156,16 @@ def _memory_chain(array: Array) -> list[Any]:
     return chain
 
 
-# Large tensors, held beside their proto so that they are neither copied nor limited to 2 GB.
-# A held tensor is external data whose location starts with `#`, which is onnx's own mark for data
+# Large tensors are kept beside their proto so that they are neither copied nor limited to 2 GB.
+# Each is external data whose location starts with `#`, which is onnx's own mark for data
 # in memory. The location is its key in a `Weights` mapping. Keys are unique across models, so two
 # mappings merge with `|`, and a key never leaves the process in a file or a public proto.
 
 Weights = Mapping[str, Array]
 """Read-only arrays by key: a tensor's elements, or its packed bytes if they are under 8 bits."""
 
-HOLD_ABOVE = 1024
-"""Tensors of more bytes than this are held. Inference reads smaller ones from the proto."""
+MAX_INLINE_BYTES = 1024
+"""Tensors of more bytes than this are external. Inference reads smaller ones from the proto."""
 
 PROTOBUF_LIMIT = 2**31 - 1
 MAX_RANK = 64  # NumPy's limit.
@@ -181,8 +181,8 @@ class Bundle(NamedTuple):
     weights: Weights
 
 
-def held_key(tensor: TensorProto) -> str | None:
-    """The key of a held tensor, or None for any other."""
+def external_key(tensor: TensorProto) -> str | None:
+    """The key of an external tensor, or None for any other."""
     if tensor.data_location == TensorProto.EXTERNAL and tensor.external_data:
         entry = tensor.external_data[0]
         if entry.key == "location" and entry.value.startswith("#held-"):
@@ -190,8 +190,8 @@ def held_key(tensor: TensorProto) -> str | None:
     return None
 
 
-def holdable_tensors(model: ModelProto, sample: Sample | None = None) -> Iterator[TensorProto]:
-    """The tensors that may be held: dense initializers and the values of Constant nodes."""
+def dense_tensors(model: ModelProto, sample: Sample | None = None) -> Iterator[TensorProto]:
+    """The tensors that may be external: dense initializers and the values of Constant nodes."""
     for _, (nodes, tensors) in sampled(model, sample):
         yield from tensors
         for node in nodes:
@@ -206,7 +206,7 @@ def data_size(tensor: TensorProto) -> int:
     return byte_count(tensor.data_type, element_count(tensor))
 
 
-def hold_bytes(tensor: TensorProto, data: Array, weights: dict[str, Array]) -> None:
+def store_bytes(tensor: TensorProto, data: Array, weights: dict[str, Array]) -> None:
     """Make `tensor` refer to `data`, its packed bytes as read-only uint8, in place of its own."""
     if bit_width(tensor.data_type) >= 8:
         data = little_endian(data.view(DTYPES[tensor.data_type])).reshape(tuple(tensor.dims))
@@ -214,8 +214,8 @@ def hold_bytes(tensor: TensorProto, data: Array, weights: dict[str, Array]) -> N
 
 
 def store(array: Array, name: str, weights: dict[str, Array]) -> TensorProto:
-    """The tensor for an array, held if it is large. One that could change is copied."""
-    if array.dtype == object or array.nbytes <= HOLD_ABOVE:
+    """The tensor for an array, external if it is large. One that could change is copied."""
+    if array.dtype == object or array.nbytes <= MAX_INLINE_BYTES:
         return from_array(array, name)
     tensor = TensorProto(name=name, data_type=element_code(array.dtype), dims=array.shape)
     if bit_width(tensor.data_type) < 8:
@@ -224,18 +224,18 @@ def store(array: Array, name: str, weights: dict[str, Array]) -> TensorProto:
     return tensor
 
 
-def held_array(key: str, weights: Weights) -> Array:
-    """The data of a held tensor. Whatever uses its values gets them here."""
+def external_array(key: str, weights: Weights) -> Array:
+    """The data of an external tensor. Whatever uses its values gets them here."""
     require_unchanged([weights[key]])
     return weights[key]
 
 
 def read(tensor: TensorProto, weights: Weights) -> Array:
-    """The values of a tensor, held or not. The array may be read-only."""
-    key = held_key(tensor)
+    """The values of a tensor, external or not. The array may be read-only."""
+    key = external_key(tensor)
     if key is None or key not in weights:
         return to_array(tensor)
-    array = held_array(key, weights)
+    array = external_array(key, weights)
     if bit_width(tensor.data_type) >= 8:
         return array
     packed = array.tobytes()
@@ -243,11 +243,11 @@ def read(tensor: TensorProto, weights: Weights) -> Array:
 
 
 def embed(tensor: TensorProto, weights: Weights) -> None:
-    """Put a held tensor's data back inside it."""
-    key = held_key(tensor)
+    """Put an external tensor's data back inside it."""
+    key = external_key(tensor)
     if key is None or key not in weights:
         return
-    array = held_array(key, weights)
+    array = external_array(key, weights)
     if all(entry.key != _EXPLICIT for entry in tensor.external_data):
         tensor.ClearField("data_location")
     else:
@@ -262,14 +262,14 @@ def to_bundle(
     """A bundle for a proto that the caller gives up. It keeps only the weights that are used."""
     kept: dict[str, Array] = {}
     moved = False
-    for tensor in holdable_tensors(model, sample):
-        if not tensor.data_location and len(tensor.raw_data) <= HOLD_ABOVE:
+    for tensor in dense_tensors(model, sample):
+        if not tensor.data_location and len(tensor.raw_data) <= MAX_INLINE_BYTES:
             continue
-        key = held_key(tensor)
+        key = external_key(tensor)
         if key is not None and weights and key in weights:
             kept[key] = weights[key]
-        elif _is_worth_holding(tensor) and len(data := tensor.raw_data) == data_size(tensor):
-            hold_bytes(tensor, np.frombuffer(data, np.uint8), kept)
+        elif _is_large(tensor) and len(data := tensor.raw_data) == data_size(tensor):
+            store_bytes(tensor, np.frombuffer(data, np.uint8), kept)
             moved = True
     # Protobuf frees a cleared field only with the whole message.
     return Bundle(copy_of(model) if moved else model, kept)
@@ -279,16 +279,16 @@ def to_proto(bundle: Bundle) -> ModelProto:
     """A new proto with all its data inside it."""
     model = copy_of(bundle.proto)
     if bundle.weights:
-        for tensor in holdable_tensors(model):
+        for tensor in dense_tensors(model):
             embed(tensor, bundle.weights)
     return model
 
 
-def _is_worth_holding(tensor: TensorProto) -> bool:
+def _is_large(tensor: TensorProto) -> bool:
     return (
         tensor.HasField("raw_data")
         and tensor.data_type != TensorProto.STRING
-        and data_size(tensor) > HOLD_ABOVE
+        and data_size(tensor) > MAX_INLINE_BYTES
         and tensor.data_type in DTYPES
         and min(tensor.dims, default=0) > 0
         and len(tensor.dims) <= MAX_RANK

@@ -22,14 +22,14 @@ from modelkit.protos.elements import DTYPES, Array
 from modelkit.protos.tensors import tensor_type
 from modelkit.protos.walk import all_tensors
 from modelkit.protos.weights import (
-    HOLD_ABOVE,
     MAP_ABOVE,
+    MAX_INLINE_BYTES,
     MAX_RANK,
     Bundle,
     data_size,
-    hold_bytes,
-    holdable_tensors,
+    dense_tensors,
     map_file,
+    store_bytes,
     to_bundle,
 )
 from modelkit.storage.files import (
@@ -153,13 +153,13 @@ def reference_of(tensor: TensorProto) -> dict[str, str]:
 def _map_external_data(
     model: ModelProto, file: Path
 ) -> tuple[dict[str, Array], list[StorageError]]:
-    """Make each external tensor a held one, or else put its data inside it. Also the failures."""
+    """Map the data of each external tensor, or else put it inside. Also the failures."""
     weights: dict[str, Array] = {}
     errors: list[StorageError] = []
     tensors = external_tensors(model)
     if not tensors:
         return weights, errors
-    holdable = {id(tensor): tensor for tensor in holdable_tensors(model)}
+    holdable = {id(tensor): tensor for tensor in dense_tensors(model)}
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         sizes[reference_of(tensor)["location"]] += data_size(tensor)
@@ -183,8 +183,8 @@ def _map_external_data(
         except StorageError as error:
             errors.append(error)
             continue
-        if len(data) > HOLD_ABOVE and id(tensor) in holdable and len(tensor.dims) <= MAX_RANK:
-            hold_bytes(tensor, data, weights)
+        if len(data) > MAX_INLINE_BYTES and id(tensor) in holdable and len(tensor.dims) <= MAX_RANK:
+            store_bytes(tensor, data, weights)
         else:
             tensor.raw_data = data.tobytes()
             tensor.ClearField("external_data")

@@ -23,12 +23,12 @@ from modelkit.protos.tensors import absence_of, from_array, little_endian, spars
 from modelkit.protos.types import OptionalType, SequenceType, SparseType, Type
 from modelkit.protos.walk import Body, all_nodes, bodies, copy_of
 from modelkit.protos.weights import (
-    HOLD_ABOVE,
+    MAX_INLINE_BYTES,
     PROTOBUF_LIMIT,
     Bundle,
     data_size,
-    held_array,
-    held_key,
+    external_array,
+    external_key,
     require_unchanged,
 )
 from modelkit.storage.atomic import file_to_replace, other_users, replacing, working_files, writing
@@ -71,9 +71,11 @@ class Layout:
         self.size = 0
         for tensor in _movable_tensors(self._bundle.proto):
             if _is_worth_moving(tensor):
-                key = held_key(tensor)
+                key = external_key(tensor)
                 with suppress(BuildValueError):  # Malformed data stays in the model, as it is.
-                    self._move(tensor, held_array(key, bundle.weights) if key else _as_held(tensor))
+                    self._move(
+                        tensor, external_array(key, bundle.weights) if key else _as_external(tensor)
+                    )
 
     def bundle(self, location: str) -> Bundle:
         """The rest of the model, which refers to the data file by this name."""
@@ -175,11 +177,11 @@ def _read_by_inference(model: ModelProto) -> set[str]:
 
 def _is_worth_moving(tensor: TensorProto) -> bool:
     is_packed = tensor.data_type in DTYPES and tensor.data_type != TensorProto.STRING
-    return is_packed and data_size(tensor) > HOLD_ABOVE and not tensor.HasField("segment")
+    return is_packed and data_size(tensor) > MAX_INLINE_BYTES and not tensor.HasField("segment")
 
 
-def _as_held(tensor: TensorProto) -> Array:
-    """The data of a tensor that is inside its proto, in the form of a held one."""
+def _as_external(tensor: TensorProto) -> Array:
+    """The data of a tensor that is inside its proto, in the form of an external one."""
     array = to_array(tensor)
     if bit_width(tensor.data_type) < 8:
         return np.frombuffer(from_array(array).raw_data, np.uint8)
@@ -280,13 +282,13 @@ def _checked_name(asked: Path, model: Path) -> str:
 def refuse_absent_data(bundle: Bundle) -> None:
     """A copy of a model whose external data was not loaded would have lost those weights."""
     for tensor in external_tensors(bundle.proto):
-        if held_key(tensor) not in bundle.weights:
+        if external_key(tensor) not in bundle.weights:
             raise StorageError(absence_of(tensor))
 
 
 def _size_in_one_file(bundle: Bundle) -> int:
     """About how many bytes the binary model takes."""
-    keys = map(held_key, external_tensors(bundle.proto))
+    keys = map(external_key, external_tensors(bundle.proto))
     size = sum(bundle.weights[key].nbytes for key in keys if key)
     try:
         return size + bundle.proto.ByteSize()

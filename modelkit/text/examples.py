@@ -221,17 +221,17 @@ class _Writer(ValueWriter):
         return "".join(layout.chunks(self.tensor(from_array(array), "")))
 
 
-def spell_value(value: Any, *, shorten: bool = False) -> str:
+def format_value(value: Any, *, shorten: bool = False) -> str:
     """A value as an example writes it. `shorten` cuts large tensors short."""
     text = _Writer(shorten).value(value)
     return text.replace(" more in to_text()}", " more}") if shorten else text
 
 
-def spell_statement(mark: str, name: str, value: Any) -> str:
-    return f"{mark} {_Writer().name(name)} = {spell_value(value)}"
+def format_statement(mark: str, name: str, value: Any) -> str:
+    return f"{mark} {_Writer().name(name)} = {format_value(value)}"
 
 
-def spell_error(message: str) -> str:
+def format_error(message: str) -> str:
     """The expectation of an error with this message's first line, or with none, of any error."""
     summary = message.partition("\n")[0].strip()
     return f"{EXPECTED} error: {summary}" if summary else f"{EXPECTED} error"

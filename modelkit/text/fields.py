@@ -20,9 +20,9 @@ from onnx import AttributeProto, FunctionProto, ModelProto, TensorProto
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import Array
 from modelkit.protos.walk import copy_of
-from modelkit.protos.weights import Weights, embed, held_key
+from modelkit.protos.weights import Weights, embed, external_key
 from modelkit.text import syntax
-from modelkit.text.floats import BadNumber, DType, read_floats, spell_floats
+from modelkit.text.floats import BadNumber, DType, format_floats, read_floats
 from modelkit.text.scanner import ANNOTATION, END, NAME, Scanner, brief
 
 # The fields that the grammar spells. Those after a bar hold items with annotations of their own.
@@ -172,7 +172,7 @@ def literal(message: Any, weights: Weights, depth: int) -> str:
 def _braces(message: Any, weights: Weights, depth: int) -> str:
     if depth >= _MAX_DEPTH:
         raise BuildValueError(f"cannot write this as text: {syntax.TOO_DEEP}")
-    if isinstance(message, TensorProto) and held_key(message) in weights:
+    if isinstance(message, TensorProto) and external_key(message) in weights:
         message = copy_of(message)
         embed(message, weights)
     entries: list[str] = []
@@ -187,7 +187,7 @@ def _entries(message: Any, field: Any, weights: Weights, depth: int) -> list[str
     if field.message_type:
         return [f"{field.name} {_braces(item, weights, depth)}" for item in items]
     if field.type in _FLOATS:
-        words = spell_floats(float_field(message, field.name))
+        words = format_floats(float_field(message, field.name))
     elif field.type == Field.TYPE_STRING:
         words = [syntax.escape(syntax.checked_text(item)) for item in items]
     elif field.type == Field.TYPE_BYTES:

@@ -32,18 +32,20 @@ def bits_of(values: Array) -> Array:
     return values.view(f"u{values.itemsize}")
 
 
-def spell_floats(values: Array) -> list[str]:
+def format_floats(values: Array) -> list[str]:
     """The literals for a flat array. Each has a point or an exponent, or is a word."""
     if values.itemsize < 4:
         return list(_small_words(values.dtype)[bits_of(values)].tolist())
-    words = list(map(repr, values.tolist()) if values.itemsize == 8 else map(spell_float32, values))
+    words = list(
+        map(repr, values.tolist()) if values.itemsize == 8 else map(format_float32, values)
+    )
     if "nan" in words:
         for index in np.flatnonzero(np.isnan(values)):
-            words[index] = _spell_nan(int(bits_of(values)[index]), values.dtype)
+            words[index] = _format_nan(int(bits_of(values)[index]), values.dtype)
     return words
 
 
-def spell_float32(value: np.float32) -> str:
+def format_float32(value: np.float32) -> str:
     """The literal for a float32, in the layout of Python's `repr`. Every NaN gives `nan`."""
     return repr(float(np.format_float_scientific(value)))
 
@@ -109,7 +111,7 @@ def _plain_nans(dtype: DType) -> dict[str, int]:
     return dict(zip(("nan", "-nan"), bits_of(nans).tolist(), strict=True)) if nans[0] != 0 else {}
 
 
-def _spell_nan(bits: int, dtype: DType) -> str:
+def _format_nan(bits: int, dtype: DType) -> str:
     plain = (word for word, known in _plain_nans(dtype).items() if known == bits)
     return next(plain, f"nan({bits:#x})")
 
@@ -140,15 +142,15 @@ class _SmallWords:
         new = np.unique(bits[~self._known[bits]])
         if new.size:
             with np.errstate(all="ignore"):
-                self._words[new] = self._spell(new)
+                self._words[new] = self._format(new)
             self._known[new] = True
         return self._words[bits]
 
-    def _spell(self, bits: Array) -> Array:
+    def _format(self, bits: Array) -> Array:
         wide = bits.view(self._dtype).astype(np.float64)
         words = np.array(list(map(repr, wide.tolist())), object)
         for index in np.flatnonzero(np.isnan(wide)):
-            words[index] = _spell_nan(int(bits[index]), self._dtype)
+            words[index] = _format_nan(int(bits[index]), self._dtype)
         pending = np.flatnonzero(np.isfinite(wide) & (wide != 0))
         for places in range(5):
             # Next to a power of two the nearest decimal may miss, where the one beyond it fits.
@@ -168,7 +170,7 @@ _small_words = cache(_SmallWords)
 
 
 # Long runs of float32 values as text, with NumPy working out the digits of all at once.
-# The text is the same as that of `floats.spell_floats`, which spells the few hard cases. Each value
+# The text is the same as that of `format_floats`, which formats the few hard cases. Each value
 # becomes a row of 24 bytes, in which NUL stands for "no character":
 #     head: sign, leading zeros, first digit, point | eight more digits | exponent and ", "
 
@@ -181,13 +183,13 @@ _DOUBT = 1e-6  # Well above the error of a scaled value, which is below 2**28 * 
 def join_floats(values: Array) -> str:
     """The literals for a flat array of floats, with commas between them."""
     if values.dtype != FLOAT32 or len(values) < _WORTHWHILE:
-        return ", ".join(spell_floats(values))
+        return ", ".join(format_floats(values))
     with np.errstate(invalid="ignore"):
         digits, power, is_hard = _shortest(values)
     rows = _lay_out(digits, power, np.signbit(values))
     if (hard := np.flatnonzero(is_hard)).size:
         distinct, which = np.unique(values.view(np.uint32)[hard], return_inverse=True)
-        words = np.array([f"{word}, " for word in spell_floats(distinct.view(FLOAT32))], "S24")
+        words = np.array([f"{word}, " for word in format_floats(distinct.view(FLOAT32))], "S24")
         rows[hard] = words.view("<u8").reshape(-1, 3)[which]
     return rows.tobytes().translate(None, b"\0")[:-2].decode()
 

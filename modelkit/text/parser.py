@@ -27,7 +27,7 @@ from modelkit.protos.versions import (
     required_ir_version,
 )
 from modelkit.protos.walk import Body, all_nodes
-from modelkit.protos.weights import HOLD_ABOVE
+from modelkit.protos.weights import MAX_INLINE_BYTES
 from modelkit.text.comments import Comments, find_comments
 from modelkit.text.read_lists import Spans
 from modelkit.text.read_models import Parser
@@ -160,7 +160,7 @@ class Source:
 
     def model(self) -> ModelProto:
         """The model, with the opsets and IR version supplied if the header lacks them."""
-        parser = Parser(self.document, raw_above=HOLD_ABOVE)
+        parser = Parser(self.document, raw_above=MAX_INLINE_BYTES)
         model = parser.model()
         if "opset_import" not in parser.header_keys and not model.opset_import:
             _supply_opsets(model)
@@ -193,7 +193,7 @@ class Source:
     def _reading(self) -> _Reading:
         """Where each part was read. Recording that is slow, so it takes a second reading."""
         offsets: dict[FieldPath, int] = {}
-        parser = Parser(self.document, HOLD_ABOVE, offsets)
+        parser = Parser(self.document, MAX_INLINE_BYTES, offsets)
         origins: Table = {}
         for scope, path, body in places(parser.model()):
             for position, node in enumerate(body.node):

@@ -29,7 +29,7 @@ from modelkit.protos.types import Type
 from modelkit.protos.weights import Bundle, Weights
 from modelkit.text import fields, layout, syntax
 from modelkit.text.comments import ByIdentity, Comments
-from modelkit.text.floats import spell_float32
+from modelkit.text.floats import format_float32
 from modelkit.text.layout import STEP, Parts, block, listed, newline
 from modelkit.text.syntax import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, TYPE_WORDS
 from modelkit.text.write_values import Irregular, ValueWriter
@@ -357,7 +357,7 @@ class Printer(ValueWriter):
             case AttributeProto.INT:
                 return [str(value)]
             case AttributeProto.FLOAT:
-                return [spell_float32(np.float32(value))]
+                return [format_float32(np.float32(value))]
             case AttributeProto.STRING:
                 return [self.data(value)]
             case AttributeProto.TYPE_PROTO:

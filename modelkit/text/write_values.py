@@ -13,7 +13,7 @@ from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, bit_width, byte_count, kind_of
 from modelkit.protos.tensors import decode_text, from_array, to_array
-from modelkit.protos.weights import Weights, held_array, held_key
+from modelkit.protos.weights import Weights, external_array, external_key
 from modelkit.text import syntax
 from modelkit.text.floats import bits_of, join_floats
 from modelkit.text.layout import Parts
@@ -122,7 +122,7 @@ class ValueWriter:
         is_external = proto.data_location == TensorProto.EXTERNAL
         if is_external != bool(proto.external_data) or (is_external and stored):
             raise Irregular("a tensor whose external data is malformed")
-        if is_external and held_key(proto) not in self.weights:
+        if is_external and external_key(proto) not in self.weights:
             return [f"{head} = [{', '.join(self.pairs(proto.external_data))}]"]
         needs_sign = is_entry or name == "unpacked"
         return [head + (" = " if needs_sign else " "), *self._values(proto, stored)]
@@ -178,8 +178,8 @@ class ValueWriter:
             if len(proto.string_data) != count or stored not in ([], ["string_data"]):
                 raise Irregular("a tensor whose data does not fit its type and shape")
             return ["{" + ", ".join(map(self.data, proto.string_data[:shown])) + closing]
-        key = held_key(proto)
-        data = held_array(key, self.weights) if key else _own_data(proto, stored, count, shown)
+        key = external_key(proto)
+        data = external_array(key, self.weights) if key else _own_data(proto, stored, count, shown)
         if code == TensorProto.BOOL and any(b.max() > 1 for b in _blocks(data, code, shown)):
             raise Irregular("a bool tensor that holds bytes other than 0 and 1")
         if self.portable and kind_of(DTYPES[code]) in "fc" and bit_width(code) > 16:
@@ -230,7 +230,7 @@ def _join_integers(values: Array) -> str:
 
 
 def _own_data(proto: TensorProto, stored: list[str], count: int, shown: int) -> Array:
-    """The first `shown` elements of a tensor that is not held, in the form of a held one."""
+    """The first `shown` elements of a tensor inside its proto, as if it were external."""
     code, field = proto.data_type, helper.tensor_dtype_to_field(proto.data_type)
     dtype, width = DTYPES[code], bit_width(code)
     if stored == ["raw_data"] and len(raw := proto.raw_data) == byte_count(code, count):

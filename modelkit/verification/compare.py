@@ -22,7 +22,7 @@ from modelkit.protos.tensors import decode_text
 from modelkit.protos.types import type_of
 from modelkit.protos.walk import Body, all_nodes, sorted_nodes, subgraphs, used_names
 from modelkit.protos.weights import read
-from modelkit.verification.report import Mismatch, spell_index
+from modelkit.verification.report import Mismatch, format_index
 
 # Which values depend on random operators, and so cannot be compared by value.
 
@@ -258,7 +258,7 @@ class Comparer:
         shown = " against ".join(repr(x) if isinstance(x, str) else str(x) for x in pair)
         message = f"{count:,} of {a.size:,} elements differ, at worst" if index else "it is"
         message += f" {shown}"
-        message += f" at {spell_index(index)}" if index else ""
+        message += f" at {format_index(index)}" if index else ""
         if kind_of(a.dtype) in "fc" and not np.isfinite(pair).all():
             message += " (NaNs and infinities must match)"
         elif rtol or atol:

@@ -19,7 +19,7 @@ from modelkit.protos.types import OptionalType, type_of
 from modelkit.protos.walk import bodies, copy_of, node_needs, topological_order, used_names
 from modelkit.protos.weights import Bundle, store
 from modelkit.text.comments import Around, ByPath, Comments
-from modelkit.text.examples import EXPECTED, GIVEN, spell_error, spell_statement
+from modelkit.text.examples import EXPECTED, GIVEN, format_error, format_statement
 from modelkit.text.layout import BLANK, Comment
 
 # The example that a reproducer has when it is written as text.
@@ -49,12 +49,12 @@ def _lines(model: Model, feeds: Mapping[str, Any]) -> list[str]:
     try:
         results = Session(model, max_trips=_MAX_TRIPS).run(None, given)
         pairs = zip(model.outputs, results, strict=False)
-        expected = [spell_statement(EXPECTED, name, value) for name, value in pairs]
+        expected = [format_statement(EXPECTED, name, value) for name, value in pairs]
     except ModelkitError as error:
         if not isinstance(error, NodeError) or isinstance(error, TripLimitError):
             return []  # The engine has no opinion.
-        expected = [spell_error(str(error))]
-    return [*(spell_statement(GIVEN, name, value) for name, value in given.items()), *expected]
+        expected = [format_error(str(error))]
+    return [*(format_statement(GIVEN, name, value) for name, value in given.items()), *expected]
 
 
 # One node of a run, as a model of its own.

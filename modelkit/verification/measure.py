@@ -22,7 +22,7 @@ from modelkit.protos.walk import (
     used_names,
     value_names,
 )
-from modelkit.protos.weights import HOLD_ABOVE, store
+from modelkit.protos.weights import MAX_INLINE_BYTES, store
 from modelkit.verification.compare import relative_error
 from modelkit.verification.isolate import (
     loose_input,
@@ -158,7 +158,7 @@ def _is_int8(constant: Any) -> bool:
 def _is_cheaper_fed(constant: Any) -> bool:
     """Weights are copied less often as feeds than inside a proto."""
     is_float = isinstance(constant, np.ndarray) and kind_of(constant.dtype) == "f"
-    return is_float and constant.nbytes > HOLD_ABOVE
+    return is_float and constant.nbytes > MAX_INLINE_BYTES
 
 
 # The profile against another model. The two run side by side, so that only live values are held.

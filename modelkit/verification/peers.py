@@ -26,14 +26,14 @@ from modelkit.extras import import_extra
 from modelkit.model import Model, Session, as_model, from_bundle, origins_of
 from modelkit.ort.process import FOREIGN, PeerError, shared_process
 from modelkit.protos.elements import bit_width, element_code
-from modelkit.protos.origins import Line, spell_lines
+from modelkit.protos.origins import Line, format_lines
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, has_kind
 from modelkit.protos.versions import required_ir_version
 from modelkit.protos.walk import all_tensors, copy_of
-from modelkit.protos.weights import Bundle, held_key, read, to_proto
+from modelkit.protos.weights import Bundle, external_key, read, to_proto
 from modelkit.verification.inputs import Feeds, defaults_of
-from modelkit.verification.report import spell_names
+from modelkit.verification.report import format_names
 
 # Running a model on onnxruntime.
 
@@ -108,15 +108,6 @@ def is_large(model: Model) -> bool:
     return _weight_bytes(model) > LARGE_ABOVE
 
 
-def load_error(model: Model, settings: Onnxruntime | None = None) -> str | None:
-    """Why onnxruntime cannot load a model, or None if it can."""
-    try:
-        Loaded(model, settings=settings)
-    except PeerError as error:
-        return str(error)
-    return None
-
-
 class Loaded:
     """A model that onnxruntime has loaded. Call it with feeds. Either step raises `PeerError`.
 
@@ -161,7 +152,7 @@ class Loaded:
             results = self._ask("run", fed)
         except PeerError as error:
             if self._lines and type(error) is PeerError and not self._blamed:
-                error.args = (str(error)[:1500] + spell_lines(self._blamed_unoptimized(feeds)),)
+                error.args = (str(error)[:1500] + format_lines(self._blamed_unoptimized(feeds)),)
             raise
         return {name: _taken(value) for name, value in results.items()}
 
@@ -193,7 +184,7 @@ class Loaded:
         except PeerError as error:
             self._blamed = _lines_named(str(error), self._lines)
             if self._blamed:
-                error.args = (str(error)[:1500] + spell_lines(self._blamed),)
+                error.args = (str(error)[:1500] + format_lines(self._blamed),)
             raise
 
     def _blamed_unoptimized(self, feeds: Mapping[str, Any]) -> list[Line]:
@@ -378,7 +369,7 @@ class OtherModel:
 
         def run(feeds: Feeds) -> Results:
             if len(self.outputs) != len(model.outputs):
-                ours, theirs = spell_names(model.outputs), spell_names(self.model.outputs)
+                ours, theirs = format_names(model.outputs), format_names(self.model.outputs)
                 raise OtherOutputs(f"the outputs are {ours} against {theirs}")
             with refusing(f"{self.name} cannot be run"):
                 results = session.run(list(self.outputs.values()), self.feeds(feeds))
@@ -443,7 +434,7 @@ def _open_reference(model: Model) -> Run:
     given: Feeds = {k: None for k, type in model.inputs.items() if isinstance(type, OptionalType)}
     if is_large(model):  # Its weights are fed, since a proto would hold another copy.
         for position, tensor in reversed(list(enumerate(proto.graph.initializer))):
-            if held_key(tensor):
+            if external_key(tensor):
                 given[tensor.name] = read(tensor, weights)
                 del proto.graph.initializer[position]
     evaluator = ReferenceEvaluator(to_proto(Bundle(proto, weights)))
@@ -485,7 +476,7 @@ def _as_results(result: Any, model: Model) -> Results:
     if all(isinstance(type, TensorType) for type in types):
         if isinstance(result, Mapping):
             raise OtherOutputs(
-                f"the outputs are {spell_names(names)} against {spell_names(result)}"
+                f"the outputs are {format_names(names)} against {format_names(result)}"
             )
         is_scalars = isinstance(result, list) and len(result) == len(names) > 1
         items = leaves(tuple(result) if is_scalars else result)

@@ -18,7 +18,7 @@ from modelkit.errors import BuildValueError, RunError, VerificationError, plural
 from modelkit.extras import import_extra
 from modelkit.model import Model, origins_of
 from modelkit.protos.nodes import describe_node
-from modelkit.protos.origins import Line, spell_lines
+from modelkit.protos.origins import Line, format_lines
 from modelkit.protos.types import type_of
 from modelkit.verification.isolate import reproducer, values_read
 
@@ -156,7 +156,7 @@ class Culprit:
         lines.append(f"  {self.detail}")
         if self.cause in _EXPLANATIONS:
             lines.append(f"  {_EXPLANATIONS[self.cause]}")
-        return "\n".join(map(printable, lines)) + spell_lines(self.lines)
+        return "\n".join(map(printable, lines)) + format_lines(self.lines)
 
     def to_dict(self) -> dict[str, Any]:
         keys = ("value", "operator", "node", "path", "inputs", "cause", "detail")
@@ -288,7 +288,7 @@ class Report:
         if len(self.mismatches) > 20:
             lines.append(f"  and {len(self.mismatches) - 20} more")
         if amplifier := self._leading_amplifier:
-            lines += f"{amplifier}{spell_lines(self._lines_of(amplifier.row.name))}".split("\n")
+            lines += f"{amplifier}{format_lines(self._lines_of(amplifier.row.name))}".split("\n")
         for culprit in filter(None, (self.divergence, self.nonfinite)):
             lines += str(culprit).split("\n")
         return "\n".join(map(printable, [*lines, *(f"Note: {note}." for note in self.notes)]))
@@ -324,11 +324,11 @@ class Report:
         )
 
 
-def spell_index(index: Iterable[Any]) -> str:
+def format_index(index: Iterable[Any]) -> str:
     return f"[{', '.join(map(str, index))}]"
 
 
-def spell_names(names: Iterable[str]) -> str:
+def format_names(names: Iterable[str]) -> str:
     return ", ".join(f"'{name}'" for name in names)
 
 

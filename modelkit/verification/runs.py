@@ -53,7 +53,7 @@ from modelkit.verification.inputs import (
 )
 from modelkit.verification.isolate import values_made, values_read
 from modelkit.verification.peers import OtherModel, Peer, Runtime, RuntimeSession, match_names
-from modelkit.verification.report import Culprit, Found, spell_index
+from modelkit.verification.report import Culprit, Found, format_index
 
 # The first node to make a NaN or an infinity.
 
@@ -141,7 +141,7 @@ def _describe(event: NodeEvent, value: Any) -> str:
     array = next(array for array in arrays_in(value) if _state(array) == state)
     wrong = np.isnan(array) if state == _NAN else np.isinf(array)
     index = np.unravel_index(np.argmax(wrong), array.shape)
-    text = f"{array[index]} at {spell_index(index)} ({wrong.sum():,} of {array.size:,} elements)"
+    text = f"{array[index]} at {format_index(index)} ({wrong.sum():,} of {array.size:,} elements)"
     operands = [
         printable(f"{name} is {item[index if item.ndim else ()]!s}")
         for name, item in values_read(event).items()

@@ -28,7 +28,7 @@ from modelkit.model import Model, origins_of
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array, element_code
 from modelkit.protos.nodes import attribute_value
-from modelkit.protos.origins import spell_lines
+from modelkit.protos.origins import format_lines
 from modelkit.protos.types import TensorType, Type, type_of
 from modelkit.protos.versions import DEFAULT_OPSET
 from modelkit.protos.walk import Body, subgraphs
@@ -162,7 +162,7 @@ def constant_difference(a: Model, b: Model) -> str | None:
 
 
 def _line(model: Model, step: _Step) -> str:
-    return spell_lines(origins_of(model).search(step.node)) if step.node else ""
+    return format_lines(origins_of(model).search(step.node)) if step.node else ""
 
 
 def _steps(model: Model) -> Iterator[_Step]:

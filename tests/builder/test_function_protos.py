@@ -122,3 +122,16 @@ def test_what_python_computes_or_changes_is_no_reference():
 
     _, [y] = results(lambda x: Odd(x, bias=floats(1), axes=[1]), np.zeros((2, 3), np.float32))
     assert y.tolist() == [8, 8, 8]
+
+
+def test_a_model_with_nameless_bodies_and_unsorted_functions_is_inlined():
+    proto = mk.parse("""<ir_version: 10, opset_import: ["" : 21, "my" : 1]>
+        g (float[2] x, bool c) => (float[2] y) {
+          y = If(c) <then_branch = t () => (float[2] a) { a = my.F(x) },
+                     else_branch = e () => (float[2] b) { b = Abs(x) }>
+        }
+        <domain: "my", opset_import: ["" : 21]> F (p) => (q) { q = Neg(r)  r = Abs(p) }""").proto
+    for attribute in proto.graph.node[0].attribute:
+        attribute.g.ClearField("name")
+    model = mk.trace(lambda x, c: mk.inline(proto, x, c), mk.float32[2], mk.bool_)
+    assert model.run({"x": [1, -2], "c": True})["output"].tolist() == [-1, -2]

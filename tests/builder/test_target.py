@@ -8,7 +8,7 @@ import pytest
 import modelkit as mk
 from modelkit import op
 from modelkit.ort.process import Process
-from modelkit.verification.peers import load_error
+from tests.support.verifying import load_error
 
 ORT = {"target": "onnxruntime"}
 REFUSED = r"onnxruntime \S+ cannot load Relu\(int16\[2\]\)"

@@ -285,3 +285,9 @@ def test_minilm(minilm_path):
         "token_type_ids": ids % 2,
     }
     np.testing.assert_allclose(on_runtime(free, feeds)[0], on_runtime(model, feeds)[0], atol=1e-4)
+
+
+def test_a_free_batch_whose_results_depend_on_its_size_is_refused():
+    model = mk.trace(lambda x: x / x.Shape(end=1).Cast(to=mk.float32), mk.float32["N", 4])
+    with pytest.raises(mk.VerificationError, match="runs at other batch sizes already"):
+        mk.with_batch(model, "N")

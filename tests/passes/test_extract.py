@@ -107,3 +107,10 @@ def test_a_value_that_becomes_an_input_no_longer_fixes_shapes(source):
     assert "float[?,?] y" in str(part)
     assert model.extract(["x", source], "y").outputs["y"].shape == (None, None)
     assert model.extract("y", "z").outputs["z"].shape == (2, 6)
+
+
+def test_a_new_output_takes_no_size_from_a_label():
+    model = parse("""g (float[N,4] x, bool[N] keep) => (float[?,4] y) <float[1,4] a> {
+        a = Compress<axis = 0>(x, keep)  y = Neg(a)
+    }""")
+    assert model.extract(["x", "keep"], "a").outputs["a"].shape == (None, 4)

@@ -333,3 +333,13 @@ def test_values_that_come_near_the_limit_stay_wide():
     near, far = ({"x": np.full((2, 3), np.log(peak), np.float32)} for peak in (50_000, 500))
     assert "Exp" in narrow(halved(model, far, inputs=far), far)
     assert "Exp" not in narrow(halved(model, near, inputs=near), near)
+
+
+def test_a_constant_keeps_its_notes():
+    value = mk.attribute("value", mk.tensor(np.float32([2]), doc="of the tensor"))
+    value.doc_string = "of the attribute"
+    proto = of_x("{ k = Constant<value_float = 2.0>()  y = Mul(x, k) }").proto
+    proto.graph.node[0].attribute[0].CopyFrom(value)
+    [kept] = halved(mk.Model(proto)).proto.graph.node[0].attribute
+    assert (kept.doc_string, kept.t.doc_string) == ("of the attribute", "of the tensor")
+    assert kept.t.data_type == onnx.TensorProto.FLOAT16

@@ -30,7 +30,9 @@ def test_notes_go_at_every_depth_and_what_programs_read_stays(export):
 
 def test_the_type_after_an_unknown_operator_stays():
     model = mk.parse("""<ir_version: 10, opset_import: ["" : 21, "my" : 1]>
-        g (float[2] x) => (float[2] y) <float[2] a, float[2] b> { a = my.Op(x)  b = Neg(a)  y = Abs(b) }""")
+        g (float[2] x) => (float[2] y) <float[2] a, float[2] b> {
+          a = my.Op(x)  b = Neg(a)  y = Abs(b)
+        }""")
     assert [value.name for value in model.without_metadata().proto.graph.value_info] == ["a"]
 
 

@@ -7,6 +7,8 @@ import onnx
 import pytest
 
 import modelkit as mk
+from modelkit.ort.process import PeerError
+from modelkit.verification.peers import Loaded
 
 SQUEEZENET = Path(onnx.__file__).parent / "backend/test/data/light/light_squeezenet.onnx"
 
@@ -77,3 +79,12 @@ def layers(change=lambda position, weights: weights):
         names |= {product.name: f"product{at}", value.name: f"bent{at}"}
     g.output("y", value.Neg())
     return g.build().rename(names)
+
+
+def load_error(model):
+    """Why onnxruntime cannot load a model, or None if it can."""
+    try:
+        Loaded(model)
+    except PeerError as error:
+        return str(error)
+    return None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from modelkit.text.examples import read_examples, spell_statement, spell_value
+from modelkit.text.examples import format_statement, format_value, read_examples
 from modelkit.text.scanner import Document
 from tests.support.text import STORED, computation, upstream_reading
 from tests.text.test_errors import assert_refused
@@ -46,11 +46,11 @@ def test_examples_are_comments_to_any_parser():
 
 def test_what_is_written_reads_back():
     given = VALUES | {"long": np.arange(70_000, dtype=np.float32) / 7}
-    text = "\n".join(spell_statement("#>", name, value) for name, value in given.items())
+    text = "\n".join(format_statement("#>", name, value) for name, value in given.items())
     (example,) = read_examples(Document(text))
     assert values(example.inputs) == repr(given)
     assert (example.inputs["long"].value == given["long"]).all()
-    assert spell_value(given["long"], shorten=True).endswith("1.0, ... 69992 more}")
+    assert format_value(given["long"], shorten=True).endswith("1.0, ... 69992 more}")
 
 
 @pytest.mark.parametrize(

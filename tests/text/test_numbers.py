@@ -10,7 +10,7 @@ from modelkit.protos.elements import DTYPES, bit_width, byte_count, element_name
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.weights import to_bundle
 from modelkit.text import parse_model, parse_node, to_text
-from modelkit.text.floats import join_floats, spell_floats
+from modelkit.text.floats import format_floats, join_floats
 from modelkit.text.parser import Source
 from tests.support.text import assert_comes_back
 
@@ -36,7 +36,7 @@ def float32_samples():
 
 @pytest.mark.parametrize("values", list(float32_samples()))
 def test_a_run_of_float32_is_spelt_as_each_value_alone(values):
-    assert join_floats(values).split(", ") == spell_floats(values)
+    assert join_floats(values).split(", ") == format_floats(values)
     assert read(to_text(from_array(values))).tobytes() == values.tobytes()
 
 
@@ -54,7 +54,7 @@ def test_floats_print_shortest():
     assert to_text(from_array(values)) == expected
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16)
     shortest = (repr(float(np.format_float_scientific(half))) for half in halves)
-    assert all(len(a) <= len(b) for a, b in zip(spell_floats(halves), shortest, strict=True))
+    assert all(len(a) <= len(b) for a, b in zip(format_floats(halves), shortest, strict=True))
 
 
 @pytest.mark.parametrize("code", SMALL_FLOATS, ids=element_name)

@@ -8,16 +8,17 @@ import pytest
 
 import modelkit as mk
 from modelkit.ort import process
-from modelkit.verification.peers import Loaded, Onnxruntime, load_error
+from modelkit.verification.peers import Loaded, Onnxruntime
 from tests.support.verifying import CHAIN, ENDLESS
 
 ONES = {"x": np.ones((2, 3), np.float32)}
 
 
 def test_one_process_serves_every_load():
-    assert load_error(mk.parse(CHAIN)) is None
+    Loaded(mk.parse(CHAIN))
     first = process.shared_process()
-    assert "Nonesuch" in load_error(mk.parse(CHAIN.replace("Erf", "Nonesuch")))
+    with pytest.raises(mk.ModelkitError, match="Nonesuch"):
+        Loaded(mk.parse(CHAIN.replace("Erf", "Nonesuch")))
     assert process.shared_process() is first
 
 

@@ -39,7 +39,7 @@ def cast(x: Array, *, to: int, opset: int, saturate: int = 1, round_mode: str = 
     elif x.dtype not in _NATIVE:  # ml_dtypes cannot convert directly between many of its types.
         x = x.astype(np.float32 if kind_of(x.dtype) == "f" else np.int8)
     if to == TensorProto.STRING:
-        return np.array(list(map(_spelt, x.ravel().tolist())), dtype=object).reshape(x.shape)
+        return np.array(list(map(_formatted, x.ravel().tolist())), dtype=object).reshape(x.shape)
     if target in _NATIVE:
         return x.astype(target, copy=False)
     if kind_of(target) != "f":
@@ -94,7 +94,7 @@ def _parsed_integer(text: str) -> int:
         return int(float(text))
 
 
-def _spelt(number: float) -> str:
+def _formatted(number: float) -> str:
     """The specification leaves the number of digits open. Eight is onnxruntime's choice."""
     if isinstance(number, int):
         return str(int(number))

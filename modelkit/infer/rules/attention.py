@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from modelkit.errors import did_you_mean, plural, printable
-from modelkit.infer.call import Call, may_match, rule, spell
+from modelkit.infer.call import Call, format_sizes, may_match, rule
 from modelkit.infer.facts import Fact, clash, either
 from modelkit.infer.rules.elementwise import same_shape
 from modelkit.infer.upstream import ask_onnx, improve_on_onnx
@@ -92,7 +92,7 @@ def linear_attention(call: Call) -> list[Fact]:
             need = "needs the input" if word in update else "has no use for"
             call.fail(f"{need} {name} with update_rule={update}")
         if not may_match(call.shape(position), (batch, length, other)):
-            meaning = f"or {spell((batch, length, other))}"
+            meaning = f"or {format_sizes((batch, length, other))}"
             call.need_shape(position, (batch, length, heads), meaning)
     return ask_onnx(call)
 
@@ -173,7 +173,9 @@ def recurrent(call: Call) -> list[Fact]:
         every, last = (steps, directions, batch, hidden), (directions, batch, hidden)
     gates, activations = _GATES[call.operator.name]
     rows = dims.multiply(gates, hidden)
-    meaning = f"{plural(directions, 'direction')}, {plural(gates, 'gate')} of {spell([hidden])}"
+    meaning = (
+        f"{plural(directions, 'direction')}, {plural(gates, 'gate')} of {format_sizes([hidden])}"
+    )
     call.need_shape(1, (directions, rows, x[2]), meaning)
     call.need_shape(2, (directions, rows, hidden), meaning)
     call.need_shape(3, (directions, dims.multiply(2, rows)), f"{meaning}, for W and for R")

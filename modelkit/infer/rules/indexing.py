@@ -12,10 +12,10 @@ from modelkit.errors import plural
 from modelkit.infer.call import (
     Call,
     all_numbers,
+    format_sizes,
     may_match,
     rule,
     small_count,
-    spell,
     unknown_sizes,
 )
 from modelkit.infer.facts import Fact, clash, either
@@ -89,10 +89,10 @@ def split(call: Call) -> list[Fact]:
             call.fail(f"cannot cut axis {axis} of {call.type(0)} into {count} equal parts")
         sizes = (*[each] * (count - 1), last)
     elif len(sizes) != count:
-        call.fail(f"has {plural(count, 'output')}, but the sizes are {spell(sizes)}")
+        call.fail(f"has {plural(count, 'output')}, but the sizes are {format_sizes(sizes)}")
     elif clash(dims.total(sizes), whole):
         reason = f"they add up to {dims.total(sizes)}, not {whole}"
-        call.fail(f"cannot cut axis {axis} of {call.type(0)} into {spell(sizes)}: {reason}")
+        call.fail(f"cannot cut axis {axis} of {call.type(0)} into {format_sizes(sizes)}: {reason}")
     need_sizes(call, sizes)
     grid = as_grid(call, 0)
     if grid is None or not all_numbers(sizes):
@@ -197,13 +197,16 @@ def pad(call: Call) -> Fact:
     if pads is None:
         pads = (None,) * (2 * len(axes))
     if len(pads) != 2 * len(axes):
-        call.fail(f"needs {2 * len(axes)} pads for {call.type(0)}, two an axis, not {spell(pads)}")
+        call.fail(
+            f"needs {2 * len(axes)} pads for {call.type(0)}, two an axis, not {format_sizes(pads)}"
+        )
     new, emptied = list(shape), []
     for i, axis in enumerate(call.axes(axes, len(shape))):
         new[axis] = dims.total((shape[axis], pads[i], pads[i + len(axes)]))
         if dims.at_most(new[axis], -1):
             call.fail(
-                f"cannot use the pads {spell(pads)}: they remove more than {call.type(0)} has"
+                f"cannot use the pads {format_sizes(pads)}: "
+                f"they remove more than {call.type(0)} has"
             )
         cuts = [dims.minimum(amount, 0) for amount in (pads[i], pads[i + len(axes)])]
         if dims.at_most(dims.total((shape[axis], *cuts)), 0) and dims.at_most(1, new[axis]):
@@ -222,7 +225,9 @@ def center_crop_pad(call: Call) -> Fact:
         return call.result(None)
     axes = call.axes(call.attribute("axes") or range(len(shape)), len(shape))
     if wanted is not None and len(wanted) != len(axes):
-        call.fail(f"needs one size for each of the axes {spell(axes)}, not {spell(wanted)}")
+        call.fail(
+            f"needs one size for each of the axes {format_sizes(axes)}, not {format_sizes(wanted)}"
+        )
     sizes = dict(zip(axes, wanted or [None] * len(axes), strict=True))
     return call.result([sizes.get(axis, size) for axis, size in enumerate(shape)])
 

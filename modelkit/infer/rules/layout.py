@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkit.infer.call import Call, all_numbers, rule, small_count, spell, unknown_sizes
+from modelkit.infer.call import Call, all_numbers, format_sizes, rule, small_count, unknown_sizes
 from modelkit.infer.facts import Fact, clash
 from modelkit.infer.rules.elementwise import spread
 from modelkit.ops import dims
@@ -23,7 +23,7 @@ def reshape(call: Call) -> Fact:
         return call.result(None)
 
     def refuse(reason: str) -> None:
-        call.fail(f"cannot turn {call.type(0)} into {spell(target)}: {reason}")
+        call.fail(f"cannot turn {call.type(0)} into {format_sizes(target)}: {reason}")
 
     copies_zero = not call.attribute("allowzero")
     if target.count(-1) > 1:
@@ -100,7 +100,7 @@ def _factors(sizes: list[Size]) -> tuple[Size, int]:
 
 
 def _count(size: Size) -> str:
-    return spell([size])[1:-1]
+    return format_sizes([size])[1:-1]
 
 
 def _reshaped_size(size: Size, axis: int, old: Shape | None, copies_zero: bool) -> Size:
@@ -212,7 +212,9 @@ def transpose(call: Call) -> Fact:
     if order is None:
         order = range(len(shape))[::-1]
     if sorted(order) != list(range(len(shape))):
-        call.fail(f"cannot order the axes of {call.type(0)} as {spell(order)}: each is needed once")
+        call.fail(
+            f"cannot order the axes of {call.type(0)} as {format_sizes(order)}: each is needed once"
+        )
     grid = as_grid(call, 0)
     values = None if grid is None else list(grid.transpose(order).flat)
     return call.result([shape[axis] for axis in order], values)
@@ -227,7 +229,9 @@ def expand(call: Call) -> Fact:
     need_sizes(call, target)
     for m, n in zip(reversed(old), reversed(target), strict=False):
         if clash(m, n) and 1 not in (m, n):
-            call.fail(f"cannot broadcast {call.type(0)} to {spell(target)}: {m} is not {n} or 1")
+            call.fail(
+                f"cannot broadcast {call.type(0)} to {format_sizes(target)}: {m} is not {n} or 1"
+            )
     new = call.broadcast(old, target)
     if values is None or small_count(new) is None:
         return call.result(new)
@@ -244,7 +248,7 @@ def tile(call: Call) -> Fact:
     if shape is None or repeats is None:
         return call.result(unknown_sizes(repeats if shape is None else shape))
     if len(repeats) != len(shape):
-        call.fail(f"needs one count for each axis of {call.type(0)}, not {spell(repeats)}")
+        call.fail(f"needs one count for each axis of {call.type(0)}, not {format_sizes(repeats)}")
     need_sizes(call, repeats)
     new, grid = tuple(map(dims.multiply, shape, repeats)), as_grid(call, 0)
     if grid is None or not small_count(new):
@@ -286,4 +290,4 @@ def as_grid(call: Call, position: int) -> Any:
 
 def need_sizes(call: Call, sizes: Shape) -> None:
     if any(isinstance(size, int) and size < 0 for size in sizes):
-        call.fail(f"cannot use {spell(sizes)}: a size is negative")
+        call.fail(f"cannot use {format_sizes(sizes)}: a size is negative")

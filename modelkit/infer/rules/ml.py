@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from modelkit.errors import plural
-from modelkit.infer.call import Call, is_held, rehearse, rule, spell
+from modelkit.infer.call import Call, format_sizes, is_external, rehearse, rule
 from modelkit.infer.facts import Fact, clash
 from modelkit.infer.rules.elementwise import same_shape
 from modelkit.infer.rules.sequences import need_keys_of_its_type
@@ -78,7 +78,7 @@ def zip_map(call: Call) -> list[Fact]:
 def feature_vectorizer(call: Call) -> Fact:
     widths, count = call.attribute("inputdimensions"), len(call.inputs)
     if widths and (len(widths) != count or min(widths) < 0):
-        call.fail(f"needs a size for each of {plural(count, 'input')}, not {spell(widths)}")
+        call.fail(f"needs a size for each of {plural(count, 'input')}, not {format_sizes(widths)}")
     for position in range(1, count):
         if clash(samples(call, position), samples(call)):
             call.fail(f"cannot join {call.type(0)} and {call.type(position)}: the samples differ")
@@ -164,5 +164,5 @@ def _need_sound_model(call: Call) -> None:
         call.need_rank(0, 2)
     # Sets are matched with their nodes by data, so zeros cannot stand in for it.
     has_sets = "membership_values" in call.attributes
-    if not (has_sets and any(map(is_held, call.attributes.values()))):
+    if not (has_sets and any(map(is_external, call.attributes.values()))):
         rehearse(call, features(call))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from modelkit.infer.call import Call, rehearse, rule, spell
+from modelkit.infer.call import Call, format_sizes, rehearse, rule
 from modelkit.infer.facts import BadIndex, Fact, clash, merge
 from modelkit.infer.rules.elementwise import same_shape
 from modelkit.infer.upstream import ask_onnx
@@ -19,7 +19,7 @@ def split_to_sequence(call: Call) -> list[Fact]:
     if (shape := call.shape(0)) is not None:
         axis, sizes = call.axis(call.attribute("axis"), len(shape)), call.values(1)
         if call.shape(1) and sizes is not None and clash(dims.total(sizes), shape[axis]):
-            call.fail(f"cannot cut axis {axis} of {call.type(0)} into {spell(sizes)}")
+            call.fail(f"cannot cut axis {axis} of {call.type(0)} into {format_sizes(sizes)}")
     return ask_onnx(call)
 
 

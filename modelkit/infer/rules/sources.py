@@ -9,7 +9,7 @@ from typing import Any
 from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from modelkit.errors import ModelkitError
-from modelkit.infer.call import Call, all_numbers, rule, small_count, spell
+from modelkit.infer.call import Call, all_numbers, format_sizes, rule, small_count
 from modelkit.infer.facts import Fact, clash, fact_of, stored_fact
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
@@ -205,7 +205,7 @@ def stft(call: Call) -> Fact:
     if dims.at_most(step, 0) or dims.at_most(frame, 0):
         call.fail("needs a positive frame_step and frame_length")
     if dims.at_most(dims.add(length, 1), frame) or length == 0:
-        call.fail(f"cannot fit a frame of {spell([frame])} in {call.type(0)}")
+        call.fail(f"cannot fit a frame of {format_sizes([frame])} in {call.type(0)}")
     frames = dims.add(dims.floor_divide(dims.subtract(length, frame), step), 1)
     bins = _one_sided(frame) if call.attribute("onesided") else frame
     return call.result((batch, frames, bins, 2))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onnx import TensorProto
 
 from modelkit.errors import plural
-from modelkit.infer.call import Call, all_numbers, may_match, rule, spell, unknown_sizes
+from modelkit.infer.call import Call, all_numbers, format_sizes, may_match, rule, unknown_sizes
 from modelkit.infer.facts import Fact, clash, either
 from modelkit.infer.rules.elementwise import stored
 from modelkit.infer.rules.layout import need_sizes
@@ -76,7 +76,9 @@ def col2im(call: Call) -> Fact:
     windows = _windows(call, (None, None, *image), block)
     count = dims.product(_places(call, window) for window in windows)
     if clash(count, places):
-        call.fail(f"fits {count} blocks of {spell(block)} in {spell(image)}, not {places}")
+        call.fail(
+            f"fits {count} blocks of {format_sizes(block)} in {format_sizes(image)}, not {places}"
+        )
     return call.result((batch, dims.floor_divide(depth, dims.product(block)), *image))
 
 
@@ -137,9 +139,11 @@ def max_unpool(call: Call) -> Fact:
         call.need_shape(2, [len(x)], f"a size for each axis of {call.type(0)}")
         y = call.elements(2) or (None,) * len(x)
         if not may_match(x[:2], y[:2]):
-            call.fail(f"keeps the batch and channels of {call.type(0)}, so cannot give {spell(y)}")
+            call.fail(
+                f"keeps the batch and channels of {call.type(0)}, so cannot give {format_sizes(y)}"
+            )
     need_sizes(call, y)
-    call.need_values(1, 0, dims.subtract(dims.product(y), 1), f"a place in {spell(y)}")
+    call.need_values(1, 0, dims.subtract(dims.product(y), 1), f"a place in {format_sizes(y)}")
     return call.result(y)
 
 
@@ -168,7 +172,7 @@ def _need_channels(call: Call, second: int, have: Size, want: Size) -> None:
 
 def _need_bias(call: Call, position: int, filters: Size) -> None:
     if not may_match(call.shape(position), [filters]):
-        call.fail(f"needs a bias of shape {spell([filters])}, not {call.type(position)}")
+        call.fail(f"needs a bias of shape {format_sizes([filters])}, not {call.type(position)}")
 
 
 def _need_positive_power(call: Call) -> None:
@@ -182,20 +186,24 @@ def _numbers(call: Call, name: str, count: int, least: int, default: Any = ...) 
         return [least if default is ... else default] * count
     if len(numbers) != count:
         call.fail(
-            f"needs {plural(count, 'number')} in {name} for {call.type(0)}, not {spell(numbers)}"
+            f"needs {plural(count, 'number')} in {name} for {call.type(0)}, "
+            f"not {format_sizes(numbers)}"
         )
     if min(numbers) < least:
-        call.fail(f"needs {name} of at least {least}, not {spell(numbers)}")
+        call.fail(f"needs {name} of at least {least}, not {format_sizes(numbers)}")
     return numbers
 
 
 def _windows(call: Call, x: Shape, kernel: Shape) -> list[_Window]:
     count = len(kernel)
     if 0 in kernel:
-        call.fail(f"cannot use the empty kernel {spell(kernel)}")
+        call.fail(f"cannot use the empty kernel {format_sizes(kernel)}")
     stated = _numbers(call, "kernel_shape", count, 1, None)
     if any(map(clash, stated, kernel)):
-        call.fail(f"has the kernel_shape {spell(stated)}, but its weights have {spell(kernel)}")
+        call.fail(
+            f"has the kernel_shape {format_sizes(stated)}, "
+            f"but its weights have {format_sizes(kernel)}"
+        )
     reaches = [
         geometry.reach(size, dilation)
         for size, dilation in zip(
@@ -258,9 +266,9 @@ def resize(call: Call) -> Fact | list[Fact]:
         if call.operator.inputs[position].name != "roi":
             call.need_rank(position, 1)
     if not all(scale is None or 0 < scale < math.inf for scale in scales or ()):
-        call.fail(f"needs positive scales, not {spell(scales or ())}")
+        call.fail(f"needs positive scales, not {format_sizes(scales or ())}")
     if call.operator.name == "Upsample" and any(s is not None and s < 1 for s in scales or ()):
-        call.fail(f"needs scales of at least 1, not {spell(scales or ())}")
+        call.fail(f"needs scales of at least 1, not {format_sizes(scales or ())}")
     if has_kind(call.type(0), "O") and call.attribute("mode") != "nearest":
         call.fail("cannot interpolate strings; use the mode nearest")
     if x is None and "axes" not in call.attributes:
@@ -271,7 +279,7 @@ def resize(call: Call) -> Fact | list[Fact]:
     given = sizes or scales or (None,) * len(axes)
     if len(given) != len(axes):
         wanted = plural(len(axes), "size" if sizes else "scale")
-        call.fail(f"needs {wanted} for {call.type(0)}, not {spell(given)}")
+        call.fail(f"needs {wanted} for {call.type(0)}, not {format_sizes(given)}")
     is_cropped = call.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
     if is_cropped:
         _need_region(call, len(axes))
@@ -288,7 +296,7 @@ def resize(call: Call) -> Fact | list[Fact]:
     for axis, value in zip(axes, given, strict=True):
         new[axis] = value if sizes else _scaled(call, x[axis], value)
     if 0 in x and all(isinstance(size, int) and size for size in new):
-        call.fail(f"cannot fill {spell(new)} from the empty {call.type(0)}")
+        call.fail(f"cannot fill {format_sizes(new)} from the empty {call.type(0)}")
     return call.result(new)
 
 
@@ -334,9 +342,11 @@ def affine_grid(call: Call) -> Fact:
     if size is None:
         return call.result(None)
     if len(size) not in (4, 5):
-        call.fail(f"needs the size [N,C,H,W] or [N,C,D,H,W], not {spell(size)}")
+        call.fail(f"needs the size [N,C,H,W] or [N,C,D,H,W], not {format_sizes(size)}")
     count = len(size) - 2
-    call.need_shape(0, (size[0], count, count + 1), f"a matrix for each image of {spell(size)}")
+    call.need_shape(
+        0, (size[0], count, count + 1), f"a matrix for each image of {format_sizes(size)}"
+    )
     return call.result((either(size[0], call.sizes(0, 3)[0]), *size[2:], count))
 
 
@@ -357,7 +367,7 @@ def max_roi_pool(call: Call) -> Fact:
     call.need_shape(1, (None, 5), "an image and two corners for each region")
     bins = call.attribute("pooled_shape")
     if len(bins) != 2 or min(bins) < 1:
-        call.fail(f"needs pooled_shape to be a positive height and width, not {spell(bins)}")
+        call.fail(f"needs pooled_shape to be a positive height and width, not {format_sizes(bins)}")
     return call.result((call.sizes(1, 2)[0], call.sizes(0, 4)[1], *bins))
 
 

@@ -214,10 +214,16 @@ def _freed(
     if not drivers:
         raise BuildValueError("with_batch cannot change a model that computes gradients")
     freer = drivers[0]
-    comparison = Comparison(old, batches, freer.inputs, batch, freer.tolerance)
+    compared = partial(Comparison, old, batches, freer.inputs, batch)
+    comparison = compared(freer.tolerance)
     renamed = None if isinstance(declared, int) else _with_size(flat, options, name)
     if renamed and not comparison.fault(renamed, freer.outputs):
         new = renamed  # It was free already.
+    elif renamed and not compared(None).fault(renamed, freer.outputs):
+        raise VerificationError(
+            "the model runs at other batch sizes already, and its results depend on the size; "
+            f"to keep those of one size, fix it first, as by with_dims or with_inputs at {batch}"
+        )
     elif fault := comparison.fault(new, freer.outputs):
         present = value_names(new.bundle.proto.graph)
         inner = {name: layout for name, layout in freer.values.items() if name in present}

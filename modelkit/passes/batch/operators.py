@@ -10,7 +10,7 @@ import numpy as np
 
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import operand, result, shape_of
-from modelkit.infer.call import Call, all_numbers, spell
+from modelkit.infer.call import Call, all_numbers, format_sizes
 from modelkit.ops.geometry import Equation, labelled
 from modelkit.ops.traits import Family, traits_of
 from modelkit.passes.batch.layouts import (
@@ -245,7 +245,9 @@ def _reshape(plan: Plan, node: Node) -> None:
     elif own:
         options = [own, *(option for option in options if option != own)]
     if not options:
-        raise Refusal(node, f"cuts across the samples, from {spell(old)} to {spell(new)}")
+        raise Refusal(
+            node, f"cuts across the samples, from {format_sizes(old)} to {format_sizes(new)}"
+        )
     chosen = plan.layouts[output] = plan.choose(node, options, (node.op_type, layout, old, new))
     target = call.values(1) if node.op_type == "Reshape" else None
     if chosen == own:

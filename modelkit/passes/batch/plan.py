@@ -13,12 +13,12 @@ from modelkit.graph import edit
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
 from modelkit.graph.queries import attributes_of, element_of, operand, producer, result, shape_of
-from modelkit.infer.call import spell
+from modelkit.infer.call import format_sizes
 from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout, Sizes, samples_of
 from modelkit.protos.elements import Array
 from modelkit.protos.nodes import attribute_value
 from modelkit.protos.types import TensorType
-from modelkit.protos.weights import HOLD_ABOVE
+from modelkit.protos.weights import MAX_INLINE_BYTES
 
 # The nodes and constants that make a graph follow its batch size.
 # What a graph computes from sizes keeps its old value, since `Shape` is made to give the old one.
@@ -127,7 +127,7 @@ class Editor:
         first = np.arange(layout.outer)[:, None] * self._batch * layout.inner
         first = (first + np.arange(layout.inner)).ravel()
         is_stored = slot.tensor is not None or producer(slot, "Constant")
-        if self._batch > 1 and data is not None and (is_stored or data.nbytes <= HOLD_ABOVE):
+        if self._batch > 1 and data is not None and (is_stored or data.nbytes <= MAX_INLINE_BYTES):
             slot = self._draft.constant(data.take(first, layout.axis), f"{slot.name}_sample")
         elif self._batch > 1:
             slot = edit.add(slot.block, "Gather", [slot, self._integers(first)], axis=layout.axis)
@@ -257,7 +257,7 @@ class Plan:
         return shape
 
     def refuse_mixing(self, node: Node, slot: Slot) -> NoReturn:
-        axis, shape = max(self.layouts[slot].axis, 0), spell(self.shape(node, slot))
+        axis, shape = max(self.layouts[slot].axis, 0), format_sizes(self.shape(node, slot))
         raise Refusal(
             node, f"mixes the samples, which lie along axis {axis} of '{slot.name}' {shape}"
         )
@@ -281,7 +281,7 @@ class Plan:
         is_fixed = isinstance((shape_of(slot) or shape)[layout.axis], int) if shape else False
         is_simple = layout.each == 1 or self.batch == layout.outer == 1
         if layout == IN_FRONT or shape[layout.axis] != self.batch * layout.each:
-            raise Refusal(node, f"sets '{slot.name}' {spell(shape)} against the batch")
+            raise Refusal(node, f"sets '{slot.name}' {format_sizes(shape)} against the batch")
         if not is_fixed and not is_simple:
             raise Refusal(node, f"needs '{slot.name}' repeated along an axis of varying size")
         if not self.is_repeated(slot, layout, counts=True):

@@ -26,10 +26,12 @@ from modelkit.passes.planning import flattened, listed_feeds, require_no_new_fau
 from modelkit.passes.precision.needs import Needs, Span, is_quantization, literal, measure
 from modelkit.passes.rules.driver import Driver, rewritten
 from modelkit.protos.elements import DTYPES, Array, element_code
+from modelkit.protos.metadata import metadata_of, noted
+from modelkit.protos.nodes import attribute
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, from_proto, has_kind
 from modelkit.protos.walk import all_nodes, copy_of, value_names
-from modelkit.protos.weights import HOLD_ABOVE, store
+from modelkit.protos.weights import MAX_INLINE_BYTES, store
 
 # Give the values of a graph another float type, with Casts where they meet those that stay.
 
@@ -190,7 +192,9 @@ class Retyping:
                 edit.set_attributes(node, sparse_value=self._converted(sparse, data))
             else:
                 tensor = self._converted(given["value"].t if "value" in given else None, data)
-                edit.set_attributes(node, value=tensor, value_float=None, value_floats=None)
+                [old] = given.values()
+                value = noted(attribute("value", tensor), old.doc_string, None)
+                edit.set_attributes(node, value=value, value_float=None, value_floats=None)
         elif node and node.op_type == "Optional" and "type" in attributes_of(node):
             type = copy_of(attributes_of(node)["type"].tp)
             write_type(type, _with_element(from_proto(type), element))
@@ -207,7 +211,8 @@ class Retyping:
             sparse = copy_of(old)
             sparse.values.CopyFrom(from_array(array, old.values.name))
             return sparse
-        return store(array, "", self._root.draft.constants.weights)
+        new = store(array, "", self._root.draft.constants.weights)
+        return noted(new, old.doc_string, metadata_of(old)) if old else new
 
     def _as(self, slot: Slot, element: int) -> Slot:
         """A value in an element type. It is never cast there and back."""
@@ -235,7 +240,7 @@ class Retyping:
         is_dense = isinstance(slot.tensor, TensorProto) and draft.is_constant(slot)
         is_node = (node := producer(slot, "Constant")) and "sparse_value" not in attributes_of(node)
         data = literal(slot) if is_dense or is_node else None
-        if data is not None and data.nbytes <= HOLD_ABOVE:
+        if data is not None and data.nbytes <= MAX_INLINE_BYTES:
             return draft.constant(_rounded(data, element), f"{slot.name}_{DTYPES[element].name}")
         return edit.add(
             slot.block, "Cast", [slot], _with_element(slot.fact.type, element), to=element
@@ -344,7 +349,7 @@ class _Converter(Driver):
         root, element = self.draft.root, self._element
         nodes = list(root.all_nodes())
         for node in nodes:
-            _spell_out_cast(node)
+            _to_plain_cast(node)
         slots = [slot for block in root.all_blocks() for slot in block.loaded.values()]
         sources = set(_TARGETS) - {element}
         # Among narrower floats, doubles are there on purpose.
@@ -417,7 +422,7 @@ def _is_port(slot: Slot) -> bool:
     return is_input or any(output.slot is slot for output in root.outputs)
 
 
-def _spell_out_cast(node: Node) -> None:
+def _to_plain_cast(node: Node) -> None:
     """A CastLike would follow its second input, whose type may change when its own must not."""
     if node.key == ("", "CastLike", "") and has_kind((like := operand(node, 1)).fact.type, "f"):
         edit.become(node, "Cast", node.inputs[:1], to=element_of(like), **attributes_of(node))

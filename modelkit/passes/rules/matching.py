@@ -361,7 +361,7 @@ class _Matcher:
         else:
             shown = slot.fact.type if given is None else given
             bound = bound | {own: slot}  # This came further than finding no constant at all.
-            self._fail(bound, lambda: f"{slot.name} is {_spell(shown)}, not {_spell(wanted)}")
+            self._fail(bound, lambda: f"{slot.name} is {_format(shown)}, not {_format(wanted)}")
 
     def _attributes(self, own: Node, node: Node, bound: _Bound) -> _Bound | None:
         blanks = self._trace.blank_attributes.get(own, {})
@@ -417,6 +417,6 @@ def _cuts(
                 pending.append((closed, [*filter(None, inner.inputs), *open[1:]], [*nodes, inner]))
 
 
-def _spell(data: object) -> str:
+def _format(data: object) -> str:
     with np.printoptions(threshold=8, floatmode="unique"):
         return " ".join(str(data).split())

@@ -33,7 +33,7 @@ from modelkit.passes.simplify.steps import add, step
 from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, kind_of
 from modelkit.protos.functions import FunctionKey, with_callees
 from modelkit.protos.types import TensorType, has_kind
-from modelkit.protos.weights import HOLD_ABOVE, data_size, held_array, held_key, read
+from modelkit.protos.weights import MAX_INLINE_BYTES, data_size, external_array, external_key, read
 
 MAX_WORK = 2**26
 """No larger value, in bytes, is computed only to fold something smaller that follows from it."""
@@ -105,9 +105,9 @@ class Folder:
         draft, constants = self._draft, self._draft.constants
         if slot.block.parent:
             return draft.constant(read(slot.tensor, constants.weights), slot.name)
-        key = held_key(slot.tensor)
+        key = external_key(slot.tensor)
         if key and bit_width(slot.tensor.data_type) < 8:  # Compared as they are, still packed.
-            packed = constants.tensor(held_array(key, constants.weights))
+            packed = constants.tensor(external_array(key, constants.weights))
             return draft.pooled.setdefault((id(packed), slot.fact.type), slot)
         tensor = constants.tensor(read(slot.tensor, constants.weights))
         return draft.pooled.setdefault(id(tensor), slot)
@@ -186,7 +186,7 @@ def _freed(node: Node) -> int:
 
 def _share(slot: Slot, reader: Node, size: int) -> int:
     """What is left of a weight's size once its other readers have folded, as slices of it do."""
-    if size <= HOLD_ABOVE and len(slot.uses) > 1:
+    if size <= MAX_INLINE_BYTES and len(slot.uses) > 1:
         return 0
     for other in slot.uses.keys() - {reader}:
         if not isinstance(other, Node) or not all(map(_is_stored, other.reads())):
