@@ -47,7 +47,6 @@ WORK = {
     "extract": lambda model: model.extract(["Add_0"], ["y"]),
     "with_dims": lambda model: model.with_dims(N=1),
     "with_opset": lambda model: model.with_opset(13),
-    "inline_functions": mk.Model.inline_functions,
     "sort_nodes": mk.Model.sort_nodes,
     "to_python": mk.to_python,
 }

@@ -386,7 +386,8 @@ class _Inlining:
             node.ClearField("device_configurations")  # They name devices of the other model.
         for body in bodies(root):
             if body is not root and isinstance(body, GraphProto):
-                body.name = body.name or "body"  # onnx wants one.
+                if not body.name:
+                    body.name = "body"  # onnx wants one.
                 if isinstance(root, GraphProto):
                     self._share_weights(body)
 

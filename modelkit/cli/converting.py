@@ -33,8 +33,6 @@ from modelkit.protos.weights import data_size
 from modelkit.text import parse_type
 from modelkit.verification.verify import verify as verify_model
 
-# `modelkit convert`
-
 
 class Precision(StrEnum):
     FLOAT16 = "float16"
@@ -140,9 +138,6 @@ def _type(text: str) -> TypeProto:
         raise ValueError from error
 
 
-# `modelkit simplify`
-
-
 def simplify(
     path: terminal.ModelPath,
     target: terminal.Target = None,
@@ -208,9 +203,6 @@ def _table(*models: Model) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for name, first, second in cells:
         yield f"{name:{widths[0]}}  {first:>{widths[1]}}  {second:>{widths[2]}}"
-
-
-# `modelkit extract`
 
 
 def extract(

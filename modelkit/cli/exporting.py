@@ -35,8 +35,6 @@ from modelkit.storage.save import refuse_absent_data
 from modelkit.text.parser import Source
 from modelkit.text.printer import model_chunks
 
-# `modelkit print`
-
 _COLOURED_UP_TO = 200_000
 
 
@@ -90,8 +88,6 @@ def _show_in_colour(chunks: Iterable[str]) -> None:
     sys.stdout.write(highlight(start, OnnxLexer(), TerminalFormatter()))
 
 
-# `modelkit draw`
-
 _FORMATS = {".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "dot", ".gv": "dot", ".svg": "svg"}
 
 
@@ -133,9 +129,6 @@ def format_of(path: str) -> str:
     if suffix not in _FORMATS:
         raise UsageError(f"cannot draw {path}: the suffix is one of {', '.join(_FORMATS)}")
     return _FORMATS[suffix]
-
-
-# `modelkit to-python`
 
 
 def to_python(

@@ -20,8 +20,6 @@ from modelkit.ort.check import require_target
 from modelkit.verification.inputs import InputMaker, OptionError
 from modelkit.verification.runs import MAX_TRIPS, false_declarations, generated_trial
 
-# `modelkit check`
-
 _UNREADABLE = (errno.ENOENT, errno.EISDIR, errno.EACCES, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
@@ -96,9 +94,6 @@ def _show(name: str, problems: list[Problem]) -> None:
         say(f"{name}: ok", "green")
 
 
-# `modelkit diff`
-
-
 def diff(
     old: Annotated[str, Argument(metavar="OLD", help="A model, or - for standard input.")],
     new: Annotated[str, Argument(metavar="NEW", help="Another.")],
@@ -112,8 +107,6 @@ def diff(
         say("\n".join(differences))
     raise Exit(FINDING if differences else 0)
 
-
-# `modelkit info`
 
 _KEY_WIDTH, _VALUE_WIDTH = 40, 200
 

@@ -49,8 +49,6 @@ from modelkit.verification.runs import (
 from modelkit.verification.shrink import shrink as shrink_model
 from modelkit.verification.verify import verify as verify_model
 
-# `modelkit run`
-
 _ITEMS_SHOWN = 6
 
 
@@ -130,8 +128,6 @@ def _preview(value: Any) -> str:
         return "\n".join([*map(_preview, value[:_ITEMS_SHOWN]), *more]) or "empty"
     return "empty" if value is None else repr(value)
 
-
-# `modelkit verify`
 
 Providers = Annotated[
     list[str] | None, Option(metavar="NAME", help="An execution provider of onnxruntime.")
@@ -273,9 +269,6 @@ def _save_reproducer(report: Report, path: str) -> None:
         tell(f"Saved the reproducer as {path}.")
     else:
         tell(f"No node is at fault, so {path} was not written.")
-
-
-# `modelkit shrink`
 
 
 def shrink(

@@ -76,9 +76,6 @@ def rewrite(path: str, old: str, new: str) -> None:
             raise StorageError("it has changed since it was read; run the command again")
 
 
-# `modelkit fmt`
-
-
 def fmt(
     paths: Annotated[
         list[str],
@@ -127,9 +124,6 @@ def _diff(old: str, new: str, name: str) -> list[str]:
     if before.pop() != "\n":
         before.append(old.rpartition("\n")[2] + "\n\\ No newline at end of file\n")
     return list(difflib.unified_diff(before, after, name, name, tofiledate="formatted"))
-
-
-# `modelkit test`
 
 
 class Runtime(StrEnum):

@@ -113,8 +113,6 @@ def _mermaid_text(text: str) -> str:
     return _SPECIAL.sub(lambda match: f"#{ord(match[0])};", text) or " "
 
 
-# `mk.draw`: a picture of a model.
-
 MAX_NODES = 80
 
 _WRITERS: dict[str, Callable[[Diagram], str]] = {

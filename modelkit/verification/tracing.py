@@ -208,9 +208,6 @@ def _steps(model: Model) -> Iterator[_Step]:
         yield from walk(function, {})
 
 
-# `mk.verify_trace`: whether tracing a function gives a model that does what the function does.
-
-
 def verify_trace(
     fn: Callable[..., Any],
     args: Any,

@@ -132,8 +132,6 @@ class Comparison:
         return None if error <= self._tolerance else f"it has a relative error of {error:.2g}"
 
 
-# `mk.with_batch`
-
 _Options = dict[str, list[Layout | None]]
 """For each input that may have the batch: where, likeliest first."""
 

@@ -25,8 +25,9 @@ from modelkit.ops.traits import Outputs
 from modelkit.passes.planning import flattened, listed_feeds, require_no_new_faults
 from modelkit.passes.precision.needs import Needs, Span, is_quantization, literal, measure
 from modelkit.passes.rules.driver import Driver, rewritten
+from modelkit.protos.damage import with_escapes
 from modelkit.protos.elements import DTYPES, Array, element_code
-from modelkit.protos.metadata import metadata_of, noted
+from modelkit.protos.metadata import has_notes, noted
 from modelkit.protos.nodes import attribute
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, from_proto, has_kind
@@ -192,8 +193,8 @@ class Retyping:
                 edit.set_attributes(node, sparse_value=self._converted(sparse, data))
             else:
                 tensor = self._converted(given["value"].t if "value" in given else None, data)
-                [old] = given.values()
-                value = noted(attribute("value", tensor), old.doc_string, None)
+                doc = "".join(with_escapes(old.doc_string) for old in given.values())
+                value = noted(attribute("value", tensor), doc, None)
                 edit.set_attributes(node, value=value, value_float=None, value_floats=None)
         elif node and node.op_type == "Optional" and "type" in attributes_of(node):
             type = copy_of(attributes_of(node)["type"].tp)
@@ -212,7 +213,10 @@ class Retyping:
             sparse.values.CopyFrom(from_array(array, old.values.name))
             return sparse
         new = store(array, "", self._root.draft.constants.weights)
-        return noted(new, old.doc_string, metadata_of(old)) if old else new
+        if old and has_notes(old):
+            new.doc_string = with_escapes(old.doc_string)
+            new.metadata_props.extend(old.metadata_props)
+        return new
 
     def _as(self, slot: Slot, element: int) -> Slot:
         """A value in an element type. It is never cast there and back."""
@@ -272,8 +276,6 @@ def _with_element(type: Type, element: int) -> Type:
         return replace(type, item=_with_element(type.item, element))
     return TensorType(element, type.shape) if isinstance(type, TensorType) else type
 
-
-# `mk.with_precision`
 
 _FLOAT, _DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
 _TARGETS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, _FLOAT)
