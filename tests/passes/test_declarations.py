@@ -133,20 +133,21 @@ def test_a_rank_that_depends_on_sizes_is_inferred_again():
     changed = model.with_inputs(x=FLOAT[3, 4])
     assert changed.outputs == {"y": FLOAT[3, 4]}
     onnx.checker.check_model(changed.proto, full_check=True)
+    assert model.with_inputs(x=WIDER).outputs == {"y": FLOAT[...]}
 
 
 def test_another_condition_gives_an_if_another_shape():
     g = mk.Graph.from_model(
         at_opset(
             21,
-            """g (float[2] a, float[3] b) => (int64 y) <bool flag = {1}, float[2] picked> {
+            """g (float[2] a, float[3] b, bool flag) => (int64 y) <float[2] picked> {
               picked = If(flag) <then_branch = t () => (float[2] p) { p = Neg(a) },
                                  else_branch = e () => (float[3] q) { q = Neg(b) }>
               y = Size(picked)
             }""",
         )
     )
-    changed = g.replace("flag", np.array(False)).build()
+    changed = g.replace("flag", g.value("flag").Not()).build()
     [picked] = changed.proto.graph.value_info
     assert [size.dim_value for size in picked.type.tensor_type.shape.dim] != [2]
-    assert changed.run({"a": [1, 2], "b": [1, 2, 3]})["y"] == 3
+    assert changed.run({"a": [1, 2], "b": [1, 2, 3], "flag": True})["y"] == 3
