@@ -203,7 +203,7 @@ def set_input_type(slot: Slot, type: Type | TypeProto) -> None:
 def set_tensor(slot: Slot, tensor: TensorProto | SparseTensorProto) -> None:
     """Give an initializer other data, and leave it its notes."""
     if isinstance(slot.tensor, TensorProto) and isinstance(tensor, TensorProto):
-        _copy_notes(slot.tensor, tensor)
+        copy_notes(slot.tensor, tensor)
     slot.block.draft.journal.set(slot, "tensor", tensor)
 
 
@@ -374,7 +374,7 @@ def take_over(old: Slot, new: Slot) -> None:
     new.block, new.serial = block, old.serial
     new.follows_inference = old.follows_inference or new.fact.type != old.fact.type
     if isinstance(old.tensor, TensorProto) and isinstance(new.tensor, TensorProto):
-        _copy_notes(old.tensor, new.tensor)
+        copy_notes(old.tensor, new.tensor)
     if block.loaded.get(old.name) is old:
         journal.put(block.loaded, old.name, new)
     block.draft.names.hand_over(old, new)
@@ -394,7 +394,7 @@ def _changing(node: Node) -> Journal:
     return node.block.draft.journal
 
 
-def _copy_notes(old: TensorProto, new: TensorProto) -> None:
+def copy_notes(old: TensorProto, new: TensorProto) -> None:
     new.metadata_props.extend(old.metadata_props)
     if old.doc_string:
         new.doc_string = with_escapes(old.doc_string)

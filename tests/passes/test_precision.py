@@ -343,3 +343,11 @@ def test_a_constant_keeps_its_notes():
     [kept] = halved(mk.Model(proto)).proto.graph.node[0].attribute
     assert (kept.doc_string, kept.t.doc_string) == ("of the attribute", "of the tensor")
     assert kept.t.data_type == onnx.TensorProto.FLOAT16
+
+
+def test_a_weight_keeps_its_metadata_once():
+    proto = of_x("<float[1] w = {2}> { y = Mul(x, w) }").proto
+    proto.graph.initializer[0].metadata_props.add(key="origin", value="layer 1")
+    [weight] = mk.with_precision(proto, mk.float16).proto.graph.initializer
+    assert weight.data_type == onnx.TensorProto.FLOAT16
+    assert [(entry.key, entry.value) for entry in weight.metadata_props] == [("origin", "layer 1")]

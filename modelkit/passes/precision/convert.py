@@ -27,7 +27,7 @@ from modelkit.passes.precision.needs import Needs, Span, is_quantization, litera
 from modelkit.passes.rules.driver import Driver, rewritten
 from modelkit.protos.damage import with_escapes
 from modelkit.protos.elements import DTYPES, Array, element_code
-from modelkit.protos.metadata import has_notes, noted
+from modelkit.protos.metadata import noted
 from modelkit.protos.nodes import attribute
 from modelkit.protos.tensors import from_array
 from modelkit.protos.types import OptionalType, SequenceType, TensorType, Type, from_proto, has_kind
@@ -184,15 +184,19 @@ class Retyping:
         node, element = slot.node, self._element
         data = literal(slot)
         slot.fact = Fact(_with_element(slot.fact.type, element))
-        if slot.tensor is not None and data is not None:
-            edit.set_tensor(slot, self._converted(slot.tensor, data))
+        if isinstance(slot.tensor, SparseTensorProto) and data is not None:
+            edit.set_tensor(slot, self._sparse(slot.tensor, data))
+        elif slot.tensor is not None and data is not None:
+            edit.set_tensor(slot, self._dense(data))
         elif node and data is not None:
             given = attributes_of(node)
             if "sparse_value" in given:
                 sparse = given["sparse_value"].sparse_tensor
-                edit.set_attributes(node, sparse_value=self._converted(sparse, data))
+                edit.set_attributes(node, sparse_value=self._sparse(sparse, data))
             else:
-                tensor = self._converted(given["value"].t if "value" in given else None, data)
+                tensor = self._dense(data)
+                if "value" in given:
+                    edit.copy_notes(given["value"].t, tensor)
                 doc = "".join(with_escapes(old.doc_string) for old in given.values())
                 value = noted(attribute("value", tensor), doc, None)
                 edit.set_attributes(node, value=value, value_float=None, value_floats=None)
@@ -204,19 +208,13 @@ class Retyping:
             names = (name for name in _TYPE_ATTRIBUTES if name in operator.attributes)
             edit.set_attributes(node, **dict.fromkeys(names, element))
 
-    def _converted(
-        self, old: TensorProto | SparseTensorProto | None, data: Array
-    ) -> TensorProto | SparseTensorProto:
-        array = _rounded(data, self._element)
-        if isinstance(old, SparseTensorProto):
-            sparse = copy_of(old)
-            sparse.values.CopyFrom(from_array(array, old.values.name))
-            return sparse
-        new = store(array, "", self._root.draft.constants.weights)
-        if old and has_notes(old):
-            new.doc_string = with_escapes(old.doc_string)
-            new.metadata_props.extend(old.metadata_props)
-        return new
+    def _dense(self, data: Array) -> TensorProto:
+        return store(_rounded(data, self._element), "", self._root.draft.constants.weights)
+
+    def _sparse(self, old: SparseTensorProto, data: Array) -> SparseTensorProto:
+        sparse = copy_of(old)
+        sparse.values.CopyFrom(from_array(_rounded(data, self._element), old.values.name))
+        return sparse
 
     def _as(self, slot: Slot, element: int) -> Slot:
         """A value in an element type. It is never cast there and back."""
