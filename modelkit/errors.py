@@ -261,7 +261,7 @@ class VerificationError(ModelkitError, AssertionError):
         self.report = report
 
 
-def summary_of(error: Exception) -> str:
+def summary_of(error: object) -> str:
     """What is wrong, without advice or operands."""
     return str(error.summary if isinstance(error, ModelkitError) else error)
 

@@ -216,9 +216,12 @@ class Draft:
         """The live nodes of the main graph, and those that stand for its training."""
         return [*(node for node in self.root.nodes if node.is_alive), *self.training]
 
+    def top_blocks(self) -> list[Block]:
+        """The main graph, and the graphs of its training."""
+        return [self.root, *(body for node in self.training for body in node.bodies)]
+
     def blocks(self) -> list[Block]:
-        trained = (body for node in self.training for body in node.bodies)
-        return [block for top in (self.root, *trained) for block in top.all_blocks()]
+        return [block for top in self.top_blocks() for block in top.all_blocks()]
 
     def add_input(self, slot: Slot) -> Slot:
         """Make a slot that has its name the next input of its block."""

@@ -40,7 +40,8 @@ from modelkit.protos.walk import all_tensors, bodies, copy_of
 
 def link(node: Node, inputs: Sequence[Slot | None]) -> None:
     """Give a node other inputs."""
-    journal, node.block.draft.edits.is_rewired = _changing(node), True
+    journal = _changing(node)
+    node.block.draft.edits.is_rewired = True
     for slot in node.inputs:
         if slot and slot not in inputs:
             journal.remove(slot.uses, node)
@@ -268,7 +269,8 @@ def free_name(node: Node, wanted: str) -> None:
     """Give a node a name like this one that no node beside it has."""
     taken, name = node.block.node_names, wanted
     for number in count(2):
-        if (holder := taken.get(name)) in (None, node) or not (holder and holder.is_alive):
+        holder = taken.get(name)
+        if holder is None or holder is node or not holder.is_alive:
             set_name(node, name)
             break
         name = f"{wanted}_{number}"
@@ -299,7 +301,7 @@ def drop_output(output: Output) -> None:
 
 
 def release(slots: Iterable[Slot]) -> None:
-    """Take the nodes that have lost ttaker last use out of the graph."""
+    """Take the nodes that have lost their last use out of the graph."""
     pending = list(slots)
     while pending:
         node = pending.pop().node

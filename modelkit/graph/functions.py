@@ -11,9 +11,9 @@ from modelkit.errors import BuildValueError, printable
 from modelkit.graph import edit
 from modelkit.graph.domains import Domains
 from modelkit.graph.draft import Draft
-from modelkit.graph.inference import follow, infer, own_slots, take_facts
+from modelkit.graph.inference import follow, infer, slots_within, take_facts
 from modelkit.graph.nodes import Block, Change, Node, Slot, in_order, is_in_graph
-from modelkit.graph.queries import decoded, is_output, known_values, label, result
+from modelkit.graph.queries import decoded, input_facts, is_output, known_values, label, result
 from modelkit.graph.read import Reader, keep_unused
 from modelkit.graph.write import Writer, in_dependency_order, proto_of
 from modelkit.infer.facts import Fact
@@ -32,10 +32,7 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, call: Node) -> Signature:
-        return cls(
-            tuple([slot.fact if slot else None for slot in call.inputs]),
-            tuple(sorted(call.attributes)),
-        )
+        return cls(input_facts(call), tuple(sorted(call.attributes)))
 
 
 def open_function(main: Draft, function: FunctionProto, call: Signature | None = None) -> Draft:
@@ -248,8 +245,5 @@ def _settle_in(node: Node, call: Node, prefix: str, change: Change) -> None:
 def invalidate_within(node: Node, change: Change) -> None:
     """For a node from elsewhere, where names of sizes had other meanings."""
     node.block.draft.edits.is_edited = True
-    inner = (
-        slot for body in node.bodies for block in body.all_blocks() for slot in own_slots(block)
-    )
-    for slot in filter(None, (*node.outputs, *inner)):
+    for slot in filter(None, (*node.outputs, *slots_within(node))):
         slot.invalidated = change

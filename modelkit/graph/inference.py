@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from modelkit.errors import BuildError
 from modelkit.graph.declarations import lasting
 from modelkit.graph.nodes import Block, Change, Node, Slot
-from modelkit.graph.queries import call_of
+from modelkit.graph.queries import call_of, input_facts
 from modelkit.graph.write import Writer, in_dependency_order, proto_of, sorted_within
 from modelkit.infer.facts import Conflict, Fact, is_complete, merge, unsized
 from modelkit.infer.flow import NOTHING, Fault, Findings, Flow
@@ -66,9 +66,8 @@ def infer(node: Node, *, is_new: bool = False) -> tuple[Sequence[Fact], Sequence
     """
     draft, operator = node.block.draft, node.operator
     if operator and not node.bodies:
-        inputs = tuple([slot.fact if slot else None for slot in node.inputs])
         try:
-            facts = infer_call(operator, inputs, node.attributes, len(node.outputs))
+            facts = infer_call(operator, input_facts(node), node.attributes, len(node.outputs))
         except Conflict:
             pass  # The flow tells all that is wrong, and what is known nevertheless.
         else:
@@ -87,9 +86,7 @@ def follow(node: Node, *, is_new: bool = False, flow: Flow | None = None) -> Fin
     draft, writer = node.block.draft, Writer.of_nodes([node])
     flow = flow or Flow(draft.domains.current(), draft.functions)
     if not is_new:
-        slots = (
-            slot for body in node.bodies for block in body.all_blocks() for slot in own_slots(block)
-        )
+        slots = slots_within(node)
         flow.known = {slot.name: slot.declared for slot in slots if slot.declared is not UNKNOWN}
     return flow.node(writer.node(node), {slot.name: slot.fact for slot in node.reads()})
 
@@ -132,6 +129,13 @@ def require_sound(node: Node, faults: Sequence[Fault]) -> None:
     """Raise the first fault of a new node, in the words of the call that made it."""
     for fault in faults:
         raise BuildError(fault.of_call(node.op_type))
+
+
+def slots_within(node: Node) -> Iterator[Slot]:
+    """The values that a node's bodies take and make, at any depth."""
+    for body in node.bodies:
+        for block in body.all_blocks():
+            yield from own_slots(block)
 
 
 def own_slots(block: Block) -> Iterator[Slot]:

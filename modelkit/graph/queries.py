@@ -10,6 +10,7 @@ from onnx import AttributeProto, NodeProto
 
 from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
 from modelkit.infer.call import Call
+from modelkit.infer.facts import Fact
 from modelkit.ops.traits import draws, is_random
 from modelkit.protos.functions import with_callees
 from modelkit.protos.nodes import describe_node
@@ -22,8 +23,12 @@ def call_of(node: Node) -> Call:
     """For the attributes and arguments of a node whose operator is known."""
     operator = node.operator
     assert operator is not None
-    facts = tuple([slot.fact if slot else None for slot in node.inputs])
-    return Call(operator, facts, attributes_of(node), ())
+    return Call(operator, input_facts(node), attributes_of(node), ())
+
+
+def input_facts(node: Node) -> tuple[Fact | None, ...]:
+    """What is known of each input, or None for one that is omitted."""
+    return tuple([slot.fact if slot else None for slot in node.inputs])
 
 
 def node_is_random(node: Node) -> bool:

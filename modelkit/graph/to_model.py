@@ -222,8 +222,7 @@ def submodel(
     draft: Draft, nodes: Sequence[Node], inputs: Iterable[Slot], outputs: Iterable[Slot]
 ) -> Bundle:
     """A model of some nodes, at any depth. Constants that are no inputs become its initializers."""
-    model, writer, given = ModelProto(), Writer.of_nodes(nodes), dict.fromkeys(inputs)
-    graph = model.graph
+    graph, writer, given = GraphProto(), Writer.of_nodes(nodes), dict.fromkeys(inputs)
     graph.input.extend(named(slot, None) for slot in given)
     reads = dict.fromkeys(chain(outputs := list(outputs), *(node.reads() for node in nodes)))
     writer.initializers((slot for slot in reads if slot not in given), graph)

@@ -80,7 +80,7 @@ def _inline_within(draft: Draft, chosen: set[FunctionKey], shared: set[FunctionK
                 for body in node.bodies:
                     inline(body)
 
-    for block in (draft.root, *(body for node in draft.training for body in node.bodies)):
+    for block in draft.top_blocks():
         inline(block)
     return draft.edits.is_edited
 

@@ -52,7 +52,7 @@ def with_dims(model: Model, sizes: Mapping[str, int | str]) -> Model:
     draft, names = _substituted(model, wanted), read_ranges(proto)
     draft.assumed = _carried(names, ((name, dims.substitute(name, wanted)) for name in names))
     _refuse_new_faults(draft, model, "the model cannot have these dimensions")
-    return retyped_model(draft, model)
+    return _retyped_model(draft, model)
 
 
 def with_inputs(model: Model, types: Mapping[str, Any]) -> Model:
@@ -81,10 +81,10 @@ def with_inputs(model: Model, types: Mapping[str, Any]) -> Model:
     for output in draft.root.outputs:
         if output.info and (both := merge(output.slot.fact.type, from_proto(output.info.type))):
             output.info = retyped(copy_of(output.info), both)
-    return retyped_model(draft, model)
+    return _retyped_model(draft, model)
 
 
-def retyped_model(draft: Draft, original: Model) -> Model:
+def _retyped_model(draft: Draft, original: Model) -> Model:
     drop_impossible_branches(draft)
     for loop in (node for node in draft.root.all_nodes() if node.key == ("", "Loop", "")):
         inputs = (slot for body in loop.bodies for slot in body.inputs)
@@ -94,7 +94,7 @@ def retyped_model(draft: Draft, original: Model) -> Model:
     return as_written(Written(draft), original)
 
 
-def refuse_faults(draft: Draft, problem: str) -> None:
+def _refuse_faults(draft: Draft, problem: str) -> None:
     """Name the nodes that checked edits have broken. Outputs are declared anew."""
     faults, inherited = draft.edits.faults, draft.edits.inherited
     nodes = [node for node in faults if isinstance(node, Node) and node not in inherited]
@@ -270,8 +270,8 @@ def with_weights(model: Model, arrays: Mapping[str, Any]) -> Model:
         if slot.fact != before or before.values is None:
             revision.changed(slot, before, Change.DATA)
     revision.run()
-    refuse_faults(draft, "the model cannot take these weights")
-    return retyped_model(draft, model)
+    _refuse_faults(draft, "the model cannot take these weights")
+    return _retyped_model(draft, model)
 
 
 def _fitted(name: str, value: Any, tensor: TensorProto | SparseTensorProto) -> Array:

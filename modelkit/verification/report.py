@@ -194,9 +194,9 @@ class Report:
     random_outputs: list[str] = field(default_factory=list)
     only_when_optimized: bool = False
     notes: list[str] = field(default_factory=list)
-    # Slow work, which waits until it is asked for.
     _differs: bool = False
     """Whether both sides ran, and gave other results."""
+    # Slow work, which waits until it is asked for.
     _measure: Callable[[], Measurement] | None = field(default=None, init=False, compare=False)
     _reproduce: Callable[[], Model | None] | None = field(default=None, init=False, compare=False)
 

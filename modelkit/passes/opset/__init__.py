@@ -1,6 +1,6 @@
 """Move a model to another opset.
 
-`convert` walks the blocks and functions. Each node steps through the versions of its operator
-(`stepping`), with an adapter where a step needs more than the schemas show. A node that cannot
+`convert` walks the blocks and functions. Each node steps through the versions of its operator,
+with an adapter where a step needs more than the schemas show. A node that cannot
 go all the way down is lowered: written with simpler operators.
 """

@@ -23,7 +23,7 @@ from modelkit.graph.functions import (
 )
 from modelkit.graph.inference import infer, infer_until, take_facts
 from modelkit.graph.nodes import Block, Node
-from modelkit.graph.queries import attributes_of, element_of, label, result
+from modelkit.graph.queries import attributes_of, element_of, input_facts, label, result
 from modelkit.graph.read import read_model
 from modelkit.graph.to_model import Written
 from modelkit.graph.write import needed, proto_of
@@ -109,9 +109,7 @@ def _adapter(operator: Operator, opset: int) -> Adapter | None:
 
 def _check_types(node: Node, operator: Operator) -> None:
     try:
-        bind_facts(
-            operator, [slot.fact if slot else None for slot in node.inputs], len(node.outputs)
-        )
+        bind_facts(operator, input_facts(node), len(node.outputs))
     except Conflict as conflict:
         raise Unconvertible(conflict.summary) from None  # The hint is for builders.
     for position, slot in enumerate(node.outputs):
@@ -281,7 +279,7 @@ class _Conversion:
         with draft.domains.at(
             "", max(OLDEST_WRITTEN, self.target) if not self.domain else draft.opset
         ):
-            for block in (draft.root, *(body for node in draft.training for body in node.bodies)):
+            for block in draft.top_blocks():
                 self._convert_block(block)
         if self.domain == "" and self.target < 9:
             self._store_constants(draft)
@@ -356,9 +354,8 @@ class _Conversion:
         if maker and not old.is_alive and not any(new.name == old.name != "" for new in made):
             edit.take_notes(maker, old)
         inner = (node for new in made for body in new.bodies for node in body.all_nodes())
-        needs = needed(old.needs() if old.is_alive else filter(None, old.outputs), {*made, *inner})[
-            0
-        ]
+        ends = old.needs() if old.is_alive else filter(None, old.outputs)
+        needs, _ = needed(ends, {*made, *inner})
         for new in made:
             new.origin = old.origin
             if new in needs:

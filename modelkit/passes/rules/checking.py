@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
-from modelkit.errors import ModelkitError, RunError
+from modelkit.errors import ModelkitError, RunError, summary_of
 from modelkit.graph.evaluate import is_constant
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import element_of, node_is_random, producer, shape_of
@@ -158,7 +158,7 @@ class _Comparison:
         return f"{self._what} changes the result{example}. {_ADVICE}\nBefore against after:"
 
     def _cannot_run(self, error: object) -> Exception:
-        cause = error.summary if isinstance(error, ModelkitError) else error
+        cause = summary_of(error)
         why = (
             f"{self._what} cannot be checked; exact=False applies it unchecked. The cause: {cause}"
         )
