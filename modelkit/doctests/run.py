@@ -28,9 +28,9 @@ from modelkit.text.examples import (
 )
 from modelkit.text.layout import Comment
 from modelkit.text.scanner import Document, line_ending
+from modelkit.verification.case import Case
 from modelkit.verification.compare import Comparer
 from modelkit.verification.peers import Loaded, Runtime
-from modelkit.verification.profile import Case
 from modelkit.verification.report import Mismatch
 from modelkit.verification.runs import MAX_TRIPS
 

@@ -15,11 +15,17 @@ from modelkit.ort.process import PeerError
 from modelkit.protos.functions import callee_key, function_key
 from modelkit.protos.walk import copy_of, needed_for, subgraphs, used_names
 from modelkit.protos.weights import Bundle
+from modelkit.verification.case import Case
 from modelkit.verification.isolate import node_alone, values_made, values_read
-from modelkit.verification.measure import InnerNodes, profile_on_model, profile_on_runtime
 from modelkit.verification.peers import OtherModel, Results, Run, Runtime
 from modelkit.verification.precision import ONE_STEP, is_one_step_off, step_of
-from modelkit.verification.profile import Case, Difference, Profile
+from modelkit.verification.profile import (
+    Difference,
+    InnerNodes,
+    Profile,
+    profile_on_model,
+    profile_on_runtime,
+)
 from modelkit.verification.report import Culprit, Found, Mismatch
 from modelkit.verification.runs import overflow_in, steps_to
 

@@ -17,12 +17,12 @@ from modelkit.engine.steps import NodeEvent
 from modelkit.model import Model, Session
 from modelkit.protos.elements import Array
 from modelkit.protos.walk import used_names
+from modelkit.verification.case import Case
 from modelkit.verification.compare import relative_error
 from modelkit.verification.inputs import Feeds
 from modelkit.verification.isolate import values_made, varying_values
 from modelkit.verification.peers import OtherModel
 from modelkit.verification.precision import QUANTIZED, Grid, grids_of
-from modelkit.verification.profile import Case
 from modelkit.verification.runs import steps_to
 
 CONVERSIONS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear")

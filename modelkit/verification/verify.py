@@ -19,6 +19,7 @@ from modelkit.errors import (
 )
 from modelkit.model import Model, ModelLike, Session, as_model
 from modelkit.ort.process import PeerError, PeerTimeoutError
+from modelkit.verification.case import Case
 from modelkit.verification.compare import Chance, Comparer, Randomness
 from modelkit.verification.inputs import Dims, Feeds, InputMaker, Ranges
 from modelkit.verification.locate import find_divergence, find_maker, find_optimization, profile_of
@@ -35,7 +36,7 @@ from modelkit.verification.peers import (
     open_session,
 )
 from modelkit.verification.precision import quantizes
-from modelkit.verification.profile import Case, Profile
+from modelkit.verification.profile import Profile
 from modelkit.verification.report import CannotRunError, Culprit, Measurement, Mismatch, Report
 from modelkit.verification.runs import (
     MAX_TRIPS,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
-from modelkit.verification import measure
+from modelkit.verification import profile as profiling
 from tests.support.verifying import CHAIN, LOOP, failure, layers
 
 
@@ -30,7 +30,7 @@ def test_the_errors_are_those_that_numpy_gives(against, faulty_runtime):
 
 def test_errors_build_up_across_segments(monkeypatch, faulty_runtime):
     whole = failure(CHAIN).profile
-    monkeypatch.setattr(measure, "SEGMENT_BYTES", 0)
+    monkeypatch.setattr(profiling, "SEGMENT_BYTES", 0)
     assert failure(CHAIN).profile == whole and whole[-1].error > 0.01
 
 
@@ -78,7 +78,7 @@ def test_there_is_no_amplifier_without_an_error():
 
 
 def test_the_profile_holds_few_values(monkeypatch):
-    monkeypatch.setattr(measure, "SEGMENT_BYTES", 2**20)
+    monkeypatch.setattr(profiling, "SEGMENT_BYTES", 2**20)
     nodes = "".join(f"v{i + 1} = Neg(v{i}) " for i in range(100))
     model = mk.parse(f"g (float[50000] v0) => (float[50000] v100) {{ {nodes} }}")
     report = mk.verify(model, trials=1)
