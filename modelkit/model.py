@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from onnx import ModelProto, TypeProto
 
 from modelkit.engine import session
+from modelkit.engine.steps import Meter
 from modelkit.engine.values import checked_feeds
 from modelkit.errors import BuildTypeError, CheckError, DamageError, Problem
 from modelkit.infer.check import find_problems, infer_types
@@ -658,6 +659,12 @@ def as_written(written: Written, original: Model | None) -> Model:
     if not written.has_bodies:  # Its names are UTF-8, so only bodies could have damaged it.
         model._damage = None
     return model
+
+
+def metered_session(model: Model, meter: Meter, max_trips: int | None = None) -> session.Session:
+    """A session whose runs the meter may end."""
+    bundle, origins = legible(model).bundle, model._origins
+    return session.Session(bundle, max_trips=max_trips, origins=origins, meter=meter)
 
 
 def source_of(model: Model) -> Source | None:

@@ -193,9 +193,9 @@ Seed = Annotated[int, Option(min=0, help="The seed for generated inputs.")]
 MaxTrips = Annotated[int, Option(min=0, help="Stop a Loop that goes past this many trips.")]
 
 
-def parse_dims(entries: Sequence[str] | None) -> dict[str, list[int]]:
-    def sizes(text: str) -> list[int]:
-        return [int(size) for size in text.split(",")]
+def parse_dims(entries: Sequence[str] | None) -> dict[str, list[int | str]]:
+    def sizes(text: str) -> list[int | str]:
+        return [size if any(map(str.isalpha, size)) else int(size) for size in text.split(",")]
 
     return parse_pairs(entries, sizes, "--dim N=4")
 

@@ -10,7 +10,8 @@ from typing import Any
 from modelkit.engine.steps import NodeError, TripLimitError
 from modelkit.engine.values import checked_feeds
 from modelkit.errors import Problem, RunError, did_you_mean, printable
-from modelkit.model import Model, Session, from_bundle, origins_of
+from modelkit.graph.budget import Budget, stored_bytes
+from modelkit.model import Model, from_bundle, metered_session, origins_of
 from modelkit.ort.process import PeerCrashError, PeerError, PeerTimeoutError
 from modelkit.protos.origins import without_lines
 from modelkit.protos.types import OptionalType
@@ -85,7 +86,9 @@ class _Runner:
         self._model = model
         self._settings = settings
         self._comparer = Comparer(settings.rtol, settings.atol)
-        self._session = cache(lambda: Session(model, max_trips=settings.max_trips))
+        self._budget = Budget(max(1, settings.max_trips / MAX_TRIPS))
+        self._budget.allow_for(stored_bytes(model.bundle.proto))
+        self._session = cache(lambda: metered_session(model, self._budget, settings.max_trips))
         self._peer = cache(self._load_peer)
 
     def faults_of_names(self, example: Example) -> Iterator[tuple[int, str]]:
@@ -120,6 +123,7 @@ class _Runner:
 
     def _prepared(self, names: list[str]) -> Callable[[_Values], _Values]:
         if not self._settings.on_onnxruntime:
+            self._budget.refill()
             return lambda feeds: dict(zip(names, self._session().run(names, feeds), strict=True))
         peer = self._peer(tuple(name for name in names if name not in self._model.outputs))
         return lambda feeds: {name: value for name, value in peer(feeds).items() if name in names}
@@ -147,6 +151,8 @@ class _Runner:
             if is_of_node if is_theirs or not wanted else has_words:
                 return
         found = f"onnxruntime failed: {message}" if is_theirs else message
+        if isinstance(error, TripLimitError) and not error.hint:
+            found += "\n  A larger --max-trips allows an example more."
         if is_of_node and example.error:
             summary = f"the error is another one\n  expected: {printable(example.error.value)}"
             outcome.fail(example.error.start, f"{summary}\n  got:      {found}")

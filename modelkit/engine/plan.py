@@ -203,7 +203,12 @@ class Plan:
                 run = partial(run, trace=trace)
             elif donor is not None and getattr(values[donor], "size", 0) > REUSE_ABOVE:
                 run = partial(run_into, values[donor], run)
-            _store(values, targets, run_checked(step, run, fetch(values)))
+            if trace is not None and trace.alter and not step.nested:
+                alter = partial(trace.alter, step.node)
+                results = [*map(alter, run_checked(step, run, [*map(alter, fetch(values))]))]
+            else:
+                results = run_checked(step, run, fetch(values))
+            _store(values, targets, results)
             if trace is not None:
                 self._report(trace, step, fetch(values), [values[slot] for slot in targets])
             for slot in dead:

@@ -22,7 +22,7 @@ from onnx import (
 from modelkit.engine import binding
 from modelkit.engine.plan import Plan
 from modelkit.engine.registry import Constants, Kernel, Run, find_kernel
-from modelkit.engine.steps import Frame, NodeError, Routine, Step, Trace, describe_value
+from modelkit.engine.steps import Frame, Meter, NodeError, Routine, Step, Trace, describe_value
 from modelkit.errors import BuildError, CheckError, RunError, printable
 from modelkit.ops.contrib import known_operator
 from modelkit.ops.schemas import Operator, explain_missing, find_operator, has_body, schema_body
@@ -85,11 +85,11 @@ class Subgraph:
         body: Closure,
         captured: list[Any],
         trace: Trace | None,
-        max_trips: int | None,
+        resolver: Resolver,
     ) -> None:
         self.node = node
         self.graph = graph
-        self.max_trips = max_trips
+        self.max_trips, self._meter = resolver.max_trips, resolver.meter
         self._attribute = attribute
         self._body = body
         self._captured = captured
@@ -98,6 +98,8 @@ class Subgraph:
         self._straight_line: Callable[..., Sequence[Any]] | None = None
 
     def __call__(self, inputs: Sequence[Any], trip: int | None = None) -> Sequence[Any]:
+        if self._meter is not None:
+            self._meter.iterate(self.node)
         if self._straight_line is not None:
             try:
                 return self._straight_line(*inputs, *self._captured)
@@ -138,7 +140,7 @@ def bind_subgraphs(
     graphs: Mapping[str, tuple[GraphProto, Routine]],
     captured: Sequence[str],
     constants: Constants,
-    max_trips: int | None,
+    resolver: Resolver,
 ) -> Run:
     """`run`, made to take captured values after its inputs and to get `Subgraph`s by keyword."""
     own = len(node.input)
@@ -158,7 +160,7 @@ def bind_subgraphs(
                 body,
                 [outer[name] for name in body.routine.captured],
                 trace,
-                max_trips,
+                resolver,
             )
             for attribute, body in bodies.items()
         }
@@ -261,6 +263,7 @@ class Resolver:
         functions: Iterable[FunctionProto] = (),
         kernels: UserKernels | None = None,
         max_trips: int | None = None,
+        meter: Meter | None = None,
     ) -> None:
         try:
             self._functions = function_table(functions)
@@ -268,7 +271,7 @@ class Resolver:
             raise RunError(str(error)) from None
         self.weights = weights
         self._kernels = _checked_kernels(kernels or {})
-        self.max_trips = max_trips
+        self.max_trips, self.meter = max_trips, meter
         self._calls: dict[tuple[FunctionKey, tuple[bytes, ...]], Routine] = {}
         self._unsupported: dict[str, tuple[str, NodeProto]] = {}
 
@@ -325,7 +328,7 @@ class Resolver:
 
     def _step(self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]) -> Step:
         try:
-            return self._resolve_node(node, opsets, readers)
+            step = self._resolve_node(node, opsets, readers)
         except _Unsupported as reason:
             name = ".".join(filter(None, (node.domain, node.op_type)))
             self._unsupported.setdefault(name, (str(reason), node))
@@ -333,6 +336,9 @@ class Resolver:
         except (ValueError, BuildError) as error:
             message = f"{describe_node(node)} is not valid: {printable(str(error))}"
             raise UnrunnableError(message, node) from None
+        if (meter := self.meter) is None:
+            return step
+        return step._replace(bind=lambda constants: meter.around(step, step.bind(constants)))
 
     def _resolve_node(
         self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]
@@ -410,7 +416,9 @@ class Resolver:
 
     def resolve_schema_body(self, opsets: _Opsets, function: FunctionProto) -> Routine:
         """The routine for the body that a schema gives, resolved when a run first needs it."""
-        resolver = Resolver(self.weights, self._functions.values(), self._kernels, self.max_trips)
+        resolver = Resolver(
+            self.weights, self._functions.values(), self._kernels, self.max_trips, self.meter
+        )
         routine = resolver.resolve(function, {**NEWEST_OPSETS, **opsets})
         # Some bodies use operators on more types than their schemas list.
         return routine._replace(steps=[step._replace(strict=False) for step in routine.steps])
@@ -462,7 +470,7 @@ class _Binder:
         else:
             run = binding.bind_user_kernel(code, operator, attributes, outputs)
         if graphs:
-            return bind_subgraphs(run, node, graphs, captured, constants, resolver.max_trips)
+            return bind_subgraphs(run, node, graphs, captured, constants, resolver)
         return run
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from modelkit.engine.optimize import needed_steps
 from modelkit.engine.plan import Plan
 from modelkit.engine.registry import fresh_streams
 from modelkit.engine.resolver import Resolver, UnrunnableError, UserKernels, refuse_undefined
-from modelkit.engine.steps import NodeError, Trace, Watch, WatchStopped, bind, run_checked
+from modelkit.engine.steps import Meter, NodeError, Trace, Watch, WatchStopped, bind, run_checked
 from modelkit.engine.values import as_value, checked_feeds, default_sizes, frozen, owned
 from modelkit.errors import RunError, did_you_mean, printable
 from modelkit.protos.metadata import read_ranges
@@ -52,13 +52,14 @@ class Session:
         kernels: UserKernels | None = None,
         max_trips: int | None = None,
         origins: Origins | None = None,
+        meter: Meter | None = None,
     ) -> None:
         model = bundle.proto
         self._origins = origins or Origins(model)
         self._files = mapped_files(bundle.weights.values())
         # Before IR version 3 there were no imports, and only opset 1.
         opsets = opsets_of(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
-        resolver = Resolver(bundle.weights, model.functions, kernels, max_trips)
+        resolver = Resolver(bundle.weights, model.functions, kernels, max_trips, meter)
         try:
             self._routine = routine = resolver.resolve(model.graph, opsets)
             refuse_undefined(routine.captured, "the graph")
@@ -130,6 +131,11 @@ class Session:
             >>> [float(value) for value in mk.Session(model).run(["t", "y"], {"x": 3})]
             [-3.0, -6.0]
         """
+        return self._run(output_names, feeds, None if watch is None else Trace(watch))
+
+    def _run(
+        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], trace: Trace | None
+    ) -> list[Any]:
         if not isinstance(feeds, Mapping):
             raise RunError(
                 f"feeds are a dict from input names to values, not {type(feeds).__name__}"
@@ -144,8 +150,7 @@ class Session:
         self._require_unchanged_files()
         try:
             with np.errstate(all="ignore"), fresh_streams():
-                plan = self._plan(outputs, fed, values, literal=watch is not None)
-                trace = None if watch is None else Trace(watch)
+                plan = self._plan(outputs, fed, values, literal=trace is not None)
                 results = _handed_over(plan.run([values[name] for name in fed], trace))
             self._require_unchanged_files()
             return results
@@ -199,6 +204,13 @@ class Session:
         if missing:
             noun = "inputs" if len(missing) > 1 else "input"
             raise RunError(printable(f"missing {noun} {', '.join(missing)}"))
+
+
+def run_altered(
+    session: Session, feeds: Mapping[str, Any], alter: Callable[[NodeProto, Any], Any]
+) -> list[Any]:
+    """The outputs of a run in which all that a node reads or makes is passed through `alter`."""
+    return session._run(None, feeds, Trace(lambda _: None, alter=alter))
 
 
 def run_node(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from onnx import FunctionProto, NodeProto
 
@@ -67,9 +67,11 @@ class Trace(NamedTuple):
 
     watch: Watch
     path: tuple[Frame, ...] = ()
+    alter: Callable[[NodeProto, Any], Any] | None = None
+    """Gives what takes the place of each value that a node reads or makes."""
 
     def inside(self, frame: Frame) -> Trace:
-        return Trace(self.watch, (*self.path, frame))
+        return Trace(self.watch, (*self.path, frame), self.alter)
 
 
 class WatchStopped(BaseException):
@@ -124,6 +126,16 @@ class Routine(NamedTuple):
     """All those of the model."""
 
 
+class Meter(Protocol):
+    """Counts the work of a run, and ends it with a `TripLimitError` when that is too much."""
+
+    def around(self, step: Step, run: Run) -> Run:
+        """The function that runs a step in the place of `run`."""
+
+    def iterate(self, node: NodeProto) -> None:
+        """Called each time that a node runs a subgraph."""
+
+
 class NodeError(RunError):
     """A failure that already names its node. Each enclosing scope adds a line to it."""
 
@@ -143,7 +155,7 @@ class NodeError(RunError):
 
 
 class TripLimitError(NodeError):
-    """A Loop went past `max_trips`."""
+    """A Loop went past `max_trips`, or a run past what its meter allows."""
 
 
 def bind(step: Step, constants: Mapping[str, Any]) -> Run:

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import FunctionProto, ModelProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from modelkit.errors import BuildError, printable
+from modelkit.graph.budget import Budget
 from modelkit.graph.domains import Domains
 from modelkit.graph.inference import infer_on_demand
 from modelkit.graph.journal import Journal, users_origin
@@ -192,6 +193,8 @@ class Draft:
         """For each named size, the inputs that have it and the axis."""
         self.computed: dict[Node, list[Any] | bool] = {}
         """Whether a node computes from constants alone or, once asked for, its results."""
+        self.budget: Budget | None = parent.budget if parent else None
+        """What a pass may still spend on those. With None, each has a budget of its own."""
 
     @property
     def opset(self) -> int:

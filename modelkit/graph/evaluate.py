@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from modelkit.engine.session import Session
 from modelkit.errors import ModelkitError
+from modelkit.graph.budget import Budget, stored_bytes
 from modelkit.graph.nodes import Node, Output, Slot, owners
 from modelkit.graph.queries import node_is_random
 from modelkit.graph.to_model import submodel
@@ -16,13 +17,10 @@ from modelkit.protos.elements import Array
 from modelkit.protos.tensors import to_dense
 from modelkit.protos.weights import read
 
-MAX_ITERATIONS = 100_000
-"""A Loop that runs longer is not taken for a constant, since it may never end."""
-
 
 def constant_data(slot: Slot) -> Array | None:
     """A read-only array, or None for what is not a tensor, not constant, or cannot be computed."""
-    data = _data(slot) if is_constant(slot) else None
+    data = _data(slot, slot.block.draft.budget or Budget()) if is_constant(slot) else None
     if not isinstance(data, np.ndarray):
         return None
     view: Array = data.view()
@@ -78,7 +76,7 @@ def varies_itself(node: Node) -> bool:
     return node_is_random(node) or any(inner.references for inner in nodes)
 
 
-def _data(slot: Slot) -> Any:
+def _data(slot: Slot, budget: Budget) -> Any:
     draft = slot.block.draft
     if slot.node is None:
         assert slot.tensor is not None
@@ -92,19 +90,21 @@ def _data(slot: Slot) -> Any:
         if waiting := [s.node for s in node.reads() if s.node and computed[s.node] is True]:
             pending += waiting
         elif computed[pending.pop()] is True:
-            computed[node] = _run(node)
+            computed[node] = _run(node, budget)
     results = computed[slot.node]
     assert isinstance(results, list)
     return results[slot.node.outputs.index(slot)]
 
 
-def _run(node: Node) -> list[Any]:
-    """A node's results. All are None if it is not known, or fails."""
-    feeds, outputs = {slot: _data(slot) for slot in node.reads()}, [*filter(None, node.outputs)]
+def _run(node: Node, budget: Budget) -> list[Any]:
+    """A node's results. All are None if it is not known, fails, or takes too much work."""
+    feeds = {slot: _data(slot, budget) for slot in node.reads()}
+    outputs = [*filter(None, node.outputs)]
     try:
-        session = Session(
-            submodel(node.block.draft, [node], feeds, outputs), max_trips=MAX_ITERATIONS
-        )
+        bundle = submodel(node.block.draft, [node], feeds, outputs)
+        stored = (data for slot, data in feeds.items() if slot.node is None)
+        budget.allow_for(sum(data.nbytes for data in stored) + stored_bytes(bundle.proto))
+        session = Session(bundle, meter=budget)
         results = iter(session.run(None, {slot.name: data for slot, data in feeds.items()}))
     except ModelkitError:
         return [None] * len(node.outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -123,3 +123,22 @@ def passed_out(node: Node, body: Block) -> list[tuple[Slot, Slot]]:
     results = in_order(body.outputs)[1 if node.op_type == "Loop" else 0 :]
     pairs = zip(results, node.outputs, strict=False)
     return [(inner.slot, outer) for inner, outer in pairs if outer]
+
+
+def upstream(slots: Iterable[Slot], through: Callable[[Node], Iterable[Slot | None]]) -> set[Slot]:
+    """These values and those that they come from, into and out of bodies.
+
+    `through` gives the inputs to follow of a node that has no body.
+    """
+    pending: list[Slot | None] = list(slots)
+    found: set[Slot] = set()
+    while pending:
+        if (slot := pending.pop()) is None or slot in found:
+            continue
+        found.add(slot)
+        if node := slot.node:
+            pairs = (pair for body in node.bodies for pair in passed_out(node, body))
+            pending += (a for a, b in pairs if b is slot) if node.bodies else through(node)
+        elif owner := slot.block.owner:
+            pending += (outer for outer, inner in passed_in(owner, slot.block) if inner is slot)
+    return found

@@ -78,6 +78,14 @@ class Traits(NamedTuple):
     """It reads levels, and computes with what they stand for."""
     converts_levels: bool = False
     """It does nothing else. Runtimes look for it, to run the operators beside it on integers."""
+    contracts: bool = False
+    """Each element of its result is made of many: it is a product of matrices, or has a window."""
+    selects: bool = False
+    """It rounds nothing: it picks among its inputs, compares them or changes their signs."""
+    has_thresholds: bool = False
+    """Its result changes course where an input crosses another, or an attribute."""
+    stays_wide: bool = False
+    """It makes positions, or onnx or onnxruntime cannot have it in half precision."""
     bounded: bool = False
     """Its results are of an ordinary size, even for an input that is not."""
     near_one: bool = False
@@ -92,11 +100,13 @@ class Traits(NamedTuple):
     sized_by: tuple[int, ...] = ()
     """The inputs whose values, not only their shapes, decide the shapes of its outputs."""
     exact: tuple[int, ...] = ()
-    """The inputs whose floats decide sizes or positions."""
+    """The inputs whose floats are sizes, scales, positions or angles."""
     sign_of_zero: int | None = None
     """The input in which the sign of a zero changes more than the sign of a zero."""
     indices: int | None = None
     """The input that holds indices into the first, along the attribute `axis`."""
+    mask: int | None = None
+    """The input that is a mask of ones and zeros, if it has integers."""
 
     @property
     def elementwise(self) -> bool:
@@ -184,6 +194,16 @@ _FLAGS = {
     "dequantizes": """ConvInteger DequantizeLinear DequantizePacked GatherBlockQuantized
         MatMulInteger MatMulIntegerToFloat MatMulNBits QEmbedLayerNormalization""",
     "converts_levels": "DequantizeLinear DequantizePacked DynamicQuantizeLinear QuantizeLinear",
+    "contracts": """Attention AveragePool Conv ConvInteger ConvTranspose DeformConv Det Einsum
+        FusedConv FusedGemm FusedMatMul Gemm LpPool MatMul MatMulInteger MaxPool QLinearConv
+        QLinearMatMul""",
+    "selects": """Abs ArgMax ArgMin Binarizer Ceil Clip Concat Constant ConstantOfShape Equal Floor
+        Greater GreaterOrEqual Hardmax Less LessOrEqual Max MaxPool Min Neg NonZero OneHot Pad
+        ReduceMax ReduceMin Relu Round Sign ThresholdedRelu TopK Trilu Unique Where""",
+    "has_thresholds": """Binarizer Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min Shrink
+        ThresholdedRelu""",
+    "stays_wide": """BlackmanWindow EyeLike HammingWindow HannWindow MeanVarianceNormalization
+        MelWeightMatrix Range""",
     "bounded": """Atan Attention BatchNormalization Cos Erf Exp EyeLike GRU GroupNormalization
         HardSigmoid Hardmax InstanceNormalization LSTM LayerNormalization Log LogSoftmax
         LpNormalization MeanVarianceNormalization MultiHeadAttention RMSNormalization RNN
@@ -227,7 +247,15 @@ _VALUES: dict[str, dict[Any, str]] = {
         (1, 2, 3, 4): "Slice",
         (0, 1, 2, 3, 4): "NonMaxSuppression",
     },
-    "exact": {(1,): "Upsample", (0, 1): "OneHot", (1, 2): "Resize", (0, 1, 2): "Range"},
+    "exact": {
+        (0,): "AffineGrid Cos Sin Tan",
+        (1,): "GridSample MaxRoiPool RoiAlign Upsample",
+        (2,): "DeformConv",
+        (0, 1): "OneHot",
+        (1, 2): "Resize",
+        (0, 1, 2): "Range",
+    },
+    "mask": {3: "Attention", 4: "MultiHeadAttention", 7: "EmbedLayerNormalization"},
     "sign_of_zero": {0: "BitCast Pow Reciprocal", 1: "Div"},
     "indices": {1: "Gather GatherElements Scatter ScatterElements"},
 }

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from modelkit.engine.steps import NodeEvent
 from modelkit.errors import RunError
 from modelkit.model import Model, Session
-from modelkit.protos.elements import kind_of
+from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.walk import all_nodes
 from modelkit.verification.compare import (
     TOLERANCES,
@@ -32,11 +33,11 @@ from modelkit.verification.precision import (
     QUANTIZED,
     Grid,
     Narrowing,
+    disturbed_runs,
     grids_of,
     is_one_step_off,
     narrowings,
     quantizes,
-    rounding_noise,
     step_of,
 )
 from modelkit.verification.report import Found, Mismatch
@@ -59,6 +60,12 @@ class Case:
     """None when both sides draw alike."""
     outputs: list[str] = field(default_factory=list)
     """Those that differ, once that is known."""
+    allows_noise: bool = False
+    """Whether an element may differ by whatever rounding can make of it, however much that is."""
+    leeway: Mapping[str, Precision] = field(default_factory=dict)
+    """With `allows_noise`, how much less exact than its type each output may be."""
+    unsettled: set[str] = field(default_factory=set)
+    """The outputs that agree only because of `allows_noise`, which shows nothing."""
 
     @cached_property
     def session(self) -> Session:
@@ -146,6 +153,13 @@ class Case:
         if found is None:
             way = "quantization" if precision.is_quantized else precision.narrowest
             self.note(f"'{name}' comes through {way}, and was compared at that precision")
+        elif self.allows_noise:
+            precision = self.leeway.get(name, precision)
+            if not self.differ(name, ours, theirs, precision):
+                return None
+            self.unsettled.add(name)
+            settled = _settled(ours, theirs, self._disturbed[name]) if self._disturbed else ours
+            return self.differ(name, ours, settled, precision)
         elif not self.differ(name, ours, theirs, precision._replace(noise=math.inf)):
             noisy = precision._replace(noise=_NOISE_MARGIN * self._noise(name))
             if not self.differ(name, ours, theirs, noisy):
@@ -153,15 +167,30 @@ class Case:
                 return None
         return found
 
-    def _noise(self, name: str) -> float:
+    @cached_property
+    def _disturbed(self) -> dict[str, list[tuple[Any, Any]]]:
+        """For each output, pairs of a side's result and what it becomes when rounding differs."""
+        pairs: dict[str, list[tuple[Any, Any]]] = {name: [] for name in self.model.outputs}
         try:
-            noise = rounding_noise(self.session, self.feeds, name)
+            sides = [(self.session, self.feeds, {name: name for name in pairs})]
             if isinstance(peer := self.peer, OtherModel):
-                feeds = peer.feeds(self.feeds)
-                noise += rounding_noise(peer.session, feeds, peer.outputs[name])
-        except RunError:  # Only onnxruntime can run it.
+                sides.append((peer.session, peer.feeds(self.feeds), peer.outputs))
+            for session, feeds, names in sides:
+                places = {port.name: i for i, port in enumerate(session.get_outputs())}
+                exact = session.run(None, feeds)
+                for run, (ours, own) in product(disturbed_runs(session, feeds), names.items()):
+                    pairs[ours].append((exact[places[own]], run[places[own]]))
+        except RunError:  # Only onnxruntime can run it, or rounding decides whether it runs.
+            return {}
+        return pairs
+
+    def _noise(self, name: str) -> float:
+        gaps = [_gap(*pair) for pair in self._disturbed.get(name, [])]
+        if not gaps or any(gap is None for gap in gaps):
             return math.inf
-        return noise
+        return max(
+            float(gap.max(where=np.isfinite(gap), initial=0)) for gap in gaps if gap is not None
+        )
 
     def _in_one_type(self, name: str, ours: Any, theirs: Any) -> tuple[Any, Any]:
         """Another version of a model may give its outputs in half precision."""
@@ -184,3 +213,35 @@ class Case:
 
 def _are_floats(*values: Any) -> bool:
     return all(isinstance(value, np.ndarray) and kind_of(value.dtype) == "f" for value in values)
+
+
+def _gap(a: Any, b: Any) -> Array | None:
+    """How far apart each two elements are. None for what are no numbers of one shape."""
+    if not all(isinstance(x, np.ndarray) and not x.dtype.hasobject for x in (a, b)):
+        return None
+    if a.shape != b.shape:
+        return None
+    a, b = a.astype(np.complex128), b.astype(np.complex128)
+    with np.errstate(all="ignore"):
+        gap = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, gap)
+
+
+def _settled(ours: Any, theirs: Any, disturbed: list[tuple[Any, Any]]) -> Any:
+    """`theirs`, but `ours` wherever rounding moves an element about as far as the two are apart."""
+    if any(_outline(a) != _outline(b) for a, b in disturbed):
+        return ours  # Rounding decides its shape.
+    if isinstance(ours, list) and _outline(ours) == _outline(theirs):
+        items = ([(a[i], b[i]) for a, b in disturbed] for i in range(len(ours)))
+        return list(map(_settled, ours, theirs, items))
+    if isinstance(theirs, np.generic | int | float):
+        theirs = np.asarray(theirs, getattr(ours, "dtype", None))
+    gap, moves = _gap(ours, theirs), [_gap(*pair) for pair in disturbed]
+    if gap is None or ours.dtype != theirs.dtype:
+        return theirs
+    noise = np.max([move for move in moves if move is not None], axis=0)
+    return np.where(gap <= _NOISE_MARGIN * noise, ours, theirs)
+
+
+def _outline(value: Any) -> Any:
+    return list(map(_outline, value)) if isinstance(value, list) else getattr(value, "shape", None)

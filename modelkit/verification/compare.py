@@ -149,8 +149,9 @@ TOLERANCES = {
 COARSEST = 0.035
 """The error that a quantized value may have, and any value as a whole, relative to its size."""
 
-FILL_BELOW = -9e3
-"""Masks stand for minus infinity with anything from -10,000 down."""
+
+_FILL_GAP = 2**8
+"""A mask's fill is so many times all other elements that half precision would lose them."""
 
 _CHUNK = 2**16
 _SAMPLE = 2**12
@@ -186,6 +187,8 @@ class Comparer:
         self.rtol, self.atol = rtol, atol
         self.elements = 0
         """Those compared by value, without the NaNs."""
+        self.atols: dict[str, float] = {}
+        """The largest that each value has had."""
         self.random_elements = 0
         self.nans = 0
         self.largest = 0.0
@@ -242,6 +245,7 @@ class Comparer:
     ) -> Mismatch | None:
         a, b = ours.reshape(-1), theirs.reshape(-1)
         rtol, atol, whole = self._tolerance(b, precision)
+        self.atols[name] = max(atol, self.atols.get(name, 0.0))
         count, worst, place = 0, 0.0, 0
         for start in range(0, a.size, _CHUNK):
             excess = self._excess(a[start : start + _CHUNK], b[start : start + _CHUNK], rtol, atol)
@@ -328,17 +332,25 @@ def relative_error(ours: Any, theirs: Any) -> float:
     if ours.dtype.kind in "iu" and (a == b).all() and (ours != theirs).any():
         return float(np.finfo(np.float64).eps)  # Too little for a float to show, but not none.
     with np.errstate(all="ignore"):
-        gap = a - b
+        gap, masked = a - b, _fills(b)
         square, size = float(np.vdot(gap, gap).real), float(np.vdot(b, b).real)
-        is_plain = size < FILL_BELOW**2 or b.real.min(initial=0) > FILL_BELOW
-        if is_plain and square < math.inf and 1e-20 < size < math.inf:
+        if not masked.any() and square < math.inf and 1e-20 < size < math.inf:
             return math.sqrt(square / size)
         alike = ~np.isfinite(b) & ((a == b) | (np.isnan(a) & np.isnan(b)))
-        masked = (a.real < FILL_BELOW) & (b.real < FILL_BELOW)
+        masked &= _fills(a)
         refilled = masked & ((a.real < 3 * b.real) | (b.real < 3 * a.real))
-        # If only large negative elements differ, and not as two fill values do, they are data.
+        # Large negative elements that differ, and not as two fill values do, are data.
         kept = ~(alike | masked), ~(alike | refilled)
-        return _scaled_error(a[kept[0]], b[kept[0]]) or _scaled_error(a[kept[1]], b[kept[1]])
+        return max(_scaled_error(a[part], b[part]) for part in kept)
+
+
+def _fills(array: Array) -> Array:
+    """Where elements stand for minus infinity: they are negative, and far beyond all the others."""
+    real = array.real
+    lowest = real.min(initial=0, where=np.isfinite(real))
+    is_far = real < lowest / 2
+    rest = np.abs(real).max(initial=0, where=np.isfinite(real) & ~is_far)
+    return np.asarray(is_far & (rest * _FILL_GAP < -lowest) & (rest > 0) | np.isneginf(real))
 
 
 def _scaled_error(a: Array, b: Array) -> float:
@@ -353,13 +365,8 @@ def _scaled_error(a: Array, b: Array) -> float:
 
 def _peak(array: Array) -> float:
     """The largest size of an element that is finite and no mask's."""
-    peak = 0.0
-    for start in range(0, array.size, _CHUNK):
-        part = _widened(array[start : start + _CHUNK])
-        if not (largest := np.abs(part).max()) < -FILL_BELOW:
-            largest = np.abs(part[np.isfinite(part) & (part.real > FILL_BELOW)]).max(initial=0)
-        peak = max(peak, float(largest))
-    return peak
+    wide = _widened(array)
+    return float(np.abs(wide).max(initial=0, where=np.isfinite(wide) & ~_fills(wide)))
 
 
 def _typical(sizes: Array) -> float:

@@ -1,28 +1,28 @@
-"""Seeded inputs, made from a model's declared types and from how it uses them."""
+"""The one generator of inputs. It reads their types and how the graph uses them, never a name."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import NodeProto
 
-from modelkit.errors import BuildValueError, did_you_mean, printable
-from modelkit.infer.check import infer_facts, model_flow
-from modelkit.infer.facts import Fact, sizes_in, tensor_in
-from modelkit.infer.flow import Findings
-from modelkit.infer.rules.sources import tensor_fact
-from modelkit.model import Model
-from modelkit.ops import dims
-from modelkit.ops.traits import traits_of
+from modelkit.errors import BuildValueError, ModelkitError, did_you_mean, printable
+from modelkit.graph.evaluate import constant_data
+from modelkit.graph.nodes import Node, Slot
+from modelkit.graph.queries import attributes_of, operand, upstream
+from modelkit.graph.queries import shape_of as inferred_shape
+from modelkit.infer.call import all_numbers
+from modelkit.infer.facts import MAX_KNOWN, tensor_in
+from modelkit.model import Model, open_graph
 from modelkit.protos.elements import DTYPES, Array, kind_of
-from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.metadata import Range, read_ranges
+from modelkit.protos.nodes import attribute_value
 from modelkit.protos.tensors import to_dense
 from modelkit.protos.types import (
     NO_NAMES,
@@ -33,233 +33,22 @@ from modelkit.protos.types import (
     SparseType,
     TensorType,
     Type,
-    from_proto,
     has_kind,
 )
-from modelkit.protos.walk import all_nodes, copy_of, graphs_of
 from modelkit.protos.weights import read
-
-# What the uses of an input say about the values that suit it.
-
-_MASK_INPUTS = {"Attention": 3, "EmbedLayerNormalization": 7, "MultiHeadAttention": 4}
-
-
-@dataclass
-class Hints:
-    indexed: list[Size] = field(default_factory=list)
-    """The lengths of the axes that the input is an index into."""
-    counted: list[Size] = field(default_factory=list)
-    """The lengths of the axes of which it says how much is in use."""
-    is_divisor: bool = False
-    is_mask: bool = False
-
-
-def find_hints(model: Model, types: Mapping[str, Type]) -> dict[str, Hints]:
-    proto = model.bundle.proto
-    hints = {name: Hints() for name in types}
-    integers = {name: hints[name] for name, type in types.items() if has_kind(type, "iu")}
-    if not integers:
-        return hints
-    origins, facts = dict(integers), infer_facts(proto)
-    dividing = {function_key(f) for f in proto.functions if any(map(_divides, all_nodes(f)))}
-    for node in all_nodes(proto.graph):
-        traits = traits_of(node.domain, node.op_type)
-        for position, name in enumerate(node.input):
-            if (found := origins.get(name)) is None:
-                continue
-            if callee_key(node) in dividing or (position == 1 and _divides(node)):
-                found.is_divisor = True
-            elif position == traits.indices:
-                found.indexed += _axis_length(node, "axis", facts)
-            elif position == 4 and traits_of(node.domain, node.op_type).recurrent:
-                found.counted += _axis_length(node, "layout", facts)
-            elif _reads_as_mask(node, position, facts):
-                found.is_mask = True
-            if position == 0 and (traits.rearranges or node.op_type == "Cast"):
-                origins.update(dict.fromkeys(node.output, found))
-    for name, found in integers.items():
-        # Uses come first. A name still tells of one that they hide, as inside a function.
-        is_number = found.indexed or found.counted or found.is_divisor
-        found.is_mask = not is_number and (found.is_mask or "mask" in name.lower())
-    return hints
-
-
-def _divides(node: NodeProto) -> bool:
-    return node.op_type in ("Div", "Mod")
-
-
-def _reads_as_mask(node: NodeProto, position: int, facts: Mapping[str, Fact]) -> bool:
-    """As attention does, also where it is written out as `1.0 - mask`."""
-    if node.op_type == "Sub" and position == 1 and (one := facts.get(node.input[0])):
-        return one.values == (1,) and has_kind(one.type, "f")
-    return _MASK_INPUTS.get(node.op_type) == position
-
-
-def _axis_length(node: NodeProto, attribute: str, facts: Mapping[str, Fact]) -> list[Size]:
-    data = facts.get(node.input[0])
-    shape = data.type.shape or () if data and isinstance(data.type, TensorType) else ()
-    axis = next((given.i for given in node.attribute if given.name == attribute), 0)
-    return [shape[axis]] if -len(shape) <= axis < len(shape) else []
-
-
-# The sizes that symbolic dimensions take in one run, and the one place that chooses them.
-
-Sizes = dict[str, int]
-
-UNNAMED = "?"
-"""Stands for every unnamed first axis, since sizes without names are often meant to be equal."""
-
-_UNNAMED_INNER = ""
-_SMALL = range(2, 9)
-_STRIDE = 32  # Convolutional networks commonly halve an image five times.
-_FACTORS = [2**power for power in range(1, 15)]
-_MOST_STRIDED, _MOST_GROWN = 2**21, 2**26  # Elements in one input.
-
-
-class SizeChooser:
-    """Chooses a size for each dimension of the inputs `types`, but for those that are `fixed`."""
-
-    def __init__(self, model: Model, types: Mapping[str, Type], fixed: Sizes) -> None:
-        self._proto, self._types = copy_of(model.bundle.proto), types
-        self._assumed = read_ranges(self._proto)
-        # An exporter's names for sizes would hide that inference finds none.
-        for graph in graphs_of(self._proto):
-            graph.ClearField("value_info")
-        for output in self._proto.graph.output:
-            output.ClearField("type")
-        self._fixed = {**fixed, _UNNAMED_INNER: fixed[UNNAMED]} if UNNAMED in fixed else fixed
-        axes = [entry for type in model.inputs.values() for entry in named_axes(type)]
-        self._names = list(dict.fromkeys(name for _, size in axes for name in names_in(size)))
-        self._inner = {name for axis, size in axes if axis for name in names_in(size)}
-
-    def choices(self, turn: int, *, with_batch_of_one: bool) -> Iterator[tuple[Sizes, str]]:
-        """Sizes to try in turn until the model takes them, each with a note of what changed."""
-        # Each name has a size of its own, so that mixing two up shows.
-        small = {
-            name: _SMALL[(turn + position) % len(_SMALL)]
-            for position, name in enumerate([*self._names, UNNAMED])
-        }
-        small[_UNNAMED_INNER] = small[UNNAMED]
-        if with_batch_of_one:
-            small |= {name: 1 for name in self._names if name not in self._inner}
-        for name, bounds in self._assumed.items():
-            if name in small and small[name] < bounds.low:
-                small[name] += bounds.low - 1
-        small = self._scaled(small | self._fixed, {})
-        strided = self._scaled(small, dict.fromkeys([*self._inner, _UNNAMED_INNER], _STRIDE))
-        by_stride = [(strided, f"sizes that {_STRIDE} divides")]
-        huge = self._scaled(small, dict.fromkeys(small, _FACTORS[-1]))
-        flaws = self._flaws(small) if self._shapes(small) != self._shapes(huge) else set()
-        lasting = flaws and self._flaws(huge)
-        if flaws <= lasting:
-            yield small, ""
-            yield from by_stride if self._shapes(strided) != self._shapes(small) else ()
-            return
-        # The engine would run a pool that is left with nothing, so small sizes come last.
-        if self._largest(strided) <= _MOST_STRIDED and self._flaws(strided) <= lasting:
-            yield from by_stride
-        if (grown := self._grown(small, lasting)) and self._largest(grown) <= _MOST_GROWN:
-            yield grown, "larger sizes, which leave no node short of elements"
-        yield small, ""
-
-    def _scaled(self, sizes: Sizes, factors: Mapping[str, int]) -> Sizes:
-        def scaled(name: str, size: int) -> int:
-            size, most = size * factors.get(name, 1), self._assumed.get(name, Range()).high
-            return size if most is None else min(size, most)
-
-        return {name: n if name in self._fixed else scaled(name, n) for name, n in sizes.items()}
-
-    def _grown(self, small: Sizes, lasting: set[object]) -> Sizes | None:
-        """The least multiples of the small sizes at which only the `lasting` flaws are left."""
-
-        def fits(factors: Mapping[str, int]) -> bool:
-            return self._flaws(self._scaled(small, factors)) <= lasting
-
-        factors = next(filter(fits, (dict.fromkeys(small, factor) for factor in _FACTORS)), None)
-        if factors is None:
-            return None
-        for name in small:
-            if fits(factors | {name: 1}):
-                factors[name] = 1
-        return self._scaled(small, factors)
-
-    def _largest(self, sizes: Sizes) -> int:
-        return max(map(math.prod, self._shapes(sizes).values()))
-
-    def _shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        return {name: shape_of(list(sizes_in(type)), sizes) for name, type in self._types.items()}
-
-    def _flaws(self, sizes: Sizes) -> set[object]:
-        """What inference finds at these sizes: the places of faults, and names of empty values."""
-        proto, shapes = self._proto, self._shapes(sizes)
-        known = {tensor.name: tensor_fact(tensor) for tensor in proto.graph.initializer}
-        for name, type in self._types.items():
-            if isinstance(type, TensorType) and type.shape is not None:
-                type = TensorType(type.element, shapes[name])
-            known[name] = Fact(type)
-        inputs = [known.get(v.name) or Fact(from_proto(v.type)) for v in proto.graph.input]
-        found = model_flow(proto).graph(proto.graph, {}, inputs)
-        return {*((fault.function, fault.path) for fault in found.faults), *_empty_values(found)}
-
-
-def _empty_values(found: Findings) -> Iterator[str]:
-    """Those that may be empty too: inference gives no size to a pool whose window does not fit."""
-    for name, fact in found.facts.items():
-        if fact and not all(sizes_in(fact.type)):
-            yield name
-    for inner in found.inner.values():
-        yield from _empty_values(inner)
-
-
-def shape_of(declared: Sequence[Size], sizes: Sizes) -> tuple[int, ...]:
-    """A declared shape, with the chosen sizes in it."""
-
-    def chosen(axis: int, size: Size) -> int:
-        if size is None:
-            return sizes[_UNNAMED_INNER if axis else UNNAMED]
-        return size if isinstance(size, int) else size_of(size, sizes) or 0
-
-    return tuple(chosen(axis, size) for axis, size in enumerate(declared))
-
-
-def named_axes(type: Type) -> Iterator[tuple[int, str]]:
-    for axis, size in enumerate(sizes_in(type)):
-        if isinstance(size, str):
-            yield axis, size
-
-
-def sizes_of(values: Mapping[str, Any], types: Mapping[str, Type]) -> dict[str, int]:
-    """The sizes that these tensors give to the names in their types."""
-    return {
-        dimension: value.shape[axis]
-        for name, value in values.items()
-        if name in types and isinstance(value, np.ndarray)
-        for axis, dimension in named_axes(types[name])
-        if axis < value.ndim
-    }
-
-
-def names_in(dimension: str) -> list[str]:
-    """The names in a formula such as `past + 1`. Any other text is itself a name."""
-    return [] if _is_number(dimension) else sorted(dims.names_in(dimension), key=dimension.find)
-
-
-def _is_number(dimension: str) -> bool:
-    return dimension.isdecimal() and len(dimension) < 20
-
-
-def size_of(dimension: str, sizes: Mapping[str, int]) -> int | None:
-    """The size that a name or a formula stands for, if it is known."""
-    if _is_number(dimension):
-        return sizes.get(dimension, int(dimension))
-    size = dims.substitute(dimension, sizes)
-    return max(0, size) if isinstance(size, int) else None
-
-
-# Seeded inputs, made from a model's declared types.
+from modelkit.verification.sizes import (
+    UNNAMED,
+    Choice,
+    SizeChooser,
+    named_axes,
+    names_in,
+    shape_of,
+    size_of,
+    sizes_of,
+)
 
 Feeds = dict[str, Any]
-Dims = Mapping[str, int | Sequence[int]]
+Dims = Mapping[str, int | str | Sequence[int | str]]
 Ranges = Mapping[str, tuple[float, float]]
 
 MAX_ELEMENTS = 2**28
@@ -268,6 +57,103 @@ MAX_ELEMENTS = 2**28
 _DEEPEST = 6  # Each level of sequences or maps multiplies the values to draw.
 _INTEGERS = ((0, 7), (0, 1), (1, 1), (0, 0))
 _WORDS = ("a", "b", "cat", "Dog", "two words", "1", "42", "café")
+
+
+@dataclass
+class Uses:
+    """What the uses of an input say about the values that suit it."""
+
+    indexed: list[Size] = field(default_factory=list)
+    """The lengths of the axes that it is an index into."""
+    counted: list[Size] = field(default_factory=list)
+    """The lengths of the axes of which it says how much is in use."""
+    is_divisor: bool = False
+    is_mask: bool = False
+    """An operator takes it as ones and zeros."""
+    is_inverted: bool = False
+    """It is subtracted from 1.0, as a mask is where attention is written out."""
+    is_size: bool = False
+    """It decides sizes or iterations, so a large value would take memory or time."""
+
+
+class Reading:
+    """What a model's graph says about its inputs."""
+
+    def __init__(self, model: Model) -> None:
+        self.uses: defaultdict[str, Uses] = defaultdict(Uses)
+        self.thresholds: set[float] = set()
+        """The numbers at which a result changes course."""
+        self.lengths: set[int] = set()
+        """The sizes past which a model may do something else."""
+        with suppress(ModelkitError):  # A model that is at fault still gets inputs.
+            flat = model.inline_functions() if model.bundle.proto.functions else model
+            self._root = open_graph(flat).root
+            nodes = [node for node in self._root.all_nodes() if node.inputs and node.inputs[0]]
+            for node in nodes:
+                self._read_uses(node)
+                self._read_constants(node)
+            sizes = (slot for n in nodes for i in n.traits.sized_by for slot in n.inputs[i : i + 1])
+            for uses in self._uses_of(sizes, _numbers_read):
+                uses.is_size = True
+
+    def _uses_of(
+        self, slots: Iterable[Slot | None], through: Callable[[Node], Sequence[Slot | None]]
+    ) -> list[Uses]:
+        sources = upstream(filter(None, slots), through)
+        return [self.uses[slot.name] for slot in sources if slot in self._root.inputs]
+
+    def _read_uses(self, node: Node) -> None:
+        def at(position: int | None) -> list[Uses]:
+            return self._uses_of([] if position is None else node.inputs[position:][:1], _copied)
+
+        traits = node.traits
+        for uses in at(traits.indices):
+            uses.indexed += (lengths := _axis_length(node, "axis"))
+            self.lengths.update(length for length in lengths if isinstance(length, int))
+        for uses in at(4 if traits.recurrent else None):
+            uses.counted += _axis_length(node, "layout")
+        for uses in at(traits.mask):
+            uses.is_mask = True
+        for uses in at(1 if node.op_type in ("Div", "Mod") else None):
+            uses.is_divisor = True
+        for uses in at(1 if node.op_type == "Sub" else None):
+            one = operand(node).fact
+            uses.is_inverted |= one.values == (1,) and has_kind(one.type, "f")
+
+    def _read_constants(self, node: Node) -> None:
+        is_shift = node.op_type in ("Add", "Sub") and self._uses_of(node.inputs, _copied)
+        if not (node.traits.has_thresholds or is_shift or node.op_type == "Slice"):
+            return
+        few = (s for s in node.inputs if s and _count(inferred_shape(s)) <= MAX_KNOWN)
+        constants = [*map(constant_data, few), *map(attribute_value, attributes_of(node).values())]
+        for array in map(np.asarray, constants):
+            if kind_of(array.dtype) in "iu" and not is_shift:
+                self.lengths.update(map(abs, array.ravel().tolist()))
+            if kind_of(array.dtype) in "iuf" and node.op_type != "Slice":
+                self.thresholds.update(array[np.isfinite(array)].tolist())
+
+
+def _count(shape: Sequence[Size] | None) -> float:
+    return math.prod(shape) if all_numbers(shape) else math.inf
+
+
+def _copied(node: Node) -> Sequence[Slot | None]:
+    """The inputs whose elements a node hands on."""
+    if node.op_type == "Concat":
+        return node.inputs
+    return node.inputs[:1] if node.traits.rearranges or node.op_type == "Cast" else ()
+
+
+def _numbers_read(node: Node) -> Sequence[Slot | None]:
+    """The inputs whose size a node's result may grow with, short of a layer of a network."""
+    is_flag = any(slot and has_kind(slot.fact.type, "b") for slot in node.outputs)
+    return () if is_flag or node.traits.reads_shape or node.traits.contracts else node.inputs
+
+
+def _axis_length(node: Node, attribute: str) -> list[Size]:
+    shape, given = inferred_shape(operand(node)) or (), attributes_of(node).get(attribute)
+    axis = given.i if given else 0
+    return [shape[axis]] if -len(shape) <= axis < len(shape) and shape[axis] else []
 
 
 class OptionError(BuildValueError):
@@ -290,6 +176,14 @@ def refuse_undecodable_names(model: Model) -> None:
             raise BuildValueError(f"the name {value.name!r} is not UTF-8, as ONNX requires")
 
 
+class Attempt(NamedTuple):
+    """Feeds, with what was changed from the usual ones and the means to draw their like."""
+
+    feeds: Feeds
+    change: str
+    draw: Draw
+
+
 class InputMaker:
     """Makes the feeds of each trial. An input with a default keeps it, unless it has a range."""
 
@@ -300,129 +194,166 @@ class InputMaker:
             raise OptionError(f"the seed is an integer from 0 up, not {seed!r}")
         refuse_undecodable_names(model)
         declared = model.inputs
-        self._seed = int(seed)
-        self._ranges = _checked_ranges(ranges or {}, declared)
-        kept = {k: value for k, value in defaults_of(model).items() if k not in self._ranges}
+        self.seed = int(seed)
+        self.ranges = _checked_ranges(ranges or {}, declared)
+        kept = {k: value for k, value in defaults_of(model).items() if k not in self.ranges}
         self.types = {name: type for name, type in declared.items() if name not in kept}
         named = {size for type in declared.values() for _, size in named_axes(type)}
         known = {*named, *(name for size in named for name in names_in(size)), UNNAMED}
         self._dims = _checked_dims(dims or {}, known)
         self._pinned = sizes_of(kept, declared)
-        self._hints = find_hints(model, self.types)
-        self._model = model
+        self._choosers: dict[object, SizeChooser] = {}
+        self._model, self.reading = model, Reading(model)
 
-    def attempts(self, trial: int) -> Iterator[tuple[Feeds, str]]:
-        """Feeds for one trial, then more cautious ones, each with a note of what was changed."""
+    def attempts(self, trial: int) -> Iterator[Attempt]:
+        """Feeds for one trial, then more cautious ones."""
         tensors = [t for t in map(tensor_in, self.types.values()) if t and t.element in DTYPES]
         has_integers = any(kind_of(tensor.dtype) in "iu" for tensor in tensors)
-        fixed = self._pinned | {k: listed[trial % len(listed)] for k, listed in self._dims.items()}
-        chooser = SizeChooser(self._model, self.types, fixed)
-        for sizes, change in chooser.choices(self._seed + 2 * trial, with_batch_of_one=trial == 1):
-            yield self._feeds(trial, sizes, _INTEGERS[0]), change
-            for low, high in _INTEGERS[1:] if has_integers else ():
-                changes = filter(None, (change, f"integers from {low} to {high}"))
-                yield self._feeds(trial, sizes, (low, high)), " and ".join(changes)
+        choices = self.chooser(trial).choices(self.seed + 2 * trial, with_batch_of_one=trial == 1)
+        for choice in choices:
+            for integers in [None, *_INTEGERS] if has_integers else [None]:
+                draw = Draw(self, trial, choice, integers)
+                bounds = integers and "integers from {} to {}".format(*integers)
+                yield Attempt(
+                    draw.feeds(), " and ".join(filter(None, (choice.change, bounds))), draw
+                )
 
-    def _feeds(self, trial: int, sizes: Sizes, integers: tuple[int, int]) -> Feeds:
-        random = np.random.default_rng([self._seed, trial])
+    def chooser(self, trial: int) -> SizeChooser:
+        given = {name: listed[trial % len(listed)] for name, listed in self._dims.items()}
+        if (key := tuple(given.values())) not in self._choosers:
+            self._choosers[key] = SizeChooser(self._model, self.types, {**self._pinned, **given})
+        return self._choosers[key]
+
+
+@dataclass
+class Draw:
+    """Draws ordinary values for the inputs of one trial."""
+
+    maker: InputMaker
+    trial: int
+    choice: Choice
+    integers: tuple[int, int] | None
+    """Bounds for all integers, where the model has refused those that their uses suggest."""
+
+    def feeds(self) -> Feeds:
+        self._random = np.random.default_rng([self.maker.seed, self.trial])
         feeds = {}
-        for name, type in self.types.items():
-            hints, limits = self._hints[name], self._ranges.get(name)
-            draw = _Draw(random, trial, sizes, integers, hints, limits)
+        for name, type in self.maker.types.items():
             try:
-                feeds[name] = draw.value(type)
+                feeds[name] = self._value(name, type)
             except ValueError as error:
                 message = f"input '{name}' cannot be generated: {error}"
                 raise BuildValueError(printable(message)) from None
         return feeds
 
+    def axis_length(self, name: str) -> int | None:
+        """The shortest that an input is an index into."""
+        return min(self._numbers(self.maker.reading.uses[name].indexed), default=None)
 
-class _Draw:
-    """Draws the value of one input in one trial."""
+    def _numbers(self, lengths: list[Size]) -> list[int]:
+        return [
+            n for length in lengths if (n := size_of(str(length), self.choice.sizes)) is not None
+        ]
 
-    def __init__(
-        self,
-        random: np.random.Generator,
-        trial: int,
-        sizes: Sizes,
-        integers: tuple[int, int],
-        hints: Hints,
-        limits: tuple[float, float] | None,
-    ) -> None:
-        self._random, self._trial, self._sizes = random, trial, sizes
-        self._integers, self._hints, self._limits = integers, hints, limits
-
-    def value(self, type: Type, depth: int = 0) -> Any:
-        count = (2, 1, 3)[self._trial % 3]
+    def _value(self, name: str, type: Type, depth: int = 0) -> Any:
+        count = (2, 1, 3)[self.trial % 3]
         if depth > _DEEPEST:
             raise ValueError(f"its containers nest over {_DEEPEST} deep, so give it a value")
         if isinstance(type, OptionalType):
-            return None if self._trial % 3 == 1 else self.value(type.item, depth)
+            return None if self.trial % 3 == 1 else self._value(name, type.item, depth)
         if isinstance(type, SequenceType):
-            return [self.value(type.item, depth + 1) for _ in range(count + 1)]
+            return [self._value(name, type.item, depth + 1) for _ in range(count + 1)]
         if isinstance(type, MapType):
             keys = _WORDS if DTYPES.get(type.key) == np.dtype(object) else range(8)
-            return {key: self.value(type.item, depth + 1) for key in keys[: count + 2]}
+            return {key: self._value(name, type.item, depth + 1) for key in keys[: count + 2]}
         tensor = type.dense if isinstance(type, SparseType) else type
         if not isinstance(tensor, TensorType) or tensor.element not in DTYPES:
             raise ValueError(f"its type is {type}, so give it a value")
-        shape = shape_of((None, None) if tensor.shape is None else tensor.shape, self._sizes)
+        shape = shape_of((None, None) if tensor.shape is None else tensor.shape, self.choice.sizes)
         if math.prod(shape) > MAX_ELEMENTS:
             raise ValueError(f"{tensor[shape]} has more than {MAX_ELEMENTS:,} elements")
-        return np.asarray(self._elements(tensor.dtype, shape), tensor.dtype)
+        return np.asarray(self._elements(name, tensor.dtype, shape)).astype(tensor.dtype)
 
-    def _elements(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
-        kind = kind_of(dtype)
+    def _elements(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+        kind, limits = kind_of(dtype), self.maker.ranges.get(name)
         if kind == "O":
             return self._random.choice(np.array(_WORDS, object), shape)
-        if self._hints.is_mask and not self._limits and shape and shape[-1]:
+        if kind in "fc":
+            real = self._reals(dtype, shape, limits)
+            return real + 1j * self._reals(dtype, shape, limits) if kind == "c" else real
+        least, most = (0, 1) if kind == "b" else integer_limits(dtype)
+        if limits:
+            low, high = math.ceil(limits[0]), math.floor(limits[1])
+            if not least <= low <= high <= most:
+                raise ValueError(f"the range {limits} does not fit {dtype}")
+            return self._random.integers(low, high, shape, endpoint=True)
+        if kind == "b" and math.prod(shape) == 1 and self.trial < 2:
+            return np.full(shape, self.trial == 0)  # Both branches of an If get a turn.
+        return self._integers(name, shape, most)
+
+    def _integers(self, name: str, shape: tuple[int, ...], most: int) -> Array:
+        uses, length = self.maker.reading.uses[name], self.axis_length(name)
+        is_number = uses.indexed or uses.counted or uses.is_divisor
+        if (uses.is_mask or uses.is_inverted) and not is_number and shape and shape[-1]:
             # Each row starts with a one. Attention to nothing at all has no agreed result.
             lengths = self._random.integers(1, shape[-1], (*shape[:-1], 1), endpoint=True)
-            return (np.arange(shape[-1]) < lengths).astype(np.uint8).astype(dtype)
-        if kind == "b" and math.prod(shape) == 1 and not self._limits and self._trial < 2:
-            return np.full(shape, self._trial == 0)  # Both branches of an If get a turn.
-        if kind in "biu":
-            return self._random.integers(*self._bounds(dtype), shape, endpoint=True).astype(dtype)
-        if kind == "c":
-            return self._reals(dtype, shape) + 1j * self._reals(dtype, shape)
-        return self._reals(dtype, shape).astype(dtype)
+            return (np.arange(shape[-1]) < lengths).astype(np.uint8)
+        low, high = self.integers or _INTEGERS[0]
+        if length is not None:
+            high = min(high, length - 1) if self.integers or uses.is_size else length - 1
+        high = max(0, min(high, most, *self._numbers(uses.counted)))
+        low = 1 if uses.is_divisor or uses.counted else min(low, high)
+        count, span = math.prod(shape), max(low, high) - low + 1
+        if not uses.indexed:
+            return self._random.integers(low, low + span, shape)
+        # No index comes twice before each has come once.
+        return low + np.resize(self._random.choice(span, min(count, span), replace=False), shape)
 
-    def _bounds(self, dtype: np.dtype[Any]) -> tuple[int, int]:
-        least, most = 0, 1
-        if dtype.kind != "b":
-            least, most = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
-        if self._limits:
-            low, high = math.ceil(self._limits[0]), math.floor(self._limits[1])
-            if not least <= low <= high <= most:
-                raise ValueError(f"the range {self._limits} does not fit {dtype}")
-            return low, high
-        hints = self._hints
-        ends = [shape_of([size], self._sizes)[0] - 1 for size in hints.indexed]
-        ends += (shape_of([size], self._sizes)[0] for size in hints.counted)
-        high = max(0, min(self._integers[1], most, *ends))
-        low = 1 if hints.is_divisor or hints.counted else min(self._integers[0], high)
-        return low, max(low, high)
-
-    def _reals(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        if self._limits:
-            low, high = self._limits
+    def _reals(
+        self, dtype: np.dtype[Any], shape: tuple[int, ...], limits: tuple[float, float] | None
+    ) -> Array:
+        if limits:
+            low, high = limits
             if max(-low, high) > float(ml_dtypes.finfo(dtype).max):
-                raise ValueError(f"the range {self._limits} does not fit {dtype}")
+                raise ValueError(f"the range {limits} does not fit {dtype}")
             # Halved, since the width of the widest range is no finite number.
             return np.asarray(2 * self._random.uniform(low / 2, high / 2, shape))
         values = np.asarray(self._random.standard_normal(shape))
         return values if ml_dtypes.finfo(dtype).min < 0 else np.asarray(np.exp(values))
 
 
-def _checked_dims(dims: Dims, known: Collection[str]) -> dict[str, list[int]]:
-    checked = {}
+def arrays_in(value: Any) -> Iterator[Array]:
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(item)
+
+
+def integer_limits(dtype: np.dtype[Any]) -> tuple[int, int]:
+    limits = ml_dtypes.iinfo(dtype)
+    return int(limits.min), int(limits.max)
+
+
+def _checked_dims(dims: Dims, known: Collection[str]) -> dict[str, list[int | str]]:
+    checked: dict[str, list[int | str]] = {}
     for name, given in dims.items():
         name = UNNAMED if name in NO_NAMES else name
         _refuse_unknown(name, known, "no input has the dimension")
-        listed = list(given) if isinstance(given, Sequence) else [given]
-        if not listed or not all(isinstance(size, Integral) and size >= 0 for size in listed):
-            raise OptionError(f"dimension {name!r} needs a size or a list of sizes: {given!r}")
-        checked[name] = list(map(int, listed))
+        listed = (
+            list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        )
+        if not listed or not all(
+            isinstance(n, str) or (isinstance(n, Integral) and n >= 0) for n in listed
+        ):
+            raise OptionError(
+                f"dimension {name!r} needs a size, a formula or a list of those: {given!r}"
+            )
+        for other in (other for formula in listed for other in names_in(str(formula))):
+            _refuse_unknown(
+                other, set(known) - {name}, f"{name!r} cannot follow from the dimension"
+            )
+        checked[name] = [size if isinstance(size, str) else int(size) for size in listed]
     return checked
 
 

@@ -270,6 +270,7 @@ class Runtime(NamedTuple):
     name: str
     opener: Callable[[Model, float], Run]
     unoptimized: Runtime | None = None
+    widens_halves: bool = False
 
     def load(
         self, model: Model, note: Callable[[str], None] | None = None, expected: float = 0
@@ -392,6 +393,7 @@ def find_runtime(choice: Any) -> Runtime | None:
         "onnxruntime",
         lambda model, expected: Loaded(model, settings=choice, expected=expected),
         find_runtime(without_optimizations(choice)),
+        widens_halves=choice.providers == ["CPUExecutionProvider"],
     )
 
 

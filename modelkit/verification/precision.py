@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from modelkit.errors import RunError
+from modelkit.engine.session import Session, run_altered
 from modelkit.infer.check import infer_facts
 from modelkit.infer.facts import tensor_in
-from modelkit.model import Model, Session
+from modelkit.model import Model
 from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import DTYPES, Array, bit_width, kind_of
 from modelkit.protos.functions import called_functions, function_table
 from modelkit.protos.walk import all_nodes, sorted_nodes, subgraphs, used_names
 from modelkit.protos.weights import read
 from modelkit.verification.isolate import varying_values
-from modelkit.verification.runs import Stepper, steps_to
 
 # What quantized values stand for, and the differences that are peculiar to them.
 
@@ -111,7 +111,7 @@ QUANTIZED = "quantized"
 
 _FINE = {TensorProto.INT16, TensorProto.UINT16}
 _JITTER = {"float64": 1e-14, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
-_JITTERED_RUNS = 3
+_JITTERED_PAIRS = 2
 
 
 class Narrowing(NamedTuple):
@@ -157,42 +157,29 @@ def _float_names(element: int) -> Iterator[str]:
         yield DTYPES[element].name if bit_width(element) > 8 else QUANTIZED
 
 
-def rounding_noise(session: Session, feeds: Mapping[str, Any], name: str) -> float:
-    """How far an output moves when the last bits of every value on the way are disturbed.
+def disturbed_runs(session: Session, feeds: Mapping[str, Any]) -> list[list[Any]]:
+    """The outputs of runs in which the last bits of all that may be rounded are disturbed.
 
-    It tells a small result, which is as exact as any, from what is left when large terms cancel.
+    They tell a small result, which is as exact as any, from what is left when large terms cancel.
+    Each run has an opposite, so that a value beside a threshold crosses it in one of the two.
     """
-    random, steps = np.random.default_rng(0), steps_to(session, [name])
-    made = [(step.node, output) for step in steps for output in step.outputs if output]
-    noise = 0.0
-    try:
-        [exact] = session.run([name], feeds)
-        for _ in range(_JITTERED_RUNS):
-            given = {key: _jittered(value, NodeProto(), random) for key, value in feeds.items()}
-            stepper = Stepper(session, given, [name, *(output for _, output in made)])
-            for node, output in made:
-                stepper.replace(output, _jittered(stepper.take(output), node, random))
-            moved = stepper.take(name)
-            if not isinstance(exact, np.ndarray) or exact.shape != moved.shape:
-                return math.inf
-            with np.errstate(all="ignore"):
-                gaps = np.abs(moved.astype(np.complex128) - exact.astype(np.complex128))
-            noise = max(noise, float(gaps.max(where=np.isfinite(gaps), initial=0)))
-    except RunError:
-        return math.inf
-    return noise
+    runs = []
+    for seed, sign in product(range(_JITTERED_PAIRS), (1, -1)):
+        jitter = partial(_jittered, np.random.default_rng(seed), sign)
+        runs.append(run_altered(session, feeds, jitter))
+    return runs
 
 
-def _jittered(value: Any, node: NodeProto, random: np.random.Generator) -> Any:
+def _jittered(random: np.random.Generator, sign: int, node: NodeProto, value: Any) -> Any:
     size = _JITTER.get(value.dtype.name) if isinstance(value, np.ndarray) else None
-    if not size or traits_of(node.domain, node.op_type).rearranges:
+    traits = traits_of(node.domain, node.op_type)
+    if not size or traits.rearranges or traits.selects:
         return value
-    with np.errstate(all="ignore"):
-        wide = value.astype(np.float64)
-        spread = size * np.abs(wide)
-        if traits_of(node.domain, node.op_type).near_one:
-            spread += min(size, _JITTER["float32"] / 10)
-        elif (wide == np.rint(wide)).all():  # Sizes and counts are exact.
-            return value
-        moved = wide + spread * random.uniform(-1, 1, value.shape)
-        return np.where(np.isfinite(wide), moved, wide).astype(value.dtype)
+    limits, wide = ml_dtypes.finfo(value.dtype), value.astype(np.float64)
+    spread = size * np.abs(wide) + float(limits.smallest_subnormal)
+    if not traits.bounded:  # A number of few digits, such as a size or a half, was not rounded.
+        spread = np.where(np.ldexp(np.frexp(wide)[0], limits.nmant // 2) % 1, spread, 0)
+    if traits.near_one:
+        spread += min(size, _JITTER["float32"] / 10)
+    steps = random.uniform(0.5, 1, value.shape) * random.choice([sign, -sign], value.shape)
+    return np.where(np.isfinite(wide), wide + spread * steps, wide).astype(value.dtype)

@@ -31,6 +31,7 @@ from modelkit.verification.compare import (
     TOLERANCES,
     relative_error,
 )
+from modelkit.verification.inputs import arrays_in
 from modelkit.verification.isolate import (
     loose_input,
     node_alone,
@@ -49,7 +50,7 @@ from modelkit.verification.precision import (
     step_of,
 )
 from modelkit.verification.report import Amplifier, Cause, Mismatch, ProfileRow
-from modelkit.verification.runs import Stepper, arrays_in
+from modelkit.verification.runs import Stepper
 
 # The error of every value, and which of it reaches the outputs.
 

@@ -181,6 +181,8 @@ class Report:
     model: Model | None = None
     trials: int = 0
     """How many sets of inputs were run. The first that fails is the last."""
+    probes: int = 0
+    """How many variations of generated inputs were run as well."""
     compared: int = 0
     """How many elements were compared by value. NaNs do not count."""
     largest_difference: float = 0.0
@@ -272,7 +274,7 @@ class Report:
         """The report as plain data, without the feeds, the profile and the reproducer."""
         keys = ("passed", "against", "failure", "trials", "compared", "largest_difference")
         more = ("first_divergence", "first_nonfinite", "random_outputs", "only_when_optimized")
-        return {key: getattr(self, key) for key in (*keys, *more, "notes")} | {
+        return {key: getattr(self, key) for key in (*keys, *more, "probes", "notes")} | {
             "mismatches": list(map(asdict, self.mismatches)),
             "divergence": self.divergence and self.divergence.to_dict(),
             "amplifier": self.amplifier if self.divergence else None,
@@ -321,7 +323,7 @@ class Report:
         return (
             f"The model agrees with {self.against} in {trials}: {elements}, "
             f"largest difference {self.largest_difference:.2g}."
-        )
+        ) + (f" So it does in {plural(self.probes, 'probe')}." if self.probes else "")
 
 
 def format_index(index: Iterable[Any]) -> str:

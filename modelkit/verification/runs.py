@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from onnx import NodeProto, ValueInfoProto
 
 from modelkit.engine.optimize import needed_steps
 from modelkit.engine.registry import fresh_streams
-from modelkit.engine.session import run_node
+from modelkit.engine.session import Session, run_node
 from modelkit.engine.steps import (
     NodeError,
     NodeEvent,
@@ -32,8 +32,8 @@ from modelkit.graph.inference import infer_until
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import is_output, operand
 from modelkit.graph.to_model import Written
-from modelkit.model import Model, Session, as_written, open_graph
-from modelkit.ops.traits import draws, traits_of
+from modelkit.model import Model, as_written, open_graph
+from modelkit.ops.traits import Family, draws, traits_of
 from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.types import (
@@ -45,31 +45,34 @@ from modelkit.protos.types import (
 from modelkit.protos.walk import all_nodes
 from modelkit.protos.weights import store
 from modelkit.verification.inputs import (
+    Attempt,
     Feeds,
     InputMaker,
+    arrays_in,
+    integer_limits,
     refuse_undecodable_names,
-    size_of,
-    sizes_of,
 )
 from modelkit.verification.isolate import values_made, values_read
 from modelkit.verification.peers import OtherModel, Peer, Runtime, RuntimeSession, match_names
+from modelkit.verification.probes import EXACT_INTEGERS, Probe
 from modelkit.verification.report import Culprit, Found, format_index
+from modelkit.verification.sizes import size_of, sizes_of
 
 # The first node to make a NaN or an infinity.
 
 _FINITE, _INFINITY, _NAN = range(3)
 
 
-def arrays_in(value: Any) -> Iterator[Array]:
-    if isinstance(value, np.ndarray):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from arrays_in(item)
-
-
 def is_finite(value: Any) -> bool:
     return _state(value) == _FINITE
+
+
+def has_finite(value: Any) -> bool:
+    """Whether there is an element that is no NaN or infinity."""
+    if value is None or isinstance(value, list | dict):
+        return any(map(has_finite, value.values() if isinstance(value, dict) else value or ()))
+    value = np.asarray(value)
+    return bool(np.isfinite(value).any() if kind_of(value.dtype) in "fc" else value.size)
 
 
 def first_nonfinite(
@@ -124,6 +127,29 @@ def overflow_in(event: NodeEvent, name: str) -> str:
     return f"{exact[beyond][0]:.6g} overflows {value.dtype}, which ends at {limit:.6g}"
 
 
+def is_undefined(event: NodeEvent) -> bool:
+    """Whether a node makes an integer that its type cannot hold, which is up to each runtime."""
+    node, made = event.node, event.outputs[0]
+    traits = traits_of(node.domain, node.op_type)
+    is_copy = traits.selects or traits.rearranges or traits.reads_shape or traits.quantizes
+    if is_copy or not isinstance(made, np.ndarray) or kind_of(made.dtype) not in "iu":
+        return False
+    wide = [
+        x.astype(np.float64) if getattr(x, "dtype", None) == made.dtype else x for x in event.inputs
+    ]
+    if traits.family is Family.REDUCTION or node.op_type == "CumSum":
+        wide[1:] = event.inputs[1:]  # The axes.
+    try:
+        exact = (
+            wide[0] if node.op_type.startswith("Cast") else run_node(node, wide, event.opsets)[0]
+        )
+        exact = np.trunc(exact.astype(np.float64))
+    except (RunError, ValueError):  # It takes no doubles, or reads strings.
+        return False
+    least, most = integer_limits(made.dtype)
+    return not ((least <= exact) & (exact <= most) & (np.abs(exact) <= EXACT_INTEGERS)).all()
+
+
 def _as_double(value: Any) -> Any:
     is_float = isinstance(value, np.ndarray) and kind_of(value.dtype) == "f"
     return value.astype(np.float64) if is_float else value
@@ -163,6 +189,9 @@ class Trial(NamedTuple):
     results: dict[str, Any]
     note: str = ""
     seconds: float = 0.0
+    attempt: Attempt | None = None
+    """How it was generated."""
+    probe: Probe | None = None
 
 
 class RefusedError(NodeError):
@@ -197,15 +226,15 @@ def generated_trial(
 ) -> Trial:
     """A trial on the first inputs that the model takes. Types do not say what it will refuse."""
     refusal, starved = None, None
-    for feeds, change in maker.attempts(number):
+    for attempt in maker.attempts(number):
         try:
-            trial = given_trial(model, session, feeds, names)
+            trial = given_trial(model, session, attempt.feeds, names)._replace(attempt=attempt)
         except RefusedError as error:
             if isinstance(error.__cause__, TripLimitError | PeerTimeoutError):
                 raise
             refusal = refusal or error
             continue
-        if change:
+        if change := attempt.change:
             note = f"the first inputs that were made did not suit the model, so it ran on {change}"
             trial = trial._replace(note=note)
         if not _is_starved(session, trial):
@@ -219,6 +248,25 @@ def generated_trial(
         cause += f"\nThe inputs were generated: {describe_feeds(refusal.feeds)}."
         advice = "\nIf the model needs others, set their dimensions or ranges, or give inputs."
     raise RefusedError(cause, refusal.feeds, advice)
+
+
+def probe_trials(
+    model: Model,
+    session: Session | RuntimeSession,
+    probes: Iterable[Probe],
+    suits: Callable[[Feeds], bool] = lambda _: True,
+) -> Iterator[Trial]:
+    """A trial for each probe that has feeds which suit, and which the model takes."""
+    for probe in probes:
+        for feeds in probe.choices:
+            try:
+                if not suits(feeds):
+                    continue
+                trial = given_trial(model, session, feeds)
+            except RunError:
+                continue
+            yield trial._replace(probe=probe)
+            break
 
 
 def _is_starved(session: Session | RuntimeSession, trial: Trial) -> bool:
@@ -361,8 +409,8 @@ def with_same_draws(
     pairs = match_names(list(a), list(b))
     if len(pairs) != max(len(a), len(b)) or not all(_are_alike(a[k], b[pairs[k]]) for k in pairs):
         return None
-    model = _with_seeds(model, list(pairs))
-    return model, OtherModel(model, _with_seeds(other, list(pairs.values())), max_trips, peer.on)
+    model = with_seeds(model, list(pairs))
+    return model, OtherModel(model, with_seeds(other, list(pairs.values())), max_trips, peer.on)
 
 
 def _may_draw(node: NodeProto) -> bool:
@@ -383,7 +431,7 @@ def _draws(model: Model, feeds: Feeds, max_trips: int | None) -> _Draws:
         if _may_draw(event.node) and draws(event.node, event.opsets.get("", 1), numbers):
             found.setdefault(event.node.SerializeToString(), event)
 
-    Session(model, max_trips=max_trips).run(None, feeds, watch=watch)
+    Session(model.bundle, max_trips=max_trips).run(None, feeds, watch=watch)
     return found
 
 
@@ -391,7 +439,8 @@ def _are_alike(a: NodeProto, b: NodeProto) -> bool:
     return a.op_type.removesuffix("Like") == b.op_type.removesuffix("Like")
 
 
-def _with_seeds(model: Model, outputs: list[str]) -> Model:
+def with_seeds(model: Model, outputs: list[str]) -> Model:
+    """The model, in which the random nodes that make these values have seeds in this order."""
     draft = open_graph(model)
     for node in draft.root.all_nodes():
         if node.traits.may_be_random and node.first_name in outputs:

@@ -20,7 +20,7 @@ from modelkit.verification.inputs import Feeds, InputMaker
 from modelkit.verification.peers import Onnxruntime, Runtime, find_runtime
 from modelkit.verification.runs import MAX_TRIPS, generated_trial
 from modelkit.verification.submodels import Shrinker, same_words
-from modelkit.verification.verify import Verification
+from modelkit.verification.trials import Verification
 
 _TRIALS = 3
 
@@ -82,7 +82,7 @@ def _generated(model: Model) -> Iterator[Feeds]:
     """Inputs that the engine takes or, since its refusal may be the failure, the first made."""
     maker = InputMaker(model)
     for number in range(_TRIALS if maker.types else 1):
-        feeds = next(maker.attempts(number))[0]
+        feeds = next(maker.attempts(number)).feeds
         with suppress(RunError):
             feeds = generated_trial(model, Session(model, max_trips=MAX_TRIPS), maker, number).feeds
         yield feeds

@@ -38,7 +38,7 @@ from modelkit.verification.compare import Comparer
 from modelkit.verification.peers import Function, name_of
 from modelkit.verification.report import CannotRunError, Report
 from modelkit.verification.runs import MAX_TRIPS, describe_feeds
-from modelkit.verification.verify import Verification
+from modelkit.verification.trials import Verification
 
 # The state that a Python function can reach, in a form that shows when it changes.
 

@@ -1,56 +1,50 @@
-"""`mk.verify`: run a model on modelkit's engine and on a peer, and compare."""
+"""`mk.verify`, and its search for evidence on each output and each branch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from itertools import chain
 from typing import Any
 
-from onnx import NodeProto
-
+from modelkit.engine.steps import NodeEvent
 from modelkit.errors import (
     BuildTypeError,
     BuildValueError,
-    ModelkitError,
     RunError,
-    VerificationError,
+    printable,
 )
+from modelkit.infer.facts import sizes_in
 from modelkit.model import Model, ModelLike, Session, as_model
-from modelkit.ort.process import PeerError, PeerTimeoutError
-from modelkit.verification.case import Case
-from modelkit.verification.compare import Chance, Comparer, Randomness
-from modelkit.verification.inputs import Dims, Feeds, InputMaker, Ranges
-from modelkit.verification.locate import find_divergence, find_maker, find_optimization, profile_of
+from modelkit.verification.branches import Coverage, Place
+from modelkit.verification.compare import Comparer
+from modelkit.verification.inputs import Dims, Feeds, InputMaker, Ranges, Reading, arrays_in
+from modelkit.verification.isolate import varying_values
 from modelkit.verification.peers import (
     Function,
     Onnxruntime,
-    OtherOutputs,
+    OtherModel,
     Peer,
-    Results,
-    Run,
     Runtime,
     find_peer,
     find_runtime,
-    open_session,
 )
-from modelkit.verification.precision import quantizes
-from modelkit.verification.profile import Profile
-from modelkit.verification.report import CannotRunError, Culprit, Measurement, Mismatch, Report
+from modelkit.verification.precision import QUANTIZED, narrowings
+from modelkit.verification.probes import Probe, Prober
+from modelkit.verification.report import (
+    CannotRunError,
+    Found,
+    Report,
+)
 from modelkit.verification.runs import (
     MAX_TRIPS,
-    RefusedError,
     Trial,
-    describe_feeds,
-    false_declarations,
-    first_nonfinite,
     generated_trial,
-    given_trial,
-    is_finite,
-    with_same_draws,
+    has_finite,
+    is_undefined,
+    probe_trials,
 )
-from modelkit.verification.submodels import Shrinker, same_words
+from modelkit.verification.trials import ADVICE, Verification
 
 
 def verify(
@@ -74,9 +68,11 @@ def verify(
         model: A model, a proto or a path.
         against: `"onnxruntime"`, an `Onnxruntime` with settings, `"reference"`, a Python function
             or another model.
-        inputs: A list of feed dicts. Without it, they are generated.
-        trials: How many sets of inputs to generate.
-        dims: A size, or sizes to take in turn, for named dimensions of generated inputs.
+        inputs: A list of feed dicts. Without it, they are generated, and each output and each
+            branch must be reached.
+        trials: How many sets of ordinary inputs to generate. Probes then vary the first.
+        dims: For named dimensions of generated inputs: a size, a formula such as `"past + S"`, or
+            a list of those to take in turn.
         rtol: The relative tolerance. The default follows the narrowest type on the way.
         atol: The absolute tolerance. The default also follows the size of the values.
         seed: The seed for generated inputs.
@@ -90,8 +86,8 @@ def verify(
         The report of a pass.
 
     Raises:
-        VerificationError: The two differ, or nothing was compared. It has the report as `report`,
-            and is also a `RunError` if one side cannot run the model.
+        VerificationError: The two differ, or too little was compared. It has the report as
+            `report`, and is also a `RunError` if one side cannot run the model.
 
     Example:
         >>> model = mk.parse("g (float[N] x) => (float[N] y) { y = Tanh(x) }")
@@ -108,247 +104,32 @@ def verify(
         raise BuildValueError(f'on is "onnxruntime" or an mk.Onnxruntime, not {on!r}')
     maker = InputMaker(model, dims, ranges, seed) if inputs is None else None
     peer = find_peer(against, model, max_trips, runtime)
-    verification = Verification(model, peer, comparer, max_trips, progress, on=runtime)
-    if maker is None:
-        return verification.run(verification.given(_listed(inputs)))
-    return verification.run(verification.generated(maker, trials))
+    given = [] if maker else list(_listed(inputs))
 
+    def outcome(verification: Verification) -> Report:
+        if maker is None:
+            return verification.run(verification.given(given))
+        return _Search(verification, maker).run(trials)
 
-class Verification:
-    """One model against one peer. Our engine runs first, so a peer never meets an endless Loop."""
-
-    needs_values = True
-    """Whether it is a failure to compare nothing but types and shapes."""
-    locates = True
-    """Whether to look for the cause of a failure."""
-
-    def __init__(
-        self,
-        model: Model,
-        peer: Peer,
-        comparer: Comparer,
-        max_trips: int | None = MAX_TRIPS,
-        progress: Callable[[str], object] | None = None,
-        report: Report | None = None,
-        on: Runtime | None = None,
-    ) -> None:
-        self._model, self._peer, self._comparer = model, peer, comparer
-        self._max_trips, self._on = max_trips, on
-        self._progress = progress or (lambda _: None)
-        self._run_peer: Run | None = None
-        self.report = report or Report(f"{peer.name} (on {on.name})" if on else peer.name, model)
+    report = outcome(Verification(model, peer, comparer, max_trips, progress, on=runtime))
+    if runtime and runtime.widens_halves and _computes_halves(model, peer):
+        # The engine rounds after each node, as a GPU does.
+        widened = "onnxruntime computes float16 in float32 on a CPU"
+        again = Report(f"{peer.name} (on modelkit's engine, since {widened})", model)
+        peer, comparer = find_peer(against, model, max_trips), Comparer(rtol, atol)
         try:
-            self._session = open_session(model, on, max_trips)
-        except RunError as error:
-            why = str(error) if on else f"modelkit's engine cannot load the model: {error}"
-            raise self.report.failed(why, CannotRunError) from None
-
-    def given(self, inputs: Iterable[Mapping[str, Any]]) -> Iterator[Trial]:
-        for number, feeds in enumerate(inputs):
-            self._progress(f"Trial {number + 1}")
-            yield given_trial(self._model, self._session, feeds)
-
-    def generated(self, maker: InputMaker, count: int) -> Iterator[Trial]:
-        count = count if maker.types else min(count, 1)  # With nothing to vary, one will do.
-        for number in range(count):
-            self._progress(f"Trial {number + 1} of {count}")
-            yield generated_trial(self._model, self._session, maker, number)
-
-    def run(self, trials: Iterable[Trial]) -> Report:
-        report, comparer = self.report, self._comparer
-        try:
-            for trial in trials:
-                self._try(trial)
-        except RefusedError as error:
-            report.trials, report.inputs, report._measure = report.trials + 1, error.feeds, None
-            why = str(error) if self._on else f"modelkit's engine cannot run the model: {error}"
-            raise report.failed(why, CannotRunError) from None
-        except PeerError as error:
-            if isinstance(self._peer, Runtime) and not isinstance(error, PeerTimeoutError):
-                report._reproduce = partial(self._shrunk, self._model, report.inputs)
-            raise report.failed(str(error), CannotRunError) from error.__cause__
-        except OtherOutputs as error:
-            report._differs = True
-            raise report.failed(f"The model differs from {report.against}: {error}.") from None
-        if comparer.elements or (comparer.random_elements and not self.needs_values):
-            return report
-        if comparer.random_elements:
-            cause = "every output is random, and the two sides cannot be given the same draws"
-        elif comparer.nans:
-            raise report.failed(
-                "Only NaNs were compared, which shows nothing. Give other inputs, or set ranges."
-            )
-        else:
-            cause = "every output was empty" if report.trials else "no inputs were tried"
-        raise report.failed(f"Nothing was compared: {cause}.")
-
-    def fails_alike(self, candidate: Model) -> bool:
-        """Whether a model that has its inputs as defaults fails as this one has."""
-        comparer = Comparer(self._comparer.rtol, self._comparer.atol)
-        try:
-            again = Verification(candidate, self._peer, comparer, self._max_trips, on=self._on)
-            again.locates = False
-            again.run(again.given([{}]))
-        except VerificationError as error:
-            first, report = self.report, error.report
-            if not first._differs:
-                return same_words(first.failure, report.failure)
-            is_alike = report.only_when_optimized == first.only_when_optimized
-            return bool(is_alike and report.mismatches and report._differs)
-        return False
-
-    def _try(self, trial: Trial) -> None:
-        report, comparer = self.report, self._comparer
-        report.trials += 1
-        report.inputs, report._measure = trial.feeds, None
-        report.note(trial.note)
-        report.mismatches = [Mismatch(*fault) for fault in false_declarations(self._model, trial)]
-        if report.mismatches:
-            why = f"The model's outputs are not of their declared types {self._occasion()}:"
-            raise report.failed(why)
-        randomness = Randomness(self._model, trial.feeds)
-        case = Case(
-            self._model,
-            self._peer,
-            trial.feeds,
-            comparer.rtol,
-            comparer.atol,
-            self._max_trips,
-            report.note,
-            randomness,
-        )
-        if isinstance(self._session, Session):
-            case.session = self._session
-            nonfinite = [name for name, value in trial.results.items() if not is_finite(value)]
-            if nonfinite and report.nonfinite is None:
-                report.nonfinite = first_nonfinite(case.model, case.session, case.feeds, nonfinite)
-        self._run_peer = self._run_peer or self._load(case, trial.seconds)
-        random = [name for name in trial.results if randomness.of(name)]
-        report.random_outputs += (name for name in random if name not in report.random_outputs)
-        self._judge(case, trial.results, self._run_peer(trial.feeds))
-        if random:
-            self._try_same_draws(case, trial, random)
-
-    def _try_same_draws(self, case: Case, trial: Trial, random: list[str]) -> None:
-        try:
-            sides = with_same_draws(case.model, case.peer, case.feeds, self._max_trips)
-            if sides:
-                alike = replace(case, model=sides[0], peer=sides[1], randomness=None)
-                session = open_session(alike.model, self._on, self._max_trips)
-                ours = given_trial(alike.model, session, case.feeds).results
-                theirs = self._load(alike, trial.seconds)(case.feeds)
-        except ModelkitError:  # As when a Loop draws until it is content.
-            sides = None
-        for name in random:
-            extent = "rank" if case.chance(name) == Chance.SHAPE else "shape"
-            more = ", and then by value with the same draws on both sides" if sides else " only"
-            self.report.note(
-                f"'{name}' depends on a random operator, "
-                f"so it was compared by type and {extent}{more}"
-            )
-        if sides:
-            left = {k: v for k, v in ours.items() if k in random or k not in trial.results}
-            self._judge(alike, left, theirs)
-
-    def _load(self, case: Case, seconds: float) -> Run:
-        if isinstance(case.peer, Runtime):
-            return case.peer.load(case.model, self.report.note, seconds)
-        return case.peer.load(case.model)
-
-    def _judge(self, case: Case, ours: Results, theirs: Results) -> None:
-        """Raises unless the outputs agree."""
-        report, comparer = self.report, self._comparer
-        mismatches = case.mismatches(ours, theirs, comparer)
-        report.compared, report.largest_difference = comparer.elements, comparer.largest
-        report._measure = partial(_measure, case)
-        if not mismatches:
-            return
-        self._progress("Looking for the first divergence")
-        case.outputs = [mismatch.name for mismatch in mismatches]
-        is_mild = all(case.could_be_rounding(k, ours[k], theirs[k]) for k in case.outputs)
-        is_optimized, culprit = False, None
-        try:
-            is_optimized = _agrees_unoptimized(case, ours)
-            if self.locates or is_mild:
-                culprit = self._locate(case, mismatches[0], is_optimized)
-        except RunError as error:
-            report.note(f"the first divergence was not found, because {error}")
-        if is_mild and culprit and (source := _harmless_source(culprit)):
-            report.note(
-                f"'{case.outputs[0]}' differs by no more than quantization allows, "
-                f"from {source} at '{culprit.value}'"
-            )
-            return
-        self._run_peer = None
-        report.mismatches, report.divergence = mismatches, culprit
-        report.only_when_optimized = is_optimized
-        if isinstance(case.peer, Runtime):
-            report._reproduce = partial(self._shrunk, case.model, case.feeds)
-        report._differs = True
-        why = f"The model differs from {report.against} {self._occasion()}"
-        if is_optimized:
-            why += ", but only with its optimizations on"
-        elif report._leading_amplifier:
-            why += f", by an error that grows most at '{report.amplifier}'"
-        raise report.failed(f"{why}:")
-
-    def _locate(self, case: Case, first: Mismatch, is_optimized: bool) -> Culprit | None:
-        if isinstance(case.peer, Function):
-            return None
-        if is_optimized and isinstance(case.peer, Runtime):
-            return find_optimization(case, case.peer)
-        profile = profile_of(case)
-        measurement = _summary(profile)
-        self.report._measure = lambda: measurement
-        culprit = find_divergence(case, profile)
-        if self._on:
-            outcome = "" if culprit else ", where there is none"
-            self.report.note(f"the divergence was looked for on modelkit's engine{outcome}")
-        elif not culprit and first.index is None:
-            culprit = find_maker(case, first)
-        elif culprit and culprit.cause == "drift" and not self.report.nonfinite:
-            # A runtime may compute half precision in float32, and not overflow where we do.
-            found = first_nonfinite(case.model, case.session, case.feeds, case.outputs)
-            self.report.nonfinite = found if found and "overflows" in found.detail else None
-        return culprit
-
-    def _shrunk(self, model: Model, feeds: Feeds) -> Model | None:
-        """The culprit alone if that fails too, or else the least of the model that does."""
-        culprit = self.report.divergence
-        if culprit and self.fails_alike(culprit.reproducer):
-            return culprit.reproducer
-        shrinker = Shrinker(self.fails_alike)
-        if shrinker.start(model, feeds):
-            return shrinker.shrink(culprit.outer_value if culprit else None)
-        return None
-
-    def _occasion(self) -> str:
-        feeds = f" ({describe_feeds(self.report.inputs)})" if self.report.inputs else ""
-        return f"in trial {self.report.trials}{feeds}"
+            outcome(Verification(model, peer, comparer, max_trips, progress, again))
+        except CannotRunError:
+            why = f"{widened}, and modelkit's engine cannot run the models"
+            raise report.failed(f"Nothing shows that float16 is enough: {why}.") from None
+        report.note(f"{widened}, so modelkit's engine has compared the two as well")
+    return report
 
 
-def _harmless_source(culprit: Culprit) -> str:
-    """Why two sides that quantize alike differ, if neither is wrong."""
-    if culprit.cause == "optimization" and quantizes(NodeProto(op_type=culprit.operator)):
-        return "a rounding step that onnxruntime's optimization takes"
-    return {"rounding": "a rounding step", "drift": "drift"}.get(culprit.cause, "")
-
-
-def _agrees_unoptimized(case: Case, ours: Results) -> bool:
-    if isinstance(case.peer, Runtime) and case.peer.unoptimized:
-        with suppress(PeerError):
-            plain = case.peer.unoptimized.load(case.model)(case.feeds)
-            quiet = replace(case, note=lambda _: None)
-            return not quiet.mismatches(ours, plain, Comparer(case.rtol, case.atol))
-    return False
-
-
-def _measure(case: Case) -> Measurement:
-    return _summary(profile_of(case))
-
-
-def _summary(profile: Profile) -> Measurement:
-    return list(profile.rows.values()), profile.amplifier()
+def _computes_halves(model: Model, peer: Peer) -> bool:
+    models = [model, *([peer.model] if isinstance(peer, OtherModel) else [])]
+    found = (way for each in models for way in narrowings(each).values())
+    return not isinstance(peer, Runtime) and any("float16" in way.computed for way in found)
 
 
 def _listed(inputs: Any) -> Iterable[Mapping[str, Any]]:
@@ -357,3 +138,129 @@ def _listed(inputs: Any) -> Iterable[Mapping[str, Any]]:
     if isinstance(inputs, str) or hasattr(inputs, "shape") or not isinstance(inputs, Iterable):
         raise BuildTypeError(f"inputs is a list of feed dicts, not {type(inputs).__name__}")
     return inputs
+
+
+class _Search:
+    """Compares on generated inputs until each output and each branch has been, or fails."""
+
+    def __init__(self, verification: Verification, maker: InputMaker) -> None:
+        self._verification, self._maker = verification, maker
+        self._model, self._peer = model, peer = verification.model, verification.peer
+        self._others = [peer.model] if isinstance(peer, OtherModel) else []
+        self._sides = [Coverage(each) for each in (model, *self._others)]
+        varying, outputs = varying_values(model), model.outputs.items()
+        self._required = [k for k, type in outputs if k in varying and 0 not in sizes_in(type)]
+        self._engine = verification.session
+        if not isinstance(self._engine, Session):
+            with suppress(RunError):
+                self._engine = Session(model, max_trips=verification.max_trips)
+
+    def run(self, count: int) -> Report:
+        verification = self._verification
+        trials = self._compare(self._ordinary(count if self._maker.types else min(count, 1)))
+        if trials and (attempt := trials[0].attempt):
+            prober = Prober(attempt, [*map(Reading, self._others)])
+            probes = [prober.extremes(), prober.sizes()]
+            if self._is_calibrated():
+                verification.report.note(
+                    "narrow types suit a range of values, so only ordinary ones were tried"
+                )
+            else:
+                probes += (prober.zeros(), prober.thresholds(), prober.scales())
+            self._probe(chain(*probes))
+            if self._unreached():
+                self._probe(prober.signs())
+            for side in self._sides:
+                for subgraph in list(side.missing):
+                    self._force(side, subgraph, trials)
+        verification.require_values()
+        if unreached := self._unreached():
+            lines = "".join(f"\n  {printable(line)}" for line in unreached[:20])
+            raise verification.report.failed(
+                f"The model agrees with {verification.report.against} as far as generated inputs "
+                f"reach, but that is not all of it. {ADVICE}{lines}"
+            )
+        return verification.report
+
+    def _ordinary(self, count: int) -> Iterator[Trial]:
+        for number in range(count):
+            self._verification.progress(f"Trial {number + 1} of {count}")
+            yield generated_trial(self._model, self._verification.session, self._maker, number)
+
+    def _probe(self, probes: Iterable[Probe]) -> None:
+        self._verification.progress("Probing")
+        self._compare(
+            probe_trials(self._model, self._verification.session, probes, self._is_defined)
+        )
+
+    def _compare(self, trials: Iterable[Trial]) -> list[Trial]:
+        """Returns the ordinary ones, without their results."""
+        ordinary = []
+        for trial in self._verification.compared(trials):
+            results = arrays_in([trial.results[name] for name in self._required])
+            if all(has_finite(x) for x in results if x.size):
+                self._cover([side.model for side in self._sides], trial.feeds)
+            ordinary += [] if trial.probe else [trial._replace(results={})]
+        return ordinary
+
+    def _cover(self, models: list[Model], feeds: Feeds) -> None:
+        both = [feeds, self._peer.feeds(feeds)] if isinstance(self._peer, OtherModel) else [feeds]
+        for side, model, own in zip(self._sides, models, both, strict=True):
+            with suppress(RunError):  # Only onnxruntime can run it.
+                side.cover(model, own, self._verification.max_trips)
+
+    def _force(self, side: Coverage, subgraph: Place, trials: list[Trial]) -> None:
+        """Compare on a branch that no inputs took, by taking it whatever its condition says."""
+        peer, main = self._peer, self._verification
+        if subgraph not in side.missing or isinstance(peer, Function):
+            return
+        models = [side.forced(subgraph, alone=isinstance(peer, Runtime))]
+        if isinstance(peer, OtherModel):
+            [other] = (each for each in self._sides if each is not side)
+            if (counterpart := side.counterpart(subgraph, other)) is None:
+                return
+            models.insert(self._sides.index(other), other.forced(counterpart))
+            peer = OtherModel(models[0], models[1], main.max_trips, main.on)
+        against = f"{main.report.against}, when made to take {side.describe(subgraph)},"
+        for trial in trials:
+            comparer, report = (
+                Comparer(main.comparer.rtol, main.comparer.atol),
+                Report(against, models[0]),
+            )
+            with suppress(CannotRunError):
+                forced = Verification(
+                    models[0], peer, comparer, main.max_trips, report=report, on=main.on
+                )
+                if list(forced.compared(forced.given([trial.feeds]))) and forced.shown:
+                    self._cover(models, trial.feeds)
+                    main.shown |= forced.shown
+
+    def _unreached(self) -> list[str]:
+        main = self._verification
+        outputs = (k for k in self._required if k not in {*main.shown, *main.report.random_outputs})
+        lines = [f"'{name}' was always empty, NaN or infinite" for name in outputs]
+        for side, owner in zip(self._sides, ("", ", in the other model,"), strict=False):
+            lines += (f"{side.describe(subgraph)}{owner} never ran" for subgraph in side.missing)
+        return lines
+
+    def _is_calibrated(self) -> bool:
+        """Whether a side is quantized, or has a narrow type that the other has not."""
+        models = (self._model, *self._others)
+        types = [{t for way in narrowings(m).values() for t in way.computed} for m in models]
+        narrow = [own - {"float32", "float64"} for own in types]
+        return narrow[0] != narrow[-1] or QUANTIZED in narrow[0]
+
+    def _is_defined(self, feeds: Feeds) -> bool:
+        """Whether ONNX says what the model gives. Runtimes also differ once a node reads a NaN."""
+        is_runtime, found = isinstance(self._peer, Runtime), []
+
+        def watch(event: NodeEvent) -> None:
+            has_nan = is_runtime and any((x != x).any() for x in arrays_in(event.inputs))
+            if has_nan or is_undefined(event):
+                found.append(event)
+                raise Found
+
+        if isinstance(self._engine, Session):
+            with suppress(Found):
+                self._engine.run(None, feeds, watch=watch)
+        return not found

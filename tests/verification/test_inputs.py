@@ -59,7 +59,7 @@ def test_integers_suit_their_uses():
     signature = "float[9,3] table, int64[9,9] ids, int64[9,9] d, int64[9,9] attention_mask"
     _, ids, divisor, mask = feeds_for(signature, body).values()
     assert set(ids.flat) == {0, 1, 2} and divisor.min() == 1
-    assert mask[:, 0].all() and not mask.all() and (np.diff(mask) <= 0).all()
+    assert mask.max() > 1, "a name says nothing"
 
 
 def test_smaller_integers_are_tried_when_the_model_refuses():
@@ -144,7 +144,8 @@ def test_a_mask_is_known_by_its_use():
     body = "f = Cast<to = 1>(keep) hidden = Sub(one, f) picked = Gather(table, masked_at)"
     signature = "int64[9,9] keep, int64[40] masked_at, float[5] table"
     keep, masked_at, _ = feeds_for(signature, body, constants="float one = {1}").values()
-    assert set(keep.flat) == {0, 1} and keep[:, 0].all() and masked_at.max() == 4
+    assert set(keep.flat) == {0, 1} and keep[:, 0].all() and (np.diff(keep) <= 0).all()
+    assert masked_at.max() == 4
 
 
 def test_sequence_lengths_lie_within_the_sequence():

@@ -141,8 +141,8 @@ def loop(
             break
         if trip == body.max_trips:
             raise TripLimitError(
-                f"{describe_node(body.node)} did not end within {trip:,} trips; "
-                "raise max_trips (--max-trips) if it needs more"
+                f"{describe_node(body.node)} did not end within {trip:,} trips",
+                hint="raise max_trips (--max-trips) if it needs more",
             )
         counter = np.full(counter_shape, trip, np.int64) if counter_shape else np.array(trip)
         if is_declared and going.shape != flag_shape:

@@ -42,8 +42,9 @@ from modelkit.protos.metadata import KEY, read_ranges
 from modelkit.protos.types import Shape, Size, TensorType, from_proto
 from modelkit.protos.walk import copy_of, value_names
 from modelkit.verification.compare import relative_error
-from modelkit.verification.inputs import UNNAMED, Feeds, InputMaker, defaults_of, sizes_of
+from modelkit.verification.inputs import Feeds, InputMaker, defaults_of
 from modelkit.verification.runs import MAX_TRIPS, generated_trial
+from modelkit.verification.sizes import UNNAMED, sizes_of
 
 # Check that a batch gives what its samples give in the model as it was.
 

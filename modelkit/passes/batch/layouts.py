@@ -19,8 +19,8 @@ from modelkit.ops import dims
 from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import Array
 from modelkit.protos.types import TensorType
-from modelkit.verification.inputs import sizes_of
 from modelkit.verification.runs import MAX_TRIPS
+from modelkit.verification.sizes import sizes_of
 
 Sizes = tuple[int, ...]
 

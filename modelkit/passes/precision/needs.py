@@ -29,7 +29,8 @@ from modelkit.protos.elements import DTYPES, Array, kind_of
 from modelkit.protos.nodes import attribute_value
 from modelkit.protos.types import has_kind
 from modelkit.protos.weights import read
-from modelkit.verification.runs import MAX_TRIPS, arrays_in
+from modelkit.verification.inputs import arrays_in
+from modelkit.verification.runs import MAX_TRIPS
 
 # How large and how small values are: those of constants, and those that a run shows.
 

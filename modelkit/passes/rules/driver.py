@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto
 from modelkit.builder.graph import Graph
 from modelkit.errors import BuildError
 from modelkit.graph import edit, revision
+from modelkit.graph.budget import Budget
 from modelkit.graph.draft import Draft
 from modelkit.graph.functions import Signature, open_function, replace_function, write_function
 from modelkit.graph.inference import infer_until
@@ -291,6 +292,7 @@ def rewritten(model: Model, make_driver: Callable[[Draft], _D]) -> tuple[Model, 
         return model, []
     draft = open_graph(model)
     draft.allows_for_empty = draft.edits.is_edited = draft.edits.is_pass = True
+    draft.budget = Budget()
     infer_until(draft)
     main = make_driver(draft)
     main.run()
