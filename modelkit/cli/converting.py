@@ -61,6 +61,15 @@ def convert(
         int | None, Option(metavar="N", help="Where the inputs have the batch.")
     ] = None,
     precision: Annotated[Precision | None, Option(help="Compute in this float type.")] = None,
+    tolerance: Annotated[
+        float | None,
+        Option(
+            help="The relative error that --precision may give each output.", show_default="0.01"
+        ),
+    ] = None,
+    measure: Annotated[
+        bool, Option(help="Whether --precision runs the model to meet that.")
+    ] = True,
     keep: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="A value, node or operator that keeps its precision."),
@@ -87,8 +96,8 @@ def convert(
     """
     destination = choose_destination(target, output, path, in_place=True)
     refuse_overwriting(destination, *files_named(sample or []))
-    if (keep or not keep_io) and not precision:
-        raise UsageError("--keep and --no-keep-io need --precision")
+    if (keep or tolerance is not None or not (keep_io and measure)) and not precision:
+        raise UsageError("--tolerance, --no-measure, --keep and --no-keep-io need --precision")
     if batch is None and (batch_axis is not None or (sample and not precision)):
         raise UsageError("--batch-axis needs --batch, and --sample needs --batch or --precision")
     sizes = terminal.parse_pairs(dim, _size_or_name, "--dim N=1")
@@ -113,11 +122,19 @@ def convert(
                 name = "new_batch" if isinstance(size, int) and size > 0 else size
                 model = with_batch(model, name, axis=batch_axis, inputs=feeds)
         if precision:
-            from modelkit.passes.precision.convert import with_precision
+            from modelkit.passes.precision.convert import TOLERANCE, with_precision
 
-            with progress(f"Converting to {precision}"):
+            with progress(f"Converting to {precision}") as update:
                 dtype = TensorProto.DataType.Value(precision.name)
-                model = with_precision(model, dtype, keep=keep or (), inputs=feeds, keep_io=keep_io)
+                model = with_precision(
+                    model,
+                    dtype,
+                    tolerance=(TOLERANCE if tolerance is None else tolerance) if measure else None,
+                    inputs=feeds,
+                    keep=keep or (),
+                    keep_io=keep_io,
+                    progress=update,
+                )
         if batch is not None and name != size:
             model = model.with_dims({str(name): size})
     for note in notes:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from modelkit.errors import BuildError, BuildTypeError, BuildValueError
+from modelkit.engine.steps import TripLimitError
+from modelkit.errors import BuildError, BuildTypeError, BuildValueError, RunError
 from modelkit.graph.draft import Draft
 from modelkit.graph.inference import infer_again
 from modelkit.model import Model, ModelLike, as_model
@@ -38,3 +40,16 @@ def require_no_new_faults(draft: Draft) -> None:
     for node, fault in infer_again(draft).items():
         if node not in draft.edits.inherited:
             raise BuildError(str(fault))
+
+
+@contextmanager
+def running(action: str, hint: str) -> Iterator[None]:
+    """Say why a pass runs the model, if that fails, and advise only what the pass takes."""
+    try:
+        yield
+    except RunError as error:
+        causes = (error, error.__cause__)
+        cause = next((e.summary for e in causes if isinstance(e, TripLimitError)), error)
+        raise RunError(
+            f"{action} must run the model to check its result, but {cause}\nTo go on, {hint}."
+        ) from None

@@ -21,8 +21,9 @@ from modelkit.verification.inputs import (
     integer_limits,
 )
 
-PEAKS = (0.003, 20.0, 400.0)
+PEAKS = (0.0003, 20.0, 400.0)
 """The largest magnitudes of inputs that are tiny, large, and as large as data usually gets."""
+
 
 _IN_TURN = 4
 _MOST_ROUNDS = 32
@@ -41,6 +42,7 @@ class Probe(NamedTuple):
     is_ordinary: bool = False
     """Whether its floats are as those of a trial."""
     is_scaled: bool = False
+    is_filled: bool = False
 
 
 class Prober:
@@ -64,17 +66,11 @@ class Prober:
         self._indices = [
             k for k, kind in free.items() if kind in "iu" and self._draw.axis_length(k)
         ]
-        self._flags = [k for k, kind in free.items() if kind == "b"]
         self._masks = [k for k in self._integers if self._uses[k].is_inverted]
         self._ranged = [k for k, kind in kinds.items() if k not in free and kind in "iuf"]
 
     def zeros(self) -> Iterator[Probe]:
-        """An epsilon, or a row that is masked whole, shows only there."""
-        integers = [name for name in self._integers if not self._uses[name].is_divisor]
-        names = [*self._floats, *integers, *self._flags]
-        groups = [names, *([name] for name in names[:_IN_TURN] if len(names) > 1)]
-        for group in filter(None, groups):
-            yield Probe("zeros", [self._changed(group, lambda _, x: np.zeros(x.shape))])
+        return filled(self._feeds, 0, self._maker.reading, self._maker.ranges)
 
     def scales(self, peaks: Iterable[float] = PEAKS) -> Iterator[Probe]:
         integers = [name for name in self._integers if name not in self._masks]
@@ -151,15 +147,13 @@ class Prober:
             yield Probe(description, [self._changed(names, next_of)])
 
     def _changed(self, names: Iterable[str], change: _Change) -> Feeds:
-        def changed(name: str, value: Any) -> Any:
-            if isinstance(value, list):
-                return [changed(name, item) for item in value]
-            if isinstance(value, dict):
-                return {key: changed(name, item) for key, item in value.items()}
-            return np.asarray(change(name, value)).astype(value.dtype) if value.size else value
+        def changed(name: str, x: Array) -> Array:
+            return np.asarray(change(name, x)).astype(x.dtype) if x.size else x
 
         with np.errstate(all="ignore"):
-            return self._feeds | {name: changed(name, self._feeds[name]) for name in names}
+            return self._feeds | {
+                k: with_arrays(self._feeds[k], partial(changed, k)) for k in names
+            }
 
     def _limits(self, name: str, dtype: np.dtype[Any]) -> tuple[float, float]:
         if name in self._maker.ranges:
@@ -203,3 +197,29 @@ class Prober:
     def _ends(self, name: str, x: Array) -> Array:
         length = self._draw.axis_length(name) or 1
         return np.clip([0, length - 1, -1, -length], *self._limits(name, x.dtype))
+
+
+def filled(
+    feeds: Feeds, number: int, reading: Reading, kept: Collection[str] = ()
+) -> Iterator[Probe]:
+    """All inputs as zeros or ones, then each in turn. An epsilon or a masked row shows there."""
+
+    def may_be_filled(name: str) -> bool:
+        uses, kinds = reading.uses[name], {kind_of(x.dtype) for x in arrays_in(feeds[name])}
+        is_special = uses.indexed or uses.counted or uses.is_size or uses.is_mask
+        is_number = kinds == {"f"} or (kinds and kinds <= set("biu") and not uses.is_divisor)
+        return bool(is_number and not is_special and name not in kept)
+
+    names, fill = list(filter(may_be_filled, feeds)), partial(np.full_like, fill_value=number)
+    for group in filter(None, [names, *([name] for name in names[:_IN_TURN] if len(names) > 1)]):
+        changed = feeds | {name: with_arrays(feeds[name], fill) for name in group}
+        yield Probe("ones" if number else "zeros", [changed], is_filled=True)
+
+
+def with_arrays(value: Any, change: Callable[[Array], Array]) -> Any:
+    """A tensor, or a sequence or a map of them, with each array changed."""
+    if isinstance(value, list):
+        return [with_arrays(item, change) for item in value]
+    if isinstance(value, dict):
+        return {key: with_arrays(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, np.ndarray) else value

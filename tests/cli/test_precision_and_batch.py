@@ -21,8 +21,7 @@ def folder(tmp_path, monkeypatch):
 def test_both_at_once_with_a_sample():
     options = "--precision", "float16", "--batch", "2", "--sample", "typical.npz", "--no-keep-io"
     status, said = modelkit("convert", "m.onnx", "half.onnx", *options)
-    assert status == 0
-    assert said.startswith("note: these constants do not fit float16")
+    assert (status, said) == (0, "")
     half = mk.load("half.onnx")
     assert half.outputs == {"y": mk.float16[2, 2, 1]}
     assert half.run({"x": [[300, 4], [1, -2]]})["y"].ravel().tolist() == [300, 4, 1, 2]

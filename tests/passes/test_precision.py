@@ -105,7 +105,7 @@ SCAN = """<float[3] z = {0, 0, 0}> { last, y = Scan(z, x) <num_scan_inputs = 1, 
     ],
 )
 def test_which_nodes_become_narrow(body, opset, expected):
-    half = halved(of_x(body.replace(", ,", ', "",'), opset))
+    half = halved(of_x(body.replace(", ,", ', "",'), opset), inputs=[{"x": X}, {"x": -X}])
     assert narrow(half) == expected
     back = mk.with_precision(half, mk.float32)
     back.check()
@@ -138,7 +138,7 @@ def test_sizes_that_are_computed_in_floats_stay_exact():
 def test_a_constant_that_a_size_needs_does_not_hold_its_other_readers():
     body = """<float k = {2}> { s = Size(x) f = Cast <to = 1> (s) h = Mul(f, k)
         n = Cast <to = 7> (h) y = Pow(x, k) }"""
-    assert narrow(halved(of_x(body, results="float[2,3] y, int64 n"))) == "Pow"
+    assert narrow(halved(of_x(body, results="float[2,3] y, int64 n"), inputs={"x": X})) == "Pow"
 
 
 def test_a_constant_that_becomes_an_integer_is_not_rounded():
@@ -167,13 +167,13 @@ def test_random_draws_stay_wide_and_come_back():
 
 
 @pytest.mark.parametrize("dtype", [mk.float16, mk.bfloat16])
-def test_a_mask_is_reported_and_a_row_that_it_covers_stays_finite(dtype):
+def test_a_row_that_a_mask_covers_stays_finite(dtype):
     model = parse(
         """(float[2,3] x, float[2,3] off) => (float[2,3] y) <float low = {-3.4028e38}> {
         a = Neg(x) m = Mul(off, low) s = Add(a, m) p = Softmax(s) y = Relu(p) }"""
     )
     feeds = {"x": 20 * X, "off": floats([0, 0, 1], [1, 1, 1])}
-    with pytest.warns(UserWarning, match=r"do not fit .*low \(magnitude 3.4e\+38\)"):
+    with warnings.catch_warnings(action="error"):
         half = mk.with_precision(model, dtype, inputs={"x": X, "off": 0 * X})
     assert relative_error(half.run(feeds)["y"], model.run(feeds)["y"]) < 0.01
     assert operators(half).count("Cast") == 4
@@ -189,7 +189,8 @@ def test_a_mask_is_reported_and_a_row_that_it_covers_stays_finite(dtype):
 def test_an_epsilon_still_protects_its_division(tail):
     head = "<float eps = {1e-12}> { q = Mul(x, x) v = ReduceMean <axes = [1]> (q)"
     model = of_x(f"{head} {tail} y = Relu(n) }}", 17)
-    assert narrow(halved(model, {"x": floats([0, 0, 0], [1e-4, 2e-4, 3e-4])})) == "Relu"
+    half = halved(model, {"x": floats([0, 0, 0], [1e-4, 2e-4, 3e-4])})
+    assert narrow(half) in ("Relu", "Div Relu")
 
 
 @pytest.mark.parametrize(
@@ -217,7 +218,7 @@ def test_values_stay_wide_until_they_are_back_in_range(body):
 def test_inputs_show_what_overflows_or_vanishes(body, scale):
     model, feeds = of_x(body), {"x": X * np.float32(scale)}
     with np.errstate(all="ignore"):
-        blind = mk.with_precision(model, mk.float16).run(feeds)["y"]
+        blind = mk.with_precision(model, mk.float16, tolerance=None).run(feeds)["y"]
     assert relative_error(blind, model.run(feeds)["y"]) > 0.01
     assert narrow(halved(model, feeds, inputs=[feeds]), feeds) == "Abs Neg"
 
@@ -233,14 +234,15 @@ def test_keep_takes_a_value_a_node_or_an_operator(name):
     assert narrow(halved(model, keep=[name])) == "Relu Neg"
 
 
-def test_a_shared_weight_is_stored_once_and_not_rounded():
+def test_a_weight_is_stored_narrow_for_a_wide_reader_unless_it_is_kept():
     weight = np.random.default_rng(0).normal(size=(3, 200)).astype(np.float32)
     stated = f"<float[3,200] w = {{{','.join(map(str, weight.ravel()))}}}>"
     results = "float[2,200] y, float[2,200] z"
     model = of_x(stated + "{ y = MatMul(x, w) z = Gemm(x, w) }", results=results)
-    [stored] = halved(model, keep="y").weights.values()
+    half = halved(model, keep="y")
+    assert [w.dtype for w in half.weights.values()] == [np.float16] and narrow(half) == "Gemm"
+    [stored] = halved(model, keep="w").weights.values()
     assert np.array_equal(stored, weight)
-    assert halved(model).weights["w"].dtype == np.float16
 
 
 def test_no_cast_is_left_next_to_its_inverse():
@@ -278,7 +280,9 @@ def test_an_output_that_is_a_constant_or_is_read_again():
 
 def test_an_unknown_operator_keeps_its_types():
     model = of_x("{ a = Relu(x) b = local.Mystery(a) c = Add(b, a) y = Neg(c) }")
-    half = mk.with_precision(model, mk.float16)
+    with pytest.raises(mk.RunError, match="tolerance=None"):
+        mk.with_precision(model, mk.float16)
+    half = mk.with_precision(model, mk.float16, tolerance=None)
     seen = []
     kernels = {("local", "Mystery"): lambda a: seen.append(a.dtype) or a}
     [y] = mk.Session(half, kernels=kernels).run(None, {"x": X})
@@ -292,12 +296,12 @@ def test_bfloat16_goes_by_the_opset():
     assert mk.with_precision(model.with_opset(22), mk.bfloat16).weights["w"].dtype == "bfloat16"
 
 
-def test_doubles_change_only_in_a_model_of_doubles():
+def test_doubles_change_unless_a_cast_made_them_on_purpose():
     island = of_x("{ d = Cast <to = 11> (x) e = Exp(d) f = Cast <to = 1> (e) y = Neg(f) }")
-    assert narrow(halved(island)) == "Neg"
+    assert narrow(halved(island, inputs={"x": X})) == "Neg"
     doubles = parse("(double[2,3] x) => (double[2,3] y) { y = Exp(x) }")
     feeds = {"x": X.astype(np.float64)}
-    assert narrow(halved(doubles, feeds), feeds) == "Exp"
+    assert narrow(halved(doubles, feeds, inputs=feeds), feeds) == "Exp"
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout, batch_of, s
 from modelkit.passes.batch.plan import Editor, Plan, Refusal
 from modelkit.passes.batch.propagation import find_plan
 from modelkit.passes.planning import flattened, listed_feeds, require_no_new_faults
-from modelkit.passes.precision.needs import is_quantization
+from modelkit.passes.precision.needs import _is_quantization as is_quantization
 from modelkit.passes.rules.driver import Driver, rewritten
 from modelkit.protos.metadata import KEY, read_ranges
 from modelkit.protos.types import Shape, Size, TensorType, from_proto
