@@ -110,6 +110,7 @@ def is_close(given: Array, wanted: Array) -> bool:
 MAX_SPARE_TERMS = 4
 """How many more terms than the pattern a sum or a product may have."""
 
+_TWINS = {"Div": "Reciprocal", "Reciprocal": "Div", "Mul": "Pow", "Pow": "Mul"}
 _MAX_STEPS = 50_000  # For one node. The orders of a long sum are too many to try.
 _MAX_GUESSES = 256
 _MAX_REPEATS = 2**20  # A larger tensor is not read to see whether it repeats one number.
@@ -135,12 +136,18 @@ class Miss:
     """Keeps the reason of the attempt that came furthest."""
 
     def __init__(self) -> None:
-        self.reason = ""
-        self._progress = (False, -1)
+        self.reason: Callable[[], str] = str
+        self.progress: tuple[bool, float] = (False, -1)
+        self.limit = ""
+        """Why the search left out some ways, if it did. One of them may be a match."""
 
-    def note(self, progress: tuple[bool, int], reason: Callable[[], str]) -> None:
-        if progress > self._progress:
-            self._progress, self.reason = progress, reason()
+    def note(self, progress: tuple[bool, float], reason: Callable[[], str]) -> None:
+        if progress > self.progress:
+            self.progress, self.reason = progress, reason
+
+
+class _TooManyStepsError(Exception):
+    pass
 
 
 def family(node: Node) -> tuple[str, str]:
@@ -148,19 +155,41 @@ def family(node: Node) -> tuple[str, str]:
     return node.domain, "Add" if node.op_type == "Sum" else node.op_type
 
 
+def may_match(own: Node, node: Node) -> bool:
+    """Whether a node of a pattern can stand for some node with the operator of this one."""
+    is_twin = _TWINS.get(own.op_type) == node.op_type and _sole_operand(own) is not None
+    return is_twin or family(own) == family(node)
+
+
+def _sole_operand(node: Node) -> Slot | None:
+    """The x of `1 / x` or `x * x`, in either spelling."""
+
+    def is_number(slot: Slot, number: int, x: Slot) -> bool:
+        return slot.fact.values == (number,) and len(shape_of(slot) or ()) <= len(shape_of(x) or ())
+
+    match node.domain, node.op_type, *node.inputs:
+        case "", "Reciprocal", Slot() as x:
+            return x
+        case "", "Div", Slot() as one, Slot() as x if is_number(one, 1, x):
+            return x
+        case "", "Mul", Slot() as x, other if other is x:
+            return x
+        case "", "Pow", Slot() as x, Slot() as two if is_number(two, 2, x):
+            return x
+    return None
+
+
 def sketches_at(pattern: Pattern, node: Node) -> list[Trace]:
     element = element_of(result(node)) or TensorProto.FLOAT
     return pattern.sketches(node.block.draft.opset, element)
 
 
-def matches(
-    pattern: Pattern, node: Node, *, takes_part: bool, miss: Miss | None = None
-) -> Iterator[Match]:
+def matches(pattern: Pattern, node: Node, miss: Miss, *, takes_part: bool) -> Iterator[Match]:
     """With `takes_part`, the pattern may also be some of the terms of a sum or a product."""
     tried = set()
     for sketch in sketches_at(pattern, node):
         ways = _Matcher(pattern, sketch, False, miss).root(node, {}, takes_part)
-        for rough in (filled for way in ways for filled in _with_all_keywords(pattern, way)):
+        for rough in (filled for way in ways for filled in _with_all_keywords(pattern, way, miss)):
             values = [rough.get(name) for name in pattern.values]
             keywords = {name: rough.get(name) for name in pattern.keywords}
             key = (*values, repr(keywords))
@@ -170,8 +199,7 @@ def matches(
             facts = tuple([slot.fact if slot else None for slot in values])
             trace = pattern.trace(node.block.draft.opset, facts, keywords)
             if isinstance(trace, str):
-                if miss:
-                    miss.note((True, 0), f"the pattern cannot take these values: {trace}".__str__)
+                miss.note((True, 0), f"the pattern cannot take these values: {trace}".__str__)
                 continue
             given = dict(zip(pattern.values, values, strict=True))
             for bound in _Matcher(pattern, trace, True, miss).root(node, given, takes_part):
@@ -181,7 +209,7 @@ def matches(
                 break
 
 
-def _with_all_keywords(pattern: Pattern, rough: _Bound) -> Iterator[_Bound]:
+def _with_all_keywords(pattern: Pattern, rough: _Bound, miss: Miss) -> Iterator[_Bound]:
     """A keyword that went through a function of NumPy's may be any number that the nodes have."""
     lost = [name for name in pattern.keywords if name not in rough]
     found: list[Any] = []
@@ -193,6 +221,8 @@ def _with_all_keywords(pattern: Pattern, rough: _Bound) -> Iterator[_Bound]:
                 value = value[0] if len(value) == 1 else tuple(value)
             if isinstance(value, int | float | tuple) and value not in found:
                 found.append(value)
+    if len(found) ** len(lost) > _MAX_GUESSES:
+        miss.limit = f"the search reached its limit of {_MAX_GUESSES} guesses at {', '.join(lost)}"
     for values in islice(product(found, repeat=len(lost)), _MAX_GUESSES):
         yield rough | dict(zip(lost, values, strict=True))
 
@@ -200,12 +230,19 @@ def _with_all_keywords(pattern: Pattern, rough: _Bound) -> Iterator[_Bound]:
 class _Matcher:
     """Each method yields the bindings, extended, for every way in which its part fits."""
 
-    def __init__(self, pattern: Pattern, trace: Trace, is_exact: bool, miss: Miss | None) -> None:
+    def __init__(self, pattern: Pattern, trace: Trace, is_exact: bool, miss: Miss) -> None:
         self._pattern, self._trace, self._is_exact, self._miss = pattern, trace, is_exact, miss
         self._steps = 0
 
     def root(self, node: Node, bound: _Bound, takes_part: bool) -> Iterator[_Bound]:
-        own = self._trace.root
+        try:
+            yield from self._root(self._trace.root, node, bound, takes_part)
+        except _TooManyStepsError:
+            self._miss.limit = f"the search reached its limit of {_MAX_STEPS:,} steps"
+        except RecursionError:
+            self._miss.limit = "the pattern is too long for Python's limit on recursion"
+
+    def _root(self, own: Node, node: Node, bound: _Bound, takes_part: bool) -> Iterator[_Bound]:
         yield from self._node(own, node, bound)
         if takes_part and family(own) == family(node) and _is_associative(node):
             terms = self._terms(own)
@@ -216,12 +253,18 @@ class _Matcher:
                     yield from self._assign(own, terms, leaves, bound | {n: n for n in inner})
 
     def _fail(self, bound: _Bound, reason: Callable[[], str]) -> None:
-        if self._miss:
-            self._miss.note((self._is_exact, len(bound)), reason)
+        self._miss.note((self._is_exact, len(bound)), reason)
 
-    def _node(self, own: Node, node: Node, bound: _Bound) -> Iterator[_Bound]:
+    def _count_step(self) -> None:
         self._steps += 1
         if self._steps > _MAX_STEPS:
+            raise _TooManyStepsError
+
+    def _node(self, own: Node, node: Node, bound: _Bound) -> Iterator[_Bound]:
+        self._count_step()
+        is_twin = _TWINS.get(own.op_type) == node.op_type
+        if is_twin and (ours := _sole_operand(own)) and (theirs := _sole_operand(node)):
+            yield from self._value(ours, theirs, bound | {own: node}, own)
             return
         if family(own) != family(node) or own.overload != node.overload:
             self._fail(bound, lambda: f"the pattern has {own.op_type} where {label(node)} is")
@@ -288,10 +331,10 @@ class _Matcher:
     def _assign(
         self, own: Node, terms: list[Slot], leaves: list[Slot], bound: _Bound
     ) -> Iterator[_Bound]:
-        self._steps += 1
+        self._count_step()
         if not terms:
             yield bound | {_SPARE: leaves} if leaves else bound
-        for i, leaf in enumerate(leaves) if terms and self._steps <= _MAX_STEPS else ():
+        for i, leaf in enumerate(leaves) if terms else ():
             for extended in self._value(terms[0], leaf, bound, own):
                 yield from self._assign(own, terms[1:], leaves[:i] + leaves[i + 1 :], extended)
 

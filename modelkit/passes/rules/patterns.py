@@ -158,6 +158,8 @@ class Pattern:
                     "A pattern's keyword-only parameters are 1 until it has matched. "
                     "Hand any that is no number straight to an operator: x.Transpose(perm=perm)."
                 )
+            if 2 ** len(self.values) > _MAX_GUESSES:
+                error.add_note(f"Only {_MAX_GUESSES} guesses at the parameters' types were tried.")
             raise error
 
     def trace(

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
+from onnx import TensorProto
+
 from modelkit.builder.calls.append import apply, as_slot, dtype_of
 from modelkit.builder.handles import Handle
 from modelkit.builder.value import Value
-from modelkit.errors import BuildError, BuildTypeError, did_you_mean, plural, printable, summary_of
+from modelkit.errors import (
+    BuildError,
+    BuildTypeError,
+    VerificationError,
+    did_you_mean,
+    plural,
+    printable,
+    summary_of,
+)
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import element_of, label, result
 from modelkit.model import Model, ModelLike, as_model, open_graph
 from modelkit.passes.rules.checking import Checker
 from modelkit.passes.rules.driver import Driver, Proposal, rewritten
-from modelkit.passes.rules.matching import Match, Miss, family, matches, sketches_at
+from modelkit.passes.rules.matching import Match, Miss, family, matches, may_match, sketches_at
 from modelkit.passes.rules.patterns import Pattern
+
+_SHOWN = 3
+_MAX_FAILURES = 120  # At one node: the orders of five terms. Each takes a check, which is slow.
 
 
 class Rule:
@@ -69,40 +83,70 @@ class Rule:
         self.exact = exact
         self.name = name or _name_of(pattern)
 
-    def explain(self, model: ModelLike, node: str) -> str:
-        """Say whether the rule matches the nodes that end at a given one, and if not, why.
+    def explain(self, model: ModelLike, node: str | None = None) -> str:
+        """Say where the rule matches, and why it does not at a node or where it comes nearest.
 
         Args:
-            model: A `Model`, an `onnx.ModelProto` or a path. For a node in a function, pass
+            model: A `Model`, an `onnx.ModelProto` or a path. For the nodes in functions, pass
                 `model.inline_functions()`.
-            node: The name of the node at which the pattern should end, or of its output.
+            node: The name of the node at which the pattern should end, or of its output. By
+                default all nodes are tried, and the three nearest misses are explained.
 
         Returns:
-            One sentence.
+            A line for the matches, if there are any, and one for each miss.
 
         Raises:
             BuildError: The model has no such node.
 
         Example:
             >>> model = mk.parse("g (float x) => (float y) <float c = {3}> { y = Mul(x, c) }")
-            >>> print(mk.Rule(lambda x: x * 2, lambda x: x + x, name="double").explain(model, "y"))
+            >>> print(mk.Rule(lambda x: x * 2, lambda x: x + x, name="double").explain(model))
             The rule double does not match at Mul node for 'y': c is 3.0, not 2.0.
         """
         driver = RuleDriver(open_graph(as_model(model)), [self])
-        root, miss, pattern = _find(driver.draft, node), Miss(), self._pattern
-        start = f"The rule {self.name}"
-        reason = ""
-        with driver.draft.inside(root.block):
-            for match in matches(pattern, root, takes_part=self.exact, miss=miss):
-                if self._accepts(match):
-                    return printable(f"{start} matches at {label(root)}.")
-                reason = "the pattern fits, but `where` returns False"
-        if not sketches_at(pattern, root):
-            reason = summary_of(pattern.errors[driver.draft.opset])
-        return printable(f"{start} does not match at {label(root)}: {reason or miss.reason}.")
+        draft, start = driver.draft, f"The rule {self.name}"
+        if node is None:
+            roots = [n for n in draft.root.all_nodes() if any(n.outputs) and driver._rules_at(n)]
+        else:
+            roots = [_find(draft, node)]
+        misses = {root: Miss() for root in roots}
+        found = {root: match for root in roots if (match := self._first(root, misses[root]))}
+        lines = []
+        # A sum that holds a match and further terms is that match again.
+        ends = [n for n, m in found.items() if not m.spare or found.keys() & m.nodes == {n}]
+        if ends:
+            more = f" and {len(ends) - _SHOWN} more" if len(ends) > _SHOWN else ""
+            lines.append(f"{start} matches at {', '.join(map(label, ends[:_SHOWN]))}{more}.")
+        for match in found.values():
+            for inner in match.nodes:
+                misses.pop(inner, None)
+        nearest = sorted(misses, key=lambda n: (misses[n].limit, misses[n].progress), reverse=True)
+        lines += (f"{self._missed(root, misses[root])}." for root in nearest[:_SHOWN])
+        if not lines:
+            sketches = self._pattern.sketches(draft.opset, TensorProto.FLOAT)
+            absent = sketches and f"the model has no {sketches[0].root.op_type} node"
+            reason = absent or summary_of(self._pattern.errors[draft.opset])
+            lines.append(f"{start} does not match: {reason}.")
+        return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:
         return f"<Rule {self.name}>"
+
+    def _first(self, node: Node, miss: Miss) -> Match | None:
+        with node.block.draft.inside(node.block):
+            for match in matches(self._pattern, node, miss, takes_part=self.exact):
+                if self._accepts(match):
+                    return match
+                miss.note((True, math.inf), lambda: "the pattern fits, but `where` returns False")
+        return None
+
+    def _missed(self, node: Node, miss: Miss) -> str:
+        if miss.limit:
+            return f"The rule {self.name} gave up at {label(node)}: {miss.limit}"
+        reason = miss.reason()
+        if not sketches_at(self._pattern, node):
+            reason = summary_of(self._pattern.errors[node.block.draft.opset])
+        return f"The rule {self.name} does not match at {label(node)}: {reason}"
 
     def _accepts(self, match: Match) -> bool:
         if self._where is None:
@@ -148,17 +192,35 @@ class RuleDriver(Driver):
 
     def propose(self, node: Node) -> Proposal | None:
         for rule in self._rules_at(node):
-            takes_part = rule.exact and self._checker is not None
-            for match in matches(rule._pattern, node, takes_part=takes_part):
-                makers = [self._makers.get(other, frozenset()) for other in match.nodes]
-                is_used = any(slot and slot.uses for slot in _replaced(match, node))
-                # A rule that matched only its own work could go on for ever.
-                if is_used and not all(rule in own for own in makers) and rule._accepts(match):
-                    slots = self._apply(rule, match, node)
-                    if self._checker:
-                        self._makers |= dict.fromkeys(self.made(), frozenset({rule}).union(*makers))
-                    self.counts[rule] += 1
-                    return Proposal(slots, rule.exact)
+            if slots := self._by_first_match(rule, node):
+                self.counts[rule] += 1
+                return Proposal(slots, rule.exact)
+        return None
+
+    def _by_first_match(self, rule: Rule, node: Node) -> list[Slot | None] | None:
+        """A match whose replacement fails is undone, since another order of operands may serve."""
+        miss, takes_part = Miss(), rule.exact and self._checker is not None
+        errors: list[Exception] = []
+        for match in matches(rule._pattern, node, miss, takes_part=takes_part):
+            makers = [self._makers.get(other, frozenset()) for other in match.nodes]
+            is_used = any(slot and slot.uses for slot in _replaced(match, node))
+            # A rule that matched only its own work could go on for ever.
+            if not is_used or all(rule in own for own in makers) or not rule._accepts(match):
+                continue
+            try:
+                slots = self.draft.journal.attempt(self._apply, rule, match, node)
+            except (BuildError, VerificationError) as error:
+                errors.append(error)
+                if len(errors) == _MAX_FAILURES:
+                    break
+            else:
+                if self._checker:
+                    self._makers |= dict.fromkeys(self.made(), frozenset({rule}).union(*makers))
+                return slots
+        if errors:
+            raise errors[0]
+        if miss.limit:
+            raise BuildError(printable(rule._missed(node, miss)), hint="make its pattern smaller")
         return None
 
     def _rules_at(self, node: Node) -> list[Rule]:
@@ -167,7 +229,7 @@ class RuleDriver(Driver):
             self._candidates[key] = [
                 rule
                 for rule in self._rules
-                if any(family(trace.root) == key[0] for trace in sketches_at(rule._pattern, node))
+                if any(may_match(trace.root, node) for trace in sketches_at(rule._pattern, node))
             ]
         return self._candidates[key]
 
@@ -209,7 +271,8 @@ def rewrite(
     Raises:
         VerificationError: A rule changes a result, or cannot be run, and does not say
             `exact=False`. The inputs that show it are in `report.inputs`.
-        BuildError: A pattern or a replacement has a mistake, or needs a later opset.
+        BuildError: A pattern or a replacement has a mistake or needs a later opset, or the
+            search for a match reached one of its limits.
         CheckError: The model has a cycle.
 
     Example:
