@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-import ml_dtypes
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
@@ -29,8 +28,9 @@ from modelkit.infer.facts import Fact, shapeless
 from modelkit.ops.contrib import known_operator
 from modelkit.ops.signature import allowed_types
 from modelkit.ops.traits import traits_of
+from modelkit.passes.simplify.disputed import may_be_disputed
 from modelkit.passes.simplify.steps import add, step
-from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count, kind_of
+from modelkit.protos.elements import DTYPES, Array, bit_width, byte_count
 from modelkit.protos.functions import FunctionKey, with_callees
 from modelkit.protos.types import TensorType, has_kind
 from modelkit.protos.weights import MAX_INLINE_BYTES, data_size, external_array, external_key, read
@@ -83,15 +83,13 @@ class Folder:
     def fold(self, node: Node) -> list[Slot | None] | None:
         draft = self._draft
         self._unfolded.discard(node)
-        if not self._can_compute(node):
+        if not self._can_compute(node) or may_be_disputed(node):
             return None
         used = [slot for slot in node.outputs if slot and slot.uses]
         room = self._max_growth + _freed(node)
         if (size := sum(_stated_size(slot) or 0 for slot in used)) > room:
             if size <= MAX_WORK:
                 self._unfolded.add(node)
-            return None
-        if _is_undefined_cast(node):
             return None
         arrays = {slot: data for slot in used if (data := constant_data(slot)) is not None}
         if len(arrays) < len(used) or sum(map(_size_of, arrays.values())) > room:
@@ -206,18 +204,6 @@ def _stated_size(slot: Slot) -> int | None:
 
 def _size_of(data: Array) -> int:
     return sum(len(text) + 2 for text in data.flat) if data.dtype.hasobject else data.nbytes
-
-
-def _is_undefined_cast(node: Node) -> bool:
-    """What a float becomes in an integer type that cannot hold it is up to each runtime."""
-    source, target = operand(node) if node.op_type == "Cast" else None, result(node)
-    if not source or not has_kind(source.fact.type, "f") or (data := constant_data(source)) is None:
-        return False
-    dtype = DTYPES[element_of(target)]
-    if kind_of(dtype) not in "iu":
-        return False
-    limits, values = ml_dtypes.iinfo(dtype), np.trunc(data.astype(float))
-    return not np.all((values >= limits.min) & (values < float(limits.max + 1)))
 
 
 # Compute each size once, and in few nodes.

@@ -7,15 +7,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from modelkit.errors import BuildError, BuildValueError
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft
+from modelkit.graph.evaluate import is_constant
 from modelkit.graph.functions import drop_functions
 from modelkit.graph.nodes import Block, Node, Slot
 from modelkit.graph.queries import annotation_parameters, is_output, operand, result
+from modelkit.graph.write import needed
 from modelkit.model import Model, ModelLike, as_model
 from modelkit.passes.rules.driver import Proposal, rewritten
 from modelkit.passes.rules.rules import RuleDriver
 
 # Importing them fills STEPS, so the no-ops come first.
 from modelkit.passes.simplify import MAX_GROWTH, affine, layout, no_ops  # noqa: F401
+from modelkit.passes.simplify.disputed import may_be_disputed
 from modelkit.passes.simplify.folding import Folder, Sizes, as_node, is_pure
 from modelkit.passes.simplify.no_ops import RULES, Zeros, drop_unread_results
 from modelkit.passes.simplify.steps import STEPS, Knowledge, Step
@@ -122,7 +125,11 @@ class Simplifier(RuleDriver):
 
     def _by_rule(self, node: Node) -> Sequence[Slot | None] | None:
         proposal = super().propose(node)
-        return proposal.slots if proposal else None
+        if proposal is None:
+            return None
+        # A pattern's number matches what the engine computes, even from a node that did not fold.
+        computed, _ = needed(filter(is_constant, node.reads()))
+        return None if any(map(may_be_disputed, computed)) else proposal.slots
 
     def _try(self, attempt: Step, node: Node) -> Proposal | None:
         try:

@@ -9,12 +9,11 @@ from typing import Any
 from modelkit.builder.calls.append import apply
 from modelkit.graph.inference import infer
 from modelkit.graph.nodes import Node, Slot
-from modelkit.graph.queries import call_of
-from modelkit.infer.call import Call
+from modelkit.graph.queries import call_of, known_values
 from modelkit.infer.facts import Conflict, Fact, is_complete, shapeless, unsized
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.layout import also_when_empty
-from modelkit.ops import dims
+from modelkit.passes.simplify.disputed import is_disputed
 from modelkit.protos.types import TensorType
 
 # What the simplifier takes as true of each value.
@@ -39,7 +38,8 @@ class Knowledge:
     def update(self, node: Node) -> bool:
         """Infer a node's outputs from what is now known. False if it, or an input, is in doubt."""
         given = [slot.fact if slot else None for slot in node.inputs]
-        if node.bodies or self._inferred_from.get(node) != given:
+        # Inferring a node overwrites what was known in its bodies.
+        if node.bodies or node.block.parent or self._inferred_from.get(node) != given:
             self._inferred_from[node] = given
             (self._doubted.discard if self._infer(node, given) else self._doubted.add)(node)
         return not self._doubted or self._doubted.isdisjoint(
@@ -59,21 +59,24 @@ class Knowledge:
                 facts = list(infer_call(operator, tuple(given), tuple(node.attributes), count))
                 if node.key == ("", "Reshape", ""):
                     facts = [also_when_empty(call_of(node), facts[0])]
-                elif node.key == ("", "Slice", "") and _is_disputed(call_of(node)):
-                    facts, is_sound = [Fact(unsized(facts[0].type))], False
             except Conflict:
                 facts, is_sound = [Fact(TensorType(0, None))] * len(node.outputs), False
         for slot, fact in zip(node.outputs, facts, strict=True):
             if slot:
                 slot.fact = fact if is_complete(fact.type) else Fact(shapeless(slot.fact.type))
                 self.name_sizes(slot)
-        return is_sound
+        return is_sound and not self._forget_if_disputed(node)
 
-
-def _is_disputed(call: Call) -> bool:
-    """Going backwards to the largest integer takes nothing, but in onnxruntime it takes all."""
-    pairs = zip(call.argument("ends") or (), call.argument("steps") or (), strict=False)
-    return any(end in (2**31 - 1, 2**63 - 1) and not dims.at_most(1, step) for end, step in pairs)
+    def _forget_if_disputed(self, node: Node) -> bool:
+        """Inference takes the engine's side, and what it knows would be folded into other nodes."""
+        slots = [*filter(None, node.outputs)]
+        if not is_disputed(node, in_sizes=not any(map(known_values, slots))):
+            return False
+        for slot in slots:
+            type = slot.fact.type  # The rank of a sequence's items may be disputed too.
+            slot.fact = Fact(unsized(type) if isinstance(type, TensorType) else shapeless(type))
+            self.name_sizes(slot)
+        return True
 
 
 # The simplifications that depend on sizes or on data, which a pattern cannot say.
