@@ -279,3 +279,20 @@ def test_what_runtimes_dispute_is_left_to_them(name):
 )
 def test_the_same_operators_are_folded_where_runtimes_agree(model):
     assert operators(mk.simplify(model)) == ""
+
+
+@pytest.mark.filterwarnings("ignore:the model came with this")
+@pytest.mark.parametrize(
+    "node", ["k = Einsum(a)", "k = Cast<to=7>()", "k = Resize(a)", "k = Loop(n)", "k = Conv(a)"]
+)
+def test_a_faulty_node_stays_and_raises_nothing(node):
+    in_a_dead_branch = f"""v = If(c) <then_branch = t () => (float[1] p) {{ p = Neg(a) }},
+      else_branch = e () => (float[1] k) {{ {node} }}>"""
+    in_a_function = f"FUNCTION F(a, n) => (k) {{ {node} }}"
+    for nodes, functions in (
+        (in_a_dead_branch, ""),
+        (f"{node} p = CastLike(k, a) q = Neg(p) v = Neg(q)", ""),
+        ("v = local.F(a, n)", in_a_function),
+    ):
+        model = of_constants(nodes, 18, functions, a=f(1), n=np.int64(1), c=np.array(True))
+        assert node[4:8] in operators(mk.simplify(model))

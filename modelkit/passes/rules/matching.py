@@ -351,7 +351,7 @@ class _Matcher:
             if (data := constant_data(slot)) is None:
                 self._fail(bound, lambda: f"{name} is keyword-only, but {slot.name} is no constant")
             else:
-                is_number = data.size == 1 and _is_elementwise(reader)
+                is_number = data.size == 1 and reader.traits.elementwise
                 yield from _bind(bound, name, data.item() if is_number else data.tolist())
         elif own in trace.constants:
             yield from self._constant(own, slot, bound, reader)
@@ -389,7 +389,7 @@ class _Matcher:
         operator = reader.operator
         if given is None:
             is_same = False
-        elif _is_elementwise(reader):
+        elif reader.traits.elementwise:
             is_same = broadcasts_alike(given, wanted, shape_of(result(reader))) and is_close(
                 given, wanted
             )
@@ -437,10 +437,6 @@ def _bind(bound: _Bound, name: str, value: Any) -> Iterator[_Bound]:
 def _is_associative(node: Node) -> bool:
     """Before opset 7, only the second operand was broadcast."""
     return node.traits.associative and node.block.draft.opset >= 7
-
-
-def _is_elementwise(node: Node) -> bool:
-    return node.traits.elementwise
 
 
 def _cuts(

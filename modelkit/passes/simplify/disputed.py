@@ -16,7 +16,14 @@ import numpy as np
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.functions import Signature, open_function
 from modelkit.graph.nodes import Node, in_order
-from modelkit.graph.queries import call_of, element_of, operand, producer, result, shape_of
+from modelkit.graph.queries import (
+    call_of,
+    element_of,
+    operand,
+    producer,
+    result,
+    shape_of,
+)
 from modelkit.infer.call import all_numbers
 from modelkit.infer.facts import Fact
 from modelkit.ops import dims
@@ -39,7 +46,7 @@ def may_be_disputed(node: Node) -> bool:
 
 
 def _verdicts(outer: Node, in_sizes: bool) -> Iterator[bool | None]:
-    """For a node, and those in its bodies and in the functions that it calls."""
+    """For a node in which inference found no fault, and those in its bodies and functions."""
     draft, nodes, opened = outer.block.draft, [outer], set()
     for node in nodes:  # It grows on the way.
         nodes += (inner for body in node.bodies for inner in body.nodes if inner.is_alive)
@@ -73,6 +80,7 @@ def _get(node: Node, attribute: str, default: Any = None) -> Any:
 
 
 def _may_stop_itself(loop: Node) -> bool:
+    """Whether the body's condition is neither the one that it was given, nor always true."""
     body = loop.bodies[0]
     condition = in_order(body.outputs)[0].slot
     while copy := producer(condition, "Identity"):
@@ -117,8 +125,9 @@ def _may_be_large(node: Node) -> bool | None:
         elif node.op_type == "ReduceProd":
             most = sizes[0].prod()
         else:
-            most = math.prod(np.square(size).sum() for size in sizes)
-    return bool(most > min(2**53, np.iinfo(DTYPES[element_of(operand(node))]).max))
+            power = 2 if node.op_type in ("ReduceL2", "ReduceSumSquare") else 1
+            most = math.prod(np.sum(size**power) for size in sizes)
+    return bool(most >= min(2**53, np.iinfo(DTYPES[element_of(operand(node))]).max))
 
 
 def _is_same_padded(node: Node) -> bool:
