@@ -1,10 +1,16 @@
+import itertools
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 
 import modelkit as mk
 from modelkit import op
+from modelkit.passes.simplify import NAMES
 from modelkit.passes.simplify.no_ops import RULES
+from tests.passes.test_traps import on_onnxruntime
 from tests.support.rewriting import floats, operators, parse
 
 X = mk.float32["N", "S", 6]
@@ -93,7 +99,7 @@ def test_the_rules_of_the_simplifier_pass_the_check_of_rules():
         return c.And(True).Or(False).Not().Not().Not().Where(x, x.Exp())
 
     counts = {}
-    mk.rewrite(mk.trace(every, X, mk.bool_), RULES, counts=counts)
+    mk.rewrite(mk.trace(every, X, mk.bool_), itertools.chain(*RULES.values()), counts=counts)
     assert all(counts.values())
 
 
@@ -280,3 +286,189 @@ def test_bad_input_is_refused():
         mk.simplify(parse("(float[2] x) => (float[2] y) { t = Add(x, y)  y = Relu(t) }"))
     with pytest.raises(mk.BuildError, match="max_growth"):
         mk.simplify(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), max_growth=-1)
+
+
+IMAGE = mk.float32["N", 2, "H", 5]
+AROUND = [0, 0, 1, 2, 0, 0, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("pad", "conv", "opset", "expected"),
+    [
+        *(({"pads": AROUND}, {}, opset, "Conv") for opset in (9, 11, 18)),
+        ({"pads": AROUND}, {"pads": [1, 0, 0, 1], "strides": [2, 1]}, 21, "Conv"),
+        ({"pads": AROUND, "constant_value": 0}, {"auto_pad": "VALID"}, 21, "Conv"),
+        ({"pads": [1, 2, 3, 0], "axes": [-1, 2]}, {}, 21, "Conv"),
+        ({"pads": AROUND}, {"auto_pad": "SAME_UPPER"}, 21, "Pad Conv"),
+        ({"pads": AROUND, "mode": "edge"}, {}, 21, "Pad Conv"),
+        ({"pads": AROUND, "constant_value": 1}, {}, 21, "Pad Conv"),
+        ({"pads": AROUND, "value": 1.0}, {}, 9, "Pad Conv"),
+        ({"pads": [1, 0, 1, 1, 0, 0, 1, 1]}, {}, 21, "Pad Conv"),
+        ({"pads": [0, 0, 1, -1, 0, 0, 1, 1]}, {}, 21, "Pad Conv"),
+    ],
+)
+def test_a_pad_of_zeros_folds_into_a_conv(pad, conv, opset, expected):
+    def padded(x):
+        return x.Pad(**pad).Conv(weights(3, 2, 2, 2), **conv)
+
+    assert left(padded, IMAGE, opset=opset) == expected
+
+
+BOUNDS = {
+    "relu": lambda x: x.Relu(),
+    "min": lambda x: op.Min(3, x),
+    "max": lambda x: x.Max(np.full(1, 5, x.dtype)),
+    "clip": lambda x: x.Clip(min=1, max=4),
+    "crossed": lambda x: x.Clip(min=6, max=2),
+    "open": lambda x: x.Clip(min=2),
+}
+
+
+@pytest.mark.parametrize(("dtype", "opset"), [("float32", 9), ("float16", 13), ("int32", 14)])
+def test_bounds_in_a_row_become_one_clip(dtype, opset):
+    special = [] if dtype == "int32" else [np.nan, np.inf, -np.inf]
+    feeds = {"x": np.array([*range(-2, 9), *special], dtype)}
+    # Before opset 11, onnxruntime does not load a Clip whose bounds cross.
+    usable = [name for name in BOUNDS if name != "crossed" or opset >= 11]
+    for names in itertools.permutations(usable, 2):
+        g = mk.Graph("g", opset=opset)
+        x = g.input("x", getattr(mk, dtype)["N"])
+        model = g.output("y", BOUNDS[names[1]](BOUNDS[names[0]](x))).build()
+        small = simplified(model)
+        assert operators(small) == "Clip", names
+        for run in (on_onnxruntime, lambda model, feeds: mk.Session(model).run(None, feeds)):
+            np.testing.assert_array_equal(run(small, feeds)[0], run(model, feeds)[0], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "type", "opset"),
+    [
+        (lambda x: x.Max(1).Min(np.nan), mk.float32[3], 21),
+        (lambda x: x.Clip(np.nan, 3).Min(2), mk.float32[3], 21),
+        (lambda x: x.Max(1).Min(floats([2])), mk.float32[3], 21),
+        (lambda x: x.Max(1).Min(floats(2, 3, 4)), mk.float32[3], 21),
+        (lambda x: x.Max(1).Min(2), mk.float64[3], 11),
+        (lambda x: x.Max(1).Min(2), mk.int16[3], 21),
+        (lambda x: 1 / x.Max(0).Min(2), mk.float32[3], 21),
+        (lambda x: (low := x.Max(1)).Min(2) + low, mk.float32[3], 21),
+    ],
+    ids=["nan", "clip_nan", "rank", "vector", "old", "no_kernel", "sign_of_zero", "shared"],
+)
+def test_bounds_stay_where_a_clip_would_differ_or_not_run(function, type, opset):
+    model = mk.trace(function, type, opset=opset)
+    assert operators(mk.simplify(model)) == operators(model)
+
+
+def listed(x):
+    empty = x.graph.op.SequenceEmpty(dtype=mk.float32)
+    return empty.SequenceInsert(x).SequenceInsert(x.Exp(), 0).SequenceInsert(x.Neg(), -1)
+
+
+def parts(x, *split, **keywords):
+    pieces = x.SplitToSequence(*split, axis=-1, **keywords)
+    return pieces.SequenceAt(0).ReduceSum() - pieces.SequenceAt(-1)
+
+
+SEQUENCES = {
+    "an item": (lambda x: op.SequenceConstruct(x.Neg(), x.Exp()).SequenceAt(-1), "Exp"),
+    "an inserted item": (lambda x: listed(x).SequenceAt(1), "Neg"),
+    "the length": (lambda x: x * listed(x).SequenceLength().Cast(to=mk.float32), "Mul"),
+    "joined": (lambda x: listed(x).ConcatFromSequence(axis=1), "Exp Neg Concat"),
+    "stacked": (
+        lambda x: op.SequenceConstruct(x, x.Exp()).ConcatFromSequence(axis=-1, new_axis=1),
+        "Exp Unsqueeze Unsqueeze Concat",
+    ),
+    "listed parts": (lambda x: parts(x, np.array([1, 5])), "Split ReduceSum Sub"),
+    "equal parts": (lambda x: parts(x, np.array(4)), "Split ReduceSum Sub"),
+    "single parts": (parts, "Split ReduceSum Sub"),
+    "rows": (lambda x: parts(x, keepdims=0), "Gather ReduceSum Gather Sub"),
+    "unknown parts": (lambda x: x.SplitToSequence().SequenceAt(0), "SplitToSequence SequenceAt"),
+    "an unknown position": (
+        lambda x: op.SequenceConstruct(x, x).SequenceAt(x.Shape().Gather(0).Mod(2)),
+        "SequenceConstruct Shape Gather Mod SequenceAt",
+    ),
+}
+
+
+@pytest.mark.parametrize("opset", [11, 13, 21])
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_a_sequence_that_is_only_taken_apart_goes(name, opset):
+    function, expected = SEQUENCES[name]
+    assert sorted(left(function, opset=opset).split()) == sorted(expected.split())
+
+
+def test_a_sequence_that_is_needed_gains_no_nodes():
+    def both(x):
+        return (items := op.SequenceConstruct(x, x)), items.ConcatFromSequence(axis=0, new_axis=1)
+
+    assert left(both) == "SequenceConstruct ConcatFromSequence"
+
+
+def test_a_position_beyond_a_sequence_still_fails():
+    for nodes in ("t = SequenceInsert(s, x, k) y = SequenceAt(t, z)", "y = SequenceAt(s, k)"):
+        model = parse(f"""(float[2] x) => (float[2] y) <int64 k = {{-2}}, int64 z = {{0}}> {{
+          s = SequenceConstruct(x) {nodes} }}""")
+        assert operators(mk.simplify(model)) == operators(model)
+
+
+def test_equal_things_are_spelt_one_way():
+    assert left(lambda x: x.Reciprocal()) == left(lambda x: 1 / x) == "Div"
+    for target, attributes in (([-1, 3], 0), ([0, 3], 1)):
+        model = mk.trace(lambda x, t=target: x.Reshape(t, allowzero=1), mk.float32[None, 6])
+        assert len(mk.simplify(model).proto.graph.node[0].attribute) == attributes
+
+
+def test_a_spelling_adds_no_constant_node_to_a_function():
+    model = parse("""(float[2] x) => (float[2] y) { y = local.F(x) }
+      FUNCTION F (a) => (b) { b = Reciprocal(a) }""")
+    assert operators(simplified(model)) == "F Reciprocal"
+
+
+def twice(x):
+    return x.Exp() + x.Exp()
+
+
+EXAMPLES = {
+    "constant_folding": lambda x: x + x.graph.constant([2, 3]).Neg().Cast(to=mk.float32).sum(),
+    "shared_constants": parse("() => (float y) { a = Constant<value_float=2.0>() y = local.F(a) }"),
+    "shape_folding": heads,
+    "dead_code": parse("(float x) => (float y) { unused = Neg(x) y = Exp(x) }"),
+    "no_ops": lambda x: (x.Identity() * 1 + 0).Tile([1, 1, 1]).Exp(),
+    "common_subexpressions": twice,
+    "merge_layout": lambda x: cut(cut(x, 1, 5), 1, 3).Transpose().Transpose(perm=[1, 0, 2]),
+    "merge_casts": lambda x: x.Cast(to=mk.float64).Cast(to=mk.float16),
+    "merge_clips": lambda x: x.Relu().Min(6),
+    "fuse_scales": lambda x: x.Conv(weights(2, 3, 1)) * 2,
+    "fuse_gemm": lambda x: x.Flatten(axis=2) @ weights(6, 2) + weights(2),
+    "fuse_pads": lambda x: x.Pad([0, 0, 1, 0, 0, 1]).Conv(weights(2, 3, 1)),
+    "sequences": lambda x: listed(x).SequenceAt(0),
+    "spelling": lambda x: x.Reciprocal(),
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_simplification_can_be_skipped(name):
+    def nodes(model):
+        return [node.op_type for node in model.proto.graph.node]
+
+    example = EXAMPLES[name]
+    model = example if isinstance(example, mk.Model) else mk.trace(example, X)
+    assert nodes(mk.simplify(model)) != nodes(model)
+    assert nodes(mk.simplify(model, skip=set(NAMES) - {name})) != nodes(model)
+    assert nodes(mk.simplify(model, skip=NAMES)) == nodes(model)
+    if name != "shape_folding":  # Others shorten a computation of sizes too.
+        assert nodes(mk.simplify(model, skip=name)) == nodes(model)
+
+
+def test_an_unknown_name_to_skip_is_refused():
+    model = mk.trace(twice, X)
+    with pytest.raises(ValueError, match="'constant_fold'; did you mean constant_folding"):
+        mk.simplify(model, skip=["no_ops", "constant_fold"])
+    with pytest.raises(mk.BuildError, match="no simplification is named 3"):
+        mk.simplify(model, skip=3)
+
+
+def test_the_manual_lists_the_names_of_the_simplifications():
+    page = (Path(__file__).parents[2] / "docs" / "rewriting.md").read_text()
+    table = page.split("| Name | What happens |")[1].split("\n\n")[0]
+    assert tuple(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == NAMES

@@ -1,14 +1,15 @@
-"""Fold a scale and a shift for each channel into the Conv or Gemm before them."""
+"""Fold into a Conv or a Gemm what it can do itself: scale, shift, transpose and pad."""
 
 from __future__ import annotations
 
 import ml_dtypes
 import numpy as np
 
-from modelkit.graph.edit import copy_node
+from modelkit.graph.edit import copy_node, set_attributes
 from modelkit.graph.evaluate import stored_data
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import call_of, element_of, operand, producer, result, shape_of
+from modelkit.infer.call import all_numbers
 from modelkit.passes.simplify.no_ops import has_shape_of
 from modelkit.passes.simplify.steps import add, step
 from modelkit.protos.elements import DTYPES, Array
@@ -17,7 +18,7 @@ from modelkit.protos.types import has_kind
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
 
-@step("BatchNormalization")
+@step("fuse_scales", "BatchNormalization")
 def normalization(node: Node) -> Slot | None:
     call, layer = call_of(node), _layer(operand(node), node)
     is_training = call.attribute("training_mode") or not call.attribute("is_test", 1)
@@ -32,7 +33,7 @@ def normalization(node: Node) -> Slot | None:
         return _folded(layer, scale, bias - mean * scale)
 
 
-@step("Add Mul")
+@step("fuse_scales", "Add Mul")
 def by_channel(node: Node) -> Slot | None:
     for position in (0, 1):
         slot = operand(node, position)
@@ -49,7 +50,7 @@ def by_channel(node: Node) -> Slot | None:
     return None
 
 
-@step("Add")
+@step("fuse_gemm", "Add")
 def product_and_bias(node: Node) -> Slot | None:
     for position in (0, 1):
         slot, bias = operand(node, position), operand(node, 1 - position)
@@ -64,7 +65,7 @@ def product_and_bias(node: Node) -> Slot | None:
     return None
 
 
-@step("Gemm")
+@step("fuse_gemm", "Gemm")
 def transposed_operand(node: Node) -> Slot | None:
     call, inputs = call_of(node), list(node.inputs)
     settings = {name: call.attribute(name) for name in call.attributes}
@@ -73,6 +74,28 @@ def transposed_operand(node: Node) -> Slot | None:
         if inner and call_of(inner).attribute("perm", [1, 0]) == [1, 0]:
             inputs[position], settings[name] = operand(inner), 0 if call.attribute(name) else 1
     return add("Gemm", *filter(None, inputs), **settings) if inputs != node.inputs else None
+
+
+@step("fuse_pads", "Conv")
+def padded_input(node: Node) -> Slot | None:
+    pad, conv = producer(operand(node), "Pad"), call_of(node)
+    if pad is None or conv.attribute("auto_pad").startswith("SAME"):
+        return None
+    call, rank = call_of(pad), len(conv.shape(0) or conv.shape(1) or ())
+    pads, axes = call.argument("pads"), call.argument("axes", range(rank))
+    filler = call.argument("constant_value", call.argument("value", (0,)))
+    if call.attribute("mode") != "constant" or filler != (0,):
+        return None
+    if not rank or not all_numbers(pads) or not all_numbers(axes):
+        return None
+    widths = np.zeros((2, rank), np.int64)
+    widths[:, [*axes]] = np.reshape(pads, (2, -1))
+    if widths[:, :2].any() or widths.min() < 0:
+        return None
+    fused = copy_node(node, [operand(pad), *node.inputs[1:]])
+    total = widths[:, 2:].ravel() + conv.attribute("pads", 0)
+    set_attributes(fused, pads=total.tolist(), auto_pad=None)
+    return result(fused)
 
 
 def _layer(slot: Slot, reader: Node) -> Node | None:

@@ -253,7 +253,7 @@ class Sizes:
         )
 
 
-@step("Gather Slice Unsqueeze Reshape Concat")
+@step("shape_folding", "Gather Slice Unsqueeze Reshape Concat")
 def part_of_a_shape(node: Node) -> Slot | None:
     """Sizes that are picked from a shape, and that lie side by side there, need one node."""
     slot, source = result(node), operand(node)

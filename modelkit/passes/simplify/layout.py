@@ -1,4 +1,4 @@
-"""Give a Reshape a constant target, and merge runs of nodes that only move elements."""
+"""Give a Reshape a constant target, merge nodes that only move elements, and undo sequences."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import call_of, operand, producer, result, shape_of
 from modelkit.infer.call import all_numbers
 from modelkit.ops import dims
+from modelkit.passes.simplify.disputed import is_disputed
 from modelkit.passes.simplify.no_ops import has_shape_of
 from modelkit.passes.simplify.steps import add, step
 from modelkit.protos.types import Shape, Size
 
 _RESHAPING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _END = 2**63 - 1
-_MAX_PARTS = 64  # Merging a long run of Concats would take quadratic time.
+_MAX_PARTS = 64  # Merging a long run of Concats, or listing many parts, would take quadratic time.
 
 _Cut = tuple[int, int, int]
 """The start, end and step of a Slice along one axis."""
 
 
-@step(" ".join(_RESHAPING))
+@step("merge_layout", " ".join(_RESHAPING))
 def two_reshapes(node: Node) -> Slot | None:
     first = producer(operand(node), *_RESHAPING)
     if first is None or not _keeps_order(first) or not _keeps_order(node):
@@ -44,7 +45,7 @@ def two_reshapes(node: Node) -> Slot | None:
     return None
 
 
-@step("Reshape")
+@step("shape_folding", "Reshape")
 def constant_target(node: Node) -> Slot | None:
     call, new = call_of(node), shape_of(result(node))
     stated = call.argument("shape")
@@ -56,7 +57,15 @@ def constant_target(node: Node) -> Slot | None:
     return None if target is None else _reshape(operand(node), target)
 
 
-@step("Slice")
+@step("spelling", "Reshape")
+def idle_allowzero(node: Node) -> Slot | None:
+    call = call_of(node)
+    target = call.argument("shape")
+    is_idle = call.attribute("allowzero") and all_numbers(target) and 0 not in target
+    return add("Reshape", operand(node), operand(node, 1)) if is_idle else None
+
+
+@step("merge_layout", "Slice")
 def two_slices(node: Node) -> Slot | None:
     first = producer(operand(node), "Slice")
     cuts, later = (_cuts(first), _cuts(node)) if first else (None, None)
@@ -73,7 +82,7 @@ def two_slices(node: Node) -> Slot | None:
     return add("Slice", operand(first), starts=starts, ends=ends, axes=list(cuts), steps=strides)
 
 
-@step("Concat")
+@step("merge_layout", "Concat")
 def fewer_parts(node: Node) -> Slot | None:
     """Leave out empty parts, and take in those of a Concat that only this one reads."""
     shape = shape_of(result(node))
@@ -190,3 +199,64 @@ def _composed(first: _Cut, second: _Cut, size: Size) -> _Cut | None:
     else:
         return None
     return min(start + later_start, _END), last, later_stride
+
+
+# Sequences that are built only to be taken apart.
+
+_TAKING_APART = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
+
+
+@step("sequences", " ".join(_TAKING_APART))
+def from_items(node: Node) -> Slot | None:
+    readers = {use.op_type if isinstance(use, Node) else None for use in operand(node).uses}
+    if not readers <= {*_TAKING_APART, "SequenceInsert"}:  # It would stay, beside the new nodes.
+        return None
+    call, items = call_of(node), _items(operand(node))
+    if items is None:
+        return None
+    if node.op_type == "SequenceLength":
+        return node.block.draft.constant(np.array(len(items), np.int64))
+    if node.op_type == "SequenceAt":
+        position = call.number(1)
+        return items[position] if position in range(-len(items), len(items)) else None
+    axis = call.attribute("axis")
+    if call.attribute("new_axis"):
+        items = [add("Unsqueeze", item, axes=[axis]) for item in items]
+    return add("Concat", *items, axis=axis) if items else None
+
+
+def _items(sequence: Slot) -> list[Slot] | None:
+    """The items of a sequence, if they are known. The driver drops the new nodes that go unused."""
+    insertions = []
+    while insertion := producer(sequence, "SequenceInsert"):
+        insertions.append(insertion)
+        sequence = operand(insertion)
+    first = producer(sequence, "SequenceConstruct", "SequenceEmpty", "SplitToSequence")
+    if first is None or is_disputed(first):
+        return None
+    items = _parts(first) if first.op_type == "SplitToSequence" else [*filter(None, first.inputs)]
+    if items is None:
+        return None
+    for insertion in reversed(insertions):
+        call = call_of(insertion)
+        position = call.number(2) if call.has(2) else len(items)
+        if position not in range(-len(items), len(items) + 1):
+            return None
+        items.insert(position, operand(insertion, 1))
+    return items
+
+
+def _parts(node: Node) -> list[Slot] | None:
+    call, whole = call_of(node), operand(node)
+    axis, shape, sizes = call.attribute("axis"), shape_of(whole), call.argument("split", (1,))
+    if not all_numbers(sizes):
+        return None
+    if not call.shape(1):  # One size for all parts, of which the last may be shorter.
+        length = shape[axis] if shape else None
+        if not isinstance(length, int) or not 0 < length <= sizes[0] * _MAX_PARTS:
+            return None
+        sizes = tuple(min(sizes[0], length - start) for start in range(0, length, sizes[0]))
+    if not call.has(1) and not call.attribute("keepdims"):
+        return [add("Gather", whole, np.array(i, np.int64), axis=axis) for i in range(len(sizes))]
+    split = add("Split", whole, split=[*sizes], axis=axis).node
+    return [*filter(None, split.outputs)] if split else None

@@ -26,9 +26,12 @@ from modelkit.graph.queries import (
     shape_of,
 )
 from modelkit.graph.write import in_dependency_order
+from modelkit.infer.call import all_numbers
 from modelkit.infer.facts import shapeless
 from modelkit.ops import dims
 from modelkit.passes.rules.rules import Rule
+from modelkit.passes.simplify import Name
+from modelkit.passes.simplify.disputed import is_disputed
 from modelkit.passes.simplify.steps import add, step
 from modelkit.protos.elements import DTYPES, bit_width, kind_of
 from modelkit.protos.types import TensorType, has_kind
@@ -40,41 +43,41 @@ def has_shape_of(slot: Slot, other: Slot) -> bool:
     return shape is not None and None not in shape and shape == shape_of(other)
 
 
-@step("Expand Flatten Reshape Squeeze Tile")
+@step("no_ops", "Expand Flatten Reshape Squeeze Tile")
 def same_shape(node: Node) -> Slot | None:
     return operand(node) if has_shape_of(operand(node), result(node)) else None
 
 
-@step("Slice")
+@step("no_ops", "Slice")
 def whole_slice(node: Node) -> Slot | None:
     steps = call_of(node).argument("steps", ())
     return same_shape(node) if steps is not None and set(steps) <= {1} else None  # type: ignore[return-value]
 
 
-@step("Concat Max Mean Min Sum")
+@step("no_ops", "Concat Max Mean Min Sum")
 def lone_input(node: Node) -> Slot | None:
     return operand(node) if len(node.inputs) == 1 else None
 
 
-@step("Split")
+@step("no_ops", "Split")
 def lone_part(node: Node) -> Slot | None:
     return operand(node) if len(node.outputs) == 1 else None
 
 
-@step("Pad")
+@step("no_ops", "Pad")
 def no_padding(node: Node) -> Slot | None:
     pads = call_of(node).argument("pads")
     return operand(node) if pads is not None and set(pads) <= {0} else None
 
 
-@step("Transpose")
+@step("no_ops", "Transpose")
 def same_order(node: Node) -> Slot | None:
     order, shape = call_of(node).attribute("perm"), shape_of(operand(node))
     is_same = order == sorted(order) if order else shape is not None and len(shape) < 2
     return operand(node) if is_same else None
 
 
-@step("Cast")
+@step("no_ops", "Cast")
 def same_type(node: Node) -> Slot | None:
     element = element_of(operand(node))
     if element not in DTYPES or element != element_of(result(node)):
@@ -83,14 +86,23 @@ def same_type(node: Node) -> Slot | None:
     return None if saturates else operand(node)
 
 
-@step("CastLike")
+@step("spelling", "CastLike")
 def known_type(node: Node) -> Slot | None:
     element, call = element_of(operand(node, 1)), call_of(node)
     settings = {name: call.attribute(name) for name in attributes_of(node)}
     return add("Cast", operand(node), to=element, **settings) if element else None
 
 
-@step("Dropout")
+@step("spelling", "Reciprocal")
+def one_over(node: Node) -> Slot | None:
+    """Runtimes fuse normalizations that divide. In a function the 1 would take a node."""
+    draft, element = node.block.draft, element_of(operand(node))
+    if draft.is_function or draft.opset < 7 or element not in DTYPES:
+        return None
+    return add("Div", draft.constant(np.ones((), DTYPES[element])), operand(node))
+
+
+@step("no_ops", "Dropout")
 def not_training(node: Node) -> Slot | None:
     call = call_of(node)
     if call.operator.since < 7:
@@ -98,7 +110,7 @@ def not_training(node: Node) -> Slot | None:
     return operand(node) if not call.has(2) or call.values(2) == (False,) else None
 
 
-@step("Where")
+@step("no_ops", "Where")
 def known_choice(node: Node) -> Slot | None:
     condition = stored_data(node.inputs[0])
     if condition is None or (condition.any() and not condition.all()):
@@ -107,7 +119,7 @@ def known_choice(node: Node) -> Slot | None:
     return chosen if has_shape_of(chosen, result(node)) else None
 
 
-@step("GRU LSTM RNN")
+@step("no_ops", "GRU LSTM RNN")
 def zero_states(node: Node) -> list[Slot | None] | None:
     """A first state that is left out is zero, and exporters take several nodes to say so."""
     inputs = [
@@ -125,7 +137,32 @@ def _is_zeros(slot: Slot) -> bool:
     return data is not None and not np.any(data)
 
 
-# Remove `x + 0`. It turns -0.0 into 0.0, so it goes only where nothing can tell those apart.
+# Remove `x + 0`, and merge bounds into a Clip. Either may change the sign of a zero, so is done
+# only where nothing can tell 0.0 from -0.0.
+
+BOUNDING = ("Clip", "Max", "Min", "Relu")
+_CLIPPED = {"float16", "float32", "float64", "int8", "int32", "int64", "uint8", "uint32", "uint64"}
+"""The types for which onnxruntime has a Clip. Before opset 12 it has only float32."""
+
+
+def _bounds(node: Node, dtype: np.dtype[Any]) -> tuple[Slot, Any, Any] | None:
+    """The x, low and high for which a node is `min(max(x, low), high)`."""
+    call, is_float = call_of(node), kind_of(dtype) == "f"
+    limits: Any = np.finfo(dtype) if is_float else np.iinfo(dtype)
+    low, high = (-np.inf, np.inf) if is_float else (limits.min, limits.max)
+    if node.op_type == "Relu":
+        return operand(node), 0, high
+    if node.op_type == "Clip":  # With a bound left out, it still makes infinities finite.
+        lows, highs = call.argument("min", [limits.min]), call.argument("max", [limits.max])
+        if not all_numbers(lows) or not all_numbers(highs) or is_disputed(node):
+            return None
+        return operand(node), lows[0], highs[0]
+    for position in (0, 1) if len(node.inputs) == 2 else ():
+        x, bound = operand(node, 1 - position), stored_data(node.inputs[position])
+        rank = len(shape_of(x) or ())
+        if bound is not None and bound.size == 1 and bound.ndim <= rank and not np.isnan(bound):
+            return (x, bound.item(), high) if node.op_type == "Max" else (x, low, bound.item())
+    return None
 
 
 class Zeros:
@@ -145,6 +182,23 @@ class Zeros:
             if is_exact or (result(node) in self._unsigned and not is_output(result(node))):
                 return other
         return None
+
+    def one_clip(self, node: Node) -> Slot | None:
+        dtype, opset = DTYPES.get(element_of(result(node))), self._draft.opset
+        if dtype is None or dtype.name not in (_CLIPPED if opset >= 12 else ["float32"]):
+            return None
+        outer = _bounds(node, dtype)
+        first = producer(outer[0], *BOUNDING) if outer and len(outer[0].uses) == 1 else None
+        inner = _bounds(first, dtype) if first else None
+        if not outer or not inner:
+            return None
+        (x, low, high), (_, floor, ceiling) = inner, outer
+        may_flip = kind_of(dtype) == "f" and 0 in (low, high, floor, ceiling)
+        if may_flip and result(node) not in self._unsigned:
+            return None
+        # The ends of the first range, through the second. Where bounds cross, the upper one wins.
+        low, high = (min(max(end, floor), ceiling) for end in (min(low, high), high))
+        return add("Clip", x, min=dtype.type(low), max=dtype.type(high))
 
     @cached_property
     def _unsigned(self) -> set[Slot]:
@@ -214,29 +268,33 @@ def _same(x: Value) -> Value:
     return x
 
 
-RULES = [
-    Rule(lambda x: x.Mul(1), _same),
-    Rule(lambda x: x.Div(1), _same),
-    Rule(lambda x: x.Pow(1), _same, where=lambda x: has_kind(x.type, "f")),
-    Rule(lambda x: x.And(True), _same),
-    Rule(lambda x: x.Or(False), _same),
-    Rule(lambda x: x.Neg().Neg(), _same),
-    Rule(lambda x: x.Not().Not(), _same),
-    Rule(lambda x: x.Relu().Relu(), lambda x: x.Relu()),
-    Rule(lambda c, a, b: c.Not().Where(a, b), lambda c, a, b: c.Where(b, a)),
-    Rule(_two_transposes, _one_transpose),
-    Rule(
-        lambda x, *, first, second: x.Cast(to=first).Cast(to=second),
-        lambda x, *, first, second: x.Cast(to=second),
-        where=_loses_nothing,
-    ),
-]
+RULES: dict[Name, list[Rule]] = {
+    "no_ops": [
+        Rule(lambda x: x.Mul(1), _same),
+        Rule(lambda x: x.Div(1), _same),
+        Rule(lambda x: x.Pow(1), _same, where=lambda x: has_kind(x.type, "f")),
+        Rule(lambda x: x.And(True), _same),
+        Rule(lambda x: x.Or(False), _same),
+        Rule(lambda x: x.Neg().Neg(), _same),
+        Rule(lambda x: x.Not().Not(), _same),
+    ],
+    "spelling": [Rule(lambda c, a, b: c.Not().Where(a, b), lambda c, a, b: c.Where(b, a))],
+    "merge_clips": [Rule(lambda x: x.Relu().Relu(), lambda x: x.Relu())],
+    "merge_layout": [Rule(_two_transposes, _one_transpose)],
+    "merge_casts": [
+        Rule(
+            lambda x, *, first, second: x.Cast(to=first).Cast(to=second),
+            lambda x, *, first, second: x.Cast(to=second),
+            where=_loses_nothing,
+        )
+    ],
+}
 
 
 # Remove the branches and loops that cannot run, and the results of an If that nothing reads.
 
 
-@step("If")
+@step("dead_code", "If")
 def taken_branch(node: Node) -> list[Slot | None] | None:
     is_true = call_of(node).number(0)
     if is_true is None:
@@ -249,7 +307,7 @@ def taken_branch(node: Node) -> list[Slot | None] | None:
     return [*take_branch(node, branch)]
 
 
-@step("Loop")
+@step("dead_code", "Loop")
 def no_iterations(node: Node) -> list[Slot | None] | None:
     call = call_of(node)
     if not dims.at_most(call.number(0), 0) and call.values(1) != (False,):

@@ -13,6 +13,7 @@ from modelkit.graph.queries import call_of, known_values
 from modelkit.infer.facts import Conflict, Fact, is_complete, shapeless, unsized
 from modelkit.infer.node import infer_call
 from modelkit.infer.rules.layout import also_when_empty
+from modelkit.passes.simplify import Name
 from modelkit.passes.simplify.disputed import is_disputed
 from modelkit.protos.types import TensorType
 
@@ -84,14 +85,14 @@ class Knowledge:
 Step = Callable[[Node], Slot | Sequence[Slot | None] | None]
 """Gives what replaces a node's first output, or each of them, or None to leave the node."""
 
-STEPS: defaultdict[str, list[Step]] = defaultdict(list)
+STEPS: defaultdict[str, list[tuple[Name, Step]]] = defaultdict(list)
 """By standard operator, in the order in which they are tried."""
 
 
-def step(op_types: str) -> Callable[[Step], Step]:
+def step(name: Name, op_types: str) -> Callable[[Step], Step]:
     def register(function: Step) -> Step:
         for op_type in op_types.split():
-            STEPS[op_type].append(function)
+            STEPS[op_type].append((name, function))
         return function
 
     return register
