@@ -166,6 +166,10 @@ def simplify(
     dim: terminal.Dims = None,
     range: terminal.Ranges = None,
     seed: terminal.Seed = 0,
+    skip: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A simplification to leave out, such as constant_folding."),
+    ] = None,
     max_growth: Annotated[
         int, Option(min=0, metavar="BYTES", help="The most that folding one node may add.")
     ] = MAX_GROWTH,
@@ -182,10 +186,11 @@ def simplify(
     destination = choose_destination(target, output, path, in_place=True)
     refuse_overwriting(destination, *files_named(inputs or []))
     sizes, ranges = terminal.parse_dims(dim), terminal.parse_ranges(range)
+    skipped = [name for entry in skip or () for name in entry.split(",")]
     model = read_model(path)
     feeds = [read_feeds(inputs, model)] if inputs else None
     with progress(f"Simplifying {label(path)}") as update, catch_warnings(record=True) as notes:
-        small = simplify_model(model, max_growth=max_growth, progress=update)
+        small = simplify_model(model, skip=skipped, max_growth=max_growth, progress=update)
     for note in dict.fromkeys(str(note.message) for note in notes):
         tell(f"note: {note}", "yellow")
     tell("\n".join(_table(model, small)))

@@ -41,3 +41,11 @@ def test_a_model_that_cannot_be_run_needs_no_verify():
     assert "--no-verify" in said
     assert modelkit("simplify", "m.onnx", "m.onnx", "--no-verify")[0] == 0
     assert operators(mk.load("m.onnx")) == "Unknown"
+
+
+def test_simplifications_can_be_skipped():
+    assert modelkit("simplify", "m.onnx", "s.onnx", "--skip", "spelling,no_ops")[0] == 0
+    assert operators(mk.load("s.onnx")) == "Neg Neg Relu"
+    status, said = modelkit("simplify", "m.onnx", "t.onnx", "--skip", "noops", "--skip", "spelling")
+    assert status != 0
+    assert "did you mean no_ops?" in said
