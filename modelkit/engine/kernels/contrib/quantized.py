@@ -150,8 +150,16 @@ def global_average_pool(x: Array, *parameters: Any, channels_last: int) -> Array
 
 
 @_kernel("QLinearAveragePool")
-def average_pool(*inputs: Any, channels_last: int, **window: Any) -> Array:
-    pool = partial(windows.average_pool, dilations=None, **window)
+def average_pool(
+    *inputs: Any, channels_last: int, count_include_pad: int, kernel_shape: Ints, **window: Any
+) -> Array:
+    def pool(x: Array) -> Array:
+        if not count_include_pad:
+            return windows.average_pool(x, kernel_shape=kernel_shape, dilations=None, **window)
+        # Unlike AveragePool, it counts what `ceil_mode` adds as padding too.
+        axes = windows.slide(x.shape[2:], kernel_shape, **window)
+        return windows.reduce_windows(np.add, windows.pad(x, axes), axes) / math.prod(kernel_shape)
+
     return _through(partial(_in_layout, pool, channels_last=channels_last), *inputs)
 
 

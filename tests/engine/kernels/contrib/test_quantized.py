@@ -122,3 +122,13 @@ def test_bad_input(op_type, inputs, options, message):
 def test_arithmetic_of_large_tensors(dtype):
     inputs = [*operand([8, 2**14], dtype), *operand([2**14], dtype, 0.0171, 0), *grid(dtype)]
     compare("QLinearAdd", inputs, steps=1)
+
+
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_an_average_with_padding_counts_what_ceil_mode_adds(channels_last):
+    grid = [np.array(0.5, np.float32), np.array(3, np.uint8)]
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1], "ceil_mode": 1}
+    inputs = [codes([1, 4, 4, 4]), *grid, *grid]
+    compare(
+        "QLinearAveragePool", inputs, count_include_pad=1, channels_last=channels_last, **window
+    )
