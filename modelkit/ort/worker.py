@@ -14,6 +14,8 @@ import threading
 from queue import SimpleQueue
 from typing import Any
 
+_CONTAINERS = ("seq(", "map(", "optional(seq(")
+
 
 class Sessions:
     """The loaded models. Each public method is a request."""
@@ -40,14 +42,24 @@ class Sessions:
     def run(self, key: int, feeds: dict[str, Any]) -> dict[str, Any]:
         session, options = self._loaded[key], self._ort.RunOptions()
         options.log_severity_level = 4
-        outputs = session.get_outputs()
-        is_raw = any(output.type in self._foreign for output in outputs)
-        fed = {name: self._given(value, is_raw) for name, value in feeds.items()}
-        if is_raw:
-            results = list(map(self._taken, session.run_with_ort_values(None, fed, options)))
-        else:
-            results = session.run(None, fed, options)
-        return {output.name: result for output, result in zip(outputs, results, strict=True)}
+        types = {output.name: output.type for output in session.get_outputs()}
+        results = {}
+        if foreign := next((name for name in types if types[name] in self._foreign), None):
+            # Only a run on OrtValues gives these, and Python makes and reads those only as tensors.
+            for name, value in feeds.items():
+                if isinstance(value, list | dict) or getattr(value, "dtype", None) == "O":
+                    raise TypeError(
+                        f"its Python API gives '{foreign}', a {types[foreign]}, only if every "
+                        f"input is a tensor of numbers, which '{name}' is not"
+                    )
+            names = [name for name in types if not types[name].startswith(_CONTAINERS)]
+            fed = {name: self._given(value, as_ort_value=True) for name, value in feeds.items()}
+            values = session.run_with_ort_values(names, fed, options)
+            results.update(zip(names, map(self._taken, values), strict=True))
+        if names := [name for name in types if name not in results]:
+            fed = {name: self._given(value) for name, value in feeds.items()}
+            results.update(zip(names, session.run(names, fed, options), strict=True))
+        return {name: results[name] for name in types}
 
     def drop(self, key: int) -> None:
         self._loaded.pop(key, None)

@@ -80,3 +80,19 @@ def test_options_reach_onnxruntime(tmp_path):
 def test_wrong_settings_are_refused(settings, words):
     with pytest.raises(mk.BuildError, match=words):
         Onnxruntime(**settings)
+
+
+def test_other_kinds_of_output_beside_bfloat16():
+    model = mk.parse("""g (bfloat16[2] x, float[1,2] z)
+    => (bfloat16[2] y, seq(float[1,2]) s, string[1] t, seq(map(int64, float)) m) {
+        y = Identity(x)  s = SequenceConstruct(z)  t = Constant<value_strings = ["a"]>()
+        m = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 7]>(z)
+    }""")
+    assert mk.verify(model).passed
+
+
+@pytest.mark.parametrize("type", ["seq(float[2])", "string[2]", "map(int64, float)"])
+def test_an_input_that_cannot_be_fed_beside_a_bfloat16_output(type):
+    model = mk.parse(f"g (bfloat16[2] x, {type} s) => (bfloat16[2] y) {{ y = Identity(x) }}")
+    with pytest.raises(mk.RunError, match=r"gives 'y', a tensor\(bfloat16\), only .* 's' is not"):
+        mk.verify(model)
