@@ -43,7 +43,7 @@ class Sessions:
         session, options = self._loaded[key], self._ort.RunOptions()
         options.log_severity_level = 4
         types = {output.name: output.type for output in session.get_outputs()}
-        results = {}
+        results: dict[str, Any] = {}
         if foreign := next((name for name in types if types[name] in self._foreign), None):
             # Only a run on OrtValues gives these, and Python makes and reads those only as tensors.
             for name, value in feeds.items():
