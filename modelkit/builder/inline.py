@@ -32,7 +32,7 @@ from modelkit.graph.edit import note_node
 from modelkit.graph.functions import fits_opset, invalidate_within
 from modelkit.graph.inference import infer, infer_new, require_sound, with_declared
 from modelkit.graph.journal import users_origin
-from modelkit.graph.nodes import Change, Node, Slot
+from modelkit.graph.nodes import Block, Change, Node, Output, Slot
 from modelkit.graph.queries import shape_of
 from modelkit.graph.read import Reader
 from modelkit.infer import facts
@@ -385,23 +385,18 @@ class _Inlining:
         for node in all_nodes(root):
             node.ClearField("device_configurations")  # They name devices of the other model.
         for body in bodies(root):
-            if body is not root and isinstance(body, GraphProto):
-                if not body.name:
-                    body.name = "body"  # onnx wants one.
-                if isinstance(root, GraphProto):
-                    self._share_weights(body)
+            if body is not root and isinstance(body, GraphProto) and not body.name:
+                body.name = "body"  # onnx wants one.
 
-    def _share_weights(self, subgraph: GraphProto) -> None:
+    def _share_weights(self, body: Block) -> None:
         """Turn a subgraph's large initializers into captures, so that they are stored once."""
-        inputs = {value.name for value in subgraph.input}
-        for position, tensor in reversed(list(enumerate(subgraph.initializer))):
-            if tensor.external_data and tensor.name not in inputs:
-                alias = f"#{len(self._slots)}"
-                self._slots[alias] = self._constant(tensor, tensor.name)
-                subgraph.node.insert(
-                    0, NodeProto(op_type="Identity", input=[alias], output=[tensor.name])
-                )
-                del subgraph.initializer[position]
+        for name, slot in body.loaded.items():
+            is_own = slot.block is body and slot not in body.inputs
+            if is_own and isinstance(slot.tensor, TensorProto) and slot.tensor.external_data:
+                shared = self._constant(slot.tensor, name)
+                for output in [use for use in slot.uses if isinstance(use, Output)]:
+                    edit.set_output(output, shared)
+                edit.move_uses(slot, shared)
 
     def _name(self, slot: Slot, name: str) -> None:
         is_own = slot.block is self._draft.block
@@ -414,6 +409,8 @@ class _Inlining:
         if proto.name:  # onnxruntime refuses two nodes of one name.
             name = draft.names.prefix + self._prefix + with_escapes(proto.name).lstrip("/")
             edit.set_name(node, draft.names.reserve(name))
+        for block in [block for body in node.bodies for block in body.all_blocks()]:
+            self._share_weights(block)
         facts, faults = infer(node)
         for fault in faults:
             reason = fault.of_call(node.op_type)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import modelkit as mk
+from modelkit.protos.walk import all_tensors
 from tests.support.building import look_at_everything, op_types, refused, run_both
 from tests.support.engine import floats, sample
 
@@ -126,6 +127,23 @@ def test_a_model_inlined_twice_stores_its_weights_once(tmp_path):
     )
     assert [list(t.dims) for t in twice.proto.graph.initializer if len(t.dims) == 2] == [[30, 30]]
     assert run_both(twice, x=sample((2, 30))).shape == (2, 30)
+
+
+def test_weights_in_a_subgraph_are_stored_once_too():
+    weights = f"<float[900] w = {set(range(900))}>"
+    model = mk.parse(f"""g (bool c, float[900] x) => (float[900] y) {{
+        y = If(c) <
+            then_branch = a () => (float[900] p) {weights} {{ p = Add(x, w) }},
+            else_branch = b () => (float[900] w) {weights} {{ }}
+        >
+    }}""")
+    twice = mk.trace(
+        lambda c, x: mk.inline(model, c, mk.inline(model, c, x)), np.array(True), sample((900,))
+    )
+    assert [list(t.dims) for t in all_tensors(twice.proto)] == [[900]]
+    for c, times in ((True, 2), (False, 1)):
+        y = run_both(twice, c=np.array(c), x=np.zeros(900, np.float32))
+        np.testing.assert_array_equal(y, times * np.arange(900))
 
 
 def test_inlining_refuses_wrong_inputs():
