@@ -232,11 +232,26 @@ def submodel(
 
 
 def model_of(
-    graph: GraphProto, functions: Functions, opsets: Mapping[str, int], weights: Weights
+    graph: GraphProto,
+    functions: Functions,
+    opsets: Mapping[str, int],
+    weights: Weights,
+    header: ModelProto | None = None,
 ) -> Bundle:
-    """A graph of some of a model's nodes, with the functions and the imports that they need."""
-    called = function_table(called_functions(functions, all_nodes(graph))).values()
-    model = ModelProto(graph=graph, producer_name="modelkit", functions=called)
+    """A graph of some of a model's nodes, with the functions and the imports that they need.
+
+    Given a `header`, it has the imports, IR version and metadata of that model instead.
+    """
+    called = called_functions(functions, all_nodes(graph))
+    if header is not None:
+        model = copy_of(header)
+        del model.functions[:], model.training_info[:]
+        model.graph.CopyFrom(graph)
+        model.functions.extend(called)
+        return to_bundle(model, weights)
+    model = ModelProto(
+        graph=graph, producer_name="modelkit", functions=function_table(called).values()
+    )
     used = {"", *(canonical_domain(node.domain) for node in all_nodes(model))}
     for domain, version in opsets.items():
         if domain in used:

@@ -1,23 +1,33 @@
-"""One node of a run, as a model of its own with an example."""
+"""Some nodes of a model and the values of a run, as a model of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, SparseTensorProto, ValueInfoProto, helper
 
 from modelkit.engine.steps import NodeError, NodeEvent, TripLimitError
 from modelkit.errors import ModelkitError
 from modelkit.graph.to_model import model_of
 from modelkit.infer.check import infer_facts
+from modelkit.infer.facts import unsized
 from modelkit.model import Model, Session, from_bundle
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import function_key
 from modelkit.protos.types import OptionalType, type_of
-from modelkit.protos.walk import bodies, copy_of, node_needs, topological_order, used_names
-from modelkit.protos.weights import Bundle, store
+from modelkit.protos.walk import (
+    bodies,
+    captured_names,
+    copy_of,
+    initializers,
+    node_needs,
+    topological_order,
+    used_names,
+)
+from modelkit.protos.weights import store
 from modelkit.text.comments import Around, ByPath, Comments
 from modelkit.text.examples import EXPECTED, GIVEN, format_error, format_statement
 from modelkit.text.layout import BLANK, Comment
@@ -57,7 +67,7 @@ def _lines(model: Model, feeds: Mapping[str, Any]) -> list[str]:
     return [*(format_statement(GIVEN, name, value) for name, value in given.items()), *expected]
 
 
-# One node of a run, as a model of its own.
+# What nodes read and make.
 
 
 def values_read(event: NodeEvent) -> dict[str, Any]:
@@ -88,35 +98,90 @@ def varying_values(model: Model) -> set[str]:
     return varying - {""}
 
 
-def loose_input(name: str, value: Any) -> ValueInfoProto:
-    """An input that takes a value, and claims no sizes."""
-    described = ValueInfoProto(name=name, type=type_of(value).proto)
-    for dimension in described.type.tensor_type.shape.dim:
-        dimension.Clear()
-    return described
+# Models of some nodes.
+
+_NONE: Mapping[str, Any] = {}
+
+
+def model_from(
+    model: Model,
+    nodes: Iterable[NodeProto],
+    outputs: Collection[str],
+    *,
+    inputs: Mapping[str, Any] = _NONE,
+    defaults: Mapping[str, Any] = _NONE,
+    constants: Mapping[str, Any] = _NONE,
+    declared: Mapping[str, ValueInfoProto] = _NONE,
+    opsets: Mapping[str, int] = _NONE,
+    title: str = "part",
+    keeps_header: bool = False,
+) -> Model:
+    """A model of these nodes. What else they read is an input or initializer, as in `model`.
+
+    Args:
+        model: The model that the nodes are from.
+        nodes: The nodes, from any one depth.
+        outputs: The names of the outputs.
+        inputs: Values that will be fed. Their inputs claim no sizes.
+        defaults: Values for inputs that need no feed.
+        constants: Arrays or tensors to store.
+        declared: The types of the outputs, and of other values that the nodes make.
+        opsets: Those of the nodes, if they are a function's.
+        title: The name of the graph.
+        keeps_header: Whether to have the model's IR version, imports and metadata, on which a
+            failure may depend, and not the least that the nodes need.
+    """
+    proto, weights = model.bundle.proto, dict(model.bundle.weights)
+    graph = GraphProto(name=title, node=nodes)
+    made = dict.fromkeys(name for node in graph.node for name in node.output)
+    graph.output.extend(declared.get(name, ValueInfoProto(name=name)) for name in outputs)
+    graph.value_info.extend(declared[k] for k in made if k in declared and k not in outputs)
+    if rest := set(captured_names(graph)).difference(inputs, defaults, constants):
+        graph.input.extend(value for value in proto.graph.input if value.name in rest)
+        stored = {k: tensor for k, tensor in initializers(proto.graph).items() if k in rest}
+        constants = {**stored, **constants}
+    for name, value in inputs.items():
+        graph.input.add(name=name, type=unsized(type_of(value)).proto)
+    for name, value in defaults.items():
+        add_input(graph, name, value, weights)
+    for name, value in constants.items():
+        if isinstance(value, np.ndarray):
+            value = store(np.require(value, None, "C"), name, weights)
+        is_sparse = isinstance(value, SparseTensorProto)
+        (graph.sparse_initializer if is_sparse else graph.initializer).append(value)
+    functions = {function_key(function): function for function in proto.functions}
+    header = proto if keeps_header else None
+    return from_bundle(model_of(graph, functions, {**model.opsets, **opsets}, weights, header))
 
 
 def node_alone(model: Model, event: NodeEvent) -> Model:
     """A model of the node, to be fed `values_read(event)`. It claims no sizes or output types."""
-    graph = _graph(event)
-    del graph.input[:]
-    graph.input.extend(loose_input(name, value) for name, value in values_read(event).items())
-    for value in graph.output:
-        value.ClearField("type")
-    return part_of(model, graph, event.opsets, {})
+    return model_from(
+        model, [_as_run(event)], values_made(event), inputs=values_read(event), opsets=event.opsets
+    )
 
 
 def reproducer(model: Model, event: NodeEvent, output: str) -> Model:
     """A model of the node whose inputs have, as defaults, the values that it was given."""
-    graph, weights = _graph(event), dict[str, Array]()
-    for position in reversed(range(len(graph.output))):
-        if graph.output[position].name != output:
-            del graph.output[position]
-    del graph.input[:]
-    for name, value in values_read(event).items():
-        add_input(graph, name, value, weights)
-    alone = _with_optional_output(part_of(model, graph, event.opsets, weights))
-    return with_example(alone, values_read(event))
+    read = values_read(event)
+    alone = partial(
+        model_from, model, [_as_run(event)], [output], defaults=read, opsets=event.opsets
+    )
+    # No value shows that it is an optional, so that part of the type comes from inference.
+    fact = infer_facts(alone().bundle.proto).get(output)
+    is_optional = fact and isinstance(fact.type, OptionalType)
+    type = fact.type if fact and is_optional else type_of(values_made(event)[output])
+    declared = {output: ValueInfoProto(name=output, type=type.proto)}
+    return with_example(alone(declared=declared, title="reproducer"), read)
+
+
+def _as_run(event: NodeEvent) -> NodeProto:
+    """In a function, a named input may have been omitted by the caller."""
+    node = copy_of(event.node)
+    for position, value in enumerate(event.inputs):
+        if value is None:
+            node.input[position] = ""
+    return node
 
 
 def add_input(graph: GraphProto, name: str, value: Any, weights: dict[str, Array]) -> None:
@@ -131,40 +196,3 @@ def add_input(graph: GraphProto, name: str, value: Any, weights: dict[str, Array
     graph.input.add(name=name, type=type_of(value).proto)
     if isinstance(value, np.ndarray):
         graph.initializer.append(store(np.require(value, None, "C"), name, weights))
-
-
-def _with_optional_output(model: Model) -> Model:
-    """No value shows that it is an optional, so that part of the type comes from inference."""
-    proto, weights = model.bundle
-    untyped = copy_of(proto)
-    output = untyped.graph.output[0]
-    output.ClearField("type")
-    fact = infer_facts(untyped).get(output.name)
-    if not (fact and isinstance(fact.type, OptionalType)):
-        return model
-    output.type.CopyFrom(fact.type.proto)
-    return from_bundle(Bundle(untyped, weights))
-
-
-def _graph(event: NodeEvent) -> GraphProto:
-    graph = GraphProto(name="reproducer", node=[event.node])
-    for position, value in enumerate(event.inputs):
-        if value is None:  # In a function, a named input may have been omitted by the caller.
-            graph.node[0].input[position] = ""
-    for side, values in ((graph.input, values_read(event)), (graph.output, values_made(event))):
-        for name, value in values.items():
-            side.add(name=name, type=type_of(value).proto)
-    return graph
-
-
-def part_of(
-    model: Model, graph: GraphProto, opsets: Mapping[str, int], weights: dict[str, Array]
-) -> Model:
-    """A graph of some of a model's nodes, as a model."""
-    proto, own = model.bundle
-    functions = {function_key(function): function for function in proto.functions}
-    return from_bundle(
-        model_of(
-            graph, functions, {**model.opsets, **opsets}, {**own, **weights} if weights else own
-        )
-    )

@@ -7,16 +7,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from onnx import NodeProto
 
 from modelkit.engine.steps import NodeEvent
-from modelkit.model import Model, from_bundle, parse
+from modelkit.model import Model, parse
 from modelkit.ort.process import PeerError
 from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.walk import copy_of, needed_for, subgraphs, used_names
-from modelkit.protos.weights import Bundle
+from modelkit.protos.walk import needed_for, subgraphs, used_names
 from modelkit.verification.case import Case
-from modelkit.verification.isolate import node_alone, values_made, values_read
+from modelkit.verification.isolate import model_from, node_alone, values_made, values_read
 from modelkit.verification.peers import OtherModel, Results, Run, Runtime
 from modelkit.verification.precision import ONE_STEP, is_one_step_off, step_of
 from modelkit.verification.profile import (
@@ -81,13 +79,15 @@ def find_optimization(case: Case, runtime: Runtime) -> Culprit | None:
     nodes = [step.node for step in steps_to(case.session, case.outputs)]
     last_use = {name: i for i, node in enumerate(nodes) for name in used_names(node)}
     last_use |= dict.fromkeys(case.outputs, len(nodes))
+    declared = {value.name: value for value in case.model.bundle.proto.graph.value_info}
     mismatches: dict[int, Mismatch] = {}
 
     def differs_after(end: int) -> bool:
         made = [(node, name) for node in reversed(nodes[: end + 1]) for name in node.output]
         crossing = {name: node for node, name in made if last_use.get(name, -1) > end}
         ours = dict(zip(crossing, case.session.run(list(crossing), case.feeds), strict=True))
-        theirs = runtime.load(_cut(case.model, nodes[: end + 1], ours))(case.feeds)
+        cut = model_from(case.model, nodes[: end + 1], ours, declared=declared, keeps_header=True)
+        theirs = runtime.load(cut)({k: v for k, v in case.feeds.items() if k in cut.inputs})
         for name, value in ours.items():
             if found := case.differ(name, value, theirs[name], case.precision(name)):
                 if is_one_step_off(value, theirs[name], step_of(crossing[name], value, case.grids)):
@@ -213,13 +213,3 @@ def _runner_on(runtime: Runtime, model: Model) -> Callable[[NodeEvent], Results]
             return {}
 
     return run_alone
-
-
-def _cut(model: Model, nodes: list[NodeProto], outputs: Results) -> Model:
-    proto = copy_of(model.bundle.proto)
-    for field in ("node", "output"):
-        proto.graph.ClearField(field)
-    proto.graph.node.extend(nodes)
-    for name in outputs:
-        proto.graph.output.add(name=name)
-    return from_bundle(Bundle(proto, model.bundle.weights))

@@ -15,26 +15,26 @@ from modelkit.engine.steps import NodeEvent
 from modelkit.errors import RunError
 from modelkit.model import Session
 from modelkit.ort.process import PeerError, PeerTimeoutError
-from modelkit.protos.elements import Array, kind_of
+from modelkit.protos.elements import kind_of
 from modelkit.protos.walk import (
     Names,
     bodies,
+    copy_of,
     initializers,
     rename_in_node,
     sorted_nodes,
     used_names,
     value_names,
 )
-from modelkit.protos.weights import MAX_INLINE_BYTES, store
+from modelkit.protos.weights import MAX_INLINE_BYTES
 from modelkit.verification.case import Case
 from modelkit.verification.compare import (
     TOLERANCES,
     relative_error,
 )
 from modelkit.verification.isolate import (
-    loose_input,
+    model_from,
     node_alone,
-    part_of,
     values_made,
     values_read,
     varying_values,
@@ -235,7 +235,7 @@ class _Segments:
 
     def _run(self, events: list[NodeEvent], runtime: Runtime) -> tuple[Results, dict[str, str]]:
         """The runtime's results, and the name among them of each value as computed alone."""
-        graph, feeds, weights = GraphProto(name="segment"), Results(), dict[str, Array]()
+        nodes, feeds, constants = list[NodeProto](), Results(), Results()
         defined: set[str] = set()
         ours: dict[str, str] = {}
         alone: dict[str, str] = {}
@@ -249,30 +249,27 @@ class _Segments:
                     # onnxruntime avoids saturation only for weights that no other node reads.
                     for renamed in (among, apart):
                         renamed[name] = self._names.fresh(name)
-                        graph.initializer.append(store(value, renamed[name], weights))
+                        constants[renamed[name]] = value
                     continue
                 if name not in self._constants:
                     if name not in ours:
                         ours[name] = self._names.fresh(f"{name} (ours)")
                         feeds[ours[name]] = value
                     apart[name] = ours[name]
-                if name not in defined and name in self._constants and not _is_cheaper_fed(value):
-                    graph.initializer.append(store(value, name, weights))
-                elif name not in defined:
-                    feeds[name] = self._theirs.get(name, value)
+                if name not in defined:
+                    is_stored = name in self._constants and not _is_cheaper_fed(value)
+                    (constants if is_stored else feeds)[name] = self._theirs.get(name, value)
                 defined.add(name)
             defined.update(made)
             for renamed in (among, apart):
-                graph.node.append(event.node)
-                graph.node[-1].name = ""
-                rename_in_node(graph.node[-1], renamed)
+                nodes.append(node := copy_of(event.node))
+                node.name = ""
+                rename_in_node(node, renamed)
             alone |= {name: copy for name, copy in made.items() if name in self._case.in_use}
         if not alone:
             return {}, {}
-        graph.input.extend(loose_input(name, value) for name, value in feeds.items())
-        for name in (*alone, *alone.values()):
-            graph.output.add(name=name)
-        model = part_of(self._case.model, graph, events[0].opsets, weights)
+        outputs = [*alone, *alone.values()]
+        model = model_from(self._case.model, nodes, outputs, inputs=feeds, constants=constants)
         return runtime.load(model)(feeds), alone
 
 

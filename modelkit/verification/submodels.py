@@ -6,28 +6,28 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from modelkit.engine.steps import NodeEvent
 from modelkit.errors import ModelkitError
-from modelkit.graph.edit import without_notes
-from modelkit.graph.to_model import keep_imports
+from modelkit.graph import edit
+from modelkit.graph.read import keep_unused
+from modelkit.graph.to_model import Written, keep_imports
 from modelkit.infer.check import find_problems, infer_facts
-from modelkit.model import Model, Session, from_bundle
+from modelkit.model import Model, Session, as_written, from_bundle, open_graph
 from modelkit.protos.elements import DTYPES, Array
-from modelkit.protos.functions import called_functions, function_key
 from modelkit.protos.types import UNKNOWN, TensorType, Type, from_proto, type_of
 from modelkit.protos.versions import canonical_domain
 from modelkit.protos.walk import (
     all_nodes,
-    bodies,
     captured_names,
     copy_of,
+    initializers,
     producers,
-    rename_in_node,
     subgraphs,
     used_names,
     value_names,
@@ -36,6 +36,7 @@ from modelkit.protos.weights import MAX_RANK, read, store, to_bundle
 from modelkit.verification.inputs import MAX_ELEMENTS
 from modelkit.verification.isolate import (
     add_input,
+    model_from,
     names_in_use,
     values_made,
     values_read,
@@ -49,12 +50,14 @@ _MAX_TRIPS = 10_000
 
 
 def with_defaults(model: Model, feeds: Mapping[str, Any]) -> Model:
-    """The whole model, with these feeds as its defaults."""
+    """The whole model with these feeds as its defaults. What is unused stays, as it may fail."""
     proto, weights = copy_of(model.bundle.proto), dict(model.bundle.weights)
     graph, inputs = proto.graph, model.inputs
     fed = {name: value for name, value in feeds.items() if value is not None}
-    _keep(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in fed])
-    _keep(graph.input, [v for v in graph.input if v.name in inputs and v.name not in fed])
+    whole = model.bundle.proto.graph
+    del graph.input[:], graph.initializer[:]
+    graph.initializer.extend(tensor for tensor in whole.initializer if tensor.name not in fed)
+    graph.input.extend(v for v in whole.input if v.name in inputs and v.name not in fed)
     for name, value in fed.items():
         add_input(graph, name, value, weights)
         if isinstance(inputs[name], TensorType):
@@ -79,20 +82,14 @@ class Recording:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        proto = model.bundle.proto
-        graph = proto.graph
+        graph = model.bundle.proto.graph
         self.nodes = list(graph.node)
-        self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._declared = {value.name: value for value in (*graph.value_info, *graph.output)}
-        self._inputs = {value.name: value for value in graph.input}
         self._in_use = names_in_use(model)
         self._varying = varying_values(model)
         self._values: dict[str, Any] = {}
         self._iterations: dict[object, list[dict[str, Any]]] = {}
         """What each subgraph read in its first and its last iteration."""
-        self._header = copy_of(proto)
-        for field in ("graph", "functions", "training_info"):
-            self._header.ClearField(field)
         with suppress(ModelkitError):
             Session(model, max_trips=_MAX_TRIPS).run(None, {}, watch=self._note)
         if missed := [n for n in self.nodes if not self._values.keys() >= set(n.output) - {""}]:
@@ -100,36 +97,48 @@ class Recording:
 
     def part(self, nodes: Sequence[NodeProto]) -> Model:
         """What these nodes read from others becomes a default, and what they leave an output."""
-        graph, weights = GraphProto(name="shrunk", node=nodes), dict(self._model.bundle.weights)
-        made = {name for node in nodes for name in node.output}
-        reads = dict.fromkeys(name for node in nodes for name in used_names(node))
-        for name in reads:
-            if name not in made:
-                self._supply(graph, name, weights)
-        results = self._model.outputs
+        reads, results = set[str]().union(*map(used_names, nodes)), self._model.outputs
+        outputs: list[str] = []
         for node in nodes:
             named = [name for name in node.output if name]
-            for name in [name for name in named if name in self._in_use] or named[:1]:
-                if name not in reads or name in results:
-                    graph.output.append(self._described(name))
-                elif name in self._declared:
-                    graph.value_info.append(self._declared[name])
-        return self._model_of(graph, weights)
+            needed = [name for name in named if name in self._in_use] or named[:1]
+            outputs += (name for name in needed if name not in reads or name in results)
+        graph = GraphProto(node=nodes, output=map(self._described, outputs))
+        return self._alone(graph, {}, self._declared)
 
     def subgraphs_alone(self) -> Iterator[Model]:
         """Each subgraph as a model, on the values of its first and last iteration."""
         for node in self.nodes:
             for attribute in (a for a in node.attribute if a.HasField("g")):
-                for given in self._iterations.get((*node.output, attribute.name), [{}]):
-                    graph, weights = copy_of(attribute.g), dict(self._model.bundle.weights)
-                    del graph.input[:]
-                    for value in attribute.g.input:
-                        known = given.get(value.name)
-                        known = _guess(from_proto(value.type)) if known is None else known
-                        add_input(graph, value.name, known, weights)
-                    for name in captured_names(attribute.g):
-                        self._supply(graph, name, weights)
-                    yield self._model_of(graph, weights)
+                body = attribute.g
+                for seen in self._iterations.get((*node.output, attribute.name), [{}]):
+                    given = {
+                        v.name: seen[v.name] if v.name in seen else _guess(from_proto(v.type))
+                        for v in body.input
+                    }
+                    yield self._alone(body, given, {value.name: value for value in body.value_info})
+
+    def _alone(
+        self, graph: GraphProto, given: dict[str, Any], declared: dict[str, ValueInfoProto]
+    ) -> Model:
+        """Constants stay constants, since an optimizer treats them differently."""
+        defaults = dict(given)
+        constants: dict[str, Any] = {k: t for k, t in initializers(graph).items() if k not in given}
+        for name in captured_names(graph):
+            if (value := self._values.get(name)) is not None:
+                is_constant = isinstance(value, np.ndarray) and name not in self._varying
+                (constants if is_constant else defaults)[name] = value
+        outputs = {value.name: value for value in graph.output}
+        return model_from(
+            self._model,
+            graph.node,
+            outputs,
+            defaults=defaults,
+            constants=constants,
+            declared=declared | outputs,
+            title="shrunk",
+            keeps_header=True,
+        )
 
     def _note(self, event: NodeEvent) -> None:
         if not event.path:
@@ -151,50 +160,27 @@ class Recording:
                         described = ValueInfoProto(name=name, type=facts[name].type.proto)
                         self._declared.setdefault(name, described)
 
-    def _supply(self, graph: GraphProto, name: str, weights: dict[str, Array]) -> None:
-        """Constants stay constants, since an optimizer treats them differently."""
-        whole, value = self._model.bundle.proto.graph, self._values.get(name)
-        graph.input.extend([self._inputs[name]] if name in self._inputs else ())
-        graph.initializer.extend([self._stored[name]] if name in self._stored else ())
-        graph.sparse_initializer.extend(
-            s for s in whole.sparse_initializer if s.values.name == name
-        )
-        if isinstance(value, np.ndarray) and name not in self._varying:
-            graph.initializer.append(store(np.require(value, None, "C"), name, weights))
-        elif value is not None:
-            add_input(graph, name, value, weights)
-
     def _described(self, name: str) -> ValueInfoProto:
         if name in self._declared:
             return self._declared[name]
         value = self._values.get(name)
         return ValueInfoProto(name=name, type=None if value is None else type_of(value).proto)
 
-    def _model_of(self, graph: GraphProto, weights: dict[str, Array]) -> Model:
-        proto = copy_of(self._header)
-        proto.graph.CopyFrom(graph)
-        functions = {function_key(f): f for f in self._model.bundle.proto.functions}
-        proto.functions.extend(called_functions(functions, all_nodes(graph)))
-        return from_bundle(to_bundle(proto, weights))
-
 
 def bypassed(model: Model, place: int) -> Iterator[Model]:
     """The model without the node at this place among all, whose readers get one of its inputs."""
-    node = list(all_nodes(model.bundle.proto.graph))[place]
-    for source in dict.fromkeys(used_names(node)) or [""]:
-        proto, position = copy_of(model.bundle.proto), place
-        for body in bodies(proto.graph):
-            if position < len(body.node):
-                break
-            position -= len(body.node)
-        assert isinstance(body, GraphProto)
-        del body.node[position]
-        renamed = dict.fromkeys(filter(None, node.output), source)
-        for other in body.node:
-            rename_in_node(other, renamed)
-        for value in body.output:
-            value.name = renamed.get(value.name, value.name)
-        yield _retyped(proto, model.bundle.weights)
+    with suppress(ModelkitError):  # A graph with a cycle cannot be opened.
+        for choice in count():
+            draft = open_graph(model)
+            node = list(draft.root.all_nodes())[place]
+            sources = list(dict.fromkeys(node.reads()))
+            if choice >= max(1, len(sources)):
+                return
+            for slot in filter(None, node.outputs if sources else ()):
+                edit.move_uses(slot, sources[choice])
+            edit.retire(node)
+            keep_unused(node.block, node.block.nodes)  # The failure may need its other inputs.
+            yield as_written(Written(draft), model)
 
 
 def sizes_in_tensors(model: Model) -> list[int]:
@@ -221,12 +207,16 @@ def halved(model: Model, size: int) -> Iterator[Model]:
             tensor.CopyFrom(store(array, tensor.name, weights))
             if tensor.name in inputs:
                 inputs[tensor.name].type.CopyFrom(type_of(array).proto)
-        yield _retyped(proto, weights)
+        del proto.graph.value_info[:]  # The old declarations are false.
+        for value in proto.graph.output:
+            for dimension in value.type.tensor_type.shape.dim:
+                dimension.Clear()
+        yield from_bundle(to_bundle(proto, weights))
 
 
 def without_trimmings(model: Model) -> Model:
     """The model without the metadata, documentation and imports that its nodes do not need."""
-    proto = without_notes(model.bundle.proto, value_names(model.bundle.proto))
+    proto = edit.without_notes(model.bundle.proto, value_names(model.bundle.proto))
     proto.ClearField("metadata_props")
     domains = {"", *(canonical_domain(node.domain) for node in all_nodes(proto))}
     keep_imports(proto, domains.__contains__)
@@ -241,15 +231,6 @@ def size_of_model(model: Model) -> tuple[int, int, int]:
     return len(nodes), holders, sum(int(np.prod(t.dims)) for t in proto.graph.initializer)
 
 
-def _retyped(proto: ModelProto, weights: Mapping[str, Array]) -> Model:
-    """After a change of shapes, the old declarations are false."""
-    del proto.graph.value_info[:]
-    for value in proto.graph.output:
-        for dimension in value.type.tensor_type.shape.dim:
-            dimension.Clear()
-    return from_bundle(to_bundle(proto, weights))
-
-
 def _guess(type: Type) -> Array:
     if not isinstance(type, TensorType) or type.element not in DTYPES:
         return np.zeros(1, np.float32)
@@ -258,12 +239,6 @@ def _guess(type: Type) -> Array:
     if len(shape) > MAX_RANK or math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
         return np.zeros(1, np.float32)
     return np.full(shape, "" if type.dtype == object else 0, type.dtype)
-
-
-def _keep(field: Any, items: list[Any]) -> None:
-    copies = [copy_of(item) for item in items]
-    del field[:]
-    field.extend(copies)
 
 
 # The search for the smallest model that still fails a test.
@@ -331,8 +306,8 @@ class Shrinker:
             found = {makers[k] for k in used_names(recording.nodes[place]) if k in makers} - seen
             order += sorted(found)
             seen |= found
-        counts = (2**power for power in range(1, len(order).bit_length() + 1))
-        parts = ([recording.nodes[place] for place in sorted(order[:count])] for count in counts)
+        sizes = (2**power for power in range(1, len(order).bit_length() + 1))
+        parts = ([recording.nodes[place] for place in sorted(order[:size])] for size in sizes)
         self._take_smaller(map(recording.part, parts))
 
     def _drop_nodes(self) -> Recording:

@@ -120,3 +120,28 @@ def test_minilm(minilm_path):
     assert (
         sorted(operators(small)) == ["Erf", "Softmax"] and len(small.to_text(comments=False)) < 2000
     )
+
+
+def test_a_failure_that_lies_in_the_header_is_shrunk():
+    model = mk.parse('<ir_version: 10, opset_import: ["" : 999]>' + CHAIN)
+    assert len(operators(mk.shrink(model, lambda m: m.opsets[""] == 999))) == 1
+
+
+def test_nodes_that_are_out_of_order_or_in_a_cycle_stay_so():
+    def fails(model):
+        return [op for op in operators(model) if op != "Neg"] == ["Exp", "Abs"]
+
+    for source in ("x", "y"):
+        text = f"g (float[2] x) => (float[2] y) {{ y = Exp(b)  b = Neg(a)  a = Abs({source}) }}"
+        assert operators(mk.shrink(mk.parse(text), fails)) == ["Exp", "Abs"]
+
+
+def test_a_node_in_a_subgraph_is_bypassed():
+    small = mk.shrink(mk.parse(LOOP), lambda m: {"Loop", "Erf"} <= set(operators(m)))
+    small.check()
+    assert len(operators(small)) < len(operators(mk.parse(LOOP)))
+
+
+def test_a_recursive_function_is_shrunk_to_its_call():
+    model = mk.parse(FUNCTION.replace("Erf(v)", "my.Act(v)"))
+    assert len(made(mk.shrink(model, lambda m: m.proto.functions))) == 1
