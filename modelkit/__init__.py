@@ -55,7 +55,7 @@ _LAZY = {
     "draw": "modelkit.export.draw",
     "to_python": "modelkit.export.python",
     "Onnxruntime": "modelkit.verification.peers",
-    "shrink": "modelkit.verification.shrink",
+    "shrink": "modelkit.verification.submodels",
     "rewrite": "modelkit.passes.rules.rules",
     "Rule": "modelkit.passes.rules.rules",
     "simplify": "modelkit.passes.simplify.simplify",
@@ -85,7 +85,7 @@ if _typing.TYPE_CHECKING:
     from modelkit.tracing.entry import implements, script
     from modelkit.tracing.trace import trace
     from modelkit.verification.peers import Onnxruntime
-    from modelkit.verification.shrink import shrink
+    from modelkit.verification.submodels import shrink
     from modelkit.verification.tracing import verify_trace
     from modelkit.verification.verify import verify
 

@@ -46,7 +46,7 @@ from modelkit.verification.runs import (
     generated_trial,
     given_trial,
 )
-from modelkit.verification.shrink import shrink as shrink_model
+from modelkit.verification.submodels import shrink as shrink_model
 from modelkit.verification.verify import verify as verify_model
 
 _ITEMS_SHOWN = 6
