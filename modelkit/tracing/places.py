@@ -111,15 +111,17 @@ class _Held(NamedTuple):
 class Snapshot:
     """What each holder that can be reached from some roots holds now.
 
-    Functions, classes and modules are followed unless they are a library's.
+    Functions, classes and modules are followed unless they are a library's. Instances of `closed`
+    are not looked into.
     """
 
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, roots: Iterable[tuple[str, Any]], closed: tuple[type, ...] = ()) -> None:
         self._held: dict[int, _Held] = {}
         pending = deque((None, name, holder) for name, holder in roots)
         while pending:
             parent, key, holder = pending.popleft()
-            if type(holder) not in _ATOMS and id(holder) not in self._held:
+            is_new = type(holder) not in _ATOMS and id(holder) not in self._held
+            if is_new and not isinstance(holder, closed):
                 items = contents(holder)
                 self._held[id(holder)] = _Held(holder, items, parent, key)
                 if not _ATOMS.issuperset(map(type, items.values())):

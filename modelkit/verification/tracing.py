@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import inspect
 import logging
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count, zip_longest
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from modelkit.builder.graph import Graph
-from modelkit.builder.handles import leaves, outline, refill
+from modelkit.builder.handles import Handle, leaves, outline, refill
 from modelkit.builder.operators import as_eager
 from modelkit.builder.value import Value
 from modelkit.errors import (
@@ -33,6 +34,7 @@ from modelkit.protos.types import TensorType, Type, type_of
 from modelkit.protos.versions import DEFAULT_OPSET
 from modelkit.protos.walk import Body, subgraphs
 from modelkit.protos.weights import read
+from modelkit.tracing.places import MISSING, Place, Snapshot, contents, random_generators
 from modelkit.tracing.trace import fill
 from modelkit.verification.compare import Comparer
 from modelkit.verification.peers import Function, name_of
@@ -45,8 +47,10 @@ from modelkit.verification.verify import Verification
 State = dict[str, object]
 """A fingerprint of each reachable part, by the expression that reaches it."""
 
-_MAX_PARTS = 100_000
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_CODE = (FunctionType, MethodType, ModuleType, type)
+"""The variables that these name are no state of the object that has them."""
+_WHOLE = (np.ndarray, set, bytearray, array.array, Handle)
 
 
 def roots_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -75,25 +79,23 @@ def is_object(value: Any) -> bool:
 
 
 def snapshot(roots: Mapping[str, Any]) -> State:
-    state: State = {}
-    seen: dict[int, Any] = {}
-    pending = deque(reversed([*roots.items()]))
-    while pending and len(state) < _MAX_PARTS:
-        path, value = pending.popleft()
-        if isinstance(value, _SCALARS):
-            state[path] = repr(value)
-        elif isinstance(value, np.ndarray):
-            data = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
-            state[path] = value.dtype, value.shape, zlib.crc32(data)
-        elif isinstance(value, set | frozenset):
-            state[path] = frozenset(map(id, value))
-        else:
-            is_ours = type(value).__module__.partition(".")[0] == "modelkit"
-            state[path] = type(value), id(value) if is_ours else None
-            if id(value) not in seen:
-                seen[id(value)] = value
-                pending.extend((path + step, part) for step, part in _parts(value))
-    return state
+    """The tracer asks whether a place holds the same object; here an equal one will do."""
+    reached = Snapshot(roots.items(), closed=(*_CODE, *_WHOLE, *random_generators()))
+    parts = dict(roots)
+    for holder in reached.holders():
+        parts |= {reached.path(Place(holder, key)): item for key, item in contents(holder).items()}
+    return {path: _fingerprint(item) for path, item in parts.items() if item is not MISSING}
+
+
+def _fingerprint(value: Any) -> object:
+    if isinstance(value, _SCALARS):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        data = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
+        return value.dtype, value.shape, zlib.crc32(data)
+    if isinstance(value, set | frozenset):
+        return frozenset(map(id, value))
+    return type(value), id(value) if isinstance(value, Handle) else None
 
 
 def changes(before: State, after: State) -> list[str]:
@@ -107,20 +109,6 @@ def changes(before: State, after: State) -> list[str]:
             verb = "was added" if old is None else "was removed" if new is None else "changed"
             found.append(f"{path} {verb}")
     return found
-
-
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, list | tuple | deque):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    if is_object(value):
-        attributes = dict(getattr(value, "__dict__", {}))
-        for owner in type(value).__mro__:
-            for name, member in vars(owner).items():
-                if inspect.ismemberdescriptor(member) and hasattr(value, name):
-                    attributes[name] = getattr(value, name)
-        yield from ((f".{name}", item) for name, item in attributes.items())
 
 
 # Two traces side by side: what they compute, apart from the constants that they use.

@@ -137,3 +137,29 @@ def test_python_may_branch_on_data():
 def test_types_are_not_examples():
     with pytest.raises(TypeError, match="needs arrays"):
         mk.verify_trace(lambda x: x, (mk.float32[2],))
+
+
+def test_state_is_compared_by_value_at_any_size():
+    class Refilling:
+        def __init__(self, step):
+            self.step, self.table = step, np.zeros(100_000)
+            self.shape, self.seen = [2, 3], {1}
+
+        def __call__(self, x):
+            self.shape, self.seen = [2, 3], {1}
+            self.table[-1] += self.step
+            return x + 1
+
+    assert mk.verify_trace(Refilling(0), X).passed
+    assert "object: self.table changed." in fault(Refilling(1))
+
+
+def test_a_variable_that_a_method_changes_is_only_noted():
+    log = []
+
+    class Logging:
+        def __call__(self, x):
+            log.append(1)
+            return x + 1
+
+    assert mk.verify_trace(Logging(), X).notes == ["while it was traced, log[0] was added"]
