@@ -28,6 +28,7 @@ from modelkit.verification.report import Culprit, Found, Mismatch
 from modelkit.verification.runs import overflow_in, steps_to
 
 _FEW_FAULTS = 4
+"""More are taken for rounded weights, of which the worst is wanted and not the first."""
 _LOADED_NODES = 256
 _SATURATING = """<ir_version: 8, opset_import: ["" : 13]>
 g (uint8[1,2] a, int8[2,1] b) => (int32[1,1] y) { y = MatMulInteger(a, b) }"""
@@ -43,31 +44,27 @@ def profile_of(case: Case) -> Profile:
 
 def find_divergence(case: Case, profile: Profile) -> Culprit | None:
     """The first node at fault for the outputs that differ, or else where their error sets in."""
-    reach, final = profile.reach(), profile.output_error()
-
-    def matters(name: str, found: Difference) -> bool:
-        own = profile.rows[name].own_error
-        is_harmless = found.is_slight and own < final / 100
-        return found.cause == "fault" and reach[name] >= min(own, final) / 1000 and not is_harmless
-
-    alone = {k: found for k, found in profile.alone.items() if k not in profile.parameters}
-    faults = {k: min(reach[k], profile.rows[k].own_error) for k in alone if matters(k, alone[k])}
-    # Of a few faults the first is wanted. Many are rounded weights, of which the worst is.
-    if name := _foremost(faults, 100 if len(faults) <= _FEW_FAULTS else 2):
+    harmful, amplifier = profile.harmful(), profile.amplifier()
+    # A slight difference, or one that dips within tolerance, counts if it adds most of the error.
+    suspects = {k for k in harmful if k in profile.alone and not profile.alone[k].is_slight}
+    suspects |= {amplifier.row.name} if amplifier else set()
+    faults = [k for k, found in profile.alone.items() if k in suspects and found.cause == "fault"]
+    if faults:
+        worst = max(faults, key=lambda name: min(profile.rows[name].own_error, 1.0))
+        name = faults[0] if len(faults) <= _FEW_FAULTS else worst
         name = _changed_parameter(case, profile, name) or name
         return _inner_fault(case, profile, name) or _culprit(case, name, profile.alone[name])
-    differing = [
-        name for name in profile.built_up if reach[name] and name not in profile.parameters
-    ]
-    if differing and profile.built_up[differing[0]].cause == "rounding":
-        return _culprit(case, differing[0], profile.built_up[differing[0]])
-    if not (name := _foremost({k: reach[k] for k in differing}, 10)):
+    if not harmful:
         return None
+    name, found = harmful[0], profile.built_up[harmful[0]]
+    if found.cause == "rounding":
+        return _culprit(case, name, found)
     if isinstance(case.peer, OtherModel):
-        inexact = next(k for k, row in profile.rows.items() if row.error and reach[k])
+        upstream = needed_for([name], case.model.bundle.proto.graph.node)[1]
+        inexact = next(k for k, row in profile.rows.items() if row.error and k in upstream)
         if inexact not in profile.built_up:
             case.note(f"the first value to differ at all, within tolerance, is '{inexact}'")
-    return _culprit(case, name, replace(profile.built_up[name], cause="drift"))
+    return _culprit(case, name, replace(found, cause="drift"))
 
 
 def find_optimization(case: Case, runtime: Runtime) -> Culprit | None:
@@ -98,12 +95,6 @@ def find_optimization(case: Case, runtime: Runtime) -> Culprit | None:
 
     found = mismatches.get(bisect_left(range(len(nodes)), True, key=differs_after))
     return _culprit(case, found.name, Difference(found, "optimization")) if found else None
-
-
-def _foremost(errors: dict[str, float], factor: float) -> str | None:
-    """The first value whose error is within a factor of the greatest."""
-    most = max(errors.values(), default=0.0)
-    return next((name for name, error in errors.items() if error >= most / factor > 0), None)
 
 
 def find_maker(case: Case, found: Mismatch) -> Culprit | None:

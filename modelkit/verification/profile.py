@@ -21,6 +21,7 @@ from modelkit.protos.walk import (
     bodies,
     copy_of,
     initializers,
+    needed_for,
     rename_in_node,
     sorted_nodes,
     used_names,
@@ -53,9 +54,6 @@ from modelkit.verification.runs import Stepper, arrays_in
 
 # The error of every value, and which of it reaches the outputs.
 
-_DILUTION = 10
-"""An error may seem this many times smaller for a while, beside a few large elements."""
-
 
 @dataclass
 class Difference:
@@ -75,7 +73,6 @@ class Profile:
 
     def __init__(self, case: Case) -> None:
         self._case = case
-        self._sizes: dict[str, int] = {}
         self.rows: dict[str, ProfileRow] = {}
         self.built_up: dict[str, Difference] = {}
         self.alone: dict[str, Difference] = {}
@@ -88,9 +85,12 @@ class Profile:
         """`alone` is what the peer makes of our inputs to the node."""
         if self._case.chance(name):
             return
-        errors = relative_error(ours, theirs), relative_error(ours, alone)
+        values = ours, theirs, alone
+        grid = self._case.grids.get(name)
+        is_levels = grid and _are_numbers(*values) and kind_of(ours.dtype) in "iu"
+        real, *others = map(grid.reals, values) if grid and is_levels else values
+        errors = [relative_error(real, other) for other in others]
         self.rows[name] = ProfileRow(name, event.node.op_type, *errors)
-        self._sizes[name] = getattr(ours, "size", 0)
         if not self._case.outputs:
             return
         for found, other, error in zip(
@@ -99,48 +99,35 @@ class Profile:
             if error and (difference := self._judge(event.node, name, ours, other, error)):
                 found[name] = difference
 
-    def reach(self) -> dict[str, float]:
-        """For each value, the most error that may last all the way from it to an output."""
-        reach = dict.fromkeys(self._outputs(), 1.0)
-        for node in reversed(self._nodes()):
-            for name in node.output:
-                reach[name] = min(reach.get(name, 0.0), _DILUTION * self._error(name, 1.0))
-            most = max((reach[name] for name in node.output), default=0.0)
-            size = max((self._sizes.get(name, 0) for name in node.output), default=0)
-            shown = max((self._error(name, 1.0) for name in node.output), default=0.0)
-            for name in used_names(node):
-                # A mean near zero is all error, but adds only what shows where it is broadcast.
-                passed = min(most, shown) if self._sizes.get(name, size) < size else most
-                reach[name] = max(reach.get(name, 0.0), passed)
-        return reach
-
-    def output_error(self) -> float:
-        return max((self._error(name, 0.0) for name in self._outputs()), default=0.0)
+    def harmful(self) -> list[str]:
+        """The values on a path to an output that differs, on which none is within tolerance."""
+        nodes = self._case.model.bundle.proto.graph.node
+        agreeing = self.rows.keys() - self.built_up.keys()
+        upstream = needed_for(self._case.outputs, nodes, agreeing)[1]
+        return [name for name in self.rows if name in upstream and name not in self.parameters]
 
     def amplifier(self) -> Amplifier | None:
-        reach, final = self.reach(), self.output_error()
+        """The node that adds most error, of that which lasts all the way to an output."""
+        nodes = list(sorted_nodes(self._case.model.bundle.proto.graph.node))
+        outputs = self._case.outputs or list(self._case.model.outputs)
+        final = max((self._error(name, 0.0) for name in outputs), default=0.0)
+        lasting = dict.fromkeys(outputs, final)
+        for node in reversed(nodes):
+            for name in node.output:
+                lasting[name] = min(lasting.get(name, 0.0), self._error(name, 1.0))
+            passed = max((lasting[name] for name in node.output), default=0.0)
+            lasting |= {name: max(lasting.get(name, 0.0), passed) for name in used_names(node)}
         carried: dict[str, float] = {}
-        # Growth counts from what other nodes add as well, and not from far below the outputs'.
-        rows = (row for row in self.rows.values() if row.name not in self.parameters)
-        added = sorted(min(row.own_error, reach[row.name], final) for row in rows)
-        least = max([*added[-2:-1], final / 1000])
         found, most = None, 0.0
-        for node in self._nodes() if final else ():
+        for node in nodes:
             before = max((carried.get(name, 0.0) for name in used_names(node)), default=0.0)
             for name in filterfalse(self.parameters.__contains__, node.output):
-                # An error that only comes back to an earlier level has not grown.
-                carried[name] = max(before, min(self._error(name, 0.0), reach[name]))
-                # Of two like factors, that which makes the larger error counts for more.
-                growth = carried[name] / max(before, least) * carried[name] ** 0.5
-                if growth > most and carried[name] > before:
-                    found, most = Amplifier.at(node, self.rows[name], before, final), growth
+                error = self._error(name, 0.0)
+                carried[name] = max(before, min(error, lasting[name]))
+                added = min(error - before, lasting[name])
+                if added > most and carried[name] > before:
+                    found, most = Amplifier.at(node, self.rows[name], before, final), added
         return found
-
-    def _nodes(self) -> list[NodeProto]:
-        return list(sorted_nodes(self._case.model.bundle.proto.graph.node))
-
-    def _outputs(self) -> list[str]:
-        return self._case.outputs or list(self._case.model.outputs)
 
     def _error(self, name: str, unknown: float) -> float:
         """Beyond 100%, one error is as bad as another."""

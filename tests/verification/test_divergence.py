@@ -189,3 +189,11 @@ def test_an_output_of_another_type_is_its_makers_fault():
 def test_of_two_faults_the_first_is_named():
     faulty = CHAIN.replace("Erf", "Tanh").replace("Add", "Sub")
     assert failure(faulty, mk.parse(CHAIN)).first_divergence == "b"
+
+
+def test_a_fault_is_found_behind_a_value_too_small_for_atol():
+    text = """g (float[9] x) => (float[9] y) <float k = {1000}> {
+        bent = %s(x)  small = Div(bent, k)  y = Mul(small, k)
+    }"""
+    report = failure(text % "Sin", mk.parse(text % "Cos"), atol=0.01)
+    assert (report.first_divergence, report.divergence.cause) == ("bent", "fault")

@@ -135,3 +135,12 @@ def test_an_error_that_is_diluted_for_good_is_not_the_amplifier():
         failure(text % ("Exp", 0.1), mk.parse(text % ("Sin", 0.4)), inputs=feeds).amplifier
         == "kept"
     )
+
+
+def test_a_zero_point_does_not_hide_an_error():
+    text = """g (float[9] x) => (float[9] y) <float s = {0.02}, uint8 z = {128}> {
+        bent = %s(x)  q = QuantizeLinear(bent, s, z)  y = DequantizeLinear(q, s, z)
+    }"""
+    report = failure(text % "Tanh", mk.parse(text % "Softsign"))
+    assert report.profile[1].error == pytest.approx(report.profile[2].error)
+    assert report.amplifier == "bent"
