@@ -112,17 +112,22 @@ class Profile:
         outputs = self._case.outputs or list(self._case.model.outputs)
         final = max((self._error(name, 0.0) for name in outputs), default=0.0)
         lasting = dict.fromkeys(outputs, final)
+        # A mean near zero is all error, but adds only what shows in the values that read it.
+        shown = dict.fromkeys(outputs, final)
         for node in reversed(nodes):
             for name in node.output:
                 lasting[name] = min(lasting.get(name, 0.0), self._error(name, 1.0))
             passed = max((lasting[name] for name in node.output), default=0.0)
-            lasting |= {name: max(lasting.get(name, 0.0), passed) for name in used_names(node)}
+            error = max((self._error(name, 1.0) for name in node.output), default=0.0)
+            for name in used_names(node):
+                lasting[name] = max(lasting.get(name, 0.0), passed)
+                shown[name] = max(shown.get(name, 0.0), error)
         carried: dict[str, float] = {}
         found, most = None, 0.0
         for node in nodes:
             before = max((carried.get(name, 0.0) for name in used_names(node)), default=0.0)
             for name in filterfalse(self.parameters.__contains__, node.output):
-                error = self._error(name, 0.0)
+                error = min(self._error(name, 0.0), shown.get(name, 0.0))
                 carried[name] = max(before, min(error, lasting[name]))
                 added = min(error - before, lasting[name])
                 if added > most and carried[name] > before:

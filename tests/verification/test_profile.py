@@ -144,3 +144,11 @@ def test_a_zero_point_does_not_hide_an_error():
     report = failure(text % "Tanh", mk.parse(text % "Softsign"))
     assert report.profile[1].error == pytest.approx(report.profile[2].error)
     assert report.amplifier == "bent"
+
+
+def test_a_mean_near_zero_adds_only_what_its_reader_shows():
+    text = """g (float[4] x) => (float[4] y) <float[4] w = {%s, 1, 1, 1}> {
+        scaled = Mul(x, w)  mean = ReduceMean(scaled)  y = Add(scaled, mean)
+    }"""
+    report = failure(text % 1.01, mk.parse(text % 1), inputs={"x": [1, -1, -1, 1.001]})
+    assert report.amplifier == "scaled"
