@@ -84,16 +84,16 @@ class _Side:
     def operator(self, name: str) -> str:
         return self.makers[name].op_type if name in self.makers else ""
 
+    def operands(self, name: str) -> list[str]:
+        """What the maker of a value reads, but for constants, which versions store differently."""
+        reads = self.makers[name].input if name in self.makers else ()
+        return [read for read in reads if read in self.varying and read in self.samples]
+
     def source(self, name: str) -> str:
         """The value that this one is a conversion of, or itself."""
         while self.operator(name) in CONVERSIONS:
             name = self.makers[name].input[0]
         return name
-
-    def quantized(self) -> dict[str, str]:
-        """What each QuantizeLinear makes, by what it reads."""
-        makers = self.makers.items()
-        return {node.input[0]: name for name, node in makers if node.op_type == "QuantizeLinear"}
 
 
 def _sample(value: Any, grid: Grid | None) -> _Sample:
@@ -119,15 +119,9 @@ class _Pairing:
         self._keep_nearest()
         self._pair_backwards()
         taken = set(self.pairs.values())
-        for name in ours.makers:  # Even names that mostly mislead are better than nothing.
-            if name in theirs.makers and name not in taken and self._is_like(name, name):
+        for name in ours.makers:  # Even a name that may mislead is better than nothing.
+            if name not in taken and self._distance(name, name) < math.inf:
                 self.pairs.setdefault(name, name)
-        for real, levels in ours.quantized().items():  # It agrees once it has been clipped.
-            if real not in self._fixed and self._is_near(levels) and not self._is_near(real):
-                self.pairs.pop(real, None)
-
-    def _is_near(self, name: str) -> bool:
-        return name in self.pairs and self._distance(name, self.pairs[name]) <= self._near
 
     def _distance(self, ours: str, theirs: str) -> float:
         a, b = self._ours.samples.get(ours), self._theirs.samples.get(theirs)
@@ -136,35 +130,24 @@ class _Pairing:
 
     def _pair_forwards(self) -> None:
         """By name, or with the nearest value that comes after the counterparts of the inputs."""
-        ours, theirs = self._ours, self._theirs
-        shared = ours.makers.keys() & theirs.makers.keys()
-        alike = sum(ours.operator(name) == theirs.operator(name) for name in shared)
-        is_by_name = 2 * alike >= len(shared - self._fixed.keys())
-        # A quantizer drops a Relu that the range makes needless, and gives its name to its input.
-        doubtful = {*ours.quantized(), *theirs.quantized()}
         reached = {name: self._places[theirs] for name, theirs in self._fixed.items()}
-        for name, node in ours.makers.items():
+        for name, node in self._ours.makers.items():
             start = max((reached.get(read, 0) for read in used_names(node)), default=0)
-            # onnxruntime's quantizer adds this suffix.
-            named = name if name in theirs.makers else name.removesuffix("_quantized")
-            distance = self._distance(name, named)
-            if name in self._fixed:
-                pass
-            elif distance <= self._near and (is_by_name or not distance):
-                self.pairs[name] = named
-            else:
-                has_name = is_by_name and named in theirs.makers and self._is_like(name, named)
-                found = self._nearest(name, start) if name in ours.varying else None
-                is_doubtful = named in doubtful or named != name or found in ours.makers
-                if found and (not has_name or is_doubtful):
-                    self.pairs[name] = found
-                elif has_name:
-                    self.pairs[name] = named
+            if self._is_alike(name) or self._distance(name, name) <= self._near:
+                self.pairs.setdefault(name, name)
+            elif name in self._ours.varying and (found := self._nearest(name, start)):
+                self.pairs.setdefault(name, found)
             reached[name] = self._places[self.pairs[name]] if name in self.pairs else start
 
-    def _is_like(self, ours: str, theirs: str) -> bool:
-        same_shape = self._ours.samples[ours].shape == self._theirs.samples[theirs].shape
-        return same_shape or self._ours.operator(ours) == self._theirs.operator(theirs)
+    def _is_alike(self, name: str) -> bool:
+        """Whether both make this name by one operator, and from a value that they share."""
+        if self._ours.operator(name) != self._theirs.operator(name):
+            return False
+        ours, theirs = (
+            {side.source(read) for read in side.makers[name].input if read}
+            for side in (self._ours, self._theirs)
+        )
+        return not ours or not ours.isdisjoint(theirs)
 
     def _nearest(self, name: str, start: int) -> str | None:
         shape = self._ours.samples[name].shape
@@ -192,25 +175,23 @@ class _Pairing:
                 del self.pairs[ours]
 
     def _pair_backwards(self) -> None:
-        """After a fault nothing is near. But like nodes that differ must have unlike inputs."""
+        """After a fault nothing is near. But the inputs of a pair that differs are pairs too."""
         ours, theirs = self._ours, self._theirs
         taken = set(self.pairs.values())
         for name, node in reversed(ours.makers.items()):
             if (partner := self.pairs.get(name)) is None:
                 continue
-            if node.op_type not in CONVERSIONS:
-                partner = theirs.source(partner)
-            if node.op_type == theirs.operator(partner):
-                for a, b in zip(node.input, theirs.makers[partner].input, strict=False):
-                    is_free = a in ours.varying and a not in self.pairs and b in self._places
-                    is_cause = self._distance(name, partner) >= self._distance(a, b) / 100
-                    if is_free and is_cause and (b not in taken or ours.operator(a) in CONVERSIONS):
-                        self.pairs[a] = b
-                        taken.add(b)
-            elif node.op_type in CONVERSIONS and node.input[0] in ours.varying:
-                is_dropped = theirs.operator(partner) in {"Relu", "Clip"} - {
-                    ours.operator(node.input[0])
-                }
-                if is_dropped and node.op_type == "QuantizeLinear":
-                    partner = theirs.makers[partner].input[0]
-                self.pairs.setdefault(node.input[0], partner)
+            source = theirs.source(partner)
+            is_like = node.op_type == theirs.operator(source)
+            if not is_like and self._distance(name, partner) <= self._near:
+                continue  # No fault hides here, so what has no counterpart was fused away.
+            if node.op_type in CONVERSIONS:
+                self.pairs |= {a: partner for a in ours.operands(name)[:1] if a not in self.pairs}
+                continue
+            for a, b in zip(ours.operands(name), theirs.operands(source), strict=False):
+                is_free = a not in self.pairs and (
+                    b not in taken or ours.operator(a) in CONVERSIONS
+                )
+                if is_free and (is_like or self._distance(a, b) < math.inf):
+                    self.pairs[a] = b
+                    taken.add(b)

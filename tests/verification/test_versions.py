@@ -1,5 +1,7 @@
 """Comparing two versions of one model."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -132,10 +134,27 @@ def test_levels_keep_their_scale_through_a_reshape():
     assert "n" in [row.name for row in rows] and all(row.error < 0.02 for row in rows)
 
 
-def test_a_quantizers_suffix_names_the_counterpart():
-    ours = "g (float[9] x) => (float[9] y) { h_quantized = Abs(x)  y = Exp(h_quantized) }"
-    theirs = """g (float[9] x) => (float[9] y) <float more = {1.00001}> {
-        exact = Abs(x)  h = Mul(exact, more)  y = Exp(h)
+@pytest.mark.parametrize("suffix", ["_quantized", "q"])
+def test_a_fault_is_found_among_quantized_operators_of_any_name(suffix):
+    ours = """<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>
+    g (float[9] x) => (float[9] y) <float s = {0.03}, uint8 z = {128}> {
+        x_ = QuantizeLinear(x, s, z)
+        a_ = com.microsoft.QLinearMul(x_, s, z, x_, s, z, s, z)
+        b_ = com.microsoft.QLinearLeakyRelu<alpha = 0.5>(a_, s, z, s, z)
+        y_ = com.microsoft.QLinearSigmoid(b_, s, z, s, z)
+        y = DequantizeLinear(y_, s, z)
     }"""
-    errors = {row.name: row.error for row in mk.verify(mk.parse(ours), mk.parse(theirs)).profile}
-    assert errors["h_quantized"] == pytest.approx(1e-5, rel=0.1)
+    ours = re.sub(r"\b(\w)_\b", rf"\1{suffix}", ours)
+    theirs = mk.parse("""g (float[9] x) => (float[9] y) {
+        a = Add(x, x)  b = LeakyRelu<alpha = 0.5>(a)  y = Sigmoid(b)
+    }""")
+    feeds = {"x": np.linspace(-1.5, 1.5, 9, dtype=np.float32)}
+    assert failure(ours, theirs, inputs=feeds).first_divergence == f"a{suffix}"
+
+
+def test_a_value_that_agrees_only_once_it_is_clipped_has_no_row():
+    clipped = """g (float[4] x) => (float[4] y) <float nil = {0}> {
+        low = Min(x, nil)  size = Abs(low)  y = Sqrt(size)
+    }"""
+    rows = mk.verify(mk.parse(QUANTIZED % 0.013), mk.parse(clipped), inputs=SIGNED).profile
+    assert [row.name for row in rows] == ["rq", "rd", "s", "sq", "y"]
