@@ -189,9 +189,7 @@ class _Pairing:
                 self.pairs |= {a: partner for a in ours.operands(name)[:1] if a not in self.pairs}
                 continue
             for a, b in zip(ours.operands(name), theirs.operands(source), strict=False):
-                is_free = a not in self.pairs and (
-                    b not in taken or ours.operator(a) in CONVERSIONS
-                )
-                if is_free and (is_like or self._distance(a, b) < math.inf):
+                is_free = b not in taken or ours.operator(a) in CONVERSIONS
+                if a not in self.pairs and is_free and (is_like or self._distance(a, b) < math.inf):
                     self.pairs[a] = b
                     taken.add(b)
