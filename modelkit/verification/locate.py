@@ -7,16 +7,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from onnx import NodeProto
 
 from modelkit.engine.steps import NodeEvent
-from modelkit.model import Model, from_bundle, parse
+from modelkit.model import Model, parse
 from modelkit.ort.process import PeerError
 from modelkit.protos.functions import callee_key, function_key
-from modelkit.protos.walk import copy_of, needed_for, subgraphs, used_names
-from modelkit.protos.weights import Bundle
+from modelkit.protos.walk import needed_for, subgraphs, used_names
 from modelkit.verification.case import Case
-from modelkit.verification.isolate import node_alone, values_made, values_read
+from modelkit.verification.isolate import model_from, node_alone, values_made, values_read
 from modelkit.verification.peers import OtherModel, Results, Run, Runtime
 from modelkit.verification.precision import ONE_STEP, is_one_step_off, step_of
 from modelkit.verification.profile import (
@@ -30,6 +28,7 @@ from modelkit.verification.report import Culprit, Found, Mismatch
 from modelkit.verification.runs import overflow_in, steps_to
 
 _FEW_FAULTS = 4
+"""More are taken for rounded weights, of which the worst is wanted and not the first."""
 _LOADED_NODES = 256
 _SATURATING = """<ir_version: 8, opset_import: ["" : 13]>
 g (uint8[1,2] a, int8[2,1] b) => (int32[1,1] y) { y = MatMulInteger(a, b) }"""
@@ -45,31 +44,27 @@ def profile_of(case: Case) -> Profile:
 
 def find_divergence(case: Case, profile: Profile) -> Culprit | None:
     """The first node at fault for the outputs that differ, or else where their error sets in."""
-    reach, final = profile.reach(), profile.output_error()
-
-    def matters(name: str, found: Difference) -> bool:
-        own = profile.rows[name].own_error
-        is_harmless = found.is_slight and own < final / 100
-        return found.cause == "fault" and reach[name] >= min(own, final) / 1000 and not is_harmless
-
-    alone = {k: found for k, found in profile.alone.items() if k not in profile.parameters}
-    faults = {k: min(reach[k], profile.rows[k].own_error) for k in alone if matters(k, alone[k])}
-    # Of a few faults the first is wanted. Many are rounded weights, of which the worst is.
-    if name := _foremost(faults, 100 if len(faults) <= _FEW_FAULTS else 2):
+    harmful, amplifier = profile.harmful(), profile.amplifier()
+    # A slight difference, or one that dips within tolerance, counts if it adds most of the error.
+    suspects = {k for k in harmful if k in profile.alone and not profile.alone[k].is_slight}
+    suspects |= {amplifier.row.name} if amplifier else set()
+    faults = [k for k, found in profile.alone.items() if k in suspects and found.cause == "fault"]
+    if faults:
+        worst = max(faults, key=lambda name: min(profile.rows[name].own_error, 1.0))
+        name = faults[0] if len(faults) <= _FEW_FAULTS else worst
         name = _changed_parameter(case, profile, name) or name
         return _inner_fault(case, profile, name) or _culprit(case, name, profile.alone[name])
-    differing = [
-        name for name in profile.built_up if reach[name] and name not in profile.parameters
-    ]
-    if differing and profile.built_up[differing[0]].cause == "rounding":
-        return _culprit(case, differing[0], profile.built_up[differing[0]])
-    if not (name := _foremost({k: reach[k] for k in differing}, 10)):
+    if not harmful:
         return None
+    name, found = harmful[0], profile.built_up[harmful[0]]
+    if found.cause == "rounding":
+        return _culprit(case, name, found)
     if isinstance(case.peer, OtherModel):
-        inexact = next(k for k, row in profile.rows.items() if row.error and reach[k])
+        upstream = needed_for([name], case.model.bundle.proto.graph.node)[1]
+        inexact = next(k for k, row in profile.rows.items() if row.error and k in upstream)
         if inexact not in profile.built_up:
             case.note(f"the first value to differ at all, within tolerance, is '{inexact}'")
-    return _culprit(case, name, replace(profile.built_up[name], cause="drift"))
+    return _culprit(case, name, replace(found, cause="drift"))
 
 
 def find_optimization(case: Case, runtime: Runtime) -> Culprit | None:
@@ -81,13 +76,15 @@ def find_optimization(case: Case, runtime: Runtime) -> Culprit | None:
     nodes = [step.node for step in steps_to(case.session, case.outputs)]
     last_use = {name: i for i, node in enumerate(nodes) for name in used_names(node)}
     last_use |= dict.fromkeys(case.outputs, len(nodes))
+    declared = {value.name: value for value in case.model.bundle.proto.graph.value_info}
     mismatches: dict[int, Mismatch] = {}
 
     def differs_after(end: int) -> bool:
         made = [(node, name) for node in reversed(nodes[: end + 1]) for name in node.output]
         crossing = {name: node for node, name in made if last_use.get(name, -1) > end}
         ours = dict(zip(crossing, case.session.run(list(crossing), case.feeds), strict=True))
-        theirs = runtime.load(_cut(case.model, nodes[: end + 1], ours))(case.feeds)
+        cut = model_from(case.model, nodes[: end + 1], ours, declared=declared, keeps_header=True)
+        theirs = runtime.load(cut)({k: v for k, v in case.feeds.items() if k in cut.inputs})
         for name, value in ours.items():
             if found := case.differ(name, value, theirs[name], case.precision(name)):
                 if is_one_step_off(value, theirs[name], step_of(crossing[name], value, case.grids)):
@@ -98,12 +95,6 @@ def find_optimization(case: Case, runtime: Runtime) -> Culprit | None:
 
     found = mismatches.get(bisect_left(range(len(nodes)), True, key=differs_after))
     return _culprit(case, found.name, Difference(found, "optimization")) if found else None
-
-
-def _foremost(errors: dict[str, float], factor: float) -> str | None:
-    """The first value whose error is within a factor of the greatest."""
-    most = max(errors.values(), default=0.0)
-    return next((name for name, error in errors.items() if error >= most / factor > 0), None)
 
 
 def find_maker(case: Case, found: Mismatch) -> Culprit | None:
@@ -213,13 +204,3 @@ def _runner_on(runtime: Runtime, model: Model) -> Callable[[NodeEvent], Results]
             return {}
 
     return run_alone
-
-
-def _cut(model: Model, nodes: list[NodeProto], outputs: Results) -> Model:
-    proto = copy_of(model.bundle.proto)
-    for field in ("node", "output"):
-        proto.graph.ClearField(field)
-    proto.graph.node.extend(nodes)
-    for name in outputs:
-        proto.graph.output.add(name=name)
-    return from_bundle(Bundle(proto, model.bundle.weights))

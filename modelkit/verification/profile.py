@@ -15,17 +15,19 @@ from modelkit.engine.steps import NodeEvent
 from modelkit.errors import RunError
 from modelkit.model import Session
 from modelkit.ort.process import PeerError, PeerTimeoutError
-from modelkit.protos.elements import Array, kind_of
+from modelkit.protos.elements import kind_of
 from modelkit.protos.walk import (
     Names,
     bodies,
+    copy_of,
     initializers,
+    needed_for,
     rename_in_node,
     sorted_nodes,
     used_names,
     value_names,
 )
-from modelkit.protos.weights import MAX_INLINE_BYTES, store
+from modelkit.protos.weights import MAX_INLINE_BYTES
 from modelkit.verification.case import Case
 from modelkit.verification.compare import (
     TOLERANCES,
@@ -33,9 +35,8 @@ from modelkit.verification.compare import (
 )
 from modelkit.verification.inputs import arrays_in
 from modelkit.verification.isolate import (
-    loose_input,
+    model_from,
     node_alone,
-    part_of,
     values_made,
     values_read,
     varying_values,
@@ -53,9 +54,6 @@ from modelkit.verification.report import Amplifier, Cause, Mismatch, ProfileRow
 from modelkit.verification.runs import Stepper
 
 # The error of every value, and which of it reaches the outputs.
-
-_DILUTION = 10
-"""An error may seem this many times smaller for a while, beside a few large elements."""
 
 
 @dataclass
@@ -76,7 +74,6 @@ class Profile:
 
     def __init__(self, case: Case) -> None:
         self._case = case
-        self._sizes: dict[str, int] = {}
         self.rows: dict[str, ProfileRow] = {}
         self.built_up: dict[str, Difference] = {}
         self.alone: dict[str, Difference] = {}
@@ -89,9 +86,12 @@ class Profile:
         """`alone` is what the peer makes of our inputs to the node."""
         if self._case.chance(name):
             return
-        errors = relative_error(ours, theirs), relative_error(ours, alone)
+        values = ours, theirs, alone
+        grid = self._case.grids.get(name)
+        is_levels = grid and _are_numbers(*values) and kind_of(ours.dtype) in "iu"
+        real, *others = map(grid.reals, values) if grid and is_levels else values
+        errors = [relative_error(real, other) for other in others]
         self.rows[name] = ProfileRow(name, event.node.op_type, *errors)
-        self._sizes[name] = getattr(ours, "size", 0)
         if not self._case.outputs:
             return
         for found, other, error in zip(
@@ -100,48 +100,40 @@ class Profile:
             if error and (difference := self._judge(event.node, name, ours, other, error)):
                 found[name] = difference
 
-    def reach(self) -> dict[str, float]:
-        """For each value, the most error that may last all the way from it to an output."""
-        reach = dict.fromkeys(self._outputs(), 1.0)
-        for node in reversed(self._nodes()):
-            for name in node.output:
-                reach[name] = min(reach.get(name, 0.0), _DILUTION * self._error(name, 1.0))
-            most = max((reach[name] for name in node.output), default=0.0)
-            size = max((self._sizes.get(name, 0) for name in node.output), default=0)
-            shown = max((self._error(name, 1.0) for name in node.output), default=0.0)
-            for name in used_names(node):
-                # A mean near zero is all error, but adds only what shows where it is broadcast.
-                passed = min(most, shown) if self._sizes.get(name, size) < size else most
-                reach[name] = max(reach.get(name, 0.0), passed)
-        return reach
-
-    def output_error(self) -> float:
-        return max((self._error(name, 0.0) for name in self._outputs()), default=0.0)
+    def harmful(self) -> list[str]:
+        """The values on a path to an output that differs, on which none is within tolerance."""
+        nodes = self._case.model.bundle.proto.graph.node
+        agreeing = self.rows.keys() - self.built_up.keys()
+        upstream = needed_for(self._case.outputs, nodes, agreeing)[1]
+        return [name for name in self.rows if name in upstream and name not in self.parameters]
 
     def amplifier(self) -> Amplifier | None:
-        reach, final = self.reach(), self.output_error()
+        """The node that adds most error, of that which lasts all the way to an output."""
+        nodes = list(sorted_nodes(self._case.model.bundle.proto.graph.node))
+        outputs = self._case.outputs or list(self._case.model.outputs)
+        final = max((self._error(name, 0.0) for name in outputs), default=0.0)
+        lasting = dict.fromkeys(outputs, final)
+        # A mean near zero is all error, but adds only what shows in the values that read it.
+        shown = dict.fromkeys(outputs, final)
+        for node in reversed(nodes):
+            for name in node.output:
+                lasting[name] = min(lasting.get(name, 0.0), self._error(name, 1.0))
+            passed = max((lasting[name] for name in node.output), default=0.0)
+            error = max((self._error(name, 1.0) for name in node.output), default=0.0)
+            for name in used_names(node):
+                lasting[name] = max(lasting.get(name, 0.0), passed)
+                shown[name] = max(shown.get(name, 0.0), error)
         carried: dict[str, float] = {}
-        # Growth counts from what other nodes add as well, and not from far below the outputs'.
-        rows = (row for row in self.rows.values() if row.name not in self.parameters)
-        added = sorted(min(row.own_error, reach[row.name], final) for row in rows)
-        least = max([*added[-2:-1], final / 1000])
         found, most = None, 0.0
-        for node in self._nodes() if final else ():
+        for node in nodes:
             before = max((carried.get(name, 0.0) for name in used_names(node)), default=0.0)
             for name in filterfalse(self.parameters.__contains__, node.output):
-                # An error that only comes back to an earlier level has not grown.
-                carried[name] = max(before, min(self._error(name, 0.0), reach[name]))
-                # Of two like factors, that which makes the larger error counts for more.
-                growth = carried[name] / max(before, least) * carried[name] ** 0.5
-                if growth > most and carried[name] > before:
-                    found, most = Amplifier.at(node, self.rows[name], before, final), growth
+                error = min(self._error(name, 0.0), shown.get(name, 0.0))
+                carried[name] = max(before, min(error, lasting[name]))
+                added = min(error - before, lasting[name])
+                if added > most and carried[name] > before:
+                    found, most = Amplifier.at(node, self.rows[name], before, final), added
         return found
-
-    def _nodes(self) -> list[NodeProto]:
-        return list(sorted_nodes(self._case.model.bundle.proto.graph.node))
-
-    def _outputs(self) -> list[str]:
-        return self._case.outputs or list(self._case.model.outputs)
 
     def _error(self, name: str, unknown: float) -> float:
         """Beyond 100%, one error is as bad as another."""
@@ -236,7 +228,7 @@ class _Segments:
 
     def _run(self, events: list[NodeEvent], runtime: Runtime) -> tuple[Results, dict[str, str]]:
         """The runtime's results, and the name among them of each value as computed alone."""
-        graph, feeds, weights = GraphProto(name="segment"), Results(), dict[str, Array]()
+        nodes, feeds, constants = list[NodeProto](), Results(), Results()
         defined: set[str] = set()
         ours: dict[str, str] = {}
         alone: dict[str, str] = {}
@@ -250,30 +242,27 @@ class _Segments:
                     # onnxruntime avoids saturation only for weights that no other node reads.
                     for renamed in (among, apart):
                         renamed[name] = self._names.fresh(name)
-                        graph.initializer.append(store(value, renamed[name], weights))
+                        constants[renamed[name]] = value
                     continue
                 if name not in self._constants:
                     if name not in ours:
                         ours[name] = self._names.fresh(f"{name} (ours)")
                         feeds[ours[name]] = value
                     apart[name] = ours[name]
-                if name not in defined and name in self._constants and not _is_cheaper_fed(value):
-                    graph.initializer.append(store(value, name, weights))
-                elif name not in defined:
-                    feeds[name] = self._theirs.get(name, value)
+                if name not in defined:
+                    is_stored = name in self._constants and not _is_cheaper_fed(value)
+                    (constants if is_stored else feeds)[name] = self._theirs.get(name, value)
                 defined.add(name)
             defined.update(made)
             for renamed in (among, apart):
-                graph.node.append(event.node)
-                graph.node[-1].name = ""
-                rename_in_node(graph.node[-1], renamed)
+                nodes.append(node := copy_of(event.node))
+                node.name = ""
+                rename_in_node(node, renamed)
             alone |= {name: copy for name, copy in made.items() if name in self._case.in_use}
         if not alone:
             return {}, {}
-        graph.input.extend(loose_input(name, value) for name, value in feeds.items())
-        for name in (*alone, *alone.values()):
-            graph.output.add(name=name)
-        model = part_of(self._case.model, graph, events[0].opsets, weights)
+        outputs = [*alone, *alone.values()]
+        model = model_from(self._case.model, nodes, outputs, inputs=feeds, constants=constants)
         return runtime.load(model)(feeds), alone
 
 

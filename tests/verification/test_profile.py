@@ -135,3 +135,20 @@ def test_an_error_that_is_diluted_for_good_is_not_the_amplifier():
         failure(text % ("Exp", 0.1), mk.parse(text % ("Sin", 0.4)), inputs=feeds).amplifier
         == "kept"
     )
+
+
+def test_a_zero_point_does_not_hide_an_error():
+    text = """g (float[9] x) => (float[9] y) <float s = {0.02}, uint8 z = {128}> {
+        bent = %s(x)  q = QuantizeLinear(bent, s, z)  y = DequantizeLinear(q, s, z)
+    }"""
+    report = failure(text % "Tanh", mk.parse(text % "Softsign"))
+    assert report.profile[1].error == pytest.approx(report.profile[2].error)
+    assert report.amplifier == "bent"
+
+
+def test_a_mean_near_zero_adds_only_what_its_reader_shows():
+    text = """g (float[4] x) => (float[4] y) <float[4] w = {%s, 1, 1, 1}> {
+        scaled = Mul(x, w)  mean = ReduceMean(scaled)  y = Add(scaled, mean)
+    }"""
+    report = failure(text % 1.01, mk.parse(text % 1), inputs={"x": [1, -1, -1, 1.001]})
+    assert report.amplifier == "scaled"
