@@ -248,7 +248,7 @@ def _reshape(plan: Plan, node: Node) -> None:
         raise Refusal(
             node, f"cuts across the samples, from {format_sizes(old)} to {format_sizes(new)}"
         )
-    chosen = plan.layouts[output] = plan.choose(node, options, (node.op_type, layout, old, new))
+    chosen = plan.layouts[output] = plan.choose(output, options)
     target = call.values(1) if node.op_type == "Reshape" else None
     if chosen == own:
         if node.op_type == "Squeeze" and (not call.argument("axes") or own == IN_FRONT):
@@ -431,7 +431,7 @@ def _index(plan: Plan, node: Node) -> None:
 def _draw(plan: Plan, node: Node) -> None:
     shape = plan.example.shape(result(node)) or ()
     options = [Layout(axis) for axis, size in enumerate(shape) if size == plan.batch]
-    if layout := plan.choose(node, [*options, None]):
+    if layout := plan.choose(result(node), [*options, None]):
         plan.layouts[result(node)] = layout
         plan.edit(node, Editor.draw_for_each, layout, shape)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
@@ -212,11 +213,11 @@ class Editor:
         return self._integers([self._batch if i == index else 1 for i in range(length)])
 
 
-# What is found on one way through a graph: where the batch lies, and the edits that it needs.
-
-_T = TypeVar("_T")
-Choice = Node | Slot
-"""A node that could put the batch on several axes, or an input that could have it on several."""
+_T = TypeVar("_T", bound=Hashable)
+Choices = frozenset[tuple[Slot, Hashable]]
+"""Values that had several options, each with the one that it took."""
+DeadEnds = dict[tuple[Slot, Hashable], list[Choices]]
+"""For an option of a value, each set of earlier choices with which it has failed."""
 
 
 class Refusal(Exception):
@@ -224,26 +225,43 @@ class Refusal(Exception):
         self.node, self.reason = node, reason
 
 
-class Plan:
-    """The layout of each value that has the batch, under one set of choices."""
+class NoOption(Exception):
+    """Every option of a value has failed, given the choices that are its argument."""
 
-    def __init__(self, example: Example, batch: int, taken: Mapping[Choice, int]) -> None:
-        self.example, self.batch, self._taken = example, batch, taken
-        self._last: dict[Hashable, int] = {}
+
+class Plan:
+    """The layout of each value that has the batch, under choices that avoid the dead ends."""
+
+    def __init__(self, example: Example, batch: int, dead_ends: DeadEnds) -> None:
+        self.example, self.batch, self._dead_ends = example, batch, dead_ends
         self.layouts: dict[Slot, Layout] = {}
         self.outputs: dict[Output, Layout] = {}
-        self.options: dict[Choice, int] = {}
-        """How many options each choice had, in the order in which they came up."""
         self.edits: dict[Node | Output, list[Callable[[Editor], None]]] = {}
+        self.taken: dict[tuple[Slot, Hashable], int] = {}
+        """The choices, numbered in the order in which they came up."""
+        self.causes: defaultdict[Slot | None, Choices] = defaultdict(frozenset)
+        """The nearest choices that settle a value's layout, or that it has none."""
 
-    def choose(self, choice: Choice, options: Sequence[_T], kind: Hashable = None) -> _T:
-        """Layers repeat, so the first guess is what the last choice of the same `kind` took."""
-        if len(options) > 1:
-            self.options[choice] = len(options)
-        index = (self._last.get(kind or choice, 0) + self._taken.get(choice, 0)) % len(options)
-        if kind:
-            self._last[kind] = index
-        return options[index]
+    def choose(self, slot: Slot, options: Sequence[_T]) -> _T:
+        """The first option that is no dead end."""
+        if len(options) == 1:
+            return options[0]
+        blamed = self.blame(slot.node) if slot.node else self.causes[slot]
+        for option in options:
+            ends = self._dead_ends.get((slot, option), ())
+            if (end := next((end for end in ends if end <= self.taken.keys()), None)) is None:
+                self.taken.setdefault((slot, option), len(self.taken))
+                self.causes[slot] = frozenset([(slot, option)])
+                return option
+            blamed |= end
+        raise NoOption(blamed)
+
+    def blame(self, node: Node) -> Choices:
+        """The choices that decide what becomes of a node."""
+        return frozenset().union(*(self.causes[s] for s in (*node.needs(), *node.outputs)))
+
+    def latest(self, choices: Choices) -> int:
+        return max((self.taken[choice] for choice in choices), default=-1)
 
     def edit(
         self, place: Node | Output, method: Callable[..., None], *args: Any, **more: Any

@@ -2,73 +2,64 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 from modelkit.graph.nodes import Block, Node, Slot, in_order
 from modelkit.graph.queries import operand, passed_in, passed_out
 from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout
 from modelkit.passes.batch.operators import follow_node
-from modelkit.passes.batch.plan import Choice, Plan, Refusal
+from modelkit.passes.batch.plan import DeadEnds, NoOption, Plan, Refusal
 from modelkit.protos.types import SequenceType
 
-_RECONSIDERED = 4
-"""How many of the choices that lead to a refusal are tried in other ways."""
-_MAX_FAILURES = 200
-"""How many ways in a row may get no further."""
+_PATIENCE = 500
+"""How many dead ends in a row may get no further through the graph."""
 
 
 def find_plan(
     root: Block, example: Example, batch: int, inputs: Mapping[Slot, Sequence[Layout | None]]
 ) -> Plan:
-    """Try the likeliest choices first, and go back to the nearest where the samples mix."""
+    """Take the likeliest options. After a refusal, change the last choice that has a part in it."""
     order = {node: position for position, node in enumerate(root.all_nodes())}
-    taken: dict[Choice, int] = {}
+    dead_ends: DeadEnds = {}
     furthest, failures = None, 0
-    while True:
-        plan = Plan(example, batch, taken)
-        for slot, options in inputs.items():
-            if layout := plan.choose(slot, options):
-                plan.layouts[slot] = layout
+    while failures < _PATIENCE:
+        plan = Plan(example, batch, dead_ends)
         try:
+            # Settled before any axis, so that no input is shared for the sake of another's axis.
+            batched = [s for s in inputs if None not in inputs[s] or plan.choose(s, [True, False])]
+            plan.layouts.update((s, plan.choose(s, [*filter(None, inputs[s])])) for s in batched)
             _follow(plan, root)
             plan.finish(root)
+            return plan
+        except NoOption as error:
+            (blamed,) = error.args
         except Refusal as refusal:
+            blamed = plan.blame(refusal.node)
             if furthest is None or order[refusal.node] > order[furthest.node]:
                 furthest, failures = refusal, 0
-            failures += 1
-            if failures > _MAX_FAILURES or not _advance(taken, plan, refusal.node):
-                raise furthest from None
-        else:
-            return plan
-
-
-def _advance(taken: dict[Choice, int], plan: Plan, node: Node) -> bool:
-    """Move on to the next combination of the choices nearest a node, as an odometer does."""
-    earlier: dict[Choice, None] = {node: None}
-    owners = (block.owner for block in node.block.outward() if block.owner)
-    pending = deque([*node.needs(), *(slot for owner in owners for slot in owner.reads())])
-    while pending:
-        slot = pending.popleft()
-        if (source := slot.node or slot) not in earlier:
-            earlier[source] = None
-            pending += slot.node.needs() if slot.node else ()
-    choices = [choice for choice in earlier if choice in plan.options]
-    inputs = [choice for choice in choices[_RECONSIDERED:] if isinstance(choice, Slot)]
-    for choice in (*choices[:_RECONSIDERED], *inputs):
-        taken[choice] = (taken.get(choice, 0) + 1) % plan.options[choice]
-        if taken[choice]:
-            return True
-    return False
+        if not blamed:
+            break
+        last = max(blamed, key=plan.taken.__getitem__)
+        dead_ends.setdefault(last, []).append(blamed - {last})
+        failures += 1
+    assert furthest is not None
+    if failures == _PATIENCE:
+        furthest.reason += f"; the search for other axes gave up after {failures} tries"
+    raise furthest
 
 
 def _follow(plan: Plan, block: Block) -> None:
-    for node in block.nodes:
+    for node in filter(attrgetter("is_alive"), block.nodes):
         plan.edits.pop(node, None)  # The body of a loop may be followed again.
-        if node.is_alive and node.bodies:
-            (_branch if node.op_type == "If" else _loop)(plan, node)
-        elif node.is_alive:
-            follow_node(plan, node)
+        plan.causes.update(dict.fromkeys(node.outputs, frozenset()))
+        (follow_node if not node.bodies else _branch if node.op_type == "If" else _loop)(plan, node)
+        causes = frozenset() if node.traits.reads_shape else plan.blame(node)
+        if node.traits.elementwise:
+            # Any one operand settles the layout. The earliest lets the search skip whole layers.
+            each = (plan.causes[slot] for slot in node.inputs if slot in plan.layouts)
+            causes = min(each, key=plan.latest, default=causes)
+        plan.causes.update((slot, plan.causes[slot] or causes) for slot in node.outputs if slot)
 
 
 def _branch(plan: Plan, node: Node) -> None:
@@ -118,6 +109,7 @@ def _loop(plan: Plan, node: Node) -> None:
     carried = [(*state, end) for state, end in zip(states, ends, strict=False)]
     gained: dict[Slot, Layout] | None = None
     while gained is None or gained:
+        plan.causes.update(dict.fromkeys(body.inputs, plan.blame(node)))
         _follow(plan, body)
         gained = {
             inner: layouts[end.slot]
@@ -132,7 +124,8 @@ def _loop(plan: Plan, node: Node) -> None:
         plan.edits.pop(end, None)
         if layout := layouts.get(inner):
             if outer not in layouts:
-                plan.spread(node, node, len(node.inputs) - len(body.inputs) + _place(inner), layout)
+                from_end = in_order(body.inputs).index(inner) - len(body.inputs)
+                plan.spread(node, node, len(node.inputs) + from_end, layout)
             if end.slot not in layouts:
                 plan.spread(node, end, 0, layout)
             elif layouts[end.slot].axis != layout.axis:
@@ -148,7 +141,3 @@ def _loop(plan: Plan, node: Node) -> None:
                 plan.refuse_mixing(node, inner)
             is_moved = axis <= layout.axis and not isinstance(outer.fact.type, SequenceType)
             layouts[outer] = layout.at(layout.axis + is_moved)
-
-
-def _place(slot: Slot) -> int:
-    return in_order(slot.block.inputs).index(slot)
