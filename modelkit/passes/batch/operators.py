@@ -257,8 +257,10 @@ def _reshape(plan: Plan, node: Node) -> None:
         _move(plan, node)
     elif chosen == IN_FRONT:
         plan.edit(node, Editor.reshape, [1, *_target_of(plan, node)], 0)
-    elif not target or layout == IN_FRONT or not _retarget(plan, node, target):
+    elif not target or layout == IN_FRONT or _needs_new_target(plan, node, target):
         plan.edit(node, Editor.reshape, _target_of(plan, node), chosen.axis)
+    elif target[chosen.axis] > 0:
+        plan.edit(node, Editor.rescale, 1, len(target), chosen.axis)
 
 
 def _own_layout(
@@ -317,20 +319,11 @@ def _move(plan: Plan, node: Node) -> None:
     return plan.edit(node, Editor.move, around, _target_of(plan, node), new.axis)
 
 
-def _retarget(plan: Plan, node: Node, target: Sequence[int]) -> bool:
-    """Mend the target of a Reshape, if that can be done where the other sizes may vary."""
+def _needs_new_target(plan: Plan, node: Node, target: Sequence[int]) -> bool:
+    """Whether a Reshape's 0 would copy the wrong size, or a constant can replace its target."""
     old, new = plan.layouts[operand(node)].axis, plan.layouts[result(node)].axis
-    if old != new and 0 in (target[new], *target[old : old + 1]):  # 0 copies a size.
-        return False
-    if target[new] <= 0:
-        return True
-    if all_numbers(operand(node, 1).fact.values) and -1 not in target:
-        plan.edit(node, Editor.set_list, 1, [*target[:new], -1, *target[new + 1 :]])
-    elif all_numbers(shape_of(result(node))):
-        return False
-    else:
-        plan.edit(node, Editor.rescale, 1, len(target), new)
-    return True
+    is_copied = old != new and 0 in (target[new], *target[old : old + 1])
+    return is_copied or (target[new] > 0 and all_numbers(shape_of(result(node))))
 
 
 def _expand(plan: Plan, node: Node) -> None:
@@ -342,10 +335,7 @@ def _expand(plan: Plan, node: Node) -> None:
     plan.layouts[result(node)] = layout.at(axis)
     index = axis - len(new) + len(target)
     if index >= 0 and target[index] != 1:
-        if all_numbers(operand(node, 1).fact.values):
-            plan.edit(node, Editor.set_list, 1, [*target[:index], 1, *target[index + 1 :]])
-        else:
-            plan.edit(node, Editor.rescale, 1, len(target), index)
+        plan.edit(node, Editor.rescale, 1, len(target), index)
 
 
 def _tile(plan: Plan, node: Node) -> None:
@@ -380,16 +370,14 @@ def _slice(plan: Plan, node: Node) -> None:
 
 def _measure(plan: Plan, node: Node) -> None:
     layout, call = plan.layouts[operand(node)], plan.example.call(node)
-    axes = range(len(plan.shape(node, node.inputs[0])))
-    axes = axes[call.attribute("start") : call.attribute("end")]
+    where = np.arange(len(plan.shape(node, node.inputs[0]))) == layout.axis
+    where = where[call.attribute("start") : call.attribute("end")]
     if node.op_type == "Size":
-        plan.edit(node, Editor.keep_sizes, 0, 0)
-    elif layout.axis in axes:
-        plan.edit(node, Editor.keep_sizes, len(axes), axes.index(layout.axis))
-    elif layout == IN_FRONT:
-        if not all_numbers(result(node).fact.values) or not axes:
-            raise Refusal(node, f"reads '{operand(node).name}', which has lost its batch axis")
-        plan.edit(node, Editor.keep_sizes, len(axes), 0)
+        where = np.array(True)
+    elif layout == IN_FRONT and not all_numbers(result(node).fact.values):
+        raise Refusal(node, f"reads '{operand(node).name}', which has lost its batch axis")
+    if where.any() or layout == IN_FRONT:
+        plan.edit(node, Editor.keep_sizes, where)
 
 
 def _index(plan: Plan, node: Node) -> None:

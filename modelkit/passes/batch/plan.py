@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from modelkit.graph import edit
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
 from modelkit.graph.queries import attributes_of, element_of, operand, producer, result, shape_of
-from modelkit.infer.call import format_sizes
+from modelkit.infer.call import all_numbers, format_sizes
 from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout, Sizes, samples_of
 from modelkit.protos.elements import Array
 from modelkit.protos.nodes import attribute_value
@@ -31,10 +31,6 @@ class Editor:
         """The new batch size is that of the input `source` along `axis`."""
         self._source, self._axis, self._batch = source, axis, batch
         self._root, self._draft = source.block, source.block.draft
-        self._vectors: dict[tuple[int, int], Slot] = {}
-
-    def set_list(self, node: Node, position: int, values: Sequence[int]) -> None:
-        edit.link_one(node, position, self._integers(values))
 
     def reshape(self, node: Node, shape: Sequence[int], axis: int) -> None:
         """Turn a node that only changes the shape into a Reshape."""
@@ -77,29 +73,25 @@ class Editor:
 
     def rescale(self, node: Node, position: int, length: int, index: int) -> None:
         """Make one of a list of sizes grow with the batch."""
-        grown = edit.add(node.block, "Mul", [operand(node, position), self._vector(length, index)])
+        where = np.arange(length) == index
+        grown = edit.add(node.block, "Mul", [operand(node, position), self._size(where)])
         if self._batch > 1:
-            grown = edit.add(node.block, "Div", [grown, self._old_vector(length, index)])
+            grown = edit.add(node.block, "Div", [grown, self._integers(self._batch**where)])
         edit.link_one(node, position, grown)
 
-    def keep_sizes(self, node: Node, length: int, index: int) -> None:
-        """Make a Shape, or with a `length` of 0 a Size, give what it gave for the old batch."""
+    def keep_sizes(self, node: Node, where: Array) -> None:
+        """Make a Shape or a Size give what it gave for the old batch, at the marked places."""
         slot = result(node)
-        values = slot.fact.values
-        if values and all(isinstance(value, int) for value in values):
-            constant = self._integers(np.reshape(np.array(values), (length,) if length else ()))
-            for use in list(slot.uses):
-                if isinstance(use, Node):
-                    edit.link(use, [constant if other is slot else other for other in use.inputs])
+        if all_numbers(values := slot.fact.values):
+            constant = self._integers(np.reshape(np.array(values), where.shape))
+            for use in [use for use in slot.uses if isinstance(use, Node)]:
+                edit.link(use, [constant if other is slot else other for other in use.inputs])
             edit.become(node, "Identity", [constant])
-            return
-        attributes: dict[str, Any] = attributes_of(node)
-        sizes = edit.add(node.block, node.op_type, [operand(node)], **attributes)
-        if self._batch > 1:
-            old = self._old_vector(length, index) if length else self._integers(self._batch)
-            sizes = edit.add(node.block, "Mul", [sizes, old])
-        count = self._vector(length, index) if length else self._scalar
-        edit.become(node, "Div", [sizes, count])
+        else:
+            attributes: dict[str, Any] = attributes_of(node)
+            sizes = edit.add(node.block, node.op_type, [operand(node)], **attributes)
+            sizes = edit.add(node.block, "Mul", [sizes, self._integers(self._batch**where)])
+            edit.become(node, "Div", [sizes, self._size(where)])
 
     def draw_for_each(self, node: Node, layout: Layout, shape: Sizes) -> None:
         """Give each sample random numbers of its own."""
@@ -141,44 +133,35 @@ class Editor:
 
     def offset(self, node: Node, axis: int, indices: Sizes, along: int) -> None:
         """Make the indices of each sample point into its own part of the data's `axis`."""
-        block, given = node.block, operand(node, 1)
+        add, given, count = partial(edit.add, node.block), operand(node, 1), self._size()
         if element_of(given) != TensorProto.INT64:
-            given = edit.add(block, "Cast", [given], to=TensorProto.INT64)
-        each = indices[along] // self._batch
-        stop = edit.add(self._root, "Mul", [self._scalar, self._integers(each)])
-        numbers = edit.add(self._root, "Range", [self._integers(0), stop, self._integers(1)])
-        numbers = edit.add(self._root, "Div", [numbers, self._integers(each)])
+            given = add("Cast", [given], to=TensorProto.INT64)
+        each = self._integers(indices[along] // self._batch)
+        numbers = add("Range", [self._integers(0), add("Mul", [count, each]), self._integers(1)])
         column = self._integers([-1] + [1] * (len(indices) - along - 1))
-        numbers = edit.add(self._root, "Reshape", [numbers, column])
+        numbers = add("Reshape", [add("Div", [numbers, each]), column])
         if node.op_type == "Gather":
-            size = edit.add(
-                block, "Gather", [edit.add(block, "Shape", [operand(node)]), self._integers(axis)]
-            )
-            step = edit.add(block, "Div", [size, self._scalar])
-            given = edit.add(block, "Mod", [given, step])
+            size = add("Gather", [add("Shape", [operand(node)]), self._integers(axis)])
+            step = add("Div", [size, count])
+            given = add("Mod", [given, step])
         else:
             unit = np.arange(indices[-1]) == axis
-            step, given = (
-                self._integers(unit),
-                edit.add(block, "Mul", [given, self._integers(~unit)]),
-            )
-        edit.link_one(
-            node, 1, edit.add(block, "Add", [given, edit.add(block, "Mul", [numbers, step])])
-        )
+            step, given = self._integers(unit), add("Mul", [given, self._integers(~unit)])
+        edit.link_one(node, 1, add("Add", [given, add("Mul", [numbers, step])]))
 
     def _target(self, shape: Sequence[int], axis: int) -> Slot:
         """An old shape, in which -1 is a size that varies, with the batch along `axis`."""
         if shape[axis] == -1 or -1 not in shape:
             return self._integers([*shape[:axis], -1, *shape[axis + 1 :]])
         each = self._integers([*shape[:axis], shape[axis] // self._batch, *shape[axis + 1 :]])
-        return edit.add(self._root, "Mul", [each, self._vector(len(shape), axis)])
+        return edit.add(self._root, "Mul", [each, self._size(np.arange(len(shape)) == axis)])
 
     def _repeated(self, slot: Slot, layout: Layout, rank: int) -> Slot:
         if layout.outer == 1:
             op_type = "Expand" if layout.inner == 1 and self._draft.opset > 7 else "Tile"
-            return edit.add(slot.block, op_type, [slot, self._vector(rank, layout.axis)])
+            return edit.add(slot.block, op_type, [slot, self._size(np.arange(rank) == layout.axis)])
         places = self._integers(np.arange(layout.each).reshape(layout.outer, 1, layout.inner))
-        places = edit.add(self._root, "Tile", [places, self._vector(3, 1)])
+        places = edit.add(self._root, "Tile", [places, self._size([False, True, False])])
         places = edit.add(self._root, "Reshape", [places, self._integers([-1])])
         return edit.add(slot.block, "Gather", [slot, places], axis=layout.axis)
 
@@ -186,31 +169,14 @@ class Editor:
         return self._draft.constant(np.array(values, np.int64))
 
     @cached_property
-    def _shape(self) -> Slot:
-        return edit.add(self._root, "Shape", [self._source])
+    def _one_and_size(self) -> Slot:
+        shape = edit.add(self._root, "Shape", [self._source])
+        size = edit.add(self._root, "Gather", [shape, self._integers([self._axis])])
+        return edit.add(self._root, "Concat", [self._integers([1]), size], axis=0)
 
-    @cached_property
-    def _scalar(self) -> Slot:
-        return edit.add(self._root, "Gather", [self._shape, self._integers(self._axis)])
-
-    def _vector(self, length: int, index: int) -> Slot:
-        """Ones, with the batch size at `index`."""
-        if (length, index) not in self._vectors:
-            if length == 1:
-                vector = edit.add(self._root, "Gather", [self._shape, self._integers([self._axis])])
-            else:
-                before, after = (
-                    [self._integers([1] * count)] if count else []
-                    for count in (index, length - index - 1)
-                )
-                vector = edit.add(
-                    self._root, "Concat", [*before, self._vector(1, 0), *after], axis=0
-                )
-            self._vectors[length, index] = vector
-        return self._vectors[length, index]
-
-    def _old_vector(self, length: int, index: int) -> Slot:
-        return self._integers([self._batch if i == index else 1 for i in range(length)])
+    def _size(self, where: Sequence[bool] | Array | bool = True) -> Slot:
+        """The new batch size at the marked places, and 1 at the others."""
+        return edit.add(self._root, "Gather", [self._one_and_size, self._integers(where)])
 
 
 _T = TypeVar("_T", bound=Hashable)
