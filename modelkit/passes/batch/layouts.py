@@ -19,6 +19,7 @@ from modelkit.ops import dims
 from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import Array
 from modelkit.protos.types import TensorType
+from modelkit.protos.walk import graphs_of
 from modelkit.verification.inputs import sizes_of
 from modelkit.verification.runs import MAX_TRIPS
 
@@ -108,6 +109,8 @@ class Example:
         self._shapes: dict[_Key, Sizes] = {}
         self._arrays: dict[_Key, Array] = {}
         self._varying = set(feeds)
+        self.fed = {info.name for graph in graphs_of(model.bundle.proto) for info in graph.input}
+        """The values that depend on the data of an input, a default or the state of a loop."""
         self._known: dict[Slot, Sizes | None] = {}
         self._calls: dict[Node, Call] = {}
         Session(model, max_trips=MAX_TRIPS).run(None, feeds, watch=self._watch)
@@ -123,8 +126,8 @@ class Example:
         return self._known[slot]
 
     def data(self, slot: Slot) -> Array | None:
-        """The elements of integers, and of what depends on the inputs' sizes at most."""
-        array = self._arrays.get(_key(slot))
+        """The elements of what depends on the inputs' sizes and defaults at most."""
+        array = None if slot.name in self._varying else self._arrays.get(_key(slot))
         return constant_data(slot) if array is None else array
 
     def call(self, node: Node) -> Call:
@@ -144,15 +147,12 @@ class Example:
     def _watch(self, event: NodeEvent) -> None:
         node = event.node
         place = [p for f in event.path for p in (next(filter(None, f.node.output)), f.attribute)]
-        reads = (*node.input, *event.captured)
-        if not traits_of(node.domain, node.op_type).reads_shape and not self._varying.isdisjoint(
-            reads
-        ):
-            self._varying.update(filter(None, node.output))
-        names, values = (
-            (*reads, *node.output),
-            (*event.inputs, *event.captured.values(), *event.outputs),
-        )
+        reads, traits = (*node.input, *event.captured), traits_of(node.domain, node.op_type)
+        for found in () if traits.reads_shape else (self._varying, self.fed):
+            if traits.random or not found.isdisjoint(reads):
+                found.update(filter(None, node.output))
+        names = (*reads, *node.output)
+        values = (*event.inputs, *event.captured.values(), *event.outputs)
         for name, value in zip(names, values, strict=True):
             first = value[0] if isinstance(value, list) and value else value
             if isinstance(first, np.ndarray):

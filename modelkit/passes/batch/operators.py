@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modelkit.graph.nodes import Node, Slot
-from modelkit.graph.queries import operand, result, shape_of
+from modelkit.graph.queries import operand, producer, result, shape_of
 from modelkit.infer.call import Call, all_numbers, format_sizes
 from modelkit.ops.geometry import Equation, labelled
 from modelkit.ops.traits import Family, traits_of
@@ -22,6 +22,7 @@ from modelkit.passes.batch.layouts import (
     samples_of,
 )
 from modelkit.passes.batch.plan import Editor, Plan, Refusal
+from modelkit.protos.elements import Array
 from modelkit.protos.types import TensorType
 
 # Along which axes each operator treats its slices apart, written as Einsum would.
@@ -163,6 +164,7 @@ def _einsum(equation: str, ranks: Sequence[int], result_rank: int) -> Axes:
 
 
 _SIZES_AT = {"Resize": 3, "CenterCropPad": 1, "AffineGrid": 1, "MaxUnpool": 2}
+_RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _VARYING = "moves the batch among several sizes that vary"
 _END = 2**63 - 1
 _WITH_AXIS = ("Softmax", "LogSoftmax", "ArgMax", "ArgMin", "LayerNormalization", "LpNormalization")
@@ -233,7 +235,6 @@ def _data_layout(plan: Plan, node: Node) -> Layout:
 
 
 def _reshape(plan: Plan, node: Node) -> None:
-    """Reshape, Flatten, Squeeze and Unsqueeze."""
     layout, output, call = _data_layout(plan, node), result(node), plan.example.call(node)
     old, new = plan.shape(node, node.inputs[0]), plan.shape(node, output)
     options = after_reshape(layout, old, new, plan.batch)
@@ -394,14 +395,18 @@ def _index(plan: Plan, node: Node) -> None:
         axis = 0 if is_flat else min(layout.axis, len(picked) - 1)
         along = Layout(axis, 1, picked[axis] // plan.batch)
     is_plain = layout.outer == along.outer == 1 and (is_flat or layout.inner == 1)
-    is_plain = is_plain and along != IN_FRONT and along.inner * plan.batch == shape[along.axis]
+    is_plain = is_plain and 0 <= along.axis < len(picked) and node.block.draft.opset >= 11
     is_fixed = along.inner == 1 or isinstance((shape_of(indices) or shape)[along.axis], int)
-    values = plan.example.data(indices)
-    if not is_plain or not is_fixed or values is None or node.block.draft.opset < 11:
+    if not is_plain or not is_fixed or along.inner * plan.batch != shape[along.axis]:
         plan.refuse_mixing(node, data)
-    owners = (values if is_flat else values[..., layout.axis]) % old[layout.axis] // layout.inner
-    if any(np.any(own != n) for n, own in enumerate(samples_of(owners, along, plan.batch))):
-        plan.refuse_mixing(node, data)
+    if plan.batch > 1 or layout.inner == 1:  # Otherwise any index picks a row of the one sample.
+        low, high = (_bound(plan, node, indices, end) // layout.inner for end in (0, 1))
+        owners = np.where(low == high, low % plan.batch, np.nan)
+        owners = owners if is_flat else owners[..., layout.axis]
+        if np.isnan(owners).any():
+            raise Refusal(node, f"picks among the samples by fed indices, '{indices.name}'")
+        if any(np.any(own != n) for n, own in enumerate(samples_of(owners, along, plan.batch))):
+            plan.refuse_mixing(node, data)
     if indices not in plan.layouts:
         plan.spread(node, node, 1, along)
     plan.edit(node, Editor.offset, layout.axis, shape, along.axis)
@@ -414,6 +419,22 @@ def _index(plan: Plan, node: Node) -> None:
         plan.refuse_mixing(node, updates)
     plan.layouts[result(node)] = layout
     return None
+
+
+def _bound(plan: Plan, node: Node, slot: Slot, end: int) -> Array:
+    """The least (`end` 0) or the most (1) that each index can be, whatever is fed. NaN if open."""
+    shape, data = plan.shape(node, slot), plan.example.data(slot)
+    if data is not None and slot.name not in plan.example.fed:
+        return data.astype(float)
+    if maker := producer(slot, "ArgMax", "ArgMin"):
+        length = _open_sizes(plan, node, operand(maker))[plan.example.call(maker).attribute("axis")]
+        return np.full(shape, end * (length - 1) if length > 0 else np.nan)
+    if maker := producer(slot, "Add", "Concat", "Cast", "Identity", *_RESHAPING):
+        parts = (_bound(plan, node, other, end) for other in maker.inputs if other)
+        if maker.op_type == "Concat":
+            return np.concatenate([*parts], plan.example.call(maker).attribute("axis"))
+        return np.reshape(np.add(*parts) if maker.op_type == "Add" else next(parts), shape)
+    return np.full(shape, np.nan)
 
 
 def _draw(plan: Plan, node: Node) -> None:
@@ -434,7 +455,7 @@ def _cast_like(plan: Plan, node: Node) -> None:
 
 
 _RULES = {
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(_RESHAPING, _reshape),
     **dict.fromkeys(("Gather", "GatherND", "ScatterND"), _index),
     **dict.fromkeys(_SIZES_AT, _resize),
     **dict.fromkeys(("Shape", "Size"), _measure),
