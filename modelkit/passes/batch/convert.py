@@ -97,7 +97,7 @@ class Comparison:
             for name, layout in self._inputs.items():
                 feeds[name] = self._picked([old[name] for old in self._batches], layout, picks)
             try:
-                found = session.run(names, feeds)
+                found = session.run([*names, *new.outputs], feeds)[: len(names)]
             except RunError as error:
                 return "", f"a batch of {len(picks)} fails: {error}"
             for name, value, *olds in zip(names, found, *results, strict=True):
@@ -251,7 +251,8 @@ class _Freer(Driver):
             raise VerificationError(printable(problem)) from None
         layouts, nodes = self._plan.layouts, list(root.all_nodes())
         self.inputs = {slot.name: layouts[slot] for slot in choices if slot in layouts}
-        self.outputs = {out.slot.name: self._plan.outputs.get(out) for out in root.outputs}
+        compared = (out for out in root.outputs if out not in self._plan.sizes)
+        self.outputs = {out.slot.name: self._plan.outputs.get(out) for out in compared}
         made = [
             (slot, node) for node in root.nodes if node.is_alive for slot in node.outputs if slot
         ]
@@ -270,6 +271,8 @@ class _Freer(Driver):
         self._redeclare()
         name, layout = next(iter(self.inputs.items()))
         editor = Editor(root.loaded[name], layout.axis, self._batch)
+        for output, nodes in plan.sizes.items():
+            editor.measure_anew(output, nodes)
         for edits in plan.edits.values():
             for make in edits:
                 make(editor)

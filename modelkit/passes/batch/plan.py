@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
@@ -16,10 +17,11 @@ from modelkit.graph.nodes import Block, Node, Output, Slot, in_order
 from modelkit.graph.queries import attributes_of, element_of, operand, producer, result, shape_of
 from modelkit.infer.call import all_numbers, format_sizes
 from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout, Sizes, samples_of
-from modelkit.protos.elements import Array
+from modelkit.protos.elements import Array, kind_of
 from modelkit.protos.nodes import attribute_value
 from modelkit.protos.types import TensorType
 from modelkit.protos.weights import MAX_INLINE_BYTES
+from modelkit.verification.compare import relative_error
 
 # The nodes and constants that make a graph follow its batch size.
 # What a graph computes from sizes keeps its old value, since `Shape` is made to give the old one.
@@ -92,6 +94,14 @@ class Editor:
             sizes = edit.add(node.block, node.op_type, [operand(node)], **attributes)
             sizes = edit.add(node.block, "Mul", [sizes, self._integers(self._batch**where)])
             edit.become(node, "Div", [sizes, self._size(where)])
+
+    def measure_anew(self, output: Output, nodes: Sequence[Node]) -> None:
+        """Compute an output from the true sizes, by copies of nodes that are not yet edited."""
+        copies: dict[Slot | None, Slot | None] = {}
+        for node in nodes:
+            copy = edit.copy_node(node, [copies.get(slot, slot) for slot in node.inputs])
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+        edit.set_output(output, copies[output.slot] or output.slot)
 
     def draw_for_each(self, node: Node, layout: Layout, shape: Sizes) -> None:
         """Give each sample random numbers of its own."""
@@ -179,6 +189,7 @@ class Editor:
         return edit.add(self._root, "Gather", [self._one_and_size, self._integers(where)])
 
 
+_ROUNDINGS = 32
 _T = TypeVar("_T", bound=Hashable)
 Choices = frozenset[tuple[Slot, Hashable]]
 """Values that had several options, each with the one that it took."""
@@ -203,6 +214,10 @@ class Plan:
         self.layouts: dict[Slot, Layout] = {}
         self.outputs: dict[Output, Layout] = {}
         self.edits: dict[Node | Output, list[Callable[[Editor], None]]] = {}
+        self.measured: set[Slot] = set()
+        """The values that are computed from the batch size."""
+        self.sizes: dict[Output, list[Node]] = {}
+        """The outputs among them that have no batch, each with the nodes that compute it."""
         self.taken: dict[tuple[Slot, Hashable], int] = {}
         """The choices, numbered in the order in which they came up."""
         self.causes: defaultdict[Slot | None, Choices] = defaultdict(frozenset)
@@ -281,22 +296,39 @@ class Plan:
         if data is None:
             return False
         first, *others = samples_of(data, layout, self.batch)
-        step = others[0] - first if counts and data.dtype.kind == "i" else None
-        return all(
-            other.tobytes() == (first if step is None else first + number * step).tobytes()
-            for number, other in enumerate(others, 1)
-        )
+        if kind_of(data.dtype) in "fc":
+            # Rounding adds up over folded nodes. Narrow types are computed wide, and rounded once.
+            limit = float(ml_dtypes.finfo(data.dtype).eps) * (
+                _ROUNDINGS if data.itemsize > 2 else 1
+            )
+            return all(relative_error(other, first) <= limit for other in others)
+        if counts and data.dtype.kind == "i":
+            others = [other - n * (others[0] - first) for n, other in enumerate(others, 1)]
+        return all(np.array_equal(other, first) for other in others)
 
     def finish(self, root: Block) -> None:
         """An output that is the same for each sample, such as zeros, has the batch all the same."""
         for output in in_order(root.outputs):
             slot, layout = output.slot, Layout(0)
             shape = self.example.shape(slot) if isinstance(slot.fact.type, TensorType) else None
-            is_shared = slot not in self.layouts and slot.node and shape and len(shape) > 1
-            if is_shared and shape and shape[0] == self.batch and self.is_repeated(slot, layout):
-                self.edit(output, Editor.spread, 0, layout, len(shape), None)
-                self.outputs[output] = layout
-            elif slot in self.layouts:
+            has_rows = slot.node and shape and len(shape) > 1 and shape[0] == self.batch
+            if slot in self.layouts:
                 self.outputs[output] = self.layouts[slot]
                 if self.batch == 1 and self.layouts[slot].outer > 1 and slot.node:
                     raise Refusal(slot.node, f"would interleave the samples in '{slot.name}'")
+            elif has_rows and shape and self.is_repeated(slot, layout):
+                self.edit(output, Editor.spread, 0, layout, len(shape), None)
+                self.outputs[output] = layout
+            elif slot in self.measured:
+                self.sizes[output] = self._measuring(slot)
+
+    def _measuring(self, slot: Slot) -> list[Node]:
+        """The nodes that compute a value from the batch size, in order."""
+        wanted, nodes = {slot}, []
+        for node in reversed(slot.block.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                if node.bodies or self.layouts.get(operand(node)) == IN_FRONT:
+                    raise Refusal(node, f"would give the old batch size to '{slot.name}'")
+                wanted |= self.measured.intersection(node.inputs)
+                nodes.append(node)
+        return nodes[::-1]

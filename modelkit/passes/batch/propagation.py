@@ -54,6 +54,8 @@ def _follow(plan: Plan, block: Block) -> None:
         plan.edits.pop(node, None)  # The body of a loop may be followed again.
         plan.causes.update(dict.fromkeys(node.outputs, frozenset()))
         (follow_node if not node.bodies else _branch if node.op_type == "If" else _loop)(plan, node)
+        if not plan.measured.isdisjoint(node.needs()):
+            plan.measured.update(slot for slot in node.outputs if slot and slot not in plan.layouts)
         causes = frozenset() if node.traits.reads_shape else plan.blame(node)
         if node.traits.elementwise:
             # Any one operand settles the layout. The earliest lets the search skip whole layers.
