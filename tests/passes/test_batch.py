@@ -291,3 +291,188 @@ def test_a_free_batch_whose_results_depend_on_its_size_is_refused():
     model = mk.trace(lambda x: x / x.Shape(end=1).Cast(to=mk.float32), mk.float32["N", 4])
     with pytest.raises(mk.VerificationError, match="runs at other batch sizes already"):
         mk.with_batch(model, "N")
+
+
+def test_a_free_batch_whose_shapes_depend_on_its_size_is_refused():
+    model = mk.trace(lambda x: x.Reshape([1, -1]), mk.float32["B", 2, 3])
+    with pytest.raises(mk.VerificationError, match="runs at other batch sizes already"):
+        mk.with_batch(model)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_a_stacked_cache(batch, layers):
+    def make(n):
+        def forward(x, past):
+            new = mk.op.Concat(*[x.Reshape([1, n, 2, 1, 2])] * layers, axis=0)
+            present = mk.op.Concat(past, new, axis=3)
+            return present.Gather(0).ReduceMean([2]), present
+
+        return mk.trace(forward, mk.float32[n, 4], mk.float32[layers, n, 2, "P", 2])
+
+    assert assert_freed(make, batch).inputs["past"].shape[:2] == (layers, "N")
+
+
+def test_no_input_is_shared_for_the_sake_of_another_axis():
+    def make(n):
+        def forward(x, a, b):
+            return x + b.Gather(0), a + b
+
+        return mk.trace(forward, mk.float32[n, 4], mk.float32[1, n, 4], mk.float32[1, n, 4])
+
+    assert_freed(make, 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scale_and_a_flag_stay_shared():
+    def forward(x, scale, gains, flag):
+        return mk.cond(flag, lambda: x * scale, lambda: x * gains)
+
+    types = mk.float32[1, 3, 2, 2], mk.float32[1], mk.float32[3, 1, 1], mk.bool_[1]
+    free = mk.with_batch(mk.trace(forward, *types))
+    assert list(free.inputs.values()) == [mk.float32["N", 3, 2, 2], *types[1:]]
+
+
+def test_an_input_that_has_to_be_repeated_is_named():
+    model = mk.trace(lambda x, y: x + y.CumSum(0), mk.float32[1, 3], mk.float32[1, 3])
+    with pytest.warns(UserWarning, match="'y' cannot have the batch"):
+        assert mk.with_batch(model).inputs["y"] == mk.float32[1, 3]
+
+
+@pytest.mark.parametrize(
+    ("type", "given"),
+    [
+        (mk.float32[1, 1], [{"x": [[1, 2]], "y": [[3]]}]),
+        (mk.float32[1, 1], [{"x": [[n, 2]], "y": [[3]]} for n in range(4)]),
+        (mk.bool_[1, 1], None),
+    ],
+)
+def test_the_check_varies_every_input(type, given):
+    def forward(x, y):
+        return x + y.Slice([-1], [-9], [0], [-1]).Cast(to=mk.float32)  # It reverses the samples.
+
+    model = mk.trace(forward, mk.float32[1, "S"], type)
+    with pytest.raises(mk.VerificationError, match="cannot be freed"):
+        mk.with_batch(model, axis={"x": 0, "y": 0}, inputs=given)
+
+
+def test_copies_of_one_sample_are_no_check():
+    model = mk.trace(lambda i: mk.op.Gather(weight(4, 2), i - 1000), mk.int64[1, 1])
+    with pytest.raises(mk.VerificationError, match="same 'i'.*give inputs that differ"):
+        mk.with_batch(model, inputs=[{"i": [[1001]]}])
+    free = mk.with_batch(model, inputs=[{"i": [[1001]]}, {"i": [[1002]]}])
+    assert free.inputs["i"] == mk.int64["N", 1]
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("shape", "node"),
+    [
+        ("", "Gather(x, i)"),
+        (",2", "GatherND(x, i)"),
+        (",1", "ScatterND(x, i, x)"),
+    ],
+)
+@pytest.mark.parametrize("axis", [None, {"x": 0}])
+def test_fed_indices_into_the_batch_are_refused(batch, shape, node, axis):
+    model = parse(f"(float[{batch},3] x, int64[{batch}{shape}] i) => (y) {{ y = {node} }}")
+    model = model.infer_types()
+    own = np.arange(batch).repeat(int(shape[1:] or 1)).reshape(model.inputs["i"].shape)
+    with pytest.raises(mk.VerificationError, match="by fed indices"):
+        mk.with_batch(model, axis=axis, inputs=[{"x": weight(batch, 3), "i": own}])
+
+
+def test_indices_with_a_default_are_fed_too():
+    model = parse("(float[2,3] x, int64[2] i = {0, 1}) => (float[2,3] y) { y = Gather(x, i) }")
+    with pytest.raises(mk.VerificationError, match="by fed indices"):
+        mk.with_batch(model)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_rows_that_differ_by_rounding_are_equal(dtype):
+    def make(steps):
+        rows = np.array([[1, 2], [1 + steps * np.finfo(dtype).eps, 2]], dtype)
+        return mk.trace(lambda x: x * rows, np.ones((2, 2), dtype))
+
+    [y] = mk.with_batch(make(1)).run({"x": np.ones((3, 2), dtype)}).values()
+    assert y.tolist() == [[1, 2]] * 3
+    with pytest.raises(mk.VerificationError, match="treats the samples differently"):
+        mk.with_batch(make(200))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("length", [3, "S"])
+def test_sizes_that_are_outputs_are_true(batch, length):
+    def make(n):
+        def forward(x):
+            shape = x.Shape(name="measure")
+            y = x.Reshape([n, -1, 1]).Reshape(shape)
+            count = shape.Gather(0).Cast(to=mk.float32)
+            return y, shape, y.Size(), count, shape.Gather(1), shape[:1].ConstantOfShape()
+
+        return mk.trace(forward, mk.float32[n, length])
+
+    assert_freed(make, batch)
+
+
+def test_a_size_that_leaves_a_body_is_refused():
+    def forward(x, flag):
+        return mk.cond(flag, lambda: x.Shape(), lambda: x.Shape() * 2)
+
+    with pytest.raises(mk.VerificationError, match="would give the old batch size"):
+        mk.with_batch(mk.trace(forward, mk.float32[1, "S"], mk.bool_[()]))
+
+
+def patch_layers(n):
+    """The batch is merged with patches, beside an axis of 1 that it could as well move to."""
+
+    def forward(x):
+        tokens = x.Reshape([n * 4, 1, 8])
+        for _ in range(3):
+            q, k, v = (
+                (tokens @ weight(8, 8) * factor).Reshape([n * 4, 1, 2, 4]).Transpose(perm=order)
+                for factor, order in ((1, [0, 2, 1, 3]), (2, [0, 2, 3, 1]), (3, [0, 2, 1, 3]))
+            )
+            mixed = ((q @ k).Softmax() @ v).Transpose(perm=[0, 2, 1, 3])
+            tokens = (tokens + mixed.Reshape([n * 4, 1, 8])).Tanh()
+        return tokens.Softmax(axis=1).Reshape([n, 32])
+
+    return mk.trace(forward, mk.float32[n, 32])
+
+
+def test_the_search_goes_back_past_other_choices():
+    assert_freed(patch_layers, 1)
+
+
+def test_a_search_that_gives_up_says_so(monkeypatch):
+    monkeypatch.setattr("modelkit.passes.batch.propagation._PATIENCE", 1)
+    with pytest.raises(mk.VerificationError, match="gave up"):
+        mk.with_batch(patch_layers(1))
+
+
+@pytest.mark.parametrize("rows", [5, 6, 100])
+def test_constants_suggest_the_size_inside_a_free_batch(rows):
+    model = mk.trace(lambda x: x.Reshape([rows * 2, 3]), mk.float32["B", 2, 3])
+    [y] = mk.with_batch(model).run({"x": weight(7, 2, 3)}).values()
+    assert y.shape == (14, 3)
+
+
+def test_a_size_that_nothing_suggests_needs_inputs():
+    model = mk.trace(lambda x: x.Reshape([1009, 3]), mk.float32["B", 3])
+    with pytest.raises(mk.RunError, match="give inputs"):
+        mk.with_batch(model)
+    assert mk.with_batch(model, inputs=[{"x": weight(1009, 3)}]).inputs["x"].shape == ("N", 3)
+
+
+def test_a_state_that_was_left_at_the_size_inside_a_free_batch():
+    def forward(x, h):
+        return mk.op.Concat(x, h.Gather(0), axis=1)
+
+    free = mk.with_batch(mk.trace(forward, mk.float32["B", 3], mk.float32[2, 1, 3]))
+    assert free.inputs["h"] == mk.float32[2, "N", 3]
+
+
+def test_an_axis_of_one_is_the_batch_where_the_first_is_refused():
+    model = mk.trace(lambda x: x.CumSum(0), mk.float32[5, 1, 2, 2])
+    with pytest.warns(UserWarning, match="the batch is axis 1"):
+        assert mk.with_batch(model).inputs["x"] == mk.float32[5, "N", 2, 2]

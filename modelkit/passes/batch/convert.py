@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -28,86 +28,96 @@ from modelkit.graph.draft import Draft
 from modelkit.graph.evaluate import varies_itself
 from modelkit.graph.nodes import Change, Node, Slot
 from modelkit.graph.queries import element_of, label
-from modelkit.infer.facts import map_shapes, names_of, sizes_in, tensor_in
-from modelkit.model import Model, ModelLike, Session
+from modelkit.infer.facts import map_shapes, names_of, sizes_in
+from modelkit.model import Model, ModelLike, Session, open_graph
 from modelkit.ops import dims
 from modelkit.ops.traits import traits_of
 from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout, batch_of, samples_of
 from modelkit.passes.batch.plan import Editor, Plan, Refusal
 from modelkit.passes.batch.propagation import find_plan
 from modelkit.passes.planning import flattened, listed_feeds, require_no_new_faults
-from modelkit.passes.precision.needs import is_quantization
 from modelkit.passes.rules.driver import Driver, rewritten
 from modelkit.protos.metadata import KEY, read_ranges
-from modelkit.protos.types import Shape, Size, TensorType, from_proto
+from modelkit.protos.types import Shape, Size, TensorType, from_proto, type_of
 from modelkit.protos.walk import copy_of, value_names
 from modelkit.verification.compare import relative_error
-from modelkit.verification.inputs import UNNAMED, Feeds, InputMaker, defaults_of, sizes_of
+from modelkit.verification.inputs import Feeds, InputMaker, defaults_of
 from modelkit.verification.runs import MAX_TRIPS, generated_trial
 
-# Check that a batch gives what its samples give in the model as it was.
+_Options = dict[str, list[Layout | None]]
+"""For each input that may have the batch: where, likeliest first. None stands for shared."""
 
-SAMPLES = 3
-_ATTEMPTS = 8
-
-
-def old_batches(model: Model, batch: int) -> list[Feeds]:
-    """Generated feeds of one shape, with more samples among them than one batch has."""
-    session, types = Session(model, max_trips=MAX_TRIPS), model.inputs
-    found = [generated_trial(model, session, InputMaker(model), 0).feeds]
-    sizes = sizes_of(found[0], types)
-    for name, value in found[0].items():
-        if isinstance(type := types[name], TensorType):
-            pairs = zip(type.shape or (), np.shape(value), strict=False)
-            sizes.update((UNNAMED, size) for declared, size in pairs if declared is None)
-    for seed in range(1, _ATTEMPTS):
-        if len(found) > 1 and len(found) * batch >= SAMPLES:
-            break
-        feeds = generated_trial(model, session, InputMaker(model, sizes, seed=seed), 0).feeds
-        if all(np.shape(feeds[n]) == np.shape(found[0][n]) for n in feeds if tensor_in(types[n])):
-            found.append(feeds)
-    return found
+_SAMPLES, _ATTEMPTS = 3, 8
+_LARGEST_GUESS = 256  # Each guess at an old batch size may cost a run at that size.
+_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 class Comparison:
     """Runs the old model on its batches, and a new one on other selections of their samples."""
 
-    def __init__(
-        self,
-        old: Model,
-        batches: Sequence[Mapping[str, Any]],
-        inputs: Mapping[str, Layout],
-        batch: int,
-        tolerance: float | None,
-    ) -> None:
-        """Without a `tolerance`, as for a model that draws numbers, only shapes are compared."""
-        self._old, self._inputs, self._batch = Session(old, max_trips=MAX_TRIPS), inputs, batch
-        self._tolerance = tolerance
-        self._batches = [{**batches[0], **{n: feeds[n] for n in inputs}} for feeds in batches]
+    def __init__(self, old: Model, given: Sequence[Feeds], freer: _Freer, least: int) -> None:
+        """Generates batches until there are `least` samples, and each batched input varies."""
+        self._old, self._inputs = Session(old, max_trips=MAX_TRIPS), freer.inputs
+        self._batch, self._tolerance = freer.batch, freer.tolerance
+        self._batches = [given[0] | {n: feeds[n] for n in self._inputs} for feeds in given]
+        failure = None
+        for seed in range(1, _ATTEMPTS):
+            if len(self._batches) * self._batch >= least and all(map(self._other, self._inputs)):
+                return
+            try:
+                self._batches.append(self._generated(old, seed))
+            except ModelkitError as error:
+                failure = error
+        # One input among others may have only one valid value, as an index into one row has.
+        alike = [name for name in self._inputs if not self._other(name)]
+        if alike and (failure or len(alike) == len(self._inputs)):
+            raise VerificationError(
+                f"the batch cannot be checked: all samples have the same {alike[0]!r}, and the "
+                "model does not run on generated others; give inputs that differ in it"
+            ) from failure
+
+    def _generated(self, old: Model, seed: int) -> Feeds:
+        first = self._batches[0]
+        exact = old.with_inputs({n: type_of(v) for n, v in first.items() if type(v) is np.ndarray})
+        ranges = {name: (0, 1) for name in defaults_of(old) if name in self._inputs}
+        drawn = generated_trial(old, self._old, InputMaker(exact, None, ranges, seed=seed), 0).feeds
+        flags = (n for n in self._inputs if first[n].dtype == bool and first[n].size == 1)
+        drawn |= {name: ~first[name] for name in flags}  # Every seed draws the same for these.
+        feeds = first | {name: drawn[name] for name in self._inputs}
+        self._old.run(None, feeds)
+        return feeds
+
+    def _other(self, name: str) -> int:
+        """The number of a sample that differs from sample 0 in this input, or else 0."""
+        samples = samples_of(
+            [feeds[name] for feeds in self._batches], self._inputs[name], self._batch
+        )
+        return next((n for n, x in enumerate(samples) if relative_error(x, samples[0])), 0)
 
     def fault(self, new: Model, values: Mapping[str, Layout | None]) -> tuple[str, str] | None:
         """The first of these values that is wrong, and how. It has no name if the run fails."""
-        session, names = Session(new, max_trips=MAX_TRIPS), list(values)
+        session, names = Session(new, max_trips=MAX_TRIPS), [*values, *new.outputs]
         results = [self._old.run(names, feeds) for feeds in self._batches]
         last = len(self._batches) * self._batch - 1
         # Backwards, so that each sample has another place and other neighbours than it had.
-        many = [(last - i) % (last + 1) for i in range(SAMPLES + (self._batch == SAMPLES))]
+        many = sorted({0, last // 2, last, *map(self._other, self._inputs)}, reverse=True)
+        while len(many) < _SAMPLES or len(many) == self._batch:
+            many.append(0)
         for picks in (many, [last]):
             feeds = dict(self._batches[0])
             for name, layout in self._inputs.items():
-                feeds[name] = self._picked([old[name] for old in self._batches], layout, picks)
+                feeds[name] = batch_of(
+                    [old[name] for old in self._batches], layout, self._batch, picks
+                )
             try:
-                found = session.run([*names, *new.outputs], feeds)[: len(names)]
+                found = session.run(names, feeds)
             except RunError as error:
                 return "", f"a batch of {len(picks)} fails: {error}"
-            for name, value, *olds in zip(names, found, *results, strict=True):
+            for name, value, *olds in zip(values, found, *results, strict=False):
                 if problem := self._difference(value, olds, values[name], picks):
                     return name, f"in a batch of {len(picks)}, {problem}"
         return None
-
-    def _picked(self, arrays: Sequence[Any], layout: Layout, picks: Sequence[int]) -> Any:
-        samples = [sample for array in arrays for sample in samples_of(array, layout, self._batch)]
-        return batch_of([samples[pick] for pick in picks], layout)
 
     def _difference(
         self, value: Any, olds: Sequence[Any], layout: Layout | None, picks: Sequence[int]
@@ -121,23 +131,13 @@ class Comparison:
         is_ragged = layout and layout.axis >= 0 and olds[0].shape[layout.axis] % self._batch
         if is_ragged or len({old.shape for old in olds}) > 1:
             return "its shape depends on the sample"
-        wanted = self._picked(olds, layout, picks) if layout else olds[0]
+        wanted = batch_of(olds, layout, self._batch, picks) if layout else olds[0]
         if value.shape != wanted.shape:
             return f"it has the shape {list(value.shape)} in place of {list(wanted.shape)}"
         if self._tolerance is None:
             return None
-        if value.dtype.hasobject:
-            return None if np.array_equal(value, wanted) else "it has other strings"
         error = relative_error(value, wanted)
         return None if error <= self._tolerance else f"it has a relative error of {error:.2g}"
-
-
-_Options = dict[str, list[Layout | None]]
-"""For each input that may have the batch: where, likeliest first."""
-
-_USUAL_BATCHES = (1, 2, 3, 4, 8, 16, 32)
-_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 def with_batch(
@@ -149,14 +149,14 @@ def with_batch(
 ) -> Model:
     """Free a batch size that was fixed at export, in targets of shapes and in constants too.
 
-    The result is run on a batch of three, which must give what its samples gave before. Functions
-    are inlined.
+    The result is run on a batch of samples that differ, which must give what they gave before.
+    Functions are inlined.
 
     Args:
         model: A `Model`, an `onnx.ModelProto` or a path.
         size: A name for the batch size, or another fixed size.
-        axis: Where the first input has the batch. Other inputs have it if they have an axis of
-            its size. A dict gives the axis of each input that has it, and the rest are shared.
+        axis: Where the first input has the batch. Other inputs have it on any axis of its size
+            that works. A dict gives the axis of each input that has it, and the rest are shared.
             By default it is 0 or, with a warning, 1 for a model that has time first.
         inputs: A list of feed dicts of one shape, at the old batch size, for a model that does
             not run on generated ones.
@@ -185,17 +185,16 @@ def with_batch(
         if axis is None and _may_have_time_first(flat):
             with suppress(VerificationError):
                 free = _freed(flat, size, 1, given)
-                warnings.warn("the model mixes along axis 0, so the batch is axis 1", stacklevel=2)
+                warnings.warn("axis 0 is refused, so the batch is axis 1", stacklevel=2)
                 return free
         raise
 
 
 def _may_have_time_first(model: Model) -> bool:
+    """An axis of 1 has nothing to mix. A larger one could as well be channels."""
     name = next(iter(_options(model, 0)[0]))
-    shape = [*sizes_in(model.inputs[name])]
     layers = (n for n in model.bundle.proto.graph.node if traits_of(n.domain, n.op_type).recurrent)
-    is_recurrent = any(node.input[0] == name for node in layers)
-    return is_recurrent or (len(shape) == 3 and shape[1] == 1 and shape[0] != 1)
+    return any(n.input[0] == name for n in layers) or [*sizes_in(model.inputs[name])][1:2] == [1]
 
 
 def _freed(
@@ -206,28 +205,32 @@ def _freed(
     if size in taken:
         raise BuildValueError(f"{size!r} already names another dimension; choose another name")
     name = size if isinstance(size, str) else "batch" + "_" * max(map(len, taken), default=0)
-    old, batch, batches = _at_old_size(flat, options, declared, given)
+    likeliest = {name: layouts[0] for name, layouts in options.items() if layouts[0]}
+    old, batch, batches = _at_old_size(flat, likeliest, declared, given)
+    is_free = not isinstance(declared, int) and _takes_more(flat, batches[0], likeliest, batch)
+    if not is_free:  # An input that is declared with the size inside the model may have it too.
+        options, _ = _options(old, axis)
     example = Example(old, batches[0])
     new, drivers = rewritten(old, lambda draft: _Freer(draft, example, batch, options, name))
     if not drivers:
         raise BuildValueError("with_batch cannot change a model that computes gradients")
     freer = drivers[0]
-    compared = partial(Comparison, old, batches, freer.inputs, batch)
-    comparison = compared(freer.tolerance)
-    renamed = None if isinstance(declared, int) else _with_size(flat, options, name)
-    if renamed and not comparison.fault(renamed, freer.outputs):
-        new = renamed  # It was free already.
-    elif renamed and not compared(None).fault(renamed, freer.outputs):
-        raise VerificationError(
-            "the model runs at other batch sizes already, and its results depend on the size; "
-            f"to keep those of one size, fix it first, as by with_dims or with_inputs at {batch}"
-        )
+    comparison = Comparison(old, batches, freer, 0 if given else _SAMPLES)
+    if is_free:  # Any other result would differ from the original at a size that it takes.
+        new = _with_size(flat, freer.inputs, name)
+        if comparison.fault(new, freer.outputs):
+            raise VerificationError(
+                "the model runs at other batch sizes already, and its results depend on the size; "
+                f"to keep those of one size, such as {batch}, fix it by with_dims or with_inputs"
+            )
     elif fault := comparison.fault(new, freer.outputs):
         present = value_names(new.bundle.proto.graph)
         inner = {name: layout for name, layout in freer.values.items() if name in present}
         value, problem = (fault[0] and comparison.fault(new, inner)) or fault
         blame = f"{freer.makers[value]} depends on the batch: " if value in freer.makers else ""
         raise VerificationError(printable(f"the batch cannot be freed: {blame}") + problem)
+    for shared in freer.repeated:
+        warnings.warn(f"{shared!r} cannot have the batch, so the samples share it", stacklevel=3)
     if bounds := read_ranges(flat.bundle.proto).get(str(declared)):
         new = new.with_metadata({KEY: json.dumps(read_ranges(new.bundle.proto) | {name: bounds})})
     return new if isinstance(size, str) else new.with_dims({name: size})
@@ -240,7 +243,7 @@ class _Freer(Driver):
         self, draft: Draft, example: Example, batch: int, options: _Options, name: str
     ) -> None:
         super().__init__(draft)
-        root, self._batch, self._size = draft.root, batch, name
+        root, self.batch, self._size = draft.root, batch, name
         for block in root.all_blocks():  # A node that nothing reads might fail, or be refused.
             edit.drop_unused(block, [slot for slot in block.kept if isinstance(slot, Slot)])
         choices = {root.loaded[name]: layouts for name, layouts in options.items()}
@@ -249,20 +252,16 @@ class _Freer(Driver):
         except Refusal as refusal:
             problem = f"the batch cannot be freed: {label(refusal.node)} {refusal.reason}"
             raise VerificationError(printable(problem)) from None
-        layouts, nodes = self._plan.layouts, list(root.all_nodes())
+        layouts = self._plan.layouts
         self.inputs = {slot.name: layouts[slot] for slot in choices if slot in layouts}
+        self.repeated = [slot.name for slot in choices if (slot, False) in self._plan.repeated]
         compared = (out for out in root.outputs if out not in self._plan.sizes)
         self.outputs = {out.slot.name: self._plan.outputs.get(out) for out in compared}
-        made = [
-            (slot, node) for node in root.nodes if node.is_alive for slot in node.outputs if slot
-        ]
-        self.values: dict[str, Layout | None] = {
-            s.name: layouts[s] for s, _ in made if s in layouts
-        }
-        self.makers = {slot.name: label(node) for slot, node in made}
-        is_coarse = any(map(is_quantization, nodes)) or any(
-            element_of(s) in _HALVES for s in layouts
-        )
+        made = {s: s.node for s in layouts if s.node and s.block is root}
+        self.values = {slot.name: layouts[slot] for slot in made}
+        self.makers = {slot.name: label(node) for slot, node in made.items()}
+        is_quantized = any(n.traits.quantizes or n.traits.dequantizes for n in root.all_nodes())
+        is_coarse = is_quantized or any(element_of(slot) in _HALVES for slot in layouts)
         tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
         self.tolerance = None if any(map(varies_itself, root.nodes)) else tolerance
 
@@ -270,7 +269,7 @@ class _Freer(Driver):
         root, plan = self.draft.root, self._plan
         self._redeclare()
         name, layout = next(iter(self.inputs.items()))
-        editor = Editor(root.loaded[name], layout.axis, self._batch)
+        editor = Editor(root.loaded[name], layout.axis, self.batch)
         for output, nodes in plan.sizes.items():
             editor.measure_anew(output, nodes)
         for edits in plan.edits.values():
@@ -303,7 +302,7 @@ class _Freer(Driver):
         if layout == IN_FRONT:
             return self._size, *shape
         old = shape[layout.axis]
-        each = 1 if layout.each == 1 else dims.exact_quotient(old, self._batch)
+        each = 1 if layout.each == 1 else dims.exact_quotient(old, self.batch)
         new = self._size if each == 1 else dims.multiply(self._size, each)
         return *shape[: layout.axis], new, *shape[layout.axis + 1 :]
 
@@ -335,45 +334,69 @@ def _options(model: Model, axis: int | Mapping[str, int]) -> tuple[_Options, Siz
         raise BuildValueError(f"the inputs do not have one batch size from 1 up: {listed}")
     for name, shape in shapes.items() if isinstance(axis, int) else ():
         axes = sorted((a for a, n in enumerate(shape) if n == size), key=lambda a: a != axis)
-        # An axis elsewhere is the batch only in a recurrent state, [directions, batch, hidden].
-        if name not in options and axes and (axes[0] in (axis, 0) or len(shape) == 3):
-            may_be_shared = len(shape) == 1 or axes[0] != axis
-            options[name] = [*map(Layout, axes), *([None] if may_be_shared else [])]
+        if size is None:  # Unnamed sizes need not be equal, and a last one is rather a length.
+            axes = [a for a in axes if a in (axis, 0) or a < len(shape) - 1]
+        if name not in options and axes:
+            options[name] = [*map(Layout, axes), *([] if isinstance(size, str) else [None])]
     return options, size
 
 
-def _with_size(model: Model, options: _Options, size: Size) -> Model | None:
-    types = {}
-    for name, (layout, *_) in options.items():
-        type = model.inputs[name]
-        assert layout and isinstance(type, TensorType) and type.shape
-        shape = (*type.shape[: layout.axis], size, *type.shape[layout.axis + 1 :])
-        types[name] = TensorType(type.element, shape)
-    try:
-        return model.with_inputs(types)
-    except BuildValueError:
-        return None
+def _with_size(model: Model, layouts: Mapping[str, Layout], size: Size) -> Model:
+    def resized(shape: Shape, axis: int) -> Shape:
+        return *shape[:axis], size, *shape[axis + 1 :]
+
+    types = model.inputs
+    return model.with_inputs(
+        {n: map_shapes(types[n], partial(resized, axis=at.axis)) for n, at in layouts.items()}
+    )
+
+
+def _takes_more(model: Model, feeds: Feeds, layouts: Mapping[str, Layout], batch: int) -> bool:
+    """Whether a model runs on a larger batch than that of these feeds."""
+    for picks in ([0] * (batch + 1), [0] * (2 * batch + 2)):
+        with suppress(RunError):
+            more = {n: batch_of([feeds[n]], layout, batch, picks) for n, layout in layouts.items()}
+            Session(model, max_trips=MAX_TRIPS).run(None, feeds | more)
+            return True
+    return False
 
 
 def _at_old_size(
-    model: Model, options: _Options, declared: Size, given: list[Mapping[str, Any]]
+    model: Model, layouts: Mapping[str, Layout], declared: Size, given: list[Mapping[str, Any]]
 ) -> tuple[Model, int, list[Feeds]]:
     """A model whose batch is declared free may have a size inside it all the same."""
-    batches = [checked_feeds(feeds, model.inputs) for feeds in given]
-    name, (layout, *_) = next(iter(options.items()))
-    if any(feeds.keys() != batches[0].keys() for feeds in batches) or any(
-        len({getattr(feeds.get(name), "shape", None) for feeds in batches}) > 1 for name in options
-    ):
+    defaults = {name: value for name, value in defaults_of(model).items() if name in layouts}
+    batches = [defaults | checked_feeds(feeds, model.inputs) for feeds in given]
+    shapes = [{n: getattr(value, "shape", None) for n, value in f.items()} for f in batches]
+    if any(other != shapes[0] for other in shapes):
         raise BuildValueError("the feeds in inputs must all have the same names and shapes")
-    defaults = {name: value for name, value in defaults_of(model).items() if name in options}
+
+    def at(batch: int) -> tuple[Model, int, list[Feeds]]:
+        old = model if batch == declared else _with_size(model, layouts, batch)
+        if batches:
+            return old, batch, batches
+        trial = generated_trial(old, Session(old, max_trips=MAX_TRIPS), InputMaker(old), 0)
+        return old, batch, [defaults | trial.feeds]
+
     if isinstance(declared, int):
-        return model, declared, [defaults | f for f in batches or old_batches(model, declared)]
-    assert layout is not None
-    failure: ModelkitError = BuildValueError("the model takes no usual batch size; give inputs")
-    for batch in [batches[0][name].shape[layout.axis]] if batches else _USUAL_BATCHES:
+        return at(declared)
+    if batches:
+        name, layout = next(iter(layouts.items()))
+        return at(batches[0][name].shape[layout.axis])
+    failures = []
+    for batch in _suggested_batches(model):
         try:
-            if fixed := _with_size(model, options, batch):
-                return fixed, batch, [defaults | f for f in batches or old_batches(fixed, batch)]
+            return at(batch)
         except ModelkitError as error:
-            failure = error
-    raise failure
+            failures.append(error)
+    problem = "the model runs at no batch size that its constants suggest, so give inputs; at 1: "
+    raise failures[0].as_kind(RunError, before=problem)
+
+
+def _suggested_batches(model: Model) -> Iterator[int]:
+    """1, then what divides a size or a small constant, since the batch may be merged with heads."""
+    yield 1
+    facts = [slot.fact for node in open_graph(model).root.all_nodes() for slot in node.needs()]
+    sizes = {n for fact in facts for n in (*sizes_in(fact.type), *(fact.values or ()))}
+    counts = [size for size in sizes if isinstance(size, int) and size > 0]
+    yield from (n for n in range(2, _LARGEST_GUESS + 1) if any(size % n == 0 for size in counts))

@@ -80,19 +80,20 @@ def after_reshape(layout: Layout, old: Sizes, new: Sizes, batch: int) -> list[La
     return sorted(found, key=doubt)
 
 
-def samples_of(array: Array, layout: Layout, batch: int) -> list[Array]:
-    """The samples, each with the axes `outer` and `inner` in the place of the layout's."""
+def samples_of(arrays: Sequence[Array], layout: Layout, batch: int) -> list[Array]:
+    """The samples of all, each with the axes `outer` and `inner` in the place of the layout's."""
     if layout == IN_FRONT:
-        return [array[None, None]]
-    before, after = array.shape[: layout.axis], array.shape[layout.axis + 1 :]
-    inner = array.shape[layout.axis] // (layout.outer * batch)
-    parts = array.reshape(*before, layout.outer, batch, inner, *after)
-    return list(np.moveaxis(parts, layout.axis + 1, 0))
+        return [array[None, None] for array in arrays]
+    shape, axis = arrays[0].shape, layout.axis
+    parts = *shape[:axis], layout.outer, batch, shape[axis] // (layout.outer * batch)
+    joined = np.concatenate([x.reshape(*parts, *shape[axis + 1 :]) for x in arrays], axis + 1)
+    return list(np.moveaxis(joined, axis + 1, 0))
 
 
-def batch_of(samples: Sequence[Array], layout: Layout) -> Array:
-    axis = max(layout.axis, 0)
-    parts = np.stack(samples, axis + 1)
+def batch_of(arrays: Sequence[Array], layout: Layout, batch: int, picks: Sequence[int]) -> Array:
+    """A batch of the samples with these numbers."""
+    samples, axis = samples_of(arrays, layout, batch), max(layout.axis, 0)
+    parts = np.stack([samples[pick] for pick in picks], axis + 1)
     shape = parts.shape
     return parts.reshape(*shape[:axis], math.prod(shape[axis : axis + 3]), *shape[axis + 3 :])
 

@@ -406,7 +406,7 @@ def _index(plan: Plan, node: Node) -> None:
         owners = owners if is_flat else owners[..., layout.axis]
         if np.isnan(owners).any():
             raise Refusal(node, f"picks among the samples by fed indices, '{indices.name}'")
-        if any(np.any(own != n) for n, own in enumerate(samples_of(owners, along, plan.batch))):
+        if any(np.any(own != n) for n, own in enumerate(samples_of([owners], along, plan.batch))):
             plan.refuse_mixing(node, data)
     if indices not in plan.layouts:
         plan.spread(node, node, 1, along)

@@ -214,6 +214,8 @@ class Plan:
         self.layouts: dict[Slot, Layout] = {}
         self.outputs: dict[Output, Layout] = {}
         self.edits: dict[Node | Output, list[Callable[[Editor], None]]] = {}
+        self.repeated: Choices = frozenset()
+        """The choices for which a value is repeated for each sample."""
         self.measured: set[Slot] = set()
         """The values that are computed from the batch size."""
         self.sizes: dict[Output, list[Node]] = {}
@@ -285,6 +287,7 @@ class Plan:
             raise Refusal(node, f"needs '{slot.name}' repeated along an axis of varying size")
         if not self.is_repeated(slot, layout, counts=True):
             raise Refusal(node, f"treats the samples differently, by the values in '{slot.name}'")
+        self.repeated |= self.causes[slot]
         data = constant_data(slot) if self.batch > 1 else None
         self.edit(use, Editor.spread, position, layout, len(shape), data, broadcasts=broadcasts)
 
@@ -295,7 +298,7 @@ class Plan:
         data = self.example.data(slot)
         if data is None:
             return False
-        first, *others = samples_of(data, layout, self.batch)
+        first, *others = samples_of([data], layout, self.batch)
         if kind_of(data.dtype) in "fc":
             # Rounding adds up over folded nodes. Narrow types are computed wide, and rounded once.
             limit = float(ml_dtypes.finfo(data.dtype).eps) * (
