@@ -358,7 +358,7 @@ def test_the_check_varies_every_input(type, given):
 
 def test_copies_of_one_sample_are_no_check():
     model = mk.trace(lambda i: mk.op.Gather(weight(4, 2), i - 1000), mk.int64[1, 1])
-    with pytest.raises(mk.VerificationError, match="same 'i'.*give inputs that differ"):
+    with pytest.raises(mk.VerificationError, match=r"same 'i'.*give inputs that differ"):
         mk.with_batch(model, inputs=[{"i": [[1001]]}])
     free = mk.with_batch(model, inputs=[{"i": [[1001]]}, {"i": [[1002]]}])
     assert free.inputs["i"] == mk.int64["N", 1]

@@ -33,7 +33,7 @@ from modelkit.model import Model, ModelLike, Session, open_graph
 from modelkit.ops import dims
 from modelkit.ops.traits import traits_of
 from modelkit.passes.batch.layouts import IN_FRONT, Example, Layout, batch_of, samples_of
-from modelkit.passes.batch.plan import Editor, Plan, Refusal
+from modelkit.passes.batch.plan import Editor, Refusal
 from modelkit.passes.batch.propagation import find_plan
 from modelkit.passes.planning import flattened, listed_feeds, require_no_new_faults
 from modelkit.passes.rules.driver import Driver, rewritten
@@ -90,9 +90,8 @@ class Comparison:
 
     def _other(self, name: str) -> int:
         """The number of a sample that differs from sample 0 in this input, or else 0."""
-        samples = samples_of(
-            [feeds[name] for feeds in self._batches], self._inputs[name], self._batch
-        )
+        arrays = [feeds[name] for feeds in self._batches]
+        samples = samples_of(arrays, self._inputs[name], self._batch)
         return next((n for n, x in enumerate(samples) if relative_error(x, samples[0])), 0)
 
     def fault(self, new: Model, values: Mapping[str, Layout | None]) -> tuple[str, str] | None:
@@ -107,9 +106,8 @@ class Comparison:
         for picks in (many, [last]):
             feeds = dict(self._batches[0])
             for name, layout in self._inputs.items():
-                feeds[name] = batch_of(
-                    [old[name] for old in self._batches], layout, self._batch, picks
-                )
+                arrays = [old[name] for old in self._batches]
+                feeds[name] = batch_of(arrays, layout, self._batch, picks)
             try:
                 found = session.run(names, feeds)
             except RunError as error:
@@ -248,15 +246,16 @@ class _Freer(Driver):
             edit.drop_unused(block, [slot for slot in block.kept if isinstance(slot, Slot)])
         choices = {root.loaded[name]: layouts for name, layouts in options.items()}
         try:
-            self._plan: Plan = find_plan(root, example, batch, choices)
+            self._plan = plan = find_plan(root, example, batch, choices)
         except Refusal as refusal:
             problem = f"the batch cannot be freed: {label(refusal.node)} {refusal.reason}"
             raise VerificationError(printable(problem)) from None
-        layouts = self._plan.layouts
+        layouts = plan.layouts
         self.inputs = {slot.name: layouts[slot] for slot in choices if slot in layouts}
-        self.repeated = [slot.name for slot in choices if (slot, False) in self._plan.repeated]
-        compared = (out for out in root.outputs if out not in self._plan.sizes)
-        self.outputs = {out.slot.name: self._plan.outputs.get(out) for out in compared}
+        self.repeated = [slot.name for slot in choices if (slot, False) in plan.repeated]
+        # An output that is computed from the batch size is meant to change.
+        kept = (o for o in root.outputs if o in plan.outputs or o.slot not in plan.measured)
+        self.outputs = {output.slot.name: plan.outputs.get(output) for output in kept}
         made = {s: s.node for s in layouts if s.node and s.block is root}
         self.values = {slot.name: layouts[slot] for slot in made}
         self.makers = {slot.name: label(node) for slot, node in made.items()}
@@ -270,10 +269,9 @@ class _Freer(Driver):
         self._redeclare()
         name, layout = next(iter(self.inputs.items()))
         editor = Editor(root.loaded[name], layout.axis, self.batch)
-        for output, nodes in plan.sizes.items():
-            editor.measure_anew(output, nodes)
-        for edits in plan.edits.values():
-            for make in edits:
+        # Outputs first, since they may copy nodes as those were.
+        for use in sorted(plan.edits, key=lambda use: isinstance(use, Node)):
+            for make in plan.edits[use]:
                 make(editor)
         require_no_new_faults(self.draft)
 
@@ -367,27 +365,25 @@ def _at_old_size(
     """A model whose batch is declared free may have a size inside it all the same."""
     defaults = {name: value for name, value in defaults_of(model).items() if name in layouts}
     batches = [defaults | checked_feeds(feeds, model.inputs) for feeds in given]
-    shapes = [{n: getattr(value, "shape", None) for n, value in f.items()} for f in batches]
+    shapes = [{n: getattr(value, "shape", ()) for n, value in f.items()} for f in batches]
     if any(other != shapes[0] for other in shapes):
         raise BuildValueError("the feeds in inputs must all have the same names and shapes")
-
-    def at(batch: int) -> tuple[Model, int, list[Feeds]]:
-        old = model if batch == declared else _with_size(model, layouts, batch)
-        if batches:
-            return old, batch, batches
-        trial = generated_trial(old, Session(old, max_trips=MAX_TRIPS), InputMaker(old), 0)
-        return old, batch, [defaults | trial.feeds]
-
-    if isinstance(declared, int):
-        return at(declared)
-    if batches:
-        name, layout = next(iter(layouts.items()))
-        return at(batches[0][name].shape[layout.axis])
+    for name, layout in layouts.items() if shapes else ():
+        if not any(shapes[0].get(name, ())[layout.axis :][:1]):
+            raise BuildValueError(f"the feeds in inputs have no samples of {name!r}")
+    name, layout = next(iter(layouts.items()))
+    known = shapes[0][name][layout.axis] if shapes else declared
     failures = []
-    for batch in _suggested_batches(model):
+    for batch in [known] if isinstance(known, int) else _suggested_batches(model):
         try:
-            return at(batch)
+            old = model if batch == declared else _with_size(model, layouts, batch)
+            if not batches:
+                trial = generated_trial(old, Session(old, max_trips=MAX_TRIPS), InputMaker(old), 0)
+                batches.append(defaults | trial.feeds)
+            return old, batch, batches
         except ModelkitError as error:
+            if batch == known:
+                raise
             failures.append(error)
     problem = "the model runs at no batch size that its constants suggest, so give inputs; at 1: "
     raise failures[0].as_kind(RunError, before=problem)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from modelkit.engine.steps import NodeEvent
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import attributes_of, element_of, result
-from modelkit.infer.call import Call
+from modelkit.infer.call import Call, all_numbers
 from modelkit.infer.facts import MAX_KNOWN, Fact, tensor_in
 from modelkit.model import Model, Session
 from modelkit.ops import dims
@@ -98,13 +99,13 @@ def batch_of(arrays: Sequence[Array], layout: Layout, batch: int, picks: Sequenc
     return parts.reshape(*shape[:axis], math.prod(shape[axis : axis + 3]), *shape[axis + 3 :])
 
 
-# One run of the model at its old batch size, which gives every value a definite shape.
-
 _Key = tuple[str | None, ...]
 """A value's name, then the first output and the attribute of each node that it lies in."""
 
 
 class Example:
+    """One run of the model at its old batch size, which gives every value a definite shape."""
+
     def __init__(self, model: Model, feeds: Mapping[str, Any]) -> None:
         self._sizes = sizes_of(feeds, model.inputs)
         self._shapes: dict[_Key, Sizes] = {}
@@ -112,32 +113,25 @@ class Example:
         self._varying = set(feeds)
         self.fed = {info.name for graph in graphs_of(model.bundle.proto) for info in graph.input}
         """The values that depend on the data of an input, a default or the state of a loop."""
-        self._known: dict[Slot, Sizes | None] = {}
-        self._calls: dict[Node, Call] = {}
+        self.shape, self.call = cache(self._shape), cache(self._call)  # Each plan asks again.
         Session(model, max_trips=MAX_TRIPS).run(None, feeds, watch=self._watch)
 
-    def shape(self, slot: Slot) -> Sizes | None:
+    def _shape(self, slot: Slot) -> Sizes | None:
         """That of a tensor, or of the first in a sequence. Inference serves where nothing ran."""
-        if slot not in self._known:
-            shape: Any = self._shapes.get(_key(slot))
-            if shape is None and (tensor := tensor_in(slot.fact.type)) and tensor.shape is not None:
-                shape = tuple(dims.substitute(size, self._sizes) for size in tensor.shape)
-            is_definite = shape is not None and all(isinstance(size, int) for size in shape)
-            self._known[slot] = shape if is_definite else None
-        return self._known[slot]
+        shape: Any = self._shapes.get(_key(slot))
+        if shape is None and (tensor := tensor_in(slot.fact.type)) and tensor.shape is not None:
+            shape = tuple(dims.substitute(size, self._sizes) for size in tensor.shape)
+        return tuple(shape) if all_numbers(shape) else None
 
     def data(self, slot: Slot) -> Array | None:
         """The elements of what depends on the inputs' sizes and defaults at most."""
         array = None if slot.name in self._varying else self._arrays.get(_key(slot))
         return constant_data(slot) if array is None else array
 
-    def call(self, node: Node) -> Call:
-        if node not in self._calls:
-            operator = node.operator
-            assert operator is not None
-            facts = tuple(self._fact(slot) if slot else None for slot in node.inputs)
-            self._calls[node] = Call(operator, facts, attributes_of(node), ())
-        return self._calls[node]
+    def _call(self, node: Node) -> Call:
+        assert node.operator is not None
+        facts = tuple(self._fact(slot) if slot else None for slot in node.inputs)
+        return Call(node.operator, facts, attributes_of(node), ())
 
     def _fact(self, slot: Slot) -> Fact:
         array = self._arrays.get(_key(slot))

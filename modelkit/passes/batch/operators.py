@@ -379,7 +379,6 @@ def _measure(plan: Plan, node: Node) -> None:
         raise Refusal(node, f"reads '{operand(node).name}', which has lost its batch axis")
     if where.any() or layout == IN_FRONT:
         plan.edit(node, Editor.keep_sizes, where)
-        plan.measured.add(result(node))
 
 
 def _index(plan: Plan, node: Node) -> None:

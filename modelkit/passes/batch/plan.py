@@ -100,8 +100,9 @@ class Editor:
         copies: dict[Slot | None, Slot | None] = {}
         for node in nodes:
             copy = edit.copy_node(node, [copies.get(slot, slot) for slot in node.inputs])
+            copy.name = ""
             copies.update(zip(node.outputs, copy.outputs, strict=True))
-        edit.set_output(output, copies[output.slot] or output.slot)
+        edit.set_output(output, copies.get(output.slot) or output.slot)
 
     def draw_for_each(self, node: Node, layout: Layout, shape: Sizes) -> None:
         """Give each sample random numbers of its own."""
@@ -113,27 +114,22 @@ class Editor:
             edit.link(node, [like])
             edit.set_attributes(node, shape=None, dtype=attribute_value(dtype) if dtype else 1)
         else:
-            self.spread(node, 0, layout, len(shape), None)
+            self.spread(node, 0, layout, len(shape))
 
     def spread(
-        self,
-        use: Node | Output,
-        position: int,
-        layout: Layout,
-        rank: int,
-        data: Array | None,
-        *,
-        broadcasts: bool = False,
+        self, use: Node | Output, position: int, layout: Layout, rank: int, broadcasts: bool = False
     ) -> None:
         """Repeat for each new sample a value that was the same for all the old ones."""
         slot = use.slot if isinstance(use, Output) else operand(use, position)
-        first = np.arange(layout.outer)[:, None] * self._batch * layout.inner
-        first = (first + np.arange(layout.inner)).ravel()
-        is_stored = slot.tensor is not None or producer(slot, "Constant")
-        if self._batch > 1 and data is not None and (is_stored or data.nbytes <= MAX_INLINE_BYTES):
-            slot = self._draft.constant(data.take(first, layout.axis), f"{slot.name}_sample")
-        elif self._batch > 1:
-            slot = edit.add(slot.block, "Gather", [slot, self._integers(first)], axis=layout.axis)
+        if self._batch > 1:
+            rows = np.arange(self._batch * layout.each).reshape(layout.outer, self._batch, -1)
+            first, data = rows[:, 0].ravel(), constant_data(slot)
+            is_stored = slot.tensor is not None or producer(slot, "Constant")
+            if data is not None and (is_stored or data.nbytes <= MAX_INLINE_BYTES):
+                slot = self._draft.constant(data.take(first, layout.axis), f"{slot.name}_sample")
+            else:
+                places = self._integers(first)
+                slot = edit.add(slot.block, "Gather", [slot, places], axis=layout.axis)
         if layout.each > 1 or not broadcasts:
             slot = self._repeated(slot, layout, rank)
         if isinstance(use, Output):
@@ -216,10 +212,8 @@ class Plan:
         self.edits: dict[Node | Output, list[Callable[[Editor], None]]] = {}
         self.repeated: Choices = frozenset()
         """The choices for which a value is repeated for each sample."""
-        self.measured: set[Slot] = set()
-        """The values that are computed from the batch size."""
-        self.sizes: dict[Output, list[Node]] = {}
-        """The outputs among them that have no batch, each with the nodes that compute it."""
+        self.measured: dict[Slot, list[Node]] = {}
+        """The values that are computed from the batch size, each with the nodes that do so."""
         self.taken: dict[tuple[Slot, Hashable], int] = {}
         """The choices, numbered in the order in which they came up."""
         self.causes: defaultdict[Slot | None, Choices] = defaultdict(frozenset)
@@ -246,10 +240,8 @@ class Plan:
     def latest(self, choices: Choices) -> int:
         return max((self.taken[choice] for choice in choices), default=-1)
 
-    def edit(
-        self, place: Node | Output, method: Callable[..., None], *args: Any, **more: Any
-    ) -> None:
-        self.edits.setdefault(place, []).append(lambda editor: method(editor, place, *args, **more))
+    def edit(self, place: Node | Output, method: Callable[..., None], *args: Any) -> None:
+        self.edits.setdefault(place, []).append(lambda editor: method(editor, place, *args))
 
     def shape(self, node: Node, slot: Slot | None) -> Sizes:
         shape = self.example.shape(slot) if slot else ()
@@ -288,8 +280,7 @@ class Plan:
         if not self.is_repeated(slot, layout, counts=True):
             raise Refusal(node, f"treats the samples differently, by the values in '{slot.name}'")
         self.repeated |= self.causes[slot]
-        data = constant_data(slot) if self.batch > 1 else None
-        self.edit(use, Editor.spread, position, layout, len(shape), data, broadcasts=broadcasts)
+        self.edit(use, Editor.spread, position, layout, len(shape), broadcasts)
 
     def is_repeated(self, slot: Slot, layout: Layout, *, counts: bool = False) -> bool:
         """Whether all samples have the same. With `counts`, integers may count the samples."""
@@ -301,9 +292,8 @@ class Plan:
         first, *others = samples_of([data], layout, self.batch)
         if kind_of(data.dtype) in "fc":
             # Rounding adds up over folded nodes. Narrow types are computed wide, and rounded once.
-            limit = float(ml_dtypes.finfo(data.dtype).eps) * (
-                _ROUNDINGS if data.itemsize > 2 else 1
-            )
+            steps = _ROUNDINGS if data.itemsize > 2 else 1
+            limit = steps * float(ml_dtypes.finfo(data.dtype).eps)
             return all(relative_error(other, first) <= limit for other in others)
         if counts and data.dtype.kind == "i":
             others = [other - n * (others[0] - first) for n, other in enumerate(others, 1)]
@@ -320,18 +310,10 @@ class Plan:
                 if self.batch == 1 and self.layouts[slot].outer > 1 and slot.node:
                     raise Refusal(slot.node, f"would interleave the samples in '{slot.name}'")
             elif has_rows and shape and self.is_repeated(slot, layout):
-                self.edit(output, Editor.spread, 0, layout, len(shape), None)
+                self.edit(output, Editor.spread, 0, layout, len(shape))
                 self.outputs[output] = layout
-            elif slot in self.measured:
-                self.sizes[output] = self._measuring(slot)
-
-    def _measuring(self, slot: Slot) -> list[Node]:
-        """The nodes that compute a value from the batch size, in order."""
-        wanted, nodes = {slot}, []
-        for node in reversed(slot.block.nodes):
-            if not wanted.isdisjoint(node.outputs):
-                if node.bodies or self.layouts.get(operand(node)) == IN_FRONT:
-                    raise Refusal(node, f"would give the old batch size to '{slot.name}'")
-                wanted |= self.measured.intersection(node.inputs)
-                nodes.append(node)
-        return nodes[::-1]
+            elif nodes := self.measured.get(slot):
+                for node in nodes:
+                    if node.bodies or self.layouts.get(operand(node)) == IN_FRONT:
+                        raise Refusal(node, f"would give the old batch size to '{slot.name}'")
+                self.edit(output, Editor.measure_anew, nodes)

@@ -54,14 +54,21 @@ def _follow(plan: Plan, block: Block) -> None:
         plan.edits.pop(node, None)  # The body of a loop may be followed again.
         plan.causes.update(dict.fromkeys(node.outputs, frozenset()))
         (follow_node if not node.bodies else _branch if node.op_type == "If" else _loop)(plan, node)
-        if not plan.measured.isdisjoint(node.needs()):
-            plan.measured.update(slot for slot in node.outputs if slot and slot not in plan.layouts)
-        causes = frozenset() if node.traits.reads_shape else plan.blame(node)
-        if node.traits.elementwise:
-            # Any one operand settles the layout. The earliest lets the search skip whole layers.
-            each = (plan.causes[slot] for slot in node.inputs if slot in plan.layouts)
-            causes = min(each, key=plan.latest, default=causes)
-        plan.causes.update((slot, plan.causes[slot] or causes) for slot in node.outputs if slot)
+        _carry_forward(plan, node)
+
+
+def _carry_forward(plan: Plan, node: Node) -> None:
+    """Give a node's results the choices and the sizes that they come from."""
+    nodes = {earlier: None for slot in node.needs() for earlier in plan.measured.get(slot, ())}
+    causes = frozenset() if node.traits.reads_shape else plan.blame(node)
+    if node.traits.elementwise:
+        # Any one operand settles the layout. The earliest lets the search skip whole layers.
+        each = (plan.causes[slot] for slot in node.inputs if slot in plan.layouts)
+        causes = min(each, key=plan.latest, default=causes)
+    for slot in filter(None, node.outputs):
+        plan.causes[slot] = plan.causes[slot] or causes
+        if slot not in plan.layouts and (nodes or (node.traits.reads_shape and node in plan.edits)):
+            plan.measured[slot] = [*nodes, node]
 
 
 def _branch(plan: Plan, node: Node) -> None:
