@@ -349,10 +349,11 @@ def test_an_input_that_has_to_be_repeated_is_named():
 )
 def test_the_check_varies_every_input(type, given):
     def forward(x, y):
-        return x + y.Slice([-1], [-9], [0], [-1]).Cast(to=mk.float32)  # It reverses the samples.
+        # All samples get the last one's y, which only differing values show.
+        return x + y.Slice([-1], [2**40], [0]).Cast(to=mk.float32)
 
     model = mk.trace(forward, mk.float32[1, "S"], type)
-    with pytest.raises(mk.VerificationError, match="cannot be freed"):
+    with pytest.raises(mk.VerificationError, match="Slice node"):
         mk.with_batch(model, axis={"x": 0, "y": 0}, inputs=given)
 
 
@@ -476,3 +477,8 @@ def test_an_axis_of_one_is_the_batch_where_the_first_is_refused():
     model = mk.trace(lambda x: x.CumSum(0), mk.float32[5, 1, 2, 2])
     with pytest.warns(UserWarning, match="the batch is axis 1"):
         assert mk.with_batch(model).inputs["x"] == mk.float32[5, "N", 2, 2]
+
+
+def test_given_feeds_must_have_a_sample():
+    with pytest.raises(mk.BuildValueError, match="no samples of 'x'"):
+        mk.with_batch(mk.trace(lambda x: x + 1, mk.float32["B", 2]), inputs=[{"x": weight(0, 2)}])

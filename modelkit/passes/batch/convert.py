@@ -269,7 +269,7 @@ class _Freer(Driver):
         self._redeclare()
         name, layout = next(iter(self.inputs.items()))
         editor = Editor(root.loaded[name], layout.axis, self.batch)
-        # Outputs first, since they may copy nodes as those were.
+        # Outputs come first, since `measure_anew` copies nodes that other edits change.
         for use in sorted(plan.edits, key=lambda use: isinstance(use, Node)):
             for make in plan.edits[use]:
                 make(editor)
@@ -286,9 +286,8 @@ class _Freer(Driver):
                 output.info, output.is_stated = retyped(copy_of(output.info), grown), True
         for slot, layout in plan.layouts.items():
             if slot in root.inputs:
-                edit.set_input_type(
-                    slot, map_shapes(slot.fact.type, partial(self._grown, layout=layout))
-                )
+                grown = map_shapes(slot.fact.type, partial(self._grown, layout=layout))
+                edit.set_input_type(slot, grown)
             else:
                 slot.invalidated = Change.RANK if layout == IN_FRONT else Change.SIZES
         for use in plan.edits:
@@ -369,7 +368,7 @@ def _at_old_size(
     if any(other != shapes[0] for other in shapes):
         raise BuildValueError("the feeds in inputs must all have the same names and shapes")
     for name, layout in layouts.items() if shapes else ():
-        if not any(shapes[0].get(name, ())[layout.axis :][:1]):
+        if name not in shapes[0] or not shapes[0][name][layout.axis]:
             raise BuildValueError(f"the feeds in inputs have no samples of {name!r}")
     name, layout = next(iter(layouts.items()))
     known = shapes[0][name][layout.axis] if shapes else declared

@@ -186,6 +186,7 @@ class Editor:
 
 
 _ROUNDINGS = 32
+"""By how many steps of their type the rows of a folded constant may differ."""
 _T = TypeVar("_T", bound=Hashable)
 Choices = frozenset[tuple[Slot, Hashable]]
 """Values that had several options, each with the one that it took."""
@@ -211,7 +212,7 @@ class Plan:
         self.outputs: dict[Output, Layout] = {}
         self.edits: dict[Node | Output, list[Callable[[Editor], None]]] = {}
         self.repeated: Choices = frozenset()
-        """The choices for which a value is repeated for each sample."""
+        """The causes of all that is spread. `(input, False)` is the choice to share an input."""
         self.measured: dict[Slot, list[Node]] = {}
         """The values that are computed from the batch size, each with the nodes that do so."""
         self.taken: dict[tuple[Slot, Hashable], int] = {}
@@ -291,7 +292,7 @@ class Plan:
             return False
         first, *others = samples_of([data], layout, self.batch)
         if kind_of(data.dtype) in "fc":
-            # Rounding adds up over folded nodes. Narrow types are computed wide, and rounded once.
+            # Narrow types are computed wide, and rounded once.
             steps = _ROUNDINGS if data.itemsize > 2 else 1
             limit = steps * float(ml_dtypes.finfo(data.dtype).eps)
             return all(relative_error(other, first) <= limit for other in others)

@@ -26,7 +26,7 @@ def find_plan(
     while failures < _PATIENCE:
         plan = Plan(example, batch, dead_ends)
         try:
-            # Settled before any axis, so that no input is shared for the sake of another's axis.
+            # Which inputs have it comes first, so that none is shared to suit another's axis.
             batched = [s for s in inputs if None not in inputs[s] or plan.choose(s, [True, False])]
             plan.layouts.update((s, plan.choose(s, [*filter(None, inputs[s])])) for s in batched)
             _follow(plan, root)
