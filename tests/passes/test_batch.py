@@ -333,10 +333,16 @@ def test_a_scale_and_a_flag_stay_shared():
     assert list(free.inputs.values()) == [mk.float32["N", 3, 2, 2], *types[1:]]
 
 
-def test_an_input_that_has_to_be_repeated_is_named():
-    model = mk.trace(lambda x, y: x + y.CumSum(0), mk.float32[1, 3], mk.float32[1, 3])
+@pytest.mark.parametrize(
+    ("forward", "type"),
+    [
+        (lambda x, y: x + y.CumSum(1).Gather(0), mk.float32[2, 1, 3]),
+        (lambda x, y: x + y.ReduceMax(keepdims=0), mk.float32[1, 3]),
+    ],
+)
+def test_a_shared_input_that_looks_like_samples_is_named(forward, type):
     with pytest.warns(UserWarning, match="'y' cannot have the batch"):
-        assert mk.with_batch(model).inputs["y"] == mk.float32[1, 3]
+        assert mk.with_batch(mk.trace(forward, mk.float32[1, 3], type)).inputs["y"] == type
 
 
 @pytest.mark.parametrize(
@@ -480,5 +486,5 @@ def test_an_axis_of_one_is_the_batch_where_the_first_is_refused():
 
 
 def test_given_feeds_must_have_a_sample():
-    with pytest.raises(mk.BuildValueError, match="no samples of 'x'"):
+    with pytest.raises(mk.BuildError, match="no samples of 'x'"):
         mk.with_batch(mk.trace(lambda x: x + 1, mk.float32["B", 2]), inputs=[{"x": weight(0, 2)}])

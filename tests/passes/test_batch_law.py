@@ -158,7 +158,7 @@ def batch_axis(type):
 def outcome(seed):
     case = Case(seed)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="always") as said:
             free = mk.with_batch(case.model, "N", axis=0)
     except mk.ModelkitError:
         return "refused" if case.mixes else "false alarm"
@@ -176,7 +176,7 @@ def outcome(seed):
     # Where the samples mix, an input may be left to all of them, and its type says so.
     shared = {name: olds[0][name] for name, type in free.inputs.items() if "N" not in type.shape}
     if shared and not case.mixes:
-        return "wrong"
+        return "false alarm" if said else "wrong"
     olds = [old | shared for old in olds]
     batched = {name: type for name, type in free.inputs.items() if name not in shared}
     found = free.run(shared | {k: picked(t, [old[k] for old in olds]) for k, t in batched.items()})

@@ -227,8 +227,10 @@ def _freed(
         value, problem = (fault[0] and comparison.fault(new, inner)) or fault
         blame = f"{freer.makers[value]} depends on the batch: " if value in freer.makers else ""
         raise VerificationError(printable(f"the batch cannot be freed: {blame}") + problem)
-    for shared in freer.repeated:
-        warnings.warn(f"{shared!r} cannot have the batch, so the samples share it", stacklevel=3)
+    for n in (n for n in options if n not in freer.inputs):
+        has_rows = Layout(0) in options[n] and np.ndim(batches[0][n]) > 1
+        if has_rows or n in freer.repeated:
+            warnings.warn(f"{n!r} cannot have the batch, so the samples share it", stacklevel=3)
     if bounds := read_ranges(flat.bundle.proto).get(str(declared)):
         new = new.with_metadata({KEY: json.dumps(read_ranges(new.bundle.proto) | {name: bounds})})
     return new if isinstance(size, str) else new.with_dims({name: size})
@@ -252,7 +254,7 @@ class _Freer(Driver):
             raise VerificationError(printable(problem)) from None
         layouts = plan.layouts
         self.inputs = {slot.name: layouts[slot] for slot in choices if slot in layouts}
-        self.repeated = [slot.name for slot in choices if (slot, False) in plan.repeated]
+        self.repeated = {slot.name for slot in choices if (slot, False) in plan.repeated}
         # An output that is computed from the batch size is meant to change.
         kept = (o for o in root.outputs if o in plan.outputs or o.slot not in plan.measured)
         self.outputs = {output.slot.name: plan.outputs.get(output) for output in kept}
