@@ -254,13 +254,13 @@ def probe_trials(
     model: Model,
     session: Session | RuntimeSession,
     probes: Iterable[Probe],
-    suits: Callable[[Feeds], bool] = lambda _: True,
+    suits: Callable[[Probe, Feeds], bool] = lambda *_: True,
 ) -> Iterator[Trial]:
     """A trial for each probe that has feeds which suit, and which the model takes."""
     for probe in probes:
         for feeds in probe.choices:
             try:
-                if not suits(feeds):
+                if not suits(probe, feeds):
                     continue
                 trial = given_trial(model, session, feeds)
             except RunError:

@@ -41,6 +41,7 @@ from modelkit.verification.runs import (
     Trial,
     generated_trial,
     has_finite,
+    is_finite,
     is_undefined,
     probe_trials,
 )
@@ -189,9 +190,7 @@ class _Search:
 
     def _probe(self, probes: Iterable[Probe]) -> None:
         self._verification.progress("Probing")
-        self._compare(
-            probe_trials(self._model, self._verification.session, probes, self._is_defined)
-        )
+        self._compare(probe_trials(self._model, self._verification.session, probes, self._suits))
 
     def _compare(self, trials: Iterable[Trial]) -> list[Trial]:
         """Returns the ordinary ones, without their results."""
@@ -250,17 +249,24 @@ class _Search:
         narrow = [own - {"float32", "float64"} for own in types]
         return narrow[0] != narrow[-1] or QUANTIZED in narrow[0]
 
-    def _is_defined(self, feeds: Feeds) -> bool:
-        """Whether ONNX says what the model gives. Runtimes also differ once a node reads a NaN."""
-        is_runtime, found = isinstance(self._peer, Runtime), []
+    def _suits(self, probe: Probe, feeds: Feeds) -> bool:
+        """Whether no side overflows on a probe. Runtimes also differ once a node reads a NaN."""
 
         def watch(event: NodeEvent) -> None:
-            has_nan = is_runtime and any((x != x).any() for x in arrays_in(event.inputs))
-            if has_nan or is_undefined(event):
-                found.append(event)
+            reads_nan = isinstance(self._peer, Runtime) and _has_nan(event.inputs)
+            overflows = probe.is_scaled and not is_finite(event.outputs) and is_finite(event.inputs)
+            if reads_nan or is_undefined(event) or (overflows and not _has_nan(event.outputs)):
                 raise Found
 
-        if isinstance(self._engine, Session):
-            with suppress(Found):
+        try:
+            if isinstance(self._engine, Session):
                 self._engine.run(None, feeds, watch=watch)
-        return not found
+            if isinstance(peer := self._peer, OtherModel) and not peer.on:
+                peer.session.run(None, peer.feeds(feeds), watch=watch)
+        except Found:
+            return False
+        return True
+
+
+def _has_nan(values: list[Any]) -> bool:
+    return any((x != x).any() for x in arrays_in(values))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,14 @@ from modelkit.engine.steps import NodeEvent
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot
 from modelkit.graph.queries import attributes_of, element_of, result
-from modelkit.infer.call import Call
+from modelkit.infer.call import Call, all_numbers
 from modelkit.infer.facts import MAX_KNOWN, Fact, tensor_in
 from modelkit.model import Model, Session
 from modelkit.ops import dims
 from modelkit.ops.traits import traits_of
 from modelkit.protos.elements import Array
 from modelkit.protos.types import TensorType
+from modelkit.protos.walk import graphs_of
 from modelkit.verification.runs import MAX_TRIPS
 from modelkit.verification.sizes import sizes_of
 
@@ -79,61 +81,57 @@ def after_reshape(layout: Layout, old: Sizes, new: Sizes, batch: int) -> list[La
     return sorted(found, key=doubt)
 
 
-def samples_of(array: Array, layout: Layout, batch: int) -> list[Array]:
-    """The samples, each with the axes `outer` and `inner` in the place of the layout's."""
+def samples_of(arrays: Sequence[Array], layout: Layout, batch: int) -> list[Array]:
+    """The samples of all, each with the axes `outer` and `inner` in the place of the layout's."""
     if layout == IN_FRONT:
-        return [array[None, None]]
-    before, after = array.shape[: layout.axis], array.shape[layout.axis + 1 :]
-    inner = array.shape[layout.axis] // (layout.outer * batch)
-    parts = array.reshape(*before, layout.outer, batch, inner, *after)
-    return list(np.moveaxis(parts, layout.axis + 1, 0))
+        return [array[None, None] for array in arrays]
+    shape, axis = arrays[0].shape, layout.axis
+    parts = *shape[:axis], layout.outer, batch, shape[axis] // (layout.outer * batch)
+    joined = np.concatenate([x.reshape(*parts, *shape[axis + 1 :]) for x in arrays], axis + 1)
+    return list(np.moveaxis(joined, axis + 1, 0))
 
 
-def batch_of(samples: Sequence[Array], layout: Layout) -> Array:
-    axis = max(layout.axis, 0)
-    parts = np.stack(samples, axis + 1)
+def batch_of(arrays: Sequence[Array], layout: Layout, batch: int, picks: Sequence[int]) -> Array:
+    """A batch of the samples with these numbers."""
+    samples, axis = samples_of(arrays, layout, batch), max(layout.axis, 0)
+    parts = np.stack([samples[pick] for pick in picks], axis + 1)
     shape = parts.shape
     return parts.reshape(*shape[:axis], math.prod(shape[axis : axis + 3]), *shape[axis + 3 :])
 
-
-# One run of the model at its old batch size, which gives every value a definite shape.
 
 _Key = tuple[str | None, ...]
 """A value's name, then the first output and the attribute of each node that it lies in."""
 
 
 class Example:
+    """One run of the model at its old batch size, which gives every value a definite shape."""
+
     def __init__(self, model: Model, feeds: Mapping[str, Any]) -> None:
         self._sizes = sizes_of(feeds, model.inputs)
         self._shapes: dict[_Key, Sizes] = {}
         self._arrays: dict[_Key, Array] = {}
         self._varying = set(feeds)
-        self._known: dict[Slot, Sizes | None] = {}
-        self._calls: dict[Node, Call] = {}
+        self.fed = {info.name for graph in graphs_of(model.bundle.proto) for info in graph.input}
+        """The values that depend on the data of an input, a default or the state of a loop."""
+        self.shape, self.call = cache(self._shape), cache(self._call)  # Each plan asks again.
         Session(model, max_trips=MAX_TRIPS).run(None, feeds, watch=self._watch)
 
-    def shape(self, slot: Slot) -> Sizes | None:
+    def _shape(self, slot: Slot) -> Sizes | None:
         """That of a tensor, or of the first in a sequence. Inference serves where nothing ran."""
-        if slot not in self._known:
-            shape: Any = self._shapes.get(_key(slot))
-            if shape is None and (tensor := tensor_in(slot.fact.type)) and tensor.shape is not None:
-                shape = tuple(dims.substitute(size, self._sizes) for size in tensor.shape)
-            is_definite = shape is not None and all(isinstance(size, int) for size in shape)
-            self._known[slot] = shape if is_definite else None
-        return self._known[slot]
+        shape: Any = self._shapes.get(_key(slot))
+        if shape is None and (tensor := tensor_in(slot.fact.type)) and tensor.shape is not None:
+            shape = tuple(dims.substitute(size, self._sizes) for size in tensor.shape)
+        return tuple(shape) if all_numbers(shape) else None
 
     def data(self, slot: Slot) -> Array | None:
-        """The elements of integers, and of what depends on the inputs' sizes at most."""
-        array = self._arrays.get(_key(slot))
+        """The elements of what depends on the inputs' sizes and defaults at most."""
+        array = None if slot.name in self._varying else self._arrays.get(_key(slot))
         return constant_data(slot) if array is None else array
 
-    def call(self, node: Node) -> Call:
-        if node not in self._calls:
-            operator = node.operator
-            assert operator is not None
-            facts = tuple(self._fact(slot) if slot else None for slot in node.inputs)
-            self._calls[node] = Call(operator, facts, attributes_of(node), ())
-        return self._calls[node]
+    def _call(self, node: Node) -> Call:
+        assert node.operator is not None
+        facts = tuple(self._fact(slot) if slot else None for slot in node.inputs)
+        return Call(node.operator, facts, attributes_of(node), ())
 
     def _fact(self, slot: Slot) -> Fact:
         array = self._arrays.get(_key(slot))
@@ -144,15 +142,12 @@ class Example:
     def _watch(self, event: NodeEvent) -> None:
         node = event.node
         place = [p for f in event.path for p in (next(filter(None, f.node.output)), f.attribute)]
-        reads = (*node.input, *event.captured)
-        if not traits_of(node.domain, node.op_type).reads_shape and not self._varying.isdisjoint(
-            reads
-        ):
-            self._varying.update(filter(None, node.output))
-        names, values = (
-            (*reads, *node.output),
-            (*event.inputs, *event.captured.values(), *event.outputs),
-        )
+        reads, traits = (*node.input, *event.captured), traits_of(node.domain, node.op_type)
+        for found in () if traits.reads_shape else (self._varying, self.fed):
+            if traits.random or not found.isdisjoint(reads):
+                found.update(filter(None, node.output))
+        names = (*reads, *node.output)
+        values = (*event.inputs, *event.captured.values(), *event.outputs)
         for name, value in zip(names, values, strict=True):
             first = value[0] if isinstance(value, list) and value else value
             if isinstance(first, np.ndarray):
