@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from onnx import ValueInfoProto
 
 from modelkit.engine.steps import NodeEvent
 from modelkit.graph import edit
+from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Block, Node, in_order
 from modelkit.graph.queries import call_of, label
 from modelkit.graph.to_model import Written
@@ -39,7 +41,8 @@ class Coverage:
         self.missing = {
             (*_place(b.owner), b.attribute): b.owner for b in blocks if b.owner and b.nodes
         }
-        self._choices = [_place(n) for b in blocks for n in b.nodes if n.op_type == "If"]
+        owners = self.missing.items()
+        self._choices = {p[:-1]: n.op_type for p, n in owners if n.op_type in ("If", "Loop")}
 
     def cover(self, model: Model, feeds: Feeds, max_trips: int | None) -> None:
         """Note the subgraphs that a run goes through, of this model or of one that is forced."""
@@ -51,35 +54,35 @@ class Coverage:
         if self.missing:
             Session(model, max_trips=max_trips).run(None, feeds, watch=watch)
 
-    def counterpart(self, branch: Place, other: Coverage) -> Place | None:
-        """The same branch in another version, whose If nodes pair up by name or in order."""
-        node, attribute = branch[:-1], branch[-1]
-        if node in self._choices and node not in other._choices:
-            is_paired = len(self._choices) == len(other._choices)
-            node = other._choices[self._choices.index(node)] if is_paired else node
+    def counterpart(self, subgraph: Place, other: Coverage) -> Place | None:
+        """The same one in another version, if their If and Loop nodes pair up by name or order."""
+        node, ours, theirs = subgraph[:-1], self._choices, other._choices
+        if node not in ours or list(ours.values()) != list(theirs.values()):
+            return None
+        if ours.keys() != theirs.keys():
+            node = list(theirs)[list(ours).index(node)]
         # Its condition may be the opposite one.
-        options = [(*node, side) for side in (attribute, *_BRANCHES)]
-        return (
-            next((p for p in options if p in other.missing), options[0])
-            if node in other._choices
-            else None
-        )
+        options = [(*node, side) for side in (subgraph[-1], *_BRANCHES)]
+        return next((place for place in options if place in other.missing), options[0])
 
     def describe(self, subgraph: Place) -> str:
         """One that is missing."""
         return f"{subgraph[-1]} of {label(self.missing[subgraph])}"
 
     def forced(self, subgraph: Place, *, alone: bool = False) -> Model:
-        """The model, with each If on the way to a subgraph made to lead there.
+        """The model, with each If and Loop on the way to a subgraph made to lead there.
 
         If `alone`, its outputs are those of the node of the main graph that holds the subgraph.
         """
         draft = open_graph(self.model)
         nodes = {_place(node): node for node in draft.root.all_nodes() if node.bodies}
         for end in range(1, len(subgraph), 2):
-            if subgraph[end] in _BRANCHES:
-                condition = draft.constant(np.array(subgraph[end] == "then_branch"))
-                edit.link_one(nodes[subgraph[:end]], 0, condition)
+            node, is_then = nodes[subgraph[:end]], subgraph[end] == "then_branch"
+            if node.op_type == "If":
+                edit.link_one(node, 0, draft.constant(np.array(is_then)))
+            elif node.op_type == "Loop":
+                once = (draft.constant(np.array(x)) for x in (1, True))
+                edit.link(node, [*once, *node.inputs[2:]])
         if alone:
             for output in in_order(draft.root.outputs):
                 edit.drop_output(output)
@@ -99,20 +102,20 @@ def _place(node: Node) -> Place:
 
 def _reachable(root: Block) -> list[Block]:
     """Without those that no output needs, and those that inference shows never to run."""
-    live = set(needed([output.slot for output in root.outputs])[0])
     blocks = [root]
     for block in blocks:  # It grows on the way.
-        for node in block.nodes:
-            if node.bodies and node in live:
-                blocks += (body for body in node.bodies if not _never_runs(node, body))
+        live = needed(output.slot for output in block.outputs)[0]
+        for node in filter(live.__contains__, block.nodes):
+            blocks += (body for body in node.bodies if not _never_runs(node, body))
     return blocks
 
 
 def _never_runs(node: Node, body: Block) -> bool:
+    def number(position: int) -> Any:
+        slot = node.inputs[position]
+        data = constant_data(slot) if slot else None
+        return call_of(node).number(position) if data is None else data.item()
+
     if node.op_type == "If":
-        known = call_of(node).number(0)
-        return known is not None and bool(known) != (body.attribute == "then_branch")
-    is_loop = node.op_type == "Loop"
-    return is_loop and (
-        dims.at_most(call_of(node).number(0), 0) or call_of(node).values(1) == (False,)
-    )
+        return number(0) is not None and bool(number(0)) != (body.attribute == "then_branch")
+    return node.op_type == "Loop" and (dims.at_most(number(0), 0) or number(1) is False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -85,6 +86,8 @@ class Reading:
         """The numbers at which a result changes course."""
         self.lengths: set[int] = set()
         """The sizes past which a model may do something else."""
+        for _, size in (axis for type in model.inputs.values() for axis in named_axes(type)):
+            self.lengths.update(map(int, re.findall(r"\b\d{1,9}\b", size)))  # As in min(N, 64).
         with suppress(ModelkitError):  # A model that is at fault still gets inputs.
             flat = model.inline_functions() if model.bundle.proto.functions else model
             self._root = open_graph(flat).root

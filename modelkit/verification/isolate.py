@@ -13,7 +13,7 @@ from modelkit.engine.steps import NodeError, NodeEvent, TripLimitError
 from modelkit.errors import ModelkitError
 from modelkit.graph.to_model import model_of
 from modelkit.infer.check import infer_facts
-from modelkit.infer.facts import unsized
+from modelkit.infer.facts import sizes_in, unsized
 from modelkit.model import Model, Session, from_bundle
 from modelkit.protos.elements import Array
 from modelkit.protos.functions import function_key
@@ -96,6 +96,13 @@ def varying_values(model: Model) -> set[str]:
         if not varying.isdisjoint(used_names(node)):
             varying.update(node.output)
     return varying - {""}
+
+
+def outputs_with_data(model: Model) -> list[str]:
+    """Those that depend on an input, and are not known to be empty."""
+    varying, facts = varying_values(model), infer_facts(model.bundle.proto)
+    empty = {name for name, fact in facts.items() if 0 in sizes_in(fact.type)}
+    return [name for name in model.outputs if name in varying and name not in empty]
 
 
 # Models of some nodes.

@@ -72,12 +72,12 @@ class Prober:
     def zeros(self) -> Iterator[Probe]:
         return filled(self._feeds, 0, self._maker.reading, self._maker.ranges)
 
-    def scales(self, peaks: Iterable[float] = PEAKS) -> Iterator[Probe]:
+    def scales(self, peaks: Iterable[float] = PEAKS, rounds: int = 1) -> Iterator[Probe]:
         integers = [name for name in self._integers if name not in self._masks]
         for peak in peaks:
             groups = [self._floats + integers] if integers and peak > 1 else []
             groups += [self._floats] if self._floats else []
-            for _ in range(self._rounds(8) if groups else 0):
+            for _ in range(self._rounds(8, rounds) if groups else 0):
                 change = partial(self._scaled, peak)
                 choices = [self._changed(group, change) for group in groups]
                 yield Probe(f"values up to {peak:g}", choices, is_scaled=True)
@@ -122,13 +122,13 @@ class Prober:
         uses = self._uses[name]
         return not (self._draw.axis_length(name) or uses.counted or uses.is_mask or uses.is_size)
 
-    def _rounds(self, elements: int) -> int:
+    def _rounds(self, elements: int, least: int = 1) -> int:
         """How many probes give the smallest input so many elements, as far as that is cheap."""
         smallest = min((x.size for x in arrays_in(self._feeds) if x.size), default=elements)
         affordable = _ELEMENTS_IN_ROUNDS // (
             1 + self._chooser.outlook(self._draw.choice.sizes).elements
         )
-        return max(1, min(math.ceil(elements / smallest), affordable, _MOST_ROUNDS))
+        return max(1, min(max(least, math.ceil(elements / smallest)), affordable, _MOST_ROUNDS))
 
     def _covering(self, description: str, names: list[str], pool_of: _Change) -> Iterator[Probe]:
         """Probes that together give each input all the numbers of its pool, in a random order."""

@@ -26,6 +26,7 @@ from modelkit.verification.inputs import Feeds
 from modelkit.verification.locate import find_divergence, find_maker, find_optimization, profile_of
 from modelkit.verification.peers import (
     Function,
+    OtherModel,
     OtherOutputs,
     Peer,
     Results,
@@ -211,10 +212,14 @@ class Verification:
             self._try_same_draws(case, trial, random)
 
     def _leeway(self, case: Case, trial: Trial, name: str) -> Precision:
-        """A probe may err as much as a trial. Unusual floats also cost digits, as when a layer
-        normalizes a constant, so they are compared as the next narrower type would be."""
+        """A probe may err as much as a trial.
+
+        On unusual floats, as when a layer normalizes a constant, the order of another
+        implementation's sums costs digits. So those are compared as the next narrower type is.
+        """
         precision = case.precision(name)._replace(noise=self.comparer.atols.get(name, 0.0))
-        if trial.probe and trial.probe.is_ordinary:
+        is_one_engine = isinstance(self.peer, OtherModel) and not self.on
+        if is_one_engine or (trial.probe and trial.probe.is_ordinary):
             return precision
         own = precision.narrowest or "float32"
         return precision._replace(narrowest=_NARROWER.get(own, "bfloat16"))

@@ -14,12 +14,11 @@ from modelkit.errors import (
     RunError,
     printable,
 )
-from modelkit.infer.facts import sizes_in
 from modelkit.model import Model, ModelLike, Session, as_model
 from modelkit.verification.branches import Coverage, Place
 from modelkit.verification.compare import Comparer
 from modelkit.verification.inputs import Dims, Feeds, InputMaker, Ranges, Reading, arrays_in
-from modelkit.verification.isolate import varying_values
+from modelkit.verification.isolate import outputs_with_data
 from modelkit.verification.peers import (
     Function,
     Onnxruntime,
@@ -149,8 +148,7 @@ class _Search:
         self._model, self._peer = model, peer = verification.model, verification.peer
         self._others = [peer.model] if isinstance(peer, OtherModel) else []
         self._sides = [Coverage(each) for each in (model, *self._others)]
-        varying, outputs = varying_values(model), model.outputs.items()
-        self._required = [k for k, type in outputs if k in varying and 0 not in sizes_in(type)]
+        self._required = outputs_with_data(model)
         self._engine = verification.session
         if not isinstance(self._engine, Session):
             with suppress(RunError):
@@ -220,19 +218,17 @@ class _Search:
                 return
             models.insert(self._sides.index(other), other.forced(counterpart))
             peer = OtherModel(models[0], models[1], main.max_trips, main.on)
-        against = f"{main.report.against}, when made to take {side.describe(subgraph)},"
-        for trial in trials:
-            comparer, report = (
-                Comparer(main.comparer.rtol, main.comparer.atol),
-                Report(against, models[0]),
+        description = f"being made to take {side.describe(subgraph)}"
+        probes = [Probe(description, [trial.feeds], is_ordinary=True) for trial in trials]
+        with suppress(CannotRunError):
+            report = Report(main.report.against, models[0], main.report.trials)
+            forced = Verification(
+                models[0], peer, main.comparer, main.max_trips, None, report, main.on
             )
-            with suppress(CannotRunError):
-                forced = Verification(
-                    models[0], peer, comparer, main.max_trips, report=report, on=main.on
-                )
-                if list(forced.compared(forced.given([trial.feeds]))) and forced.shown:
+            for trial in forced.compared(probe_trials(models[0], forced.session, probes)):
+                if forced.shown:
                     self._cover(models, trial.feeds)
-                    main.shown |= forced.shown
+            main.shown |= forced.shown
 
     def _unreached(self) -> list[str]:
         main = self._verification

@@ -333,16 +333,18 @@ def test_a_scale_and_a_flag_stay_shared():
     assert list(free.inputs.values()) == [mk.float32["N", 3, 2, 2], *types[1:]]
 
 
-@pytest.mark.parametrize(
-    ("forward", "type"),
-    [
-        (lambda x, y: x + y.CumSum(1).Gather(0), mk.float32[2, 1, 3]),
-        (lambda x, y: x + y.ReduceMax(keepdims=0), mk.float32[1, 3]),
-    ],
-)
-def test_a_shared_input_that_looks_like_samples_is_named(forward, type):
+def test_a_shared_input_that_looks_like_samples_is_named():
+    model = mk.trace(lambda x, y: x + y.ReduceMax(keepdims=0), mk.float32[1, 3], mk.float32[1, 3])
     with pytest.warns(UserWarning, match="'y' cannot have the batch"):
-        assert mk.with_batch(mk.trace(forward, mk.float32[1, 3], type)).inputs["y"] == type
+        assert mk.with_batch(model).inputs["y"] == mk.float32[1, 3]
+
+
+def test_an_input_is_repeated_for_each_sample_only_when_asked():
+    types = mk.float32[1, 3], mk.float32[2, 1, 3]
+    model = mk.trace(lambda x, y: x + y.CumSum(1).Gather(0), *types)
+    with pytest.raises(mk.VerificationError, match="'y' cannot have it"):
+        mk.with_batch(model)
+    assert mk.with_batch(model, axis={"x": 0}).inputs["y"] == types[1]
 
 
 @pytest.mark.parametrize(

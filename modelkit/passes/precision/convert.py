@@ -27,6 +27,7 @@ from modelkit.graph.queries import (
     attributes_of,
     element_of,
     label,
+    node_is_random,
     operand,
 )
 from modelkit.graph.write import needed
@@ -205,7 +206,9 @@ class _Search:
         self._tolerance, self._progress = tolerance, progress
         self._root = open_graph(model).root
         nodes = self._root.all_nodes()
-        self._random = [node.first_name for node in nodes if node.traits.may_be_random]
+        self._random = [
+            node.first_name for node in nodes if node.traits.may_be_random and node_is_random(node)
+        ]
 
     def run(self, converted: Model, given: list[Mapping[str, Any]] | None) -> Model:
         conversion, element = self._conversion, self._conversion.rounder.element

@@ -25,8 +25,8 @@ from modelkit.protos.types import Type, has_kind
 from modelkit.protos.walk import all_nodes, subgraphs
 from modelkit.verification.compare import relative_error
 from modelkit.verification.inputs import InputMaker, Reading, arrays_in
-from modelkit.verification.isolate import values_made, varying_values
-from modelkit.verification.probes import Probe, Prober, filled, with_arrays
+from modelkit.verification.isolate import outputs_with_data, values_made
+from modelkit.verification.probes import PEAKS, Probe, Prober, filled, with_arrays
 from modelkit.verification.runs import (
     MAX_TRIPS,
     Trial,
@@ -37,6 +37,8 @@ from modelkit.verification.runs import (
 )
 
 _ORDINARY_TRIALS = 2
+_PEAKS = (*PEAKS, 0.1, 3.0)
+_ROUNDS = 8  # For a small model, whose outputs may be single numbers.
 _ZEROS_SLACK = 10
 """A layer that normalizes a constant gives mostly noise, so zeros get this much more tolerance."""
 _HEADROOM = 2
@@ -84,8 +86,7 @@ class Reference:
         self._element, self._keep_io = element, keep_io
         self._session = _Surveyor(model, element)
         self._trials = self._generated() if given is None else self._given(given)
-        varying = varying_values(model)
-        for name in filter(varying.__contains__, model.outputs):
+        for name in outputs_with_data(model):
             if not any(has_finite(trial.results[name]) for trial in self._trials):
                 problem = f"'{name}' was always empty, NaN or infinite, so its error is unknown"
                 raise VerificationError(printable(f"{problem}; give other inputs"))
@@ -178,7 +179,9 @@ class Reference:
         assert trials[0].attempt is not None
         prober = Prober(trials[0].attempt)
         lacks_finite = not all(map(has_finite, trials[0].results.values()))
-        probes = chain(prober.scales(), prober.zeros(), prober.signs() if lacks_finite else ())
+        probes = chain(
+            prober.scales(_PEAKS, _ROUNDS), prober.zeros(), prober.signs() if lacks_finite else ()
+        )
         return [*map(self._with_ports, trials), *self._probed(probes)]
 
     def _given(self, inputs: list[Mapping[str, Any]]) -> list[Trial]:
