@@ -8,6 +8,7 @@ from benchmarks import (
     engine_growth,
     operators,
     passes,
+    precision,
     running,
     scale,
     simplifying,
@@ -27,6 +28,7 @@ GROUPS = {
     "text": text,
     "scale": scale,
     "simplifying": simplifying,
+    "precision": precision,
     "verifying": verifying,
     "target": target,
 }

@@ -84,6 +84,8 @@ class Traits(NamedTuple):
     """It rounds nothing: it picks among its inputs, compares them or changes their signs."""
     has_thresholds: bool = False
     """Its result changes course where an input crosses another, or an attribute."""
+    jumps: bool = False
+    """The least change in an input may change its result by much."""
     stays_wide: bool = False
     """It makes positions, or onnx or onnxruntime cannot have it in half precision."""
     bounded: bool = False
@@ -202,6 +204,9 @@ _FLAGS = {
         ReduceMax ReduceMin Relu Round Sign ThresholdedRelu TopK Trilu Unique Where""",
     "has_thresholds": """Binarizer Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min Shrink
         ThresholdedRelu""",
+    "jumps": """ArgMax ArgMin Binarizer Ceil Equal Floor Greater GreaterOrEqual Hardmax Less
+        LessOrEqual Mod NonMaxSuppression NonZero QuantizeLinear Round Shrink Sign ThresholdedRelu
+        TopK Unique""",
     "stays_wide": """BlackmanWindow EyeLike HammingWindow HannWindow MeanVarianceNormalization
         MelWeightMatrix Range""",
     "bounded": """Atan Attention BatchNormalization Cos Erf Exp EyeLike GRU GroupNormalization

@@ -134,17 +134,18 @@ def is_undefined(event: NodeEvent) -> bool:
     is_copy = traits.selects or traits.rearranges or traits.reads_shape or traits.quantizes
     if is_copy or not isinstance(made, np.ndarray) or kind_of(made.dtype) not in "iu":
         return False
+    is_cast = node.op_type.startswith("Cast")
+    if is_cast and kind_of(event.inputs[0].dtype) != "f":  # Integers wrap around.
+        return False
     wide = [
         x.astype(np.float64) if getattr(x, "dtype", None) == made.dtype else x for x in event.inputs
     ]
     if traits.family is Family.REDUCTION or node.op_type == "CumSum":
         wide[1:] = event.inputs[1:]  # The axes.
     try:
-        exact = (
-            wide[0] if node.op_type.startswith("Cast") else run_node(node, wide, event.opsets)[0]
-        )
+        exact = wide[0] if is_cast else run_node(node, wide, event.opsets)[0]
         exact = np.trunc(exact.astype(np.float64))
-    except (RunError, ValueError):  # It takes no doubles, or reads strings.
+    except RunError:  # It takes no doubles.
         return False
     least, most = integer_limits(made.dtype)
     return not ((least <= exact) & (exact <= most) & (np.abs(exact) <= EXACT_INTEGERS)).all()

@@ -80,7 +80,7 @@ SCAN = """<float[3] z = {0, 0, 0}> { last, y = Scan(z, x) <num_scan_inputs = 1, 
             "Relu",
         ),
         (LOOP, 18, "Mul Add Tanh Loop"),
-        (BRANCH, 18, "ReduceSum Relu If"),
+        (BRANCH, 18, "Relu If"),
         (SCAN, 18, "Add Neg Scan"),
         (
             """{ e = SequenceEmpty() s = SequenceInsert(e, x)
@@ -100,7 +100,7 @@ SCAN = """<float[3] z = {0, 0, 0}> { last, y = Scan(z, x) <num_scan_inputs = 1, 
             d = DequantizeLinear(q, s, z) r = Relu(d) p = QuantizeLinear(r, s, z)
             y = DequantizeLinear(p, s, z) }""",
             19,
-            "Neg",
+            "",
         ),
     ],
 )
@@ -235,9 +235,9 @@ def test_keep_takes_a_value_a_node_or_an_operator(name):
 
 
 def test_a_weight_is_stored_narrow_for_a_wide_reader_unless_it_is_kept():
-    weight = np.random.default_rng(0).normal(size=(3, 200)).astype(np.float32)
-    stated = f"<float[3,200] w = {{{','.join(map(str, weight.ravel()))}}}>"
-    results = "float[2,200] y, float[2,200] z"
+    weight = np.random.default_rng(0).normal(size=(3, 100)).astype(np.float32)
+    stated = f"<float[3,100] w = {{{','.join(map(str, weight.ravel()))}}}>"
+    results = "float[2,100] y, float[2,100] z"
     model = of_x(stated + "{ y = MatMul(x, w) z = Gemm(x, w) }", results=results)
     half = halved(model, keep="y")
     assert [w.dtype for w in half.weights.values()] == [np.float16] and narrow(half) == "Gemm"
@@ -310,6 +310,7 @@ def test_doubles_change_unless_a_cast_made_them_on_purpose():
         (mk.int8, {}, "float16, bfloat16 or float32, not int8"),
         (mk.bfloat16, {}, "needs opset 13"),
         (mk.float16, {"keep": ["Relo"]}, "named 'Relo'.*Relu"),
+        (mk.float16, {"tolerance": 0}, "above 0"),
         (mk.float16, {"inputs": [X]}, "list of feed dicts"),
         (mk.float16, {"inputs": [{}]}, "missing input 'x'"),
     ],
@@ -320,13 +321,13 @@ def test_mistakes(dtype, options, message):
 
 
 @pytest.mark.download
-def test_minilm(minilm_path):
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_minilm(minilm_path, is_fed):
     model = mk.load(minilm_path)
     ids = np.random.default_rng(0).integers(1000, 20_000, (3, 12))
     mask = (np.arange(12) < np.array([[12], [7], [3]])).astype(np.int64)
-    half = halved(
-        model, {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": 0 * ids}
-    )
+    feeds = {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": 0 * ids}
+    half = halved(model, feeds, inputs=feeds if is_fed else None)
     assert len(half.to_bytes()) < 0.505 * len(model.to_bytes())
     casts = {n.output[0]: n.input[0] for n in all_nodes(half.bundle.proto) if n.op_type == "Cast"}
     assert casts.keys().isdisjoint(casts.values())
@@ -355,3 +356,54 @@ def test_a_weight_keeps_its_metadata_once():
     [weight] = mk.with_precision(proto, mk.float16).proto.graph.initializer
     assert weight.data_type == onnx.TensorProto.FLOAT16
     assert [(entry.key, entry.value) for entry in weight.metadata_props] == [("origin", "layer 1")]
+
+
+def test_the_tolerance_decides_how_much_is_wide():
+    model = of_x("<float k = {40}> { a = Add(x, k) b = Sub(a, k) y = Tanh(b) }")
+    feeds = {"x": X + np.float32(0.013)}
+    loose, tight = (
+        mk.with_precision(model, mk.float16, inputs=feeds, tolerance=t) for t in (0.1, 2e-3)
+    )
+    assert (narrow(loose), narrow(tight)) == ("Add Sub Tanh", "Tanh")
+    assert relative_error(tight.run(feeds)["y"], model.run(feeds)["y"]) < 2e-3
+
+
+def test_a_weight_whose_rounding_is_the_error_stays_wide():
+    weight = np.random.default_rng(0).normal(1000, 1, 500).astype(np.float32)
+    model = mk.trace(lambda x: x - weight, mk.float32[500])
+    feeds = {"x": weight + np.float32(0.1)}
+    assert [w.dtype for w in halved(model, feeds, inputs=feeds).weights.values()] == [np.float32]
+
+
+def test_an_output_that_cannot_be_narrow_is_refused():
+    with pytest.raises(mk.VerificationError, match=r"'y', made by Mul node.* leave keep_io on"):
+        mk.with_precision(
+            of_x("{ y = Mul(x, x) }"), mk.float16, inputs={"x": 300 * X}, keep_io=False
+        )
+
+
+def test_a_branch_that_did_not_run_stays_wide():
+    assert "Relu" in narrow(halved(of_x(BRANCH), inputs={"x": X}))
+    assert "Relu" not in narrow(halved(of_x(BRANCH), inputs={"x": -X}))
+
+
+def test_a_deliberate_upcast_stays():
+    model = parse(
+        """(float16[2,3] x) => (float16[2,3] y) { w = Cast <to = 1> (x) e = Exp(w)
+        n = Cast <to = 10> (e) y = Neg(n) }"""
+    )
+    feeds = {"x": X.astype(np.float16)}
+    assert narrow(halved(model, feeds, inputs=feeds), feeds) == "Neg"
+
+
+def test_float32_narrows_what_promotion_made_float64():
+    model = mk.trace(lambda x: (np.tanh(x / np.sqrt(3)) @ np.eye(3)).astype(np.float32), X)
+    single = mk.with_precision(model, mk.float32)
+    assert "double" in model.to_text() and "double" not in single.to_text()
+    assert "Cast" not in operators(single)
+
+
+def test_keep_takes_patterns_and_progress_is_told():
+    model, stages = of_x("{ a = Relu(x) [norm_1] b = Tanh(a) y = Neg(b) }"), []
+    assert narrow(halved(model, keep="norm_*", progress=stages.append)) == "Relu Neg"
+    assert stages[-1] == "Measuring, round 1"

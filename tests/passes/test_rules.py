@@ -344,3 +344,20 @@ def test_a_mistake_in_a_rule_is_named(rule, message):
 def test_a_pattern_of_a_later_opset_matches_nothing():
     rule = mk.Rule(lambda x: x.Gelu(), lambda x: x)
     assert rewritten(lambda x: -x, rule, opset=13) == "Neg"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        (lambda x: x.Tanh() * 1e-6, lambda x: x.Tanh() * 2e-6),
+        (lambda x: x.IsNaN().Where(0.0, x), lambda x: x.Identity()),
+        (lambda x: x.IsInf().Where(0.0, x), lambda x: x.Identity()),
+        (lambda x: x > 0.7, lambda x: x >= 0.7),
+        (lambda x: x[:64].sum(), lambda x: x.sum()),
+    ],
+)
+def test_an_exact_rule_is_held_to_small_results_nans_thresholds_and_long_inputs(
+    pattern, replacement
+):
+    with pytest.raises(mk.VerificationError, match="changes the result"):
+        mk.rewrite(mk.trace(pattern, mk.float32["N"]), mk.Rule(pattern, replacement))

@@ -191,7 +191,10 @@ class Reference:
         probes = (
             p for t in trials[:1] for number in (0, 1) for p in filled(t.feeds, number, reading)
         )
-        return [*map(self._with_ports, trials), *self._probed(probes)]
+        computed = set(self._session.computed)
+        trials = [*map(self._with_ports, trials), *self._probed(probes)]
+        self._session.computed = computed  # A probe shows only that a branch stays finite.
+        return trials
 
     def _probed(self, probes: Iterable[Probe]) -> Iterator[Trial]:
         return map(self._with_ports, probe_trials(self._model, self._session, probes))

@@ -99,14 +99,14 @@ def _is_unfit(slot: Slot, element: int) -> bool:
 
 
 def _must_be_exact(node: Node, position: int, slot: Slot) -> bool:
-    """Whether an input is a size or a position, becomes an index, or is a scale of quantization."""
+    """Whether an input is a position or a scale, or decides something. Few runs show that."""
     if not _is_float(slot):
         return False
     if node.op_type == "Cast":
-        return has_kind(result(node).fact.type, "iu")
-    if _is_quantization(node) and (operator := node.operator):
+        return has_kind(result(node).fact.type, "biu")
+    if _is_quantization(node) and not node.traits.jumps and (operator := node.operator):
         return "scale" in operator.input_at(position).name.lower()
-    return position in node.traits.exact
+    return position in node.traits.exact or node.traits.jumps
 
 
 def _is_arithmetic(node: Node) -> bool:

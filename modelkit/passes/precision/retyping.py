@@ -55,6 +55,7 @@ class Retyping:
         """The inputs and outputs of the main graph that keep their types."""
         self.unrounded: set[Slot] = set()
         """The weights that wide nodes need as they are. Others are stored narrow, and cast."""
+        self._changed: set[Slot] = set()
         self._casts: dict[tuple[Slot, int], Slot] = {}
 
     def keep_made(self, slot: Slot) -> None:
@@ -195,6 +196,7 @@ class Retyping:
     def _change(self, slot: Slot) -> None:
         node, element = slot.node, self._element
         data = literal(slot)
+        self._changed.add(slot)
         slot.fact = Fact(_with_element(slot.fact.type, element))
         if isinstance(slot.tensor, SparseTensorProto) and data is not None:
             edit.set_tensor(slot, self._sparse(slot.tensor, data))
@@ -254,7 +256,7 @@ class Retyping:
         is_dense = isinstance(slot.tensor, TensorProto) and draft.is_constant(slot)
         is_node = (node := producer(slot, "Constant")) and "sparse_value" not in attributes_of(node)
         data = literal(slot) if is_dense or is_node else None
-        if data is not None and data.nbytes <= MAX_INLINE_BYTES:
+        if data is not None and data.nbytes <= MAX_INLINE_BYTES and slot not in self._changed:
             return draft.constant(rounded(data, element), f"{slot.name}_{DTYPES[element].name}")
         return edit.add(
             slot.block, "Cast", [slot], _with_element(slot.fact.type, element), to=element
