@@ -104,7 +104,9 @@ def verify(
         raise BuildValueError(f'on is "onnxruntime" or an mk.Onnxruntime, not {on!r}')
     maker = InputMaker(model, dims, ranges, seed) if inputs is None else None
     peer = find_peer(against, model, max_trips, runtime)
-    given = [] if maker else list(_listed(inputs))
+    given = _listed(inputs) if inputs is not None else ()
+    is_widened = runtime and runtime.widens_halves and _computes_halves(model, peer)
+    given = list(given) if is_widened else given  # They are run twice.
 
     def outcome(verification: Verification) -> Report:
         if maker is None:
@@ -112,7 +114,7 @@ def verify(
         return _Search(verification, maker).run(trials)
 
     report = outcome(Verification(model, peer, comparer, max_trips, progress, on=runtime))
-    if runtime and runtime.widens_halves and _computes_halves(model, peer):
+    if is_widened:
         # The engine rounds after each node, as a GPU does.
         widened = "onnxruntime computes float16 in float32 on a CPU"
         again = Report(f"{peer.name} (on modelkit's engine, since {widened})", model)

@@ -88,3 +88,11 @@ def test_an_example_fails():
     with pytest.raises(mk.ModelkitError, match="more work than is allowed"):
         page = f"```onnx\n{loops(99_999)}\n#> x = float {{1}}\n#< y = float {{2}}\n```"
         markdown.markdown(page, extensions=["modelkit"])
+
+
+def test_a_rule_is_checked_at_the_large_sizes_that_its_model_has(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_BYTES", 1000)
+    model = mk.trace(lambda x: -(-x).Relu(), mk.float32[100, 100])
+    assert (
+        operators(mk.rewrite(model, mk.Rule(lambda x: -(-x).Relu(), lambda x: x.Min(0.0)))) == "Min"
+    )

@@ -21,7 +21,7 @@ from modelkit.model import Model, from_bundle, metered_session
 from modelkit.protos.types import TensorType
 from modelkit.verification.case import Case
 from modelkit.verification.compare import Comparer
-from modelkit.verification.inputs import Feeds, InputMaker, Reading
+from modelkit.verification.inputs import Feeds, InputMaker, Reading, arrays_in
 from modelkit.verification.peers import OtherModel
 from modelkit.verification.probes import PEAKS, Prober
 from modelkit.verification.report import CannotRunError, Mismatch, Report
@@ -80,19 +80,26 @@ class _Comparison:
         if self._is_random:
             raise self._cannot_run("it draws random numbers")
         (before, after), budget = self._models, Budget()
-        budget.allow_for(stored_bytes(before.bundle.proto) + stored_bytes(after.bundle.proto))
+        stored = stored_bytes(before.bundle.proto) + stored_bytes(after.bundle.proto)
+
+        def refilled(*_: object) -> bool:
+            budget.refill()
+            return True
+
         try:
+            maker = InputMaker(before)
+            fed = arrays_in(next(maker.attempts(0)).feeds)  # The model's own sizes may be large.
+            budget.allow_for(stored + sum(array.nbytes for array in fed))
             self._before, self._after = (metered_session(model, budget) for model in self._models)
-            first = generated_trial(before, self._before, InputMaker(before), 0)
+            first = generated_trial(before, self._before, maker, 0)
         except ModelkitError as error:
             raise self._cannot_run(error) from None
         assert first.attempt is not None
         prober = Prober(first.attempt, [Reading(after)])
         kinds = (prober.zeros(), prober.thresholds(), prober.scales(_PEAKS), prober.extremes())
         probes = chain(*kinds, prober.sizes(), prober.nonfinite())
-        for trial in chain([first], probe_trials(before, self._before, probes)):
+        for trial in chain([first], probe_trials(before, self._before, probes, refilled)):
             self._compare(trial)
-            budget.refill()
 
     def _compare(self, trial: Trial) -> None:
         report, (before, after), feeds = self._report, self._models, trial.feeds
