@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,19 @@ MEMORY_BYTES = (
 """No one array may be larger. The system might grant it, then kill the process that fills it."""
 
 
+SIZE_LIMIT: ContextVar[float] = ContextVar("size_limit", default=MEMORY_BYTES)
+"""A meter lowers it while a kernel runs."""
+
+
 def check_size(shape: Sequence[int], dtype: Any) -> None:
     """Refuse a shape that is negative, or too large for this machine's memory."""
     sizes = [int(size) for size in shape]
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")
     needed = math.prod(sizes) * np.dtype(dtype).itemsize
-    if needed > MEMORY_BYTES:
+    if needed > SIZE_LIMIT.get():
         raise ValueError(
-            f"a tensor of shape {sizes} is too large for memory: it takes {needed / 2**30:,.0f} GiB"
+            f"a tensor of shape {sizes} is too large for memory: it takes {needed / 2**30:,.1f} GiB"
         )
 
 

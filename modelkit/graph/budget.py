@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto
 
+from modelkit.engine.checks import MEMORY_BYTES, SIZE_LIMIT
 from modelkit.engine.registry import Run
 from modelkit.engine.steps import Step, TripLimitError
 from modelkit.infer.call import all_numbers
@@ -64,7 +65,11 @@ class Budget:
                 elements = _result_elements(step, inputs)
                 terms = _terms(step, inputs, elements) if traits.contracts else 0
                 self._spend(step.node, _INFERENCE + terms, elements)
-            result = run(*inputs, **keywords)
+            token = SIZE_LIMIT.set(min(MEMORY_BYTES, 2 * self._max_bytes))  # For scratch arrays.
+            try:
+                result = run(*inputs, **keywords)
+            finally:
+                SIZE_LIMIT.reset(token)
             made = _bytes(result)
             self._spend(step.node, _NODE + made + sum(sizes), made)
             return result

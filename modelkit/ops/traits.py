@@ -83,7 +83,7 @@ class Traits(NamedTuple):
     selects: bool = False
     """It rounds nothing: it picks among its inputs, compares them or changes their signs."""
     has_thresholds: bool = False
-    """Its result changes course where an input crosses another, or an attribute."""
+    """Its result changes course where an input crosses or equals another, or an attribute."""
     jumps: bool = False
     """The least change in an input may change its result by much."""
     stays_wide: bool = False
@@ -202,8 +202,9 @@ _FLAGS = {
     "selects": """Abs ArgMax ArgMin Binarizer Ceil Clip Concat Constant ConstantOfShape Equal Floor
         Greater GreaterOrEqual Hardmax Less LessOrEqual Max MaxPool Min Neg NonZero OneHot Pad
         ReduceMax ReduceMin Relu Round Sign ThresholdedRelu TopK Trilu Unique Where""",
-    "has_thresholds": """Binarizer Clip Equal Greater GreaterOrEqual Less LessOrEqual Max Min Shrink
-        ThresholdedRelu""",
+    "has_thresholds": """Binarizer CategoryMapper Clip DictVectorizer Equal Greater GreaterOrEqual
+        LabelEncoder Less LessOrEqual Max Min NonMaxSuppression OneHotEncoder Shrink TfIdfVectorizer
+        ThresholdedRelu TreeEnsembleClassifier TreeEnsembleRegressor""",
     "jumps": """ArgMax ArgMin Binarizer Ceil Equal Floor Greater GreaterOrEqual Hardmax Less
         LessOrEqual Mod NonMaxSuppression NonZero QuantizeLinear Round Shrink Sign ThresholdedRelu
         TopK Unique""",

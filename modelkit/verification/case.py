@@ -24,6 +24,7 @@ from modelkit.verification.compare import (
     Comparer,
     Precision,
     Randomness,
+    relative_error,
 )
 from modelkit.verification.inputs import Feeds
 from modelkit.verification.isolate import names_in_use
@@ -165,7 +166,17 @@ class Case:
             if not self.differ(name, ours, theirs, noisy):
                 self.note(f"'{name}' is so small that its difference is the noise of rounding")
                 return None
+        elif self._is_slight(ours, theirs, precision) and self._disturbed:
+            settled = _settled(ours, theirs, self._disturbed[name])
+            if not self.differ(name, ours, settled, precision):
+                self.note(f"a few elements of '{name}' are out by no more than rounding's noise")
+                return None
         return found
+
+    def _is_slight(self, ours: Any, theirs: Any, precision: Precision) -> bool:
+        """Whether a value as a whole is well within the default tolerance."""
+        rtol, _ = TOLERANCES.get(precision.narrowest, (0.0, 0.0))
+        return self.rtol is None and self.atol is None and relative_error(ours, theirs) < rtol / 2
 
     @cached_property
     def _disturbed(self) -> dict[str, list[tuple[Any, Any]]]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 from modelkit.errors import BuildValueError, ModelkitError, did_you_mean, printable
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.nodes import Node, Slot
-from modelkit.graph.queries import attributes_of, operand, upstream
+from modelkit.graph.queries import attributes_of, operand, result, upstream
 from modelkit.graph.queries import shape_of as inferred_shape
 from modelkit.infer.call import all_numbers
 from modelkit.infer.facts import MAX_KNOWN, tensor_in
@@ -57,6 +58,11 @@ MAX_ELEMENTS = 2**28
 
 _DEEPEST = 6  # Each level of sequences or maps multiplies the values to draw.
 _INTEGERS = ((0, 7), (0, 1), (1, 1), (0, 0))
+_COMPARED = (
+    *("alpha", "lambd", "threshold", "min", "max", "starts", "ends"),
+    *("cats_", "keys_", "pool_", "nodes_values", "string_vocabulary", "int64_vocabulary"),
+)
+"""How the names of the attributes start that an operator compares its input with."""
 _WORDS = ("a", "b", "cat", "Dog", "two words", "1", "42", "café")
 
 
@@ -75,6 +81,8 @@ class Uses:
     """It is subtracted from 1.0, as a mask is where attention is written out."""
     is_size: bool = False
     """It decides sizes or iterations, so a large value would take memory or time."""
+    centres: list[tuple[Array, Array | float]] = field(default_factory=list)
+    """The constants that are subtracted from it, each with what the difference is divided by."""
 
 
 class Reading:
@@ -84,6 +92,8 @@ class Reading:
         self.uses: defaultdict[str, Uses] = defaultdict(Uses)
         self.thresholds: set[float] = set()
         """The numbers at which a result changes course."""
+        self.words: dict[str, None] = {}
+        """The strings that a model knows."""
         self.lengths: set[int] = set()
         """The sizes past which a model may do something else."""
         for _, size in (axis for type in model.inputs.values() for axis in named_axes(type)):
@@ -95,7 +105,14 @@ class Reading:
             for node in nodes:
                 self._read_uses(node)
                 self._read_constants(node)
-            sizes = (slot for n in nodes for i in n.traits.sized_by for slot in n.inputs[i : i + 1])
+                self._read_centre(node)
+            ports = (
+                (n, slot) for n in nodes for i in n.traits.sized_by for slot in n.inputs[i:][:1]
+            )
+            # The floats that NonZero or NonMaxSuppression reads cannot make its result large.
+            sizes = (
+                s for n, s in ports if s and not (n.traits.jumps and has_kind(s.fact.type, "f"))
+            )
             for uses in self._uses_of(sizes, _numbers_read):
                 uses.is_size = True
 
@@ -124,16 +141,41 @@ class Reading:
             uses.is_inverted |= one.values == (1,) and has_kind(one.type, "f")
 
     def _read_constants(self, node: Node) -> None:
-        is_shift = node.op_type in ("Add", "Sub") and self._uses_of(node.inputs, _copied)
+        # An input is shifted to where a function bends, and a position by the length of a window.
+        is_shift = node.op_type in ("Add", "Sub") and (
+            has_kind(operand(node).fact.type, "iu") or self._uses_of(node.inputs, _copied)
+        )
         if not (node.traits.has_thresholds or is_shift or node.op_type == "Slice"):
             return
         few = (s for s in node.inputs if s and _count(inferred_shape(s)) <= MAX_KNOWN)
-        constants = [*map(constant_data, few), *map(attribute_value, attributes_of(node).values())]
-        for array in map(np.asarray, constants):
-            if kind_of(array.dtype) in "iu" and not is_shift:
-                self.lengths.update(map(abs, array.ravel().tolist()))
+        settings = (a for name, a in attributes_of(node).items() if name.startswith(_COMPARED))
+        for array in map(np.asarray, [*map(constant_data, few), *map(attribute_value, settings)]):
+            values = array.ravel().tolist()
+            self.words |= {word: None for word in values if isinstance(word, str)}
+            if kind_of(array.dtype) in "iu":
+                self.lengths.update(map(abs, values))
             if kind_of(array.dtype) in "iuf" and node.op_type != "Slice":
-                self.thresholds.update(array[np.isfinite(array)].tolist())
+                self.thresholds.update(filter(math.isfinite, values))
+        self.lengths.add(len(self.words))  # Enough rows for each word to have one.
+
+    def _read_centre(self, node: Node) -> None:
+        """A model that standardizes an input says where its data lie."""
+        if (
+            node.op_type not in ("Add", "Sub")
+            or (shift := _constant_floats(node.inputs[1])) is None
+        ):
+            return
+        spread: Array | float = 1.0
+        for use in (use for use in result(node).uses if isinstance(use, Node)):
+            factor = _constant_floats(use.inputs[1]) if use.op_type in ("Div", "Mul") else None
+            if factor is not None and factor.all():
+                spread = factor if use.op_type == "Div" else 1 / factor.astype(float)
+        for uses in self._uses_of(node.inputs[:1], _copied):
+            uses.centres.append((shift if node.op_type == "Sub" else -shift.astype(float), spread))
+
+
+def _constant_floats(slot: Slot | None) -> Array | None:
+    return constant_data(slot) if slot and has_kind(slot.fact.type, "f") else None
 
 
 def _count(shape: Sequence[Size] | None) -> float:
@@ -149,8 +191,10 @@ def _copied(node: Node) -> Sequence[Slot | None]:
 
 def _numbers_read(node: Node) -> Sequence[Slot | None]:
     """The inputs whose size a node's result may grow with, short of a layer of a network."""
+    traits = node.traits
     is_flag = any(slot and has_kind(slot.fact.type, "b") for slot in node.outputs)
-    return () if is_flag or node.traits.reads_shape or node.traits.contracts else node.inputs
+    gives_places = traits.reads_shape or (traits.jumps and not traits.elementwise)
+    return () if is_flag or gives_places or traits.contracts else node.inputs
 
 
 def _axis_length(node: Node, attribute: str) -> list[Size]:
@@ -205,6 +249,8 @@ class InputMaker:
         known = {*named, *(name for size in named for name in names_in(size)), UNNAMED}
         self._dims = _checked_dims(dims or {}, known)
         self._pinned = sizes_of(kept, declared)
+        self.accepted: list[Choice] = []
+        """The sizes of earlier trials, for a model that takes no others."""
         self._choosers: dict[object, SizeChooser] = {}
         self._model, self.reading = model, Reading(model)
 
@@ -213,7 +259,7 @@ class InputMaker:
         tensors = [t for t in map(tensor_in, self.types.values()) if t and t.element in DTYPES]
         has_integers = any(kind_of(tensor.dtype) in "iu" for tensor in tensors)
         choices = self.chooser(trial).choices(self.seed + 2 * trial, with_batch_of_one=trial == 1)
-        for choice in choices:
+        for choice in chain(choices, [] if self._dims else self.accepted[:1]):
             for integers in [None, *_INTEGERS] if has_integers else [None]:
                 draw = Draw(self, trial, choice, integers)
                 bounds = integers and "integers from {} to {}".format(*integers)
@@ -253,6 +299,10 @@ class Draw:
         """The shortest that an input is an index into."""
         return min(self._numbers(self.maker.reading.uses[name].indexed), default=None)
 
+    @property
+    def _words(self) -> Sequence[str]:
+        return list(self.maker.reading.words) or _WORDS
+
     def _numbers(self, lengths: list[Size]) -> list[int]:
         return [
             n for length in lengths if (n := size_of(str(length), self.choice.sizes)) is not None
@@ -267,7 +317,7 @@ class Draw:
         if isinstance(type, SequenceType):
             return [self._value(name, type.item, depth + 1) for _ in range(count + 1)]
         if isinstance(type, MapType):
-            keys = _WORDS if DTYPES.get(type.key) == np.dtype(object) else range(8)
+            keys = self._words if DTYPES.get(type.key) == np.dtype(object) else range(8)
             return {key: self._value(name, type.item, depth + 1) for key in keys[: count + 2]}
         tensor = type.dense if isinstance(type, SparseType) else type
         if not isinstance(tensor, TensorType) or tensor.element not in DTYPES:
@@ -280,7 +330,7 @@ class Draw:
     def _elements(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
         kind, limits = kind_of(dtype), self.maker.ranges.get(name)
         if kind == "O":
-            return self._random.choice(np.array(_WORDS, object), shape)
+            return self._random.choice(np.array(self._words, object), shape)
         if kind in "fc":
             real = self._reals(dtype, shape, limits)
             return real + 1j * self._reals(dtype, shape, limits) if kind == "c" else real

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -26,6 +27,7 @@ PEAKS = (0.0003, 20.0, 400.0)
 
 
 _IN_TURN = 4
+_MOST_SIZES = 6
 _MOST_ROUNDS = 32
 _ELEMENTS_IN_ROUNDS = 2**20
 _MOST_THRESHOLDS = 64
@@ -66,6 +68,7 @@ class Prober:
         self._indices = [
             k for k, kind in free.items() if kind in "iu" and self._draw.axis_length(k)
         ]
+        self._strings = [k for k, kind in free.items() if kind == "O"]
         self._masks = [k for k in self._integers if self._uses[k].is_inverted]
         self._ranged = [k for k, kind in kinds.items() if k not in free and kind in "iuf"]
 
@@ -82,6 +85,25 @@ class Prober:
                 choices = [self._changed(group, change) for group in groups]
                 yield Probe(f"values up to {peak:g}", choices, is_scaled=True)
 
+    def centres(self) -> Iterator[Probe]:
+        """Data as a model that standardizes its inputs expects them."""
+        names = [name for name in (*self._floats, *self._integers) if self._uses[name].centres]
+        for _ in range(self._rounds(8) if names else 0):
+            yield Probe(
+                "values around the model's means",
+                [self._changed(names, self._centred)],
+                is_scaled=True,
+            )
+
+    def words(self) -> Iterator[Probe]:
+        """Each that a model knows, phrases of them, and others."""
+        known = [word for reading in self._readings for word in reading.words]
+        phrases = [" ".join(known[start : start + 4]) for start in range(0, len(known), 2)]
+        for pool in (known, [*known, *phrases, "", "unknown"]) if known else ():
+            yield from self._covering(
+                "known words", self._strings, partial(_fixed, np.array(pool, object))
+            )
+
     def signs(self) -> Iterator[Probe]:
         """For outputs that are finite only where a whole input is in a function's domain."""
         for low, high in ((0.0, 1.0), (1.0, PEAKS[1]), (-1.0, 0.0)) if self._floats else ():
@@ -97,26 +119,31 @@ class Prober:
             "thresholds and ties", names, partial(self._near, [0, 0.5, 1, *own])
         )
 
-    def extremes(self) -> Iterator[Probe]:
-        """Indices at the ends of their axes, then integers as large as the model takes."""
+    def indices(self) -> Iterator[Probe]:
         yield from self._covering("indices at the ends of their axes", self._indices, self._ends)
+
+    def integers(self) -> Iterator[Probe]:
+        """As large as the model takes."""
         bounds = [EXACT_INTEGERS, 2**26, 2**13, 2**6]
         for _ in range(self._rounds(8) if self._integers else 0):
             changes = (partial(self._spanning, bound) for bound in bounds)
-            yield Probe("large integers", (self._changed(self._integers, c) for c in changes))
+            yield Probe(
+                "large integers",
+                (self._changed(self._integers, c) for c in changes),
+                is_scaled=True,
+            )
 
     def nonfinite(self) -> Iterator[Probe]:
         for number in (math.nan, math.inf, -math.inf):
-            pool = partial(lambda n, *_: np.array([n, 1.5, -0.75]), number)
+            pool = partial(_fixed, np.array([number, 1.5, -0.75]))
             yield from self._covering(str(number), self._floats, pool)
 
     def sizes(self) -> Iterator[Probe]:
         limits = {length for reading in self._readings for length in reading.lengths}
         limits = {length for length in limits if length <= MAX_ELEMENTS}
-        for choice in self._chooser.variations(self._draw.choice, limits):
-            yield Probe(
-                "other sizes", [replace(self._draw, choice=choice).feeds()], is_ordinary=True
-            )
+        for choices in self._chooser.variations(self._draw.choice, limits):
+            feeds = (replace(self._draw, choice=c).feeds() for c in islice(choices, _MOST_SIZES))
+            yield Probe("other sizes", feeds, is_ordinary=True)
 
     def _is_number(self, name: str) -> bool:
         uses = self._uses[name]
@@ -171,6 +198,16 @@ class Prober:
         values = values if low < 0 else np.abs(values)
         return np.asarray(np.clip(values / np.abs(values).max() * min(peak, high), low, high))
 
+    def _centred(self, name: str, x: Array) -> Array:
+        options = self._uses[name].centres
+        centre, spread = options[self._random.integers(len(options))]
+        noise = self._random.standard_normal(x.shape)
+        try:
+            values = np.broadcast_to(centre + spread * noise, x.shape)
+        except ValueError:  # The input is reshaped or split first.
+            values = np.mean(centre) + np.mean(spread) * noise
+        return np.asarray(np.clip(values, *self._limits(name, x.dtype)))
+
     def _uniform(self, low: float, high: float, _: str, x: Array) -> Array:
         return self._random.uniform(low, high, x.shape)
 
@@ -197,6 +234,10 @@ class Prober:
     def _ends(self, name: str, x: Array) -> Array:
         length = self._draw.axis_length(name) or 1
         return np.clip([0, length - 1, -1, -length], *self._limits(name, x.dtype))
+
+
+def _fixed(pool: Array, *_: object) -> Array:
+    return pool
 
 
 def filled(

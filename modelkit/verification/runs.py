@@ -127,6 +127,19 @@ def overflow_in(event: NodeEvent, name: str) -> str:
     return f"{exact[beyond][0]:.6g} overflows {value.dtype}, which ends at {limit:.6g}"
 
 
+def overflows(event: NodeEvent) -> bool:
+    """Whether a node makes an infinity of finite numbers, other than at a pole."""
+    has_pole = event.node.op_type in ("Div", "Log", "Reciprocal")
+    return not has_pole and _state(event.outputs) == _INFINITY and is_finite(event.inputs)
+
+
+def nodes_where(session: Session, feeds: Feeds, holds: Callable[[NodeEvent], bool]) -> set[str]:
+    """The outputs of the nodes for which a test holds in a run."""
+    found: set[str] = set()
+    session.run(None, feeds, watch=lambda e: found.update(e.node.output if holds(e) else ()))
+    return found
+
+
 def is_undefined(event: NodeEvent) -> bool:
     """Whether a node makes an integer that its type cannot hold, which is up to each runtime."""
     node, made = event.node, event.outputs[0]
@@ -238,10 +251,16 @@ def generated_trial(
         if change := attempt.change:
             note = f"the first inputs that were made did not suit the model, so it ran on {change}"
             trial = trial._replace(note=note)
-        if not _is_starved(session, trial):
+        may_starve = maker.chooser(number).outlook(attempt.draw.choice.sizes).empty
+        if not (
+            may_starve
+            and isinstance(session, Session)
+            and nodes_where(session, trial.feeds, _is_starved)
+        ):
+            maker.accepted.append(attempt.draw.choice)
             return trial
-        starved = starved or trial
-    if starved:
+        starved = starved or trial._replace(note="a window does not fit these sizes; set dims")
+    if starved and not refusal:
         return starved
     assert refusal
     cause, advice = str(refusal), ""
@@ -270,19 +289,9 @@ def probe_trials(
             break
 
 
-def _is_starved(session: Session | RuntimeSession, trial: Trial) -> bool:
-    """Whether a window that did not fit, unknown to inference, has spoilt an output."""
-    arrays = arrays_in(trial.results)
-    if not isinstance(session, Session) or all(x.size and is_finite(x) for x in arrays):
-        return False
-    starved = []
-
-    def watch(event: NodeEvent) -> None:
-        if event.node.op_type.endswith(_STARVED) and not event.outputs[0].size:
-            starved.append(event.node)
-
-    session.run(list(trial.results), trial.feeds, watch=watch)
-    return bool(starved)
+def _is_starved(event: NodeEvent) -> bool:
+    """Whether a window does not fit, which inference may not have known."""
+    return event.node.op_type.endswith(_STARVED) and not event.outputs[0].size
 
 
 def describe_feeds(feeds: Feeds) -> str:

@@ -8,7 +8,7 @@ from itertools import combinations, filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto
 
 from modelkit.infer.check import model_flow
 from modelkit.infer.facts import Fact, sizes_in
@@ -16,6 +16,7 @@ from modelkit.infer.flow import Facts, Findings
 from modelkit.infer.rules.sources import tensor_fact
 from modelkit.model import Model
 from modelkit.ops import dims
+from modelkit.ops.traits import traits_of
 from modelkit.protos.metadata import read_ranges
 from modelkit.protos.types import Size, TensorType, Type, from_proto
 from modelkit.protos.walk import copy_of, graphs_of
@@ -48,10 +49,14 @@ class Outlook(NamedTuple):
 
     faults: frozenset[object]
     """The places of the nodes that cannot run."""
+    blocked: int
+    """The nodes of the main graph from the first of those on."""
     empty: frozenset[str]
     """The values that may have no elements."""
     elements: int
     """How many the inputs and the nodes' results have together."""
+    lengths: tuple[int, ...]
+    """The sizes of the weights of the products and convolutions that cannot run."""
 
     @property
     def flaws(self) -> frozenset[object]:
@@ -73,7 +78,10 @@ class SizeChooser:
         axes = [entry for type in model.inputs.values() for entry in named_axes(type)]
         self._names = list(dict.fromkeys(name for _, size in axes for name in names_in(size)))
         self._inner = {name for axis, size in axes if axis for name in names_in(size)}
-        self._has_formulas = any(names_in(size) != [size] for _, size in axes)
+        formulas = dict.fromkeys(size for _, size in axes if names_in(size) != [size])
+        self._labels = [size for size in formulas if not dims.is_formula(size)]
+        """Those that look like a formula, but bind nothing."""
+        self._has_formulas = len(formulas) > len(self._labels)
         self._outlooks: dict[object, Outlook] = {}
 
     def choices(self, turn: int, *, with_batch_of_one: bool) -> Iterator[Choice]:
@@ -87,12 +95,12 @@ class SizeChooser:
             for sizes, change in self._scales(self._settled(small, fixed), fixed):
                 yield Choice(sizes, fixed, " and ".join(filter(None, [*related, change])))
 
-    def variations(self, choice: Choice, limits: Collection[int]) -> Iterator[Choice]:
-        """The sizes all equal, and each in turn as 1 and past the greatest limit that it can."""
+    def variations(self, choice: Choice, limits: Collection[int]) -> Iterator[Iterator[Choice]]:
+        """The sizes all equal, and each in turn as 1 and past the limits, the greatest first."""
         sizes, usual = choice.sizes, self.outlook(choice.sizes)
         seen = [self._shapes(sizes)]
 
-        def first_sound(changes: Iterable[Sizes]) -> Iterator[Choice]:
+        def sound(changes: Iterable[Sizes]) -> Iterator[Choice]:
             for change in changes:
                 # A size that is tied to another may still be 1, and be broadcast.
                 is_lone = list(change.values()) == [1]
@@ -103,13 +111,12 @@ class SizeChooser:
                 if outlook.faults <= usual.faults and outlook.elements <= _MOST_PROBED:
                     seen.append(shapes)
                     yield choice._replace(sizes=varied)
-                    return
 
-        yield from first_sound([dict.fromkeys(sizes, max(sizes.values()))])
+        yield sound([dict.fromkeys(sizes, max(sizes.values()))])
         beyond = sorted({2 * limit + 1 for limit in limits} | {limit + 2 for limit in limits})
         for name in sizes:
-            yield from first_sound([{name: 1}])
-            yield from first_sound({name: size} for size in reversed(beyond) if size > sizes[name])
+            yield sound([{name: 1}])
+            yield sound([{name: size} for size in reversed(beyond) if size > sizes[name]])
 
     def outlook(self, sizes: Sizes) -> Outlook:
         proto, shapes = self._proto, self._shapes(sizes)
@@ -123,12 +130,18 @@ class SizeChooser:
             inputs = [known.get(v.name) or Fact(from_proto(v.type)) for v in proto.graph.input]
             found = model_flow(proto).graph(proto.graph, {}, inputs)
             faults: set[object] = {(fault.function, fault.path) for fault in found.faults}
+            places = (
+                f.path[1] if f.path[:1] == ("node",) and not f.function else 0 for f in found.faults
+            )
+            blocked = len(proto.graph.node) - min(map(int, places), default=len(proto.graph.node))
             faults.update(n.output[0] for n in proto.graph.node if _overreflects(n, found.facts))
             made = {name: shape for name, shape in _shapes_in(found) if name not in stored}
             # Inference gives no size to a pool whose window does not fit.
             empty = frozenset(name for name, shape in made.items() if not all(shape))
             elements = sum(math.prod(n for n in s if isinstance(n, int)) for s in made.values())
-            self._outlooks[key] = Outlook(frozenset(faults), empty, elements)
+            self._outlooks[key] = Outlook(
+                frozenset(faults), blocked, empty, elements, _weight_sizes(proto.graph, found)
+            )
         return self._outlooks[key]
 
     def _small(self, turn: int) -> Sizes:
@@ -152,32 +165,43 @@ class SizeChooser:
         """None, then sizes that nodes may tie to others, as a mask is as long as `past + S`."""
         yield {}
         relations: Formulas = {}
-        while options := self._extended(relations):
+        while options := sorted(self._extended(relations), key=self._blocked):
             # Inference misses some faults, so each option that it does not object to gets a run.
-            yield from filterfalse(self._faults, options)
-            best = min(options, key=self._faults)
-            if not 0 < self._faults(best) < self._faults(relations):
+            yield from filterfalse(self._blocked, options)
+            if not 0 < self._blocked(options[0]) < self._blocked(relations):
                 return
-            relations = best
+            yield (relations := options[0])  # Larger sizes may cure what is left.
 
-    def _faults(self, relations: Formulas) -> int:
-        """Counted at two sets of sizes, since a sum may fit one by chance."""
-        fixed = {**self._given, **relations}
-        return sum(len(self.outlook(self._settled(self._small(t), fixed)).faults) for t in (0, 3))
+    def _blocked(self, relations: Formulas) -> int:
+        """How many nodes lie beyond the first that cannot run, which may hide their faults."""
+        return sum(outlook.blocked for outlook in self._samples(relations))
+
+    def _samples(self, relations: Formulas) -> Iterator[Outlook]:
+        """At several sizes, since a sum may fit by chance, and a window only when large."""
+        fixed, strided = {**self._given, **relations}, dict.fromkeys(self._inner, _STRIDE)
+        for turn, factors in ((0, {}), (3, {}), (0, strided)):
+            yield self.outlook(self._scaled(self._small(turn), factors, fixed))
 
     def _extended(self, relations: Formulas) -> list[Formulas]:
-        """With one more size that is the sum of two others, or equal to one."""
-        names = [name for name in self._names if name not in {*self._given, *relations}]
-        groups = (group for count in (2, 1) for group in combinations(reversed(names), count))
-        more: list[Formulas] = [
-            {name: str(dims.total(group))}
-            for group in groups
-            for name in reversed(names)
-            if name not in group and (len(group) == 1 or self._inner >= {name, *group})
+        """With one more size that is the sum of two others, equal to one, or that of a weight."""
+        fixed = {**self._given, **relations}
+        # An exporter that saw one new token declares a mask of `past + S` as `past + 1`.
+        free = [name for name in (*self._labels, *reversed(self._names)) if name not in fixed]
+        inner = [name for name in free if name in self._inner or name in self._labels]
+        pairs = combinations([name for name in reversed(self._names) if name in self._inner], 2)
+        lengths = {n: None for outlook in self._samples(relations) for n in outlook.lengths}
+        more: list[tuple[str, int | str]] = [
+            *(
+                (name, str(dims.total(pair)))
+                for pair in pairs
+                for name in inner
+                if name not in pair
+            ),
+            *((name, length) for length in lengths for name in inner),
+            *((name, other) for other in reversed(self._names) for name in free if name != other),
+            *((name, 1) for name in free if self._has_formulas),
         ]
-        # A mask that is declared as `past + 1` was exported for one new token.
-        more += ({name: 1} for name in names if self._has_formulas)
-        return [{**relations, **relation} for relation in more[:_MOST_RELATIONS]]
+        return [{**relations, name: size} for name, size in more[:_MOST_RELATIONS]]
 
     def _scales(self, small: Sizes, fixed: Formulas) -> Iterator[tuple[Sizes, str]]:
         def flaws(factors: Mapping[str, int]) -> frozenset[object]:
@@ -216,6 +240,15 @@ def _shapes_in(found: Findings) -> Iterator[tuple[str, list[Size]]]:
     yield from ((name, [*sizes_in(fact.type)]) for name, fact in found.facts.items() if fact)
     for inner in found.inner.values():
         yield from _shapes_in(inner)
+
+
+def _weight_sizes(graph: GraphProto, found: Findings) -> tuple[int, ...]:
+    failing = {fault.path[:2] for fault in found.faults if not fault.function}
+    nodes = (node for place, node in enumerate(graph.node) if ("node", place) in failing)
+    read = {
+        name for n in nodes if traits_of(n.domain, n.op_type).contracts for name in n.input[1:2]
+    }
+    return tuple({size: None for t in graph.initializer if t.name in read for size in t.dims})
 
 
 def _overreflects(node: NodeProto, facts: Facts) -> bool:

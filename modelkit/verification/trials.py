@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -168,7 +169,8 @@ class Verification:
         report = self.report
         before = vars(report) | {"notes": [*report.notes]}
         report.inputs, self._occasion = trial.feeds, f"on {trial.probe.description}"
-        is_compared = False
+        is_compared, tally = False, self.comparer
+        self.comparer = copy.deepcopy(tally)
         with (
             suppress(PeerError),
             np.errstate(all="ignore"),
@@ -176,6 +178,7 @@ class Verification:
         ):
             self._compare(trial)
             is_compared = True
+        self.comparer = tally
         vars(report).update(before, probes=report.probes + is_compared)
         return is_compared
 
@@ -191,10 +194,10 @@ class Verification:
             self.max_trips,
             report.note,
             randomness,
-            allows_noise=trial.probe is not None,
+            allows_noise=trial.probe is not None and not trial.probe.is_ordinary,
         )
-        if trial.probe:
-            case.leeway = {name: self._leeway(case, trial, name) for name in trial.results}
+        if case.allows_noise:
+            case.leeway = {name: self._leeway(case, name) for name in trial.results}
         if isinstance(self.session, Session):
             case.session = self.session
             nonfinite = [name for name, value in trial.results.items() if not is_finite(value)]
@@ -211,15 +214,14 @@ class Verification:
         if random:
             self._try_same_draws(case, trial, random)
 
-    def _leeway(self, case: Case, trial: Trial, name: str) -> Precision:
+    def _leeway(self, case: Case, name: str) -> Precision:
         """A probe may err as much as a trial.
 
         On unusual floats, as when a layer normalizes a constant, the order of another
         implementation's sums costs digits. So those are compared as the next narrower type is.
         """
         precision = case.precision(name)._replace(noise=self.comparer.atols.get(name, 0.0))
-        is_one_engine = isinstance(self.peer, OtherModel) and not self.on
-        if is_one_engine or (trial.probe and trial.probe.is_ordinary):
+        if isinstance(self.peer, OtherModel) and not self.on:
             return precision
         own = precision.narrowest or "float32"
         return precision._replace(narrowest=_NARROWER.get(own, "bfloat16"))
@@ -253,8 +255,7 @@ class Verification:
     def _judge(self, case: Case, ours: Results, theirs: Results) -> None:
         """Raises unless the outputs agree."""
         report, comparer = self.report, self.comparer
-        tally = Comparer(case.rtol, case.atol) if case.allows_noise else comparer
-        mismatches = case.mismatches(ours, theirs, tally)
+        mismatches = case.mismatches(ours, theirs, comparer)
         shown = (name for name in ours if name not in case.unsettled and not case.chance(name))
         self.shown.update(name for name in shown if has_finite(ours[name]))
         report.compared, report.largest_difference = comparer.elements, comparer.largest

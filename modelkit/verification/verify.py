@@ -15,6 +15,7 @@ from modelkit.errors import (
     printable,
 )
 from modelkit.model import Model, ModelLike, Session, as_model
+from modelkit.ops.traits import traits_of
 from modelkit.verification.branches import Coverage, Place
 from modelkit.verification.compare import Comparer
 from modelkit.verification.inputs import Dims, Feeds, InputMaker, Ranges, Reading, arrays_in
@@ -32,7 +33,6 @@ from modelkit.verification.precision import QUANTIZED, narrowings
 from modelkit.verification.probes import Probe, Prober
 from modelkit.verification.report import (
     CannotRunError,
-    Found,
     Report,
 )
 from modelkit.verification.runs import (
@@ -42,6 +42,8 @@ from modelkit.verification.runs import (
     has_finite,
     is_finite,
     is_undefined,
+    nodes_where,
+    overflows,
     probe_trials,
 )
 from modelkit.verification.trials import ADVICE, Verification
@@ -160,14 +162,21 @@ class _Search:
         verification = self._verification
         trials = self._compare(self._ordinary(count if self._maker.types else min(count, 1)))
         if trials and (attempt := trials[0].attempt):
+            self._usually_out_of_range = self._out_of_range(attempt.feeds, with_floats=True)
             prober = Prober(attempt, [*map(Reading, self._others)])
-            probes = [prober.extremes(), prober.sizes()]
+            probes = [prober.indices(), prober.words(), prober.sizes()]
             if self._is_calibrated():
                 verification.report.note(
                     "narrow types suit a range of values, so only ordinary ones were tried"
                 )
             else:
-                probes += (prober.zeros(), prober.thresholds(), prober.scales())
+                probes += (
+                    prober.zeros(),
+                    prober.thresholds(),
+                    prober.scales(),
+                    prober.centres(),
+                    prober.integers(),
+                )
             self._probe(chain(*probes))
             if self._unreached():
                 self._probe(prober.signs())
@@ -248,23 +257,22 @@ class _Search:
         return narrow[0] != narrow[-1] or QUANTIZED in narrow[0]
 
     def _suits(self, probe: Probe, feeds: Feeds) -> bool:
-        """Whether no side overflows on a probe. Runtimes also differ once a node reads a NaN."""
+        """Whether a probe takes no node out of range that ordinary inputs leave within it."""
+        return self._out_of_range(feeds, probe.is_scaled) <= self._usually_out_of_range
 
-        def watch(event: NodeEvent) -> None:
-            reads_nan = isinstance(self._peer, Runtime) and _has_nan(event.inputs)
-            overflows = probe.is_scaled and not is_finite(event.outputs) and is_finite(event.inputs)
-            if reads_nan or is_undefined(event) or (overflows and not _has_nan(event.outputs)):
-                raise Found
+    def _out_of_range(self, feeds: Feeds, with_floats: bool) -> set[str]:
+        def holds(event: NodeEvent) -> bool:
+            traits = traits_of(event.node.domain, event.node.op_type)
+            # Runtimes differ in what they pick among NaNs, and at a position that is not finite.
+            picks = traits.selects and event.node.op_type != "Where"
+            is_lost = (picks and any((x != x).any() for x in arrays_in(event.inputs))) or (
+                traits.exact and not traits.elementwise and not is_finite(event.inputs)
+            )
+            is_disputed = bool(is_lost) and isinstance(peer, Runtime)
+            return is_disputed or is_undefined(event) or (with_floats and overflows(event))
 
-        try:
-            if isinstance(self._engine, Session):
-                self._engine.run(None, feeds, watch=watch)
-            if isinstance(peer := self._peer, OtherModel) and not peer.on:
-                peer.session.run(None, peer.feeds(feeds), watch=watch)
-        except Found:
-            return False
-        return True
-
-
-def _has_nan(values: list[Any]) -> bool:
-    return any((x != x).any() for x in arrays_in(values))
+        peer, engine = self._peer, self._engine
+        found = nodes_where(engine, feeds, holds) if isinstance(engine, Session) else set()
+        if isinstance(peer, OtherModel) and not peer.on:
+            found |= nodes_where(peer.session, peer.feeds(feeds), holds)
+        return found

@@ -490,3 +490,10 @@ def test_an_axis_of_one_is_the_batch_where_the_first_is_refused():
 def test_given_feeds_must_have_a_sample():
     with pytest.raises(mk.BuildError, match="no samples of 'x'"):
         mk.with_batch(mk.trace(lambda x: x + 1, mk.float32["B", 2]), inputs=[{"x": weight(0, 2)}])
+
+
+def test_samples_that_are_written_into_a_shared_table():
+    model = mk.parse("""g (float[1,2] x) => (float[1,3] y)
+        <float[1,3] table = {1, 2, 3}, int64[1,2,2] at = {0, 0, 0, 2}>
+        { y = ScatterND(table, at, x) }""")
+    assert mk.with_batch(model).run({"x": [[4, 5], [6, 7]]})["y"].tolist() == [[4, 2, 5], [6, 2, 7]]

@@ -50,6 +50,10 @@ CASES = {
     "product": summed("m = MatMul(e, e)", "int64[2] s = {2800, 2800}"),
     "einsum": summed('m = Einsum <equation = "ab,cd,ef->"> (e, e, e)', "int64[2] s = {99, 99}"),
     "broadcast": summed("t = Transpose(e) m = Add(e, t)", "int64[2] s = {1, 900000}"),
+    "scratch": plus_constant(
+        "float[1,1,1,1] a = {1}, float[1,4] box = {0, 0, 9e4, 9e4}, int64[1] i = {0}",
+        "m = RoiAlign(a, box, i) r = ReduceSum(m) <keepdims = 0>",
+    ),
     "strings": plus_constant(
         'string s0 = {"ab"}', STRINGS + "e = Equal(s40, s0) r = Cast(e) <to = 1>"
     ),

@@ -407,3 +407,10 @@ def test_keep_takes_patterns_and_progress_is_told():
     model, stages = of_x("{ a = Relu(x) [norm_1] b = Tanh(a) y = Neg(b) }"), []
     assert narrow(halved(model, keep="norm_*", progress=stages.append)) == "Relu Neg"
     assert stages[-1] == "Measuring, round 1"
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(-122.42, 0.05), (2015, 3), (30_000, 20_000)])
+def test_data_are_expected_around_the_mean_that_a_model_subtracts(mean, spread):
+    model = mk.trace(lambda x: ((x - mean) / spread).Tanh(), X)
+    feeds = {"x": X * np.float32(spread) + np.float32(mean)}
+    assert "Tanh" in narrow(halved(model, feeds), feeds)

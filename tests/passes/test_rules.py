@@ -361,3 +361,13 @@ def test_an_exact_rule_is_held_to_small_results_nans_thresholds_and_long_inputs(
 ):
     with pytest.raises(mk.VerificationError, match="changes the result"):
         mk.rewrite(mk.trace(pattern, mk.float32["N"]), mk.Rule(pattern, replacement))
+
+
+def test_a_fused_operator_need_not_overflow_where_its_pattern_does():
+    def pattern(x):
+        return x * (x + 3).Clip(0.0, 6.0) / 6
+
+    fused = mk.rewrite(
+        mk.trace(pattern, mk.float16["N"]), mk.Rule(pattern, lambda x: x.HardSwish())
+    )
+    assert operators(fused) == "HardSwish"

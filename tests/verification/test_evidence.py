@@ -110,3 +110,44 @@ def test_onnxruntime_does_not_vouch_for_float16():
     assert (
         "on modelkit's engine" in failure(half, full, inputs={"x": [300]}, on="onnxruntime").failure
     )
+
+
+def test_a_pole_that_is_never_picked_does_not_stop_the_probes():
+    def with_logarithm(bend):
+        return mk.trace(
+            lambda x: (x > 0).Where(
+                bend(x), x.Relu().Log().Cast(to=mk.int64).Cast(to=mk.float32) * 0
+            ),
+            N,
+        )
+
+    assert failure(
+        with_logarithm(lambda x: x.Softsign() + x),
+        with_logarithm(lambda x: x.Softsign() + (x / 200).Sin() * 200),
+    ).mismatches
+
+
+@pytest.mark.parametrize(
+    ("type", "keys"),
+    [("string", 'keys_strings = ["red", "blue"]'), ("int64", "keys_int64s = [404, 500]")],
+)
+def test_a_models_own_keys_are_fed(type, keys):
+    def encoder(values):
+        return mk.parse(f"""<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 4]>
+        g ({type}[N] x) => (int64[N] y) {{
+            y = ai.onnx.ml.LabelEncoder<{keys}, values_int64s = {values}>(x) }}""")
+
+    assert failure(encoder([1, 2]), encoder([2, 1])).mismatches
+
+
+def test_a_mask_that_was_exported_for_one_token_is_tried_with_several_unless_it_binds():
+    formula = CACHE.replace("total", '"past + 1"')
+    assert mk.verify(mk.parse(formula)).inputs["x"].shape[1] == 1
+    label = formula.replace("past", "past_sequence_length")
+    assert mk.verify(mk.parse(label)).inputs["x"].shape[1] > 1
+
+
+def test_named_channels_are_those_of_the_weights():
+    weights = np.ones((4, 11, 16, 16), np.float32)
+    model = mk.trace(lambda x: x.Conv(weights), mk.float32["N", "C", "H", "W"])
+    assert mk.verify(model).inputs["x"].shape[1] == 11

@@ -388,17 +388,22 @@ def _index(plan: Plan, node: Node) -> None:
     old, shape = plan.shape(node, data), plan.shape(node, indices)
     picked = shape if is_flat else shape[:-1]
     indexed = [call.attribute("axis") % len(old)] if is_flat else range(shape[-1])
+    along = plan.layouts.get(indices)
+    if node.op_type == "ScatterND" and not layout:  # As when padding is written into a causal mask.
+        along = along or plan.layouts.get(operand(node, 2))
+        if along and along.each == 1 and along.axis in indexed and old[along.axis] == plan.batch:
+            plan.spread(node, node, 0, layout := along)
     if not layout or layout.axis not in indexed or call.attribute("batch_dims") or not picked:
         return _by_axes(plan, node)
-    along = plan.layouts.get(indices)
     if along is None:
         axis = 0 if is_flat else min(layout.axis, len(picked) - 1)
         along = Layout(axis, 1, picked[axis] // plan.batch)
     is_plain = layout.outer == along.outer == 1 and (is_flat or layout.inner == 1)
     is_plain = is_plain and 0 <= along.axis < len(picked) and node.block.draft.opset >= 11
     is_fixed = along.inner == 1 or isinstance((shape_of(indices) or shape)[along.axis], int)
+    batched = next(slot for slot in node.inputs if slot and slot in plan.layouts)
     if not is_plain or not is_fixed or along.inner * plan.batch != shape[along.axis]:
-        plan.refuse_mixing(node, data)
+        plan.refuse_mixing(node, batched)
     if plan.batch > 1 or layout.inner == 1:  # Otherwise any index picks a row of the one sample.
         low, high = (_bound(plan, node, indices, end) // layout.inner for end in (0, 1))
         owners = np.where(low == high, low % plan.batch, np.nan)
@@ -406,7 +411,7 @@ def _index(plan: Plan, node: Node) -> None:
         if np.isnan(owners).any():
             raise Refusal(node, f"picks among the samples by fed indices, '{indices.name}'")
         if any(np.any(own != n) for n, own in enumerate(samples_of([owners], along, plan.batch))):
-            plan.refuse_mixing(node, data)
+            plan.refuse_mixing(node, batched)
     if indices not in plan.layouts:
         plan.spread(node, node, 1, along)
     plan.edit(node, Editor.offset, layout.axis, shape, along.axis)

@@ -180,7 +180,10 @@ class Reference:
         prober = Prober(trials[0].attempt)
         lacks_finite = not all(map(has_finite, trials[0].results.values()))
         probes = chain(
-            prober.scales(_PEAKS, _ROUNDS), prober.zeros(), prober.signs() if lacks_finite else ()
+            prober.scales(_PEAKS, _ROUNDS),
+            prober.centres(),
+            prober.zeros(),
+            prober.signs() if lacks_finite else (),
         )
         return [*map(self._with_ports, trials), *self._probed(probes)]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from modelkit.engine.binding import has_halves
 from modelkit.engine.steps import TripLimitError
 from modelkit.errors import ModelkitError, RunError, summary_of
 from modelkit.graph.budget import Budget, stored_bytes
@@ -23,9 +24,16 @@ from modelkit.verification.case import Case
 from modelkit.verification.compare import Comparer
 from modelkit.verification.inputs import Feeds, InputMaker, Reading, arrays_in
 from modelkit.verification.peers import OtherModel
-from modelkit.verification.probes import PEAKS, Prober
+from modelkit.verification.probes import PEAKS, Probe, Prober
 from modelkit.verification.report import CannotRunError, Mismatch, Report
-from modelkit.verification.runs import MAX_TRIPS, Trial, generated_trial, probe_trials
+from modelkit.verification.runs import (
+    MAX_TRIPS,
+    Trial,
+    generated_trial,
+    nodes_where,
+    overflows,
+    probe_trials,
+)
 
 _PEAKS = (*PEAKS, 3e3, 1e8)
 _ADVICE = "If that is meant, give the rule exact=False."
@@ -82,9 +90,12 @@ class _Comparison:
         (before, after), budget = self._models, Budget()
         stored = stored_bytes(before.bundle.proto) + stored_bytes(after.bundle.proto)
 
-        def refilled(*_: object) -> bool:
+        def suits(_: Probe, feeds: Feeds) -> bool:
+            """A fused operator need not overflow half precision where its pattern does."""
             budget.refill()
-            return True
+            return not (
+                has_halves(arrays_in(feeds)) and nodes_where(self._before, feeds, overflows)
+            )
 
         try:
             maker = InputMaker(before)
@@ -96,9 +107,15 @@ class _Comparison:
             raise self._cannot_run(error) from None
         assert first.attempt is not None
         prober = Prober(first.attempt, [Reading(after)])
-        kinds = (prober.zeros(), prober.thresholds(), prober.scales(_PEAKS), prober.extremes())
-        probes = chain(*kinds, prober.sizes(), prober.nonfinite())
-        for trial in chain([first], probe_trials(before, self._before, probes, refilled)):
+        kinds = (
+            prober.zeros(),
+            prober.thresholds(),
+            prober.scales(_PEAKS),
+            prober.indices(),
+            prober.integers(),
+        )
+        probes = chain(*kinds, prober.words(), prober.sizes(), prober.nonfinite())
+        for trial in chain([first], probe_trials(before, self._before, probes, suits)):
             self._compare(trial)
 
     def _compare(self, trial: Trial) -> None:
