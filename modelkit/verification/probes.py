@@ -44,7 +44,10 @@ class Probe(NamedTuple):
     is_ordinary: bool = False
     """Whether its floats are as those of a trial."""
     is_scaled: bool = False
+    """Whether its values may be large enough to overflow."""
     is_filled: bool = False
+    """Whether an input is all zeros, or all ones."""
+    peak: float | None = None
 
 
 class Prober:
@@ -83,7 +86,7 @@ class Prober:
             for _ in range(self._rounds(8, rounds) if groups else 0):
                 change = partial(self._scaled, peak)
                 choices = [self._changed(group, change) for group in groups]
-                yield Probe(f"values up to {peak:g}", choices, is_scaled=True)
+                yield Probe(f"values up to {peak:g}", choices, is_scaled=True, peak=peak)
 
     def centres(self) -> Iterator[Probe]:
         """Data as a model that standardizes its inputs expects them."""

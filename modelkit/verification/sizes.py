@@ -34,6 +34,7 @@ _STRIDE = 32  # Convolutional networks commonly halve an image five times.
 _FACTORS = [2**power for power in range(1, 15)]
 _MOST_STRIDED, _MOST_GROWN = 2**21, 2**26  # Elements in one input.
 _MOST_PROBED = 2**24  # Elements that all nodes make, at a size that only a probe asks for.
+_NODE_COST = 256  # A node takes about as long to start as to make so many elements.
 _MOST_RELATIONS = 64
 
 
@@ -54,7 +55,7 @@ class Outlook(NamedTuple):
     empty: frozenset[str]
     """The values that may have no elements."""
     elements: int
-    """How many the inputs and the nodes' results have together."""
+    """How many the inputs and the nodes' results have together, as a measure of a run's cost."""
     lengths: tuple[int, ...]
     """The sizes of the weights of the products and convolutions that cannot run."""
 
@@ -138,7 +139,9 @@ class SizeChooser:
             made = {name: shape for name, shape in _shapes_in(found) if name not in stored}
             # Inference gives no size to a pool whose window does not fit.
             empty = frozenset(name for name, shape in made.items() if not all(shape))
-            elements = sum(math.prod(n for n in s if isinstance(n, int)) for s in made.values())
+            elements = sum(
+                _NODE_COST + math.prod(n for n in s if isinstance(n, int)) for s in made.values()
+            )
             self._outlooks[key] = Outlook(
                 frozenset(faults), blocked, empty, elements, _weight_sizes(proto.graph, found)
             )

@@ -223,7 +223,7 @@ class _Search:
         limit = self._tolerance / _MARGIN
         for number in count(1):
             self._progress(f"Measuring, round {number}")
-            if (excess := reference.excess(converted, limit)) is None:
+            if (excess := reference.excess(converted, self._tolerance, limit)) is None:
                 break
             if id(excess.trial) not in plans:
                 own = reference.own_errors(excess.trial, narrowed, conversion.rounder, limit)

@@ -6,7 +6,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -37,7 +37,7 @@ from modelkit.verification.runs import (
 )
 
 _ORDINARY_TRIALS = 2
-_PEAKS = (*PEAKS, 0.1, 3.0)
+_PEAKS = sorted([*PEAKS, 0.1, 3.0])
 _ROUNDS = 8  # For a small model, whose outputs may be single numbers.
 _ZEROS_SLACK = 10
 """A layer that normalizes a constant gives mostly noise, so zeros get this much more tolerance."""
@@ -51,22 +51,29 @@ class _Surveyor(Session):
     def __init__(self, model: Model, element: int) -> None:
         super().__init__(model, max_trips=MAX_TRIPS)
         self._limit = float(ml_dtypes.finfo(DTYPES[element]).max) / _HEADROOM
+        self.is_watching = True
         self.computed: set[str] = set()
         self.large: set[str] = set()
         self.near_large: set[str] = set()
         """Those, and the values that are computed from one."""
 
     def run(self, output_names: Any, feeds: Any, *, watch: Watch | None = None) -> list[Any]:
-        return super().run(output_names, feeds, watch=watch or self._note)
+        if self.is_watching:
+            self._note_large(feeds)
+        return super().run(
+            output_names, feeds, watch=watch or (self._note if self.is_watching else None)
+        )
 
     def _note(self, event: NodeEvent) -> None:
-        for name, value in values_made(event).items():
-            self.computed.add(name)
-            for x in arrays_in(value):
-                if kind_of(x.dtype) == "f" and peak_of(x) > self._limit:
-                    self.large.add(name)
+        self.computed.update(event.node.output)
+        self._note_large(values_made(event))
         if not self.large.isdisjoint((*event.node.input, *event.node.output)):
             self.near_large.update(event.node.output)
+
+    def _note_large(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if any(kind_of(x.dtype) == "f" and peak_of(x) > self._limit for x in arrays_in(value)):
+                self.large.add(name)
 
 
 class Excess(NamedTuple):
@@ -85,14 +92,15 @@ class Reference:
         self._model, self._is_given = model, given is not None
         self._element, self._keep_io = element, keep_io
         self._session = _Surveyor(model, element)
-        self._trials = self._generated() if given is None else self._given(given)
+        trials = self._generated() if given is None else self._given(given)
+        self._trials = list(map(self._with_ports, trials))
         for name in outputs_with_data(model):
             if not any(has_finite(trial.results[name]) for trial in self._trials):
                 problem = f"'{name}' was always empty, NaN or infinite, so its error is unknown"
                 raise VerificationError(printable(f"{problem}; give other inputs"))
 
-    def excess(self, model: Model, tolerance: float) -> Excess | None:
-        """In the first trial that has any."""
+    def excess(self, model: Model, tolerance: float, limit: float) -> Excess | None:
+        """In the first trial that has any. `limit` is the tolerance, less a margin."""
         session, types = Session(model, max_trips=MAX_TRIPS), model.inputs
         for place, trial in enumerate(self._trials):
             feeds = {name: _as_declared(value, types[name]) for name, value in trial.feeds.items()}
@@ -101,7 +109,9 @@ class Reference:
                 errors = {name: self._error(trial, name, results[name]) for name in results}
             except RunError:  # Rounding has changed an index or a size.
                 errors = dict.fromkeys(trial.results, math.inf)
-            if errors := {k: e for k, e in errors.items() if e > self._allowed(trial, tolerance)}:
+            if errors := {
+                k: e for k, e in errors.items() if e > self._allowed(trial, tolerance, limit)
+            }:
                 self._trials.insert(0, self._trials.pop(place))  # It is likeliest to fail again.
                 return Excess(trial, errors)
         return None
@@ -167,10 +177,11 @@ class Reference:
                 wanted = wanted.astype(found.dtype)
         return relative_error(found, wanted)
 
-    def _allowed(self, trial: Trial, tolerance: float) -> float:
+    def _allowed(self, trial: Trial, tolerance: float, limit: float) -> float:
         if trial.probe and trial.probe.is_filled:
-            return sys.float_info.max if self._is_given else _ZEROS_SLACK * tolerance
-        return tolerance
+            return sys.float_info.max if self._is_given else _ZEROS_SLACK * limit
+        # The largest values are the end of the range, so no margin is left for larger ones.
+        return tolerance if trial.probe and trial.probe.peak == _PEAKS[-1] else limit
 
     def _generated(self) -> list[Trial]:
         model, maker = self._model, InputMaker(self._model)
@@ -178,29 +189,24 @@ class Reference:
         trials = [generated_trial(model, self._session, maker, 2 * number) for number in numbers]
         assert trials[0].attempt is not None
         prober = Prober(trials[0].attempt)
-        lacks_finite = not all(map(has_finite, trials[0].results.values()))
-        probes = chain(
-            prober.scales(_PEAKS, _ROUNDS),
-            prober.centres(),
-            prober.zeros(),
-            prober.signs() if lacks_finite else (),
-        )
-        return [*map(self._with_ports, trials), *self._probed(probes)]
+        trials += self._probed(chain(prober.scales(_PEAKS[-1:], _ROUNDS), prober.centres()))
+        self._session.is_watching = False  # That is slow, and the rest are smaller.
+        trials += self._probed(chain(prober.scales(_PEAKS[:-1], _ROUNDS), prober.zeros()))
+        if not all(map(has_finite, trials[0].results.values())):
+            trials += self._probed(prober.signs())
+        return trials
 
     def _given(self, inputs: list[Mapping[str, Any]]) -> list[Trial]:
         """Typical inputs seldom reach an epsilon or mask a whole row. Zeros and ones do."""
         trials = [given_trial(self._model, self._session, feeds) for feeds in inputs]
-        reading = Reading(self._model)
-        probes = (
-            p for t in trials[:1] for number in (0, 1) for p in filled(t.feeds, number, reading)
-        )
-        computed = set(self._session.computed)
-        trials = [*map(self._with_ports, trials), *self._probed(probes)]
-        self._session.computed = computed  # A probe shows only that a branch stays finite.
+        computed, reading = set(self._session.computed), Reading(self._model)
+        for trial, number in product(trials[:1], (0, 1)):
+            trials += self._probed(filled(trial.feeds, number, reading))
+        self._session.computed = computed  # These show only that a branch stays finite.
         return trials
 
     def _probed(self, probes: Iterable[Probe]) -> Iterator[Trial]:
-        return map(self._with_ports, probe_trials(self._model, self._session, probes))
+        return probe_trials(self._model, self._session, probes)
 
     def _with_ports(self, trial: Trial) -> Trial:
         """Callers will round the inputs themselves, so that is no part of the error."""
