@@ -8,12 +8,7 @@ from typing import Any
 
 from onnx import ModelProto, SparseTensorProto, TensorProto, TypeProto
 
-from modelkit.errors import (
-    BuildTypeError,
-    BuildValueError,
-    ModelkitError,
-    did_you_mean,
-)
+from modelkit.errors import BuildTypeError, BuildValueError, ModelkitError, did_you_mean
 from modelkit.graph import edit
 from modelkit.graph.declarations import (
     change_between,

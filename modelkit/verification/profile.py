@@ -29,10 +29,7 @@ from modelkit.protos.walk import (
 )
 from modelkit.protos.weights import MAX_INLINE_BYTES
 from modelkit.verification.case import Case
-from modelkit.verification.compare import (
-    TOLERANCES,
-    relative_error,
-)
+from modelkit.verification.compare import TOLERANCES, relative_error
 from modelkit.verification.inputs import arrays_in
 from modelkit.verification.isolate import (
     model_from,
@@ -43,13 +40,7 @@ from modelkit.verification.isolate import (
 )
 from modelkit.verification.pairing import CONVERSIONS, pair_values
 from modelkit.verification.peers import OtherModel, Results, Runtime
-from modelkit.verification.precision import (
-    Grid,
-    grids_of,
-    is_one_step_off,
-    quantizes,
-    step_of,
-)
+from modelkit.verification.precision import Grid, grids_of, is_one_step_off, quantizes, step_of
 from modelkit.verification.report import Amplifier, Cause, Mismatch, ProfileRow
 from modelkit.verification.runs import Stepper
 

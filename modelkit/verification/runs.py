@@ -36,12 +36,7 @@ from modelkit.model import Model, as_written, open_graph
 from modelkit.ops.traits import Family, draws, traits_of
 from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.protos.elements import Array, kind_of
-from modelkit.protos.types import (
-    OptionalType,
-    TensorType,
-    Type,
-    type_of,
-)
+from modelkit.protos.types import OptionalType, TensorType, Type, type_of
 from modelkit.protos.walk import all_nodes
 from modelkit.protos.weights import store
 from modelkit.verification.inputs import (

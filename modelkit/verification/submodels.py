@@ -13,9 +13,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from modelkit.engine.steps import NodeEvent
-from modelkit.errors import (
-    ModelkitError,
-)
+from modelkit.errors import ModelkitError
 from modelkit.graph import edit
 from modelkit.graph.read import keep_unused
 from modelkit.graph.to_model import Written, keep_imports

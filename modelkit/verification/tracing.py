@@ -20,11 +20,7 @@ from modelkit.builder.graph import Graph
 from modelkit.builder.handles import Handle, leaves, outline, refill
 from modelkit.builder.operators import as_eager
 from modelkit.builder.value import Value
-from modelkit.errors import (
-    BuildError,
-    BuildTypeError,
-    VerificationError,
-)
+from modelkit.errors import BuildError, BuildTypeError, VerificationError
 from modelkit.model import Model, origins_of
 from modelkit.protos.arrays import as_array
 from modelkit.protos.elements import Array, element_code

@@ -13,11 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from modelkit.errors import (
-    ModelkitError,
-    RunError,
-    VerificationError,
-)
+from modelkit.errors import ModelkitError, RunError, VerificationError
 from modelkit.model import Model, Session
 from modelkit.ort.process import PeerError, PeerTimeoutError
 from modelkit.protos.elements import kind_of

@@ -8,12 +8,7 @@ from itertools import chain
 from typing import Any
 
 from modelkit.engine.steps import NodeEvent
-from modelkit.errors import (
-    BuildTypeError,
-    BuildValueError,
-    RunError,
-    printable,
-)
+from modelkit.errors import BuildTypeError, BuildValueError, RunError, printable
 from modelkit.model import Model, ModelLike, Session, as_model
 from modelkit.ops.traits import traits_of
 from modelkit.verification.branches import Coverage, Place
@@ -31,10 +26,7 @@ from modelkit.verification.peers import (
 )
 from modelkit.verification.precision import QUANTIZED, narrowings
 from modelkit.verification.probes import Probe, Prober
-from modelkit.verification.report import (
-    CannotRunError,
-    Report,
-)
+from modelkit.verification.report import CannotRunError, Report
 from modelkit.verification.runs import (
     MAX_TRIPS,
     Trial,

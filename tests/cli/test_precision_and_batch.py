@@ -49,3 +49,38 @@ def test_misuse(options, message):
     status, said = modelkit("convert", "m.onnx", "out.onnx", *options)
     assert status == 2
     assert message in said
+
+
+def test_the_tolerance_and_measuring_are_options():
+    parse("(float[2] x) => (float[2] y) { s = Mul(x, x) y = Sqrt(s) }").save("n.onnx")
+    for options, is_finite in (
+        ([], True),
+        (["--tolerance", "0.1"], True),
+        (["--no-measure"], False),
+    ):
+        assert (
+            modelkit("convert", "n.onnx", "-o", "h.onnx", "--precision", "float16", *options)[0]
+            == 0
+        )
+        assert np.isfinite(mk.load("h.onnx").run({"x": [300, 1]})["y"]).all() == is_finite
+    status, said = modelkit(
+        "convert", "n.onnx", "-o", "h.onnx", "--precision", "float16", "--tolerance", "0"
+    )
+    assert status == 2 and "above 0" in said
+
+
+def test_a_dimension_may_be_a_formula():
+    parse("(float[A] a, float[B] b) => (float[B] y) { y = Neg(b) }").save("n.onnx")
+    status, said = modelkit(
+        "verify",
+        "n.onnx",
+        "--against",
+        "n.onnx",
+        "--dim",
+        "A=5",
+        "--dim",
+        "B=2*A+1",
+        "--trials",
+        "1",
+    )
+    assert status == 0 and "11 elements" in said

@@ -23,13 +23,7 @@ from modelkit.errors import (
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft
 from modelkit.graph.nodes import Node, Slot
-from modelkit.graph.queries import (
-    attributes_of,
-    element_of,
-    label,
-    node_is_random,
-    operand,
-)
+from modelkit.graph.queries import attributes_of, element_of, label, node_is_random, operand
 from modelkit.graph.write import needed
 from modelkit.model import Model, ModelLike, as_model, open_graph
 from modelkit.ops.schemas import operator_history
@@ -49,7 +43,7 @@ _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _FLOAT, _DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
 _BFLOAT16_OPSET = 13
 _LISTED = 5
-_DEEPEST = 8
+_DEPTHS = (0, 1, 2, 4, 8)
 _MARGIN = 2
 """For the sake of other inputs, nodes are widened until the error is so many times too small."""
 
@@ -128,7 +122,7 @@ class _Conversion:
     def __init__(self, element: int, kept: set[str], keep_io: bool) -> None:
         self.rounder, self.keep_io, self._kept = Rounder(element), keep_io, kept
         self.wide: set[str] = set()
-        """The weights, and the values whose nodes, keep their type."""
+        """The weights that keep their type, and the values whose nodes do."""
         self.narrowed: set[str] = set()
         """The values that the last conversion made or read in the new type."""
         self.notes: list[str] = []
@@ -252,16 +246,14 @@ class _Search:
         suspects = [s for s in ranked if own.get(s.name, 0) > self._tolerance / _MARGIN]
         # A node that cancels digits, or takes a large angle, also needs exact inputs.
         found = set(suspects)
-        for depth in range(_DEEPEST + 1):
-            if not depth & (depth - 1):
+        for depth in range(_DEPTHS[-1] + 1):
+            if depth in _DEPTHS:
                 yield {slot.name for slot in found}
-            found |= {
-                s for slot in found if slot.node for s in slot.node.needs() if s.node
-            } - weights
-        for group in (
-            [s for s in ranked if s not in weights],
-            [s for s in ranked if s in weights and with_weights],
-        ):
+            before = {read for slot in found if slot.node for read in slot.node.needs()}
+            found |= {slot for slot in before - weights if slot.node}
+        groups = [[slot for slot in ranked if slot not in weights]]
+        groups += [[slot for slot in ranked if slot in weights]] if with_weights else []
+        for group in groups:
             for end in (4**power for power in range(len(group).bit_length() // 2 + 2)):
                 yield {slot.name for slot in group[:end]}
 

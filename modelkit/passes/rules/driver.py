@@ -22,12 +22,7 @@ from modelkit.graph.queries import is_output, label, result
 from modelkit.graph.write import in_dependency_order, needed
 from modelkit.infer.facts import Fact, map_sizes, merge
 from modelkit.model import Model, open_graph
-from modelkit.protos.functions import (
-    FunctionKey,
-    called_functions,
-    function_key,
-    function_table,
-)
+from modelkit.protos.functions import FunctionKey, called_functions, function_key, function_table
 from modelkit.protos.types import Size, Type
 from modelkit.protos.walk import all_nodes
 

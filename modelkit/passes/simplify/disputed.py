@@ -16,14 +16,7 @@ import numpy as np
 from modelkit.graph.evaluate import constant_data
 from modelkit.graph.functions import Signature, open_function
 from modelkit.graph.nodes import Node, in_order
-from modelkit.graph.queries import (
-    call_of,
-    element_of,
-    operand,
-    producer,
-    result,
-    shape_of,
-)
+from modelkit.graph.queries import call_of, element_of, operand, producer, result, shape_of
 from modelkit.infer.call import all_numbers
 from modelkit.infer.facts import Fact
 from modelkit.ops import dims
