@@ -11,6 +11,7 @@ from modelkit.arrays.core import (
     BOOL,
     FLOAT64,
     INT64,
+    broadcast_sizes,
     cast,
     common_dtype,
     for_promotion,
@@ -29,12 +30,12 @@ from modelkit.arrays.core import (
     sizes,
     tensor,
 )
-from modelkit.arrays.logic import isinf, isnan, signbit, where
+from modelkit.arrays.logic import clip, isinf, isnan, signbit, where
 from modelkit.arrays.shapes import broadcast_arrays, expand_dims, moveaxis, ravel, with_rank
 from modelkit.arrays.widening import compute, in_full_precision, is_typed, widen
 from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.append import dtype_of, is_literal, literal_kind
-from modelkit.builder.control import loop, scan
+from modelkit.builder.control import cond, loop, scan
 from modelkit.builder.value import Value
 from modelkit.errors import BuildTypeError, UnsupportedError
 from modelkit.protos.elements import kind_of
@@ -132,6 +133,9 @@ def _with_neutral(op_type: str, x: Value, axis: int) -> Value:
 # Arithmetic, rounding and signs.
 
 _INT8 = np.dtype(np.int8)
+
+_WORTH_A_BRANCH = 4096
+"""A tensor of fewer elements gains less from a faster formula than an If costs."""
 
 _ROUND_KEEPS_INTEGERS = np.round(_integers := np.arange(2)) is _integers
 """In older versions of NumPy, rounding an array of integers gives the array itself."""
@@ -254,7 +258,7 @@ def sign(x: Value, /) -> Value:
 @implements(np.copysign)
 def copysign(x1: Any, x2: Any, /) -> Value:
     a, b = float_operands(x1, x2)
-    return abs(a) * where(signbit(b), tensor(-1, a.dtype), 1)
+    return abs(a) * (1 - 2 * cast(signbit(b), a.dtype))
 
 
 @implements(np.nextafter)
@@ -377,9 +381,21 @@ def _is_opposed(rest: Value, divisor: Value) -> Value:
 
 def _floor_divide_floats(a: Value, b: Value) -> Value:
     """`floor(a / b)` would make `1 // 0.1` 10, where it is 9, so start from the remainder."""
-    rest = node("Mod", a, b, fmod=1)
-    near = (a - rest) / b - cast(_is_opposed(rest, b), a.dtype)
-    whole = floor(near)
-    quotient = whole + cast(near - whole > 0.5, a.dtype)
-    known = known_values(b)
-    return quotient if known and all(known) else where(b == 0, a / b, quotient)
+
+    def by_remainder() -> Value:
+        rest = node("Mod", a, b, fmod=1)
+        near = (a - rest) / b - cast(_is_opposed(rest, b), a.dtype)
+        whole = floor(near)
+        quotient = whole + cast(near - whole > 0.5, a.dtype)
+        known = known_values(b)
+        return quotient if known and all(known) else where(b == 0, a / b, quotient)
+
+    shape = broadcast_sizes(sizes(a), sizes(b)) if has_rank(a) and has_rank(b) else ()
+    count = math.prod(size if isinstance(size, int) else _MOST_ELEMENTS for size in shape)
+    if a.dtype == FLOAT64 or count < _WORTH_A_BRANCH:
+        return by_remainder()
+    # Mod is slow. float64 has the digits to do without, while NumPy's own rounding plays no part.
+    divisor = clip(cast(b, FLOAT64), -1e200, 1e200)  # So that `-1 // inf` is -1.
+    quotient = cast(floor(cast(a, FLOAT64) / divisor), a.dtype)
+    excess = node("ReduceL1", quotient - clip(quotient, -(2**21), 2**21), keepdims=0)
+    return refine(cond(excess == 0, lambda: quotient, by_remainder), shape)

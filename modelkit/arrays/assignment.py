@@ -32,6 +32,7 @@ from modelkit.arrays.core import (
 from modelkit.arrays.creation import LISTED_POSITIONS, asarray, full, positions
 from modelkit.arrays.indexing import (
     Part,
+    along,
     array_place,
     array_sizes,
     as_positions,
@@ -59,6 +60,7 @@ from modelkit.arrays.widening import in_full_precision
 from modelkit.builder.array_functions import ON_COMPLEX, implements
 from modelkit.builder.calls.append import dtype_of, literal_kind
 from modelkit.builder.memory import WATCHER
+from modelkit.builder.symbols import measured
 from modelkit.builder.value import Value, call_numpy, with_shape_of
 from modelkit.errors import (
     MIXED_TYPES,
@@ -85,6 +87,8 @@ def setitem(x: Any, index: Any, update: Any) -> Value:
             update = _fitted(update, x.shape[x.ndim - after :])
             mask = expand_dims(mask, range(mask.ndim, mask.ndim + after))
             return refine(where(mask, update, x), sizes(x))
+    if chosen and has_rank(x) and _is_block(x, chosen):
+        return refine(_assign_block(x, parts, update), sizes(x))
     own_axes = [part.axis for part in parts if part.kind == "mask" and part.key.ndim == 0]
     has_arrays = any(part.kind == "array" for part in parts)  # A mask repeats no position.
     result = _scatter(*without_masks(x, parts), update, has_arrays)
@@ -103,6 +107,53 @@ def as_update(x: Value, update: Any) -> Value:
     return value
 
 
+def _is_block(x: Value, chosen: list[Part]) -> bool:
+    """Whether an index has only slices, and integers that are known to be in range.
+
+    Integers on the first axes alone are no block, since one ScatterND writes there as fast.
+    """
+    scalars = [part for part in chosen if part.kind not in ("slice", "new")]
+    is_known = all(type(p.key) is int and type(sizes(x)[p.axis]) is int for p in scalars)
+    is_leading = [part.axis for part in scalars] == list(range(len(chosen)))
+    return is_known and not is_leading
+
+
+def _assign_block(x: Value, parts: list[Part], update: Value) -> Value:
+    cuts = {
+        part.axis: part.key if part.kind == "slice" else slice(part.key, part.key + 1 or None)
+        for part in parts
+        if part.kind in ("slice", "scalar") and not part.is_whole
+    }
+    shape = [_length_of(x, axis, cuts.get(axis)) for axis in range(x.ndim)]
+    layout = [p.axis if p.kind == "slice" else None for p in parts if p.kind in ("slice", "new")]
+    update = _fitted(update, [1 if axis is None else shape[axis] for axis in layout])
+    return _spliced(x, cuts, broadcast_to(_rearranged(update, layout, x.ndim), shape))
+
+
+def _length_of(x: Value, axis: int, key: slice | None) -> Any:
+    """The length of a slice, for which no data is copied if inference can tell it."""
+    part = x if key is None else sliced(x, {axis: key})
+    known = None if key is None else measured(draft(), sizes(part)[axis])
+    return part.shape[axis] if known is None else known
+
+
+def _spliced(x: Value, cuts: dict[int, slice], block: Value) -> Value:
+    """`x` with a block in place of what some slices take, joined along one axis at a time."""
+    if not cuts:
+        return block
+    (axis, key), *others = cuts.items()
+    middle = _spliced(sliced(x, {axis: key}), dict(others), block) if others else block
+    size, count = x.shape[axis], _length_of(x, axis, key)
+    if key.step is not None:
+        own = positions(size)
+        places = node("ScatterElements", own, sliced(own, {0: key}), positions(count) + size)
+        return node("Gather", node("Concat", x, middle, axis=axis), places, axis=axis)
+    before = [] if key.start is None else [along(x, axis, None, key.start)]
+    end = count + (_length_of(x, axis, slice(key.start)) if before else 0)
+    after = [] if key.stop is None else [along(x, axis, end)]
+    return node("Concat", *before, middle, *after, axis=axis)
+
+
 def _scatter(x: Value, parts: list[Part], update: Value, has_arrays: bool) -> Value:
     """ScatterND indexes leading axes, so the axes that are not taken whole go to the front."""
     array_rank = len(array_sizes(parts))
@@ -117,23 +168,23 @@ def _scatter(x: Value, parts: list[Part], update: Value, has_arrays: bool) -> Va
             key, after = _positions(x, part), sum(cut.axis > part.axis for cut in cuts)
         keys.append(key[(..., *[None] * after)] if after else key)
     grid = coordinates(keys) if keys else None
-    measured = [*(() if grid is None else grid.shape[:-1]), *(x.shape[part.axis] for part in whole)]
+    shape = [*(() if grid is None else grid.shape[:-1]), *(x.shape[part.axis] for part in whole)]
 
-    # For each axis of `x[index]`, its place in `measured`, or None if the index made it.
+    # For each axis of `x[index]`, its place in `shape`, or None if the index made it.
     places = {part.axis: array_rank + i for i, part in enumerate(cuts + whole)}
     basic = [part for part in parts if part.kind in ("slice", "new")]
     layout = [places[part.axis] if part.kind == "slice" else None for part in basic]
     layout[array_place(parts) : array_place(parts)] = range(array_rank)
-    update = _fitted(update, [1 if i is None else measured[i] for i in layout])
-    update = _rearranged(update, layout)
-    varies = any(size != 1 for size in sizes(with_rank(update, len(measured)))[:array_rank])
-    update = broadcast_to(update, measured)
+    update = _fitted(update, [1 if i is None else shape[i] for i in layout])
+    update = _rearranged(update, layout, len(shape))
+    varies = any(size != 1 for size in sizes(with_rank(update, len(shape)))[:array_rank])
+    update = broadcast_to(update, shape)
     if grid is None:
         return update
     front = [part.axis for part in chosen]
     may_repeat = has_arrays and varies and not _are_distinct(x, parts)
     x = moveaxis(x, front, range(len(front)))
-    result = node("ScatterND", x, grid, _last_updates(x, grid, update) if may_repeat else update)
+    result = node("ScatterND", x, grid, last_updates(x, grid, update) if may_repeat else update)
     return moveaxis(result, range(len(front)), front)
 
 
@@ -161,7 +212,7 @@ def _counts_up(slot: Slot) -> bool:
     return bool(start and step and start[0] >= 0 and step[0] > 0)
 
 
-def _last_updates(x: Value, grid: Value, update: Value) -> Value:
+def last_updates(x: Value, grid: Value, update: Value) -> Value:
     """Each update as the last one for its position, since ScatterND writes them in any order."""
     *shape, depth = grid.shape
     count, total = math.prod(shape), math.prod(x.shape[:depth])
@@ -192,16 +243,16 @@ def _fitted(update: Value, shape: Sequence[Any]) -> Value:
     return update
 
 
-def _rearranged(update: Value, layout: list[int | None]) -> Value:
-    """An update for axes in NumPy's order, made to broadcast over the same in ScatterND's."""
+def _rearranged(update: Value, layout: list[int | None], rank: int) -> Value:
+    """An update for axes in NumPy's order, made to broadcast with each at its place in `layout`."""
     own = layout[len(layout) - update.ndim :]
     update = squeeze(update, [axis for axis, place in enumerate(own) if place is None])
     kept = [place for place in own if place is not None]
     if not kept:
         return update
     update = permute(update, np.argsort(kept).tolist())
-    first, count = min(kept), sum(place is not None for place in layout)
-    return expand_dims(update, [i - first for i in range(first, count) if i not in kept])
+    first = min(kept)
+    return expand_dims(update, [i - first for i in range(first, rank) if i not in kept])
 
 
 # Writes of whole arrays in place: `+=`, `out=`, `where=` and `np.copyto`.

@@ -10,6 +10,7 @@ import numpy as np
 
 from modelkit.arrays.core import (
     BOOL,
+    FLOAT32,
     FLOAT64,
     INT64,
     cast,
@@ -158,7 +159,7 @@ def clip(
         a, low, high = operands(a, low, high)
         bounds = [*(known_values(low) or ()), *(known_values(high) or ())]
         is_plain = len(bounds) == 2 and bounds[0] <= bounds[1] and low.ndim == high.ndim == 0
-        if is_plain and draft().opset >= (11 if kind(a) == "f" else 12):
+        if is_plain and draft().opset >= (11 if a.dtype == FLOAT32 else 12):
             return compute("Clip", a, low, high)
     result = a if low is None else maximum(a, low)
     return result if high is None else minimum(result, high)

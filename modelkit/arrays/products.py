@@ -35,18 +35,13 @@ from modelkit.errors import BuildValueError, UnsupportedError
 from modelkit.infer.facts import clash
 from modelkit.ops.geometry import Equation
 
-_KEEP_TRANSPOSES_OUT = {"MatMul", "Gemm", "Conv", "Einsum"}
-_SEARCHED = 200
-"""How many of the nodes before a product are searched for a Transpose."""
-
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any, /) -> Value:
     if isinstance(x2, list | tuple):
         x1, x2 = operands(x1, x2)
-    is_vector = getattr(x2, "ndim", None) == 1
-    # onnxruntime fuses a Transpose into MatMul, and then forgets it if a vector follows.
-    if is_vector and isinstance(x1, Value) and _may_be_transposed(x1):
+    # onnxruntime multiplies by a vector one row at a time, and forgets a Transpose of the matrix.
+    if getattr(x2, "ndim", None) == 1 and getattr(x1, "ndim", 2) > 1:
         x, y = operands(x1, x2)
         return node("Squeeze", compute("MatMul", x, expand_dims(y, 1)), axes=[-1])
     return compute("MatMul", x1, x2)
@@ -194,22 +189,6 @@ def vector_norm(x: Value, /, *, axis: Any = None, keepdims: bool = False, ord: A
 def as_double(x: Value) -> Value:
     """np.linalg takes all integers as float64."""
     return cast(x, FLOAT64) if kind(x) in "biu" else x
-
-
-def _may_be_transposed(x: Value) -> bool:
-    """Whether an optimizer could bring a Transpose up to a matrix, as it does past most nodes."""
-    pending = [] if has_rank(x) and x.ndim < 2 else [x._slot]
-    for slot in pending:  # It grows on the way.
-        made = slot.node
-        if made is None and slot.tensor is None and slot.block.draft.parent:
-            return True  # A function's caller decides.
-        if made and made.op_type not in _KEEP_TRANSPOSES_OUT:
-            if made.op_type == "Transpose" or made.domain or made.bodies:
-                return True
-            pending += (read for read in made.reads() if read not in pending)
-        if len(pending) > _SEARCHED:
-            return True
-    return False
 
 
 def _require_equal_sizes(x: Value, axes_x: list[int], y: Value, axes_y: list[int]) -> None:

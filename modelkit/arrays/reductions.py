@@ -283,8 +283,9 @@ def _extreme(op_type: str, x: Value, axis: Any, keepdims: bool, initial: Any, ma
     if kind(x) == "b":
         result = (any_ if is_largest else all_)(x, axis, keepdims=keepdims)
     elif (result := reduce(op_type, x, axis, keepdims)) is not x and kind(x) == "f":
-        # Runtimes may pass over a NaN here, but none does in a sum.
-        result = result + reduce("ReduceSum", where(isnan(x), x, 0), axis, keepdims)
+        # Runtimes may pass over a NaN here, but none does in a sum, where no infinities cancel.
+        total = reduce("ReduceSum", abs(x), axis, keepdims)
+        result = where(isnan(total), total, result)
     return result if initial is None else (maximum if is_largest else minimum)(result, initial)
 
 

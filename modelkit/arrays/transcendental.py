@@ -11,7 +11,7 @@ import numpy as np
 
 from modelkit.arrays.arithmetic import as_float, copysign, float_operands, sign
 from modelkit.arrays.core import FLOAT32, FLOAT64, cast, kind, node, operands, tensor
-from modelkit.arrays.logic import isinf, isnan, maximum, minimum, signbit, where
+from modelkit.arrays.logic import clip, isinf, isnan, maximum, minimum, signbit, where
 from modelkit.arrays.widening import compute, in_full_precision
 from modelkit.builder.array_functions import implements
 from modelkit.builder.calls.append import dtype_of
@@ -71,17 +71,16 @@ def sinc(x: Value) -> Value:
 
 @_formula(np.expm1)
 def expm1(x: Value) -> Value:
-    """Near zero `exp(x) - 1` cancels, and the same in terms of tanh does not."""
-    half = tanh(x * 0.5)
-    return where(abs(x) < 0.5, 2 * half / (1 - half), exp(x) - 1)
+    """Near zero `exp(x) - 1` cancels, and this form of it does nowhere."""
+    return tanh(x * 0.5) * (exp(x) + 1)
 
 
 @_formula(np.log1p)
 def log1p(x: Value) -> Value:
-    """The logarithm of `1 + x` as it was rounded, corrected by what the rounding lost."""
-    rounded = 1 + x
-    plain = log(rounded)
-    return where(abs(x) < 0.5, plain + (x - (rounded - 1)) / rounded, plain)
+    """The logarithm of `1 + x` as it was rounded, corrected near zero by what the rounding lost."""
+    near = clip(x, -0.5, 0.5)
+    rounded = 1 + near
+    return log(1 + x) + (near - (rounded - 1)) / rounded
 
 
 @_formula(np.logaddexp)

@@ -265,11 +265,11 @@ def _build_loop(
         flag = draft.trace(goes_on, [start], {}) if tests_first else True
     slots = Tracer(draft, Value).add_loop(trips, flag, initial, flat_body)
     if trips is not None and not (isinstance(trips, int) and trips > 0):
-        slots[len(initial) :] = [_with_sizes(draft, slot) for slot in slots[len(initial) :]]
+        slots[len(initial) :] = [with_sizes(draft, slot) for slot in slots[len(initial) :]]
     return _results(slots, state, shape_of_items)
 
 
-def _with_sizes(draft: Draft, items: Slot) -> Slot:
+def with_sizes(draft: Draft, items: Slot) -> Slot:
     """After no iterations, onnxruntime gives 0 for each size of the items that is not fixed."""
     shape = (getattr(items.fact.type, "shape", None) or ())[1:]
     sizes = [0 if isinstance(size, int) else measured(draft, size) for size in shape]

@@ -49,6 +49,11 @@ def conform(draft: Draft, nodes: Iterable[Node]) -> None:
             _unstore(draft, slot)
 
 
+def rewrite_loops(draft: Draft) -> None:
+    if (rewrite := draft.tracing.rewrite_loops) and draft.tracing.loops:
+        rewrite(draft, draft.tracing.loops)
+
+
 def open_pools(draft: Draft, nodes: Iterable[Node]) -> list[Node]:
     """The pools that may have a last window in the padding, which onnx counts before opset 22."""
     pools = _new_nodes(nodes, _POOLS) if draft.opset < 22 else []
@@ -202,6 +207,7 @@ def finish(draft: Draft) -> Written:
         edits, draft.edits = draft.edits, copy(draft.edits)
         draft.journal.on_undo(setattr, draft, "edits", edits)
         _tie_outputs(draft)
+        rewrite_loops(draft)
         nodes = [
             n
             for b in draft.root.all_blocks()

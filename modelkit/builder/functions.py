@@ -19,7 +19,7 @@ from modelkit.builder.calls.arguments import (
     written_attribute,
 )
 from modelkit.builder.calls.bodies import Tracer
-from modelkit.builder.finishing import conform
+from modelkit.builder.finishing import conform, rewrite_loops
 from modelkit.builder.graph import Graph
 from modelkit.builder.handles import find_draft, leaf_names, leaves, map_leaves, refill
 from modelkit.builder.inline import ProtoFunction, register
@@ -239,6 +239,7 @@ class _Definition:
             given.add(slot)
             inner.add_output(inner.root, slot)
         Tracer(inner, Value).tie_outputs(inner.root)
+        rewrite_loops(inner)
         conform(inner, inner.root.all_nodes())
         proto = copy_of(self._header)
         writer = Writer.of_needed(inner.root)

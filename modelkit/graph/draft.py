@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
@@ -85,6 +94,8 @@ class Tracing:
     """Whether one of NumPy's functions is being written as nodes, so the code is modelkit's."""
     intercept: Callable[..., list[Slot] | None] | None = None
     """For the pattern of a rule: may add a call itself, as one whose attributes are not known."""
+    rewrite_loops: Callable[[Draft, Collection[Node]], None] | None = None
+    """What makes `loops` faster when the graph is written, and so all their readers are known."""
 
     def __init__(self, outer: Tracing | None) -> None:
         self.promotes: bool = outer.promotes if outer else False
@@ -103,6 +114,8 @@ class Tracing:
         """For each size that `typed` has named, a value that has it and the axis."""
         self.measured: dict[Node, None] = {}
         """The nodes that lead to a value whose shape Python has asked for."""
+        self.loops: dict[Node, None] = {}
+        """The Loops that stand for Python's."""
 
 
 class Breakage(NamedTuple):

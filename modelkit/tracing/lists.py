@@ -12,7 +12,6 @@ from modelkit.arrays.creation import is_sequence
 from modelkit.builder import memory
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import apply, as_slot
-from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.handles import has_slot
 from modelkit.builder.symbols import COUNTED, Symbol
 from modelkit.builder.value import Value, call_numpy
@@ -24,6 +23,7 @@ from modelkit.infer.facts import Fact
 from modelkit.protos.types import TensorType
 from modelkit.tracing.places import Snapshot
 from modelkit.tracing.run import current_run
+from modelkit.tracing.stacking import add_loop
 
 
 class Packed(enum.Flag):
@@ -288,7 +288,7 @@ def _extended(start: ListValue, count: Any, item: Callable[[Any], Value]) -> Lis
         return [going, items.SequenceInsert(Value(made))]
 
     draft = start._draft
-    [slot] = draft.journal.attempt(Tracer(draft, Value).add_loop, count, None, [start], body)
+    [slot] = draft.journal.attempt(add_loop, draft, count, None, [start], body)
     return ListValue(slot, start.holds_numbers, start.packed)
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from modelkit.builder import memory
 from modelkit.builder.calls import guards
 from modelkit.builder.calls.append import as_slot
-from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.handles import Handle, Stale, has_slot, parts_of
 from modelkit.builder.symbols import ANY_INT64, COUNTED, Symbol
 from modelkit.builder.value import Value
@@ -48,6 +47,7 @@ from modelkit.tracing.places import (
     refusal,
 )
 from modelkit.tracing.run import Retrace, Run, require_none_in
+from modelkit.tracing.stacking import add_loop
 from modelkit.tracing.steps import Steps, as_steps
 
 if TYPE_CHECKING:
@@ -142,9 +142,7 @@ class _Loop:
         initial = [leaf.kind.slot(draft, run.usable(leaf.start)) for leaf in self._leaves]
         mark = draft.journal.mark()
         try:
-            slots = iter(
-                Tracer(draft, Value).add_loop(plan.count, plan.starts, initial, self._body)
-            )
+            slots = iter(add_loop(draft, plan.count, plan.starts, initial, self._body))
         except _NoEffect:
             draft.journal.undo(mark)
         for place, end in self._ends.items():

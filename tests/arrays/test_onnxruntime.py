@@ -82,11 +82,12 @@ def test_einsum_of_nothing(shape):
 @pytest.mark.parametrize(
     ("expression", "operators"),
     [
-        (lambda x: np.tanh(x.T @ x) @ np.ones(3), ["Transpose", "MatMul", "Tanh", "MatMul"]),
+        (lambda x: np.ones(3) @ x @ np.ones(3), ["MatMul", "MatMul"]),
         (lambda x: x * 1.5 + 1e-30, ["Mul", "Add"]),
         (lambda x: (x > 0).sum(), ["Greater", "Cast", "ReduceSum"]),
         (lambda x: assigned(x, [2, 0], x[:2]), ["Slice", "ScatterND"]),
         (lambda x: assigned(x, [1, 1], 0), ["Expand", "ScatterND"]),
+        (lambda x: assigned(x, np.s_[:, 1:], x[:, :2]), ["Slice", "Slice", "Concat"]),
         (lambda x: np.einsum("ij,kj->ik", x, x), ["Einsum"]),
     ],
 )

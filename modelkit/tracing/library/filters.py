@@ -143,7 +143,6 @@ def _recur(b: Any, a: Any, x: Any, state: Any) -> tuple[Any, Any]:
         y = delays[..., :1] + first * sample
         return np.concatenate([delays[..., 1:], zero], -1) + sample * forward - y * backward, y
 
-    # A list or an array that a `for` fills would take onnxruntime quadratic time.
     state, y = loop(step, state, trips=len(samples))
     y = y.astype(x.dtype).ravel()  # Without a trip, its type and its shape are not to be trusted.
     return np.moveaxis(y.reshape(samples.shape[:-1]), 0, -1), state
