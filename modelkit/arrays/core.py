@@ -23,6 +23,7 @@ from modelkit.builder.calls.append import (
     is_literal,
     literal_kind,
 )
+from modelkit.builder.calls.dispatch import add_plain
 from modelkit.builder.handles import has_slot
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
@@ -54,7 +55,9 @@ def draft() -> Draft:
 def node(op_type: str, /, *inputs: Any, **attributes: Any) -> Value:
     if op_type == "Gather" and _has_rows_of_text(inputs[0]):
         return _gather_text(*inputs, **attributes)
-    return Value(apply(draft(), op_type, *inputs, **attributes))
+    into = draft()
+    plain = add_plain(into, Value, "", op_type, inputs, attributes)
+    return Value(plain or apply(into, op_type, *inputs, **attributes))
 
 
 def _has_rows_of_text(x: Any) -> bool:
@@ -279,6 +282,8 @@ def size_of(length: Any) -> Size:
 
 def is_at_most(a: Any, b: Any) -> bool:
     """Whether that is certain here of two integers or symbols."""
+    if type(a) is type(b) is int:
+        return a <= b
     return facts.at_most(size_of(a), size_of(b), guards.known_ranges(draft()))
 
 

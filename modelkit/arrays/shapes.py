@@ -133,7 +133,8 @@ def _reshaped(a: Value, shape: Any) -> Value:
     count = dims.product(sizes(a)) if has_rank(a) else None
     _check_reshape(a, tuple(wanted), count)
     # In ONNX a 0 copies the operand's size, which saves measuring it, but hides a true 0.
-    is_copied = [_is_own_size(a, axis, size) for axis, size in enumerate(target)]
+    own = a.shape if has_rank(a) else ()
+    is_copied = [i < len(own) and _is_own_size(own[i], size) for i, size in enumerate(target)]
     short = [0 if copied else size for size, copied in zip(target, is_copied, strict=True)]
     if -1 in wanted:
         for size in target:
@@ -364,11 +365,8 @@ def _is_tensor(item: Any) -> bool:
     return isinstance(item, Value) and not item._is_weak
 
 
-def _is_own_size(a: Value, axis: int, size: Any) -> bool:
+def _is_own_size(own: Any, size: Any) -> bool:
     """Whether a size that may be 0, or that would need measuring, is that of the same axis."""
-    if not has_rank(a) or axis >= a.ndim:
-        return False
-    own = a.shape[axis]
     return own == size_of(size) == 0 if isinstance(own, int) else bool(own._is_certainly(size))
 
 

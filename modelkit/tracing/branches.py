@@ -92,7 +92,7 @@ def turn_lists_into_sequences(
         ends = [changes.get(place, was) for changes in sides]
         for item in map(awake, ends) if isinstance(was, list) else ():
             if isinstance(item, ListValue):  # A construct inside has done so.
-                example = Unset(_item_kind(item), item_type(item))
+                example = Unset(item_kind(item), item_type(item))
                 found.setdefault(id(was), (was, []))[1].append(example)
             elif _is_extension(item, was) and was not in run.outside:  # `a = a + [x]`
                 found.setdefault(id(was), (was, []))[1].extend(item)
@@ -120,7 +120,7 @@ def turn_lists_into_sequences(
         raise Retrace(prepare)
 
 
-def _item_kind(items: ListValue) -> Kind:
+def item_kind(items: ListValue) -> Kind:
     return Kind(item_type(items).dtype, items.holds_numbers, packed=items.packed)
 
 
@@ -250,7 +250,7 @@ class _Branch:
                 other, ending = tensors[1 - side], self._endings[side]
                 parts = [ending.tensor(x) for x in (ending.parts(items) or {}).values()]
                 with self._draft.inside(self._blocks[side]):
-                    example = Unset(_item_kind(other), item_type(other))
+                    example = Unset(item_kind(other), item_type(other))
                     tensors[side] = joining.as_list_value(self._run, parts, [example])
         return self._output(joining.common_kind(*tensors), tensors, (a, b))
 

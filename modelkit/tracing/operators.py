@@ -11,6 +11,7 @@ import numpy as np
 
 from modelkit.builder.symbols import Symbol
 from modelkit.builder.value import Value
+from modelkit.builder.views import View
 from modelkit.errors import UnsupportedError
 from modelkit.protos.types import has_kind
 from modelkit.tracing import conditions, text
@@ -39,7 +40,7 @@ _DECIDED_BY_PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "NotIn": lambda item, container: negate(_contains(item, container)),
 }
 
-_ORDINARY = {int, float, bool, Value}
+_ORDINARY = {int, float, bool, Value, View}
 
 
 def binary(run: Run, operation: str, a: Any, b: Any) -> Any:
@@ -48,6 +49,8 @@ def binary(run: Run, operation: str, a: Any, b: Any) -> Any:
     if type(a) in _ORDINARY and type(b) in _ORDINARY and run.draft.tracing.promotes:
         return function(a, b)
     a, b = run.operand(a), run.operand(b)
+    if type(a) in (Value, View) and type(b) is np.ndarray:  # A weight.
+        return function(a, b)
     if operation == "Mod" and isinstance(a, str):
         return text.made_by(run, operator.mod, a, b)
     for own, other, name in ((a, b, _NAMES[operation]), (b, a, f"r{_NAMES[operation]}")):

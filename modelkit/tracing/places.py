@@ -135,6 +135,9 @@ class Snapshot:
     def holders(self) -> Iterator[Any]:
         return (held.holder for held in self._held.values())
 
+    def items(self) -> Iterator[Any]:
+        return (item for held in self._held.values() for item in held.items.values())
+
     def before(self, place: Place) -> Any:
         return self._held[id(place.holder)].items.get(place.key, MISSING)
 
@@ -189,6 +192,10 @@ class Snapshot:
                     holder.add(key) if isinstance(holder, set) else holder.__setitem__(key, item)
             else:
                 place.set(before)
+
+
+def is_atom(item: Any) -> bool:
+    return type(item) in _ATOMS
 
 
 def can_hold_values(place: Place) -> bool:
@@ -350,8 +357,8 @@ def _generator_state(generator: Any) -> dict[Any, Any]:
         return {None: State(saved := generator.getstate(), saved)}
     is_legacy = hasattr(generator, "get_state")
     saved = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
-    numbers = [np.asarray(part).tolist() for part in saved["state"].values()]
-    return {None: State((numbers, [x for x in saved.values() if np.isscalar(x)]), saved)}
+    numbers = [x.tobytes() if isinstance(x, np.ndarray) else x for x in saved["state"].values()]
+    return {None: State((numbers, [x for x in saved.values() if is_atom(x)]), saved)}
 
 
 def _restore_state(holder: Any, saved: Any) -> None:

@@ -223,6 +223,8 @@ class Run:
         """How many writes in place, and how many random nodes, have been made."""
         self.learnt: set[object] = set()
         """From earlier starts: `try` statements that meet a guard, unread steps and more."""
+        self.lessons: dict[object, dict[str, Any]] = {}
+        """What the tries of a nested loop have shown of its variables, by what its body saw."""
         self.fallible: list[tuple[object, Node]] = []
         """The nodes that fail on some data, each with the place in the code that made it."""
         self.unrolled_limit = 0
@@ -508,10 +510,8 @@ def _may_mismatch(node: Any) -> bool:
         is_product = node.op_type == "MatMul"
         m, n = (a[-1], b[-2:][0]) if is_product else (dims.product(a), dims.product(b))
         return m is None or m != n
-    return any(
-        1 not in pair and (None in pair or len({*pair}) > 1)
-        for pair in zip(a[::-1], b[::-1], strict=False)
-    )
+    pairs = zip(reversed(a), reversed(b), strict=False)
+    return any(m != 1 != n and (m is None or m != n) for m, n in pairs)
 
 
 def _always_true(value: Value) -> Any:

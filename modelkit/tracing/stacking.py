@@ -20,7 +20,7 @@ from modelkit.arrays.core import node
 from modelkit.arrays.creation import full, positions
 from modelkit.arrays.indexing import along
 from modelkit.arrays.shapes import moveaxis, reshape
-from modelkit.builder.calls.bodies import Body, Tracer
+from modelkit.builder.calls.bodies import Tracer
 from modelkit.builder.control import with_sizes
 from modelkit.builder.symbols import COUNTED, Symbol, measured
 from modelkit.builder.value import Value
@@ -48,9 +48,9 @@ _SPLIT_TYPES = ("bool", "int32", "int64", "float16", "float32", "float64")
 """Those for which onnxruntime has SplitToSequence."""
 
 
-def add_loop(draft: Draft, count: Any, starts: Any, state: Sequence[Any], body: Body) -> list[Slot]:
+def add_loop(draft: Draft, *args: Any) -> list[Slot]:
     """`Tracer.add_loop`, for a Loop that may be rewritten."""
-    slots = Tracer(draft, Value).add_loop(count, starts, state, body)
+    slots = Tracer(draft, Value).add_loop(*args)
     if slots and slots[0].node:
         draft.journal.put(draft.tracing.loops, slots[0].node, None)
         draft.tracing.rewrite_loops = _rewrite_loops

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -191,8 +192,18 @@ class Tracer:
         results = draft.trace(taken.function, [], {})
         return [as_slot(draft, result) for result in leaves(results)]
 
-    def add_loop(self, trips: Any, flag: Any, state: Sequence[Any], body: Body) -> list[Slot]:
-        """`body(iteration, condition, *state)` returns the next condition and state, then items."""
+    def add_loop(
+        self,
+        trips: Any,
+        flag: Any,
+        state: Sequence[Any],
+        body: Body,
+        known: Sequence[Fact | None] = (),
+    ) -> list[Slot]:
+        """`body(iteration, condition, *state)` returns the next condition and state, then items.
+
+        What is `known` to hold of a state in every iteration saves a trace.
+        """
         draft = self._draft
         count = None if trips is None else _as_count(draft, trips)
         condition = None if flag is None else as_condition(draft, flag, "the condition of Loop")
@@ -220,7 +231,8 @@ class Tracer:
             self._close(block, results, dtypes)
             return len(results) - 1
 
-        facts = [Fact(_INT64), Fact(_BOOL), *(_entering(slot.fact) for slot in initial)]
+        facts = [Fact(_INT64), Fact(_BOOL)]
+        facts += (fact or _entering(slot.fact) for slot, fact in zip_longest(initial, known))
         slots = self._settle("Loop", inputs, {}, body, facts, close)
         if len(inputs) > 2 + len(initial):
             passed = slots.pop(len(initial))

@@ -36,6 +36,7 @@ from modelkit.ops.schemas import Operator, find_operator
 from modelkit.ops.signature import schema_attribute
 from modelkit.ops.traits import VECTORS
 from modelkit.protos.arrays import NUMERIC
+from modelkit.protos.elements import Array
 from modelkit.protos.functions import callee_key
 from modelkit.protos.types import from_proto
 from modelkit.protos.versions import NEWEST_OPSETS, canonical_domain
@@ -65,18 +66,19 @@ def add_plain(
     key: tuple[Any, ...] = domain, name, draft.domains.pinned.get(domain), len(args)
     for keyword, value in keywords.items():
         kind = type(value)
-        if kind not in _PLAIN and not _is_short_list(value):
+        if kind not in _PLAIN and value is not None and not _is_short_list(value):
             return None
         # Python holds 1 equal to 1.0, and 0.0 to -0.0.
         key += keyword, kind, value if value and kind in _PLAIN else repr(value)
     form = _FORMS.get(key) or _remember(key, keywords)
-    operator, attributes, vectors = form
+    operator, attributes, vectors, constants = form
     if operator is None:
         return None
     slots: list[Any] = []
     facts, block, has_arrays = [], draft.block, False
-    for operand in args:
-        if type(operand) is value_type:
+    operand: Any
+    for operand in (*args, *constants) if constants else args:
+        if type(operand) is value_type or _is_tensor(operand):
             slot = operand._slot
             if slot.block is not block and not (slot.block.is_open and slot.block.draft is draft):
                 return None
@@ -113,6 +115,8 @@ class _Form(NamedTuple):
     operator: Operator | None = None
     attributes: tuple[bytes, ...] = ()
     vectors: tuple[int, ...] = ()
+    constants: tuple[Array, ...] = ()
+    """The inputs that keywords give, as `axes=[0]` does."""
 
 
 _FORMS: dict[tuple[Any, ...], _Form] = {}
@@ -126,13 +130,26 @@ def _remember(key: tuple[Any, ...], keywords: Mapping[str, Any]) -> _Form:
         with suppress(BuildError), unheard():
             inputs, attributes, outputs = bind(operator, [...] * count, keywords)
             encoded = encode_attributes(operator, attributes)
-            if inputs == [...] * count and outputs == 1 and is_remembered(encoded):
+            constants = [_as_vector(operator, *given) for given in enumerate(inputs)][count:]
+            is_plain = inputs[:count] == [...] * count and all(x is not None for x in constants)
+            if is_plain and outputs == 1 and is_remembered(encoded):
                 vectors = (i for i in range(count) if operator.input_at(i).name in VECTORS)
-                form = _Form(operator, encoded, tuple(vectors))
+                form = _Form(operator, encoded, tuple(vectors), tuple(constants))
     if len(_FORMS) >= _MOST_FORMS:
         _FORMS.clear()
     _FORMS[key] = form
     return form
+
+
+def _as_vector(operator: Operator, position: int, given: Any) -> Any:
+    """A list of small integers as an array, if the input takes only int64. Otherwise None."""
+    is_int64 = operator.input_at(position).allowed == {"tensor(int64)"} and type(given) is list
+    is_small = is_int64 and all(type(x) is int and abs(x) < 2**63 for x in given)
+    return np.array(given, np.int64) if is_small else None
+
+
+def _is_tensor(operand: Any) -> bool:
+    return isinstance(operand, Handle) and not (operand._is_weak or operand._has_parts)
 
 
 def _is_short_list(value: Any) -> bool:
