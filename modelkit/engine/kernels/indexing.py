@@ -128,6 +128,9 @@ def _combine_at(ufunc: np.ufunc, result: Array, index: _Index, updates: Array) -
             row = rows[place]
             ufunc(row, update, out=row)
         return
+    if ufunc is np.add and rows.dtype.kind == "f" and width % 2 == 0:
+        pair = np.result_type(rows, 1j)  # The time goes by the index, and this adds two for each.
+        rows, updates, width = rows.view(pair), np.ascontiguousarray(updates).view(pair), width // 2
     count = _CHUNK // max(width, 1)
     columns = np.tile(np.arange(width), min(count, len(places)))
     for start in range(0, len(places), count):
