@@ -131,15 +131,18 @@ FAMILIES = {
     "Convolution and pooling": lambda: {
         "Conv, 3 x 3": node("Conv", f(1, 64, 56, 56), w(64, 64, 3, 3), **SAME),
         "Conv, 1 x 1": node("Conv", f(1, 256, 28, 28), w(128, 256, 1, 1)),
-        "Conv, depthwise": node("Conv", f(1, 144, 56, 56), w(144, 1, 3, 3), group=144, **SAME),
+        "Conv, depthwise": node(
+            "Conv", f(1, 144, 56, 56), w(144, 1, 3, 3), group=144, **SAME, target=3.5),
         "Conv, of audio": node("Conv", f(1, 64, 4000), w(64, 64, 7), dilations=[3]),
         "ConvTranspose": node("ConvTranspose", f(1, 64, 56, 56), w(64, 32, 4, 4), strides=[2, 2]),
         "DeformConv": node(
             "DeformConv", f(1, 64, 40, 40), w(64, 64, 3, 3), f(1, 18, 40, 40), **SAME),
         "Col2Im": node("Col2Im", f(1, 576, 3136), [56, 56], [3, 3], **SAME),
-        "MaxPool": node("MaxPool", f(*IMAGE), **POOL),
+        "MaxPool": node("MaxPool", f(*IMAGE), **POOL, target=3.5),
         "MaxPool, with indices": node("MaxPool", f(*IMAGE), **POOL, outputs=2),
         "AveragePool": node("AveragePool", f(*IMAGE), **POOL),
+        "AveragePool, stride 1": node(
+            "AveragePool", f(1, 192, 35, 35), kernel_shape=[3, 3], **SAME, target=3.5),
         "GlobalAveragePool": node("GlobalAveragePool", f(8, 2048, 7, 7)),
     },
     "Normalization": lambda: {

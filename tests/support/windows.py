@@ -1,7 +1,13 @@
 """Hypothesis strategies for the attributes of convolution and pooling."""
 
+from unittest.mock import patch
+
+import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
+
+from modelkit.engine.kernels import windows as window_kernels
+from tests.support.engine import sample
 
 # Each example makes a session on both engines, so these tests take a share of the profile's.
 quick = settings(max_examples=settings().max_examples // 3)
@@ -30,6 +36,22 @@ def windows(draw, *, dilated=True, auto_pads=("VALID", "SAME_UPPER", "SAME_LOWER
         "pads": pads,
         "strides": draw(st.none() | lists_of(rank, 1, 3)),
     }
+
+
+@st.composite
+def sweeps(draw):
+    """A context in which even a small input is swept, in blocks of some size."""
+    room = draw(st.sampled_from([1, 300, 3000, 2**19]))
+    return patch.multiple(window_kernels, SWEEP_BYTES=room, _suits_sweep=lambda *_: True)
+
+
+@st.composite
+def with_extremes(draw, shape, dtype):
+    """A sample with a few values that are not finite, if the type has any."""
+    x = sample(shape, dtype)
+    for value in (np.nan, np.inf, -np.inf) if x.dtype.kind == "f" else ():
+        x.flat[draw(st.integers(0, x.size - 1))] = value
+    return x
 
 
 def is_same(window):

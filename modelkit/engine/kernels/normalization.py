@@ -19,7 +19,7 @@ from modelkit.engine.checks import (
     normal_axis,
 )
 from modelkit.engine.kernels.elementwise import log_softmax
-from modelkit.engine.kernels.windows import pad, reduce_windows, slide, spatial_shape
+from modelkit.engine.kernels.windows import reduce_windows, slide, spatial_shape
 from modelkit.engine.registry import Stream, kernel
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 
@@ -183,7 +183,7 @@ def local_response_normalization(
     squares = (x * x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
     reach = min(size, 2 * x.shape[1] + 1)
     axes = slide(squares.shape[1:], [reach, 1], auto_pad="SAME_UPPER")
-    sums = reduce_windows(np.add, pad(squares, axes), axes).reshape(x.shape)
+    sums = reduce_windows(np.add, squares, axes).reshape(x.shape)
     y: Array = x / (bias + alpha / size * sums) ** beta
     return y
 

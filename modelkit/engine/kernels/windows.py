@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -200,6 +200,76 @@ def overlap_add(columns: Array, axes: Axes) -> Array:
     return np.ascontiguousarray(padded[at_end(*[axis.data for axis in axes])])
 
 
+# Windows that overlap, over a few planes at a time. A plane is one channel of one batch entry.
+
+SWEEP_BYTES = 2**19
+"""What the buffers of a sweep may take together, and stay in the cache."""
+SWEEP_ELEMENTS = 2**13
+"""A smaller input does not repay setting the buffers up."""
+
+
+def _suits_sweep(x: Array, axes: Axes) -> bool:
+    """A sweep copies whole planes, and also computes the places where no window starts."""
+    if x.size < SWEEP_ELEMENTS or any(axis.padded >= 3 * axis.steps for axis in axes):
+        return False
+    overlap = sum(axis.kernel - axis.stride for axis in axes)
+    is_copied_anyway = any(axis.padded > axis.size for axis in axes)
+    return overlap > (0 if is_copied_anyway else 2) and math.prod(a.padded for a in axes) <= 2**20
+
+
+class _Sweep:
+    """Calls on the buffers of one block of padded planes, which are repeated for each block.
+
+    NumPy is several times faster in one long loop than over rows, so buffers are read as flat.
+    What is computed across the end of a row lands where no window starts, and is never used.
+    """
+
+    def __init__(self, x: Array, axes: Axes, fill: Any, buffers: int) -> None:
+        self._x, self._axes = x, axes
+        count, shape = math.prod(x.shape[: -len(axes)]), [axis.padded for axis in axes]
+        blocks = -(-count * buffers * math.prod(shape) * x.itemsize // SWEEP_BYTES)
+        check_size((buffers, *shape), x.dtype)
+        self.padded = np.full((-(-count // blocks), *shape), fill, x.dtype)
+        self.calls: list[Callable[[], Any]] = []
+
+    def copied(self, view: Array) -> Array:
+        """A contiguous buffer that follows a view."""
+        if view.flags.c_contiguous:
+            return view
+        copy = np.empty(view.shape, view.dtype)
+        self.calls.append(partial(np.copyto, copy, view))
+        return copy
+
+    def along(self, position: int, combine: np.ufunc, terms: Sequence[Array], out: Array) -> Array:
+        """Combine a buffer for each element of the window on an axis, each shifted to its start."""
+        axis = self._axes[position]
+        shift = axis.dilation * math.prod(out.shape[position + 2 :])
+        length = out.size - shift * (axis.kernel - 1)
+        first, *others = [term.ravel()[i * shift :][:length] for i, term in enumerate(terms)]
+        flat = out.ravel()[:length]
+        for other in others:
+            self.calls.append(partial(combine, first, other, out=flat))
+            first = flat
+        result = out if others else terms[0]
+        return result[(slice(None), *[slice(None)] * position, slice(None, None, axis.stride))]
+
+    def run(self, result: Array, *loads: tuple[Array, Array]) -> Array:
+        """The `result` of all planes. A load is a buffer, and what it holds for each plane."""
+        lead, steps = self._x.shape[: -len(self._axes)], [axis.steps for axis in self._axes]
+        data = self.padded[at_end(*[axis.data for axis in self._axes])]
+        loads += ((data, self._x.reshape(-1, *data.shape[1:])),)
+        y = np.empty((*lead, *steps), data.dtype)
+        planes, result = y.reshape(-1, *steps), result[at_end(*map(slice, steps))]
+        for end in range(len(planes), 0, -len(data)):
+            block = slice(max(end - len(data), 0), max(end, len(data)))  # The last two may overlap.
+            for buffer, source in loads:
+                buffer[...] = source[block]
+            for call in self.calls:
+                call()
+            planes[block] = result
+        return y
+
+
 # Convolution, as matrix products over the windows of the input.
 
 BLOCK_ELEMENTS = 2**16
@@ -224,14 +294,33 @@ def convolve(
     check_padding(pads, auto_pad)
     axes = slide(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     check_size((len(x), len(w), *[axis.steps for axis in axes]), x.dtype)
+    is_depthwise = w.shape[:2] == (group, 1) and math.prod(w.shape[2:-1]) > 1
+    if is_depthwise and _suits_sweep(x, axes):
+        return add_bias(_by_rows(x, w, axes), bias)
     return add_bias(_by_columns(x, w, axes, group), bias)
+
+
+def _by_rows(x: Array, w: Array, axes: Axes) -> Array:
+    """Multiply whole rows by each column of their plane's filter, and add up the products."""
+    *outer, last = axes
+    filters = np.concatenate([w.reshape(len(w), -1, last.kernel).mT] * len(x))
+    sweep = _Sweep(x, axes, 0, 1 + sum(filters.shape[1:]))
+    count = len(sweep.padded)
+    whole_row = Axis(last.padded, 1, 1, 1, steps=last.padded)
+    rows = sweep.copied(patches(sweep.padded, [*outer, whole_row]))
+    own = np.empty((count, *filters.shape[1:]), x.dtype)
+    products = np.empty((last.kernel, count, *rows.shape[-len(axes) :]), x.dtype)
+    out = products.reshape(last.kernel, count, -1).swapaxes(0, 1)
+    sweep.calls.append(partial(np.matmul, own, rows.reshape(count, own.shape[2], -1), out=out))
+    return sweep.run(sweep.along(len(outer), np.add, list(products), products[0]), (own, filters))
 
 
 def _by_columns(x: Array, w: Array, axes: Axes, group: int) -> Array:
     """Copy each window into a column, and multiply by the filters as rows."""
     steps, depth = [axis.steps for axis in axes], math.prod(w.shape[1:])
     filters = w.reshape(group, len(w) // group, depth)
-    y = np.empty((len(x), *filters.shape[:2], math.prod(steps)), np.result_type(x, w))
+    result = np.empty((len(x), len(w), *steps), np.result_type(x, w))
+    y = result.reshape(len(x), *filters.shape[:2], math.prod(steps))
     if all(a.kernel == 1 and not a.before and a.steps == a.padded == a.size for a in axes):
         np.matmul(filters, x.reshape(len(x), group, depth, y.shape[3]), out=y)
     elif y.size:
@@ -242,8 +331,11 @@ def _by_columns(x: Array, w: Array, axes: Axes, group: int) -> Array:
             block = windows[entries, groups][at_end(lines, *whole)]
             check_size(block.shape, x.dtype)
             out = y[entries, groups, :, lines.start * line : lines.stop * line]
-            np.matmul(filters[groups], block.reshape(*out.shape[:2], depth, out.shape[3]), out=out)
-    return y.reshape(len(x), len(w), *steps)
+            columns = np.ascontiguousarray(block)  # BLAS takes no view of overlapping windows.
+            np.matmul(
+                filters[groups], columns.reshape(*out.shape[:2], depth, out.shape[3]), out=out
+            )
+    return result  # A view would be copied to be an output.
 
 
 def _blocks(
@@ -381,9 +473,9 @@ def max_pool(
     outputs: int,
 ) -> Array | tuple[Array, Array]:
     axes = slide(spatial_shape(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    padded = pad(x, axes, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
-    y = reduce_windows(np.maximum, padded, axes)
-    return y if outputs == 1 else (y, _indices_of(y, padded, axes, storage_order))
+    least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    y = reduce_windows(np.maximum, x, axes, least)
+    return y if outputs == 1 else (y, _indices_of(y, pad(x, axes, least), axes, storage_order))
 
 
 def _indices_of(maxima: Array, padded: Array, axes: Axes, storage_order: int) -> Array:
@@ -415,19 +507,19 @@ def average_pool(
     strides: Ints | None,
 ) -> Array:
     axes = slide(spatial_shape(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    y = reduce_windows(np.add, pad(x, axes), axes)
-    counts = math.prod(np.ix_(*[_counts(axis, count_include_pad) for axis in axes]))
-    y /= np.maximum(counts, 1).astype(x.dtype)
+    y = reduce_windows(np.add, x, axes)
+    y /= reduce(np.multiply.outer, [_counts(axis, count_include_pad, x.dtype) for axis in axes])
     return y
 
 
-def _counts(axis: Axis, with_padding: int) -> Array:
+@lru_cache(64)
+def _counts(axis: Axis, with_padding: int, dtype: np.dtype[Any]) -> Array:
     """How many elements each window averages. What `ceil_mode` adds to an axis is not padding."""
     low, high = (-axis.before, axis.size + axis.after) if with_padding else (0, axis.size)
     starts = np.arange(axis.steps) * axis.stride - axis.before
     first = np.maximum(-((starts - low) // axis.dilation), 0)
     end = np.minimum(-((starts - high) // axis.dilation), axis.kernel)
-    counts: Array = np.maximum(end - first, 0)
+    counts: Array = np.maximum(end - first, 1).astype(dtype)  # Padding alone averages to zero.
     return counts
 
 
@@ -444,7 +536,7 @@ def lp_pool(
     strides: Ints | None,
 ) -> Array:
     axes = slide(spatial_shape(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    sums = reduce_windows(np.add, pad(_powers(x, p), axes), axes)
+    sums = reduce_windows(np.add, _powers(x, p), axes)
     return (sums ** (1 / p)).astype(x.dtype)
 
 
@@ -456,10 +548,17 @@ def _powers(x: Array, p: float) -> Array:
     return powers
 
 
-def reduce_windows(combine: np.ufunc, padded: Array, axes: Axes) -> Array:
+def reduce_windows(combine: np.ufunc, x: Array, axes: Axes, fill: Any = 0) -> Array:
     """Reduce each window over the last axes, one axis after the other, into a new array."""
-    y = padded
-    for position, axis in enumerate(axes, padded.ndim - len(axes)):
+    if _suits_sweep(x, axes):
+        sweep = _Sweep(x, axes, fill, 1 + len(axes))
+        y = sweep.padded
+        for position, axis in enumerate(axes):
+            y = sweep.copied(y)
+            y = sweep.along(position, combine, [y] * axis.kernel, np.empty_like(y))
+        return sweep.run(y)
+    y = pad(x, axes, fill)
+    for position, axis in enumerate(axes, x.ndim - len(axes)):
         if axis.kernel > axis.steps:  # Few long windows.
             windows = patches(np.moveaxis(y, position, -1), [axis])
             y = np.moveaxis(combine.reduce(windows, -2), -1, position)

@@ -14,7 +14,15 @@ from tests.support.engine import (
     run_op,
     sample,
 )
-from tests.support.windows import is_same, lists_of, quick, skips_elements, windows
+from tests.support.windows import (
+    is_same,
+    lists_of,
+    quick,
+    skips_elements,
+    sweeps,
+    windows,
+    with_extremes,
+)
 
 OPSETS = st.sampled_from([7, 11, 22])
 COUNTS = st.integers(1, 3)
@@ -104,6 +112,28 @@ def test_blocks_of_any_size_give_the_same(columns, monkeypatch):
     x, w = sample((3, 6, 7, 5), np.float64), sample((9, 2, 3, 2), np.float64)
     window = {"strides": [1, 2], "dilations": [1, 2], "pads": [1, 1, 1, 2], "group": 3}
     assert_same(run_op("Conv", 22, [x, w], **window), [naive_conv(x, w, **window)])
+
+
+@quick
+@given(windows(), COUNTS, COUNTS, sweeps(), st.data())
+def test_a_sweep_convolves_as_columns_do(case, batch, group, sweeping, data):
+    sizes, window = case
+    x = data.draw(with_extremes((batch, group, *sizes), np.float64))
+    w = sample((group, 1, *window["kernel_shape"]), np.float64).round()  # Some are zero.
+    expected = run_op("Conv", 22, [x, w], group=group, **window)
+    with sweeping:
+        assert_same(run_op("Conv", 22, [x, w], group=group, **window), expected)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    "shape", [(2, 37, 29, 30), (1, 5, 9, 20, 21), (1, 9, 1000), (0, 2, 99, 99)]
+)
+def test_large_depthwise_conv_matches_onnxruntime(shape, stride):
+    channels, rank = shape[1], len(shape) - 2
+    inputs = [sample(shape), sample((channels, 1, *[3] * rank)), sample((channels,))]
+    window = {"group": channels, "pads": [1, 1] * rank, "strides": [stride] * rank}
+    assert_matches_onnxruntime("Conv", 22, inputs, atol=1e-4, **window)
 
 
 @pytest.mark.parametrize(("auto_pad", "pads"), [("SAME_UPPER", [1, 2]), ("SAME_LOWER", [2, 1])])

@@ -13,7 +13,7 @@ from tests.support.engine import (
     run_op,
     sample,
 )
-from tests.support.windows import is_same, quick, skips_elements, windows
+from tests.support.windows import is_same, quick, skips_elements, sweeps, windows, with_extremes
 
 FLAGS = st.integers(0, 1)
 
@@ -52,6 +52,20 @@ def test_average_pool_matches_onnxruntime(case, with_padding):
 def test_lp_pool_matches_onnxruntime(case, p):
     opset, shape, window = case
     assert_matches_onnxruntime("LpPool", opset, [sample(shape)], p=p, **window)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "dtype"),
+    [("MaxPool", "f"), ("MaxPool", "b"), ("AveragePool", "d"), ("LpPool", "f")],
+)
+@quick
+@given(windows(), FLAGS, sweeps(), st.data())
+def test_a_sweep_pools_as_slices_do(op_type, dtype, case, ceil_mode, sweeping, data):
+    sizes, window = case
+    x = data.draw(with_extremes((1, 7, *sizes), dtype))
+    expected = run_op(op_type, 22, [x], ceil_mode=ceil_mode, **window)
+    with sweeping:
+        assert_same(run_op(op_type, 22, [x], ceil_mode=ceil_mode, **window), expected)
 
 
 @pytest.mark.parametrize("op_type", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])

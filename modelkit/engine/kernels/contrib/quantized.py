@@ -158,7 +158,7 @@ def average_pool(
             return windows.average_pool(x, kernel_shape=kernel_shape, dilations=None, **window)
         # Unlike AveragePool, it counts what `ceil_mode` adds as padding too.
         axes = windows.slide(x.shape[2:], kernel_shape, **window)
-        return windows.reduce_windows(np.add, windows.pad(x, axes), axes) / math.prod(kernel_shape)
+        return windows.reduce_windows(np.add, x, axes) / math.prod(kernel_shape)
 
     return _through(partial(_in_layout, pool, channels_last=channels_last), *inputs)
 
