@@ -275,6 +275,8 @@ class _Sweep:
 BLOCK_ELEMENTS = 2**16
 BLOCK_COLUMNS = 1024
 """BLAS packs the filters anew for each block, which fewer columns would not repay."""
+_LONG_ROW = 64
+"""BLAS takes no view of windows that overlap. From this length on, it repays a copy of them."""
 
 
 @kernel("Conv", widen=True, fresh=True)
@@ -331,10 +333,9 @@ def _by_columns(x: Array, w: Array, axes: Axes, group: int) -> Array:
             block = windows[entries, groups][at_end(lines, *whole)]
             check_size(block.shape, x.dtype)
             out = y[entries, groups, :, lines.start * line : lines.stop * line]
-            columns = np.ascontiguousarray(block)  # BLAS takes no view of overlapping windows.
-            np.matmul(
-                filters[groups], columns.reshape(*out.shape[:2], depth, out.shape[3]), out=out
-            )
+            if axes[-1].stride == 1 and steps[-1] >= _LONG_ROW:
+                block = np.ascontiguousarray(block)
+            np.matmul(filters[groups], block.reshape(*out.shape[:2], depth, out.shape[3]), out=out)
     return result  # A view would be copied to be an output.
 
 
