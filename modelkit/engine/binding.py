@@ -110,7 +110,7 @@ def given_attributes(node: NodeProto) -> dict[str, AttributeProto]:
     """The attributes that bear on a node's result. onnx reserves `__` for tools' own notes."""
     return {
         name: attribute
-        for attribute in node.attribute
+        for attribute in node.attribute[:]
         if (name := attribute.name) != "consumed_inputs" and not name.startswith("__")
     }
 

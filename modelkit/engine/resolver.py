@@ -344,7 +344,7 @@ class Resolver:
         self, node: NodeProto, opsets: _Opsets, readers: dict[str, NodeProto | None]
     ) -> Step:
         domain, name = canonical_domain(node.domain), node.op_type
-        inputs, outputs = tuple(node.input), _without_omitted(tuple(node.output))
+        inputs, outputs = tuple(node.input[:]), _without_omitted(tuple(node.output[:]))
         user = self._kernels.get((domain, name))
         if user is None and (domain, name, node.overload) in self._functions:
             return self._call(node, (domain, name, node.overload), opsets, inputs, outputs)
@@ -459,7 +459,7 @@ class _Binder:
             assert operator is not None
             resolve = partial(resolver.resolve_schema_body, self.opsets)
             return bind_schema_body(node, operator, opset, captured, resolve)
-        outputs = len(_without_omitted(tuple(node.output)))
+        outputs = len(_without_omitted(tuple(node.output[:])))
         attributes = {
             name: binding.decode(attribute, resolver.weights)
             for name, attribute in binding.given_attributes(node).items()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from onnx import FunctionProto, NodeProto
 
 from modelkit.engine.binding import has_halves, in_float32, widened
@@ -230,6 +231,8 @@ def _check_types(operator: Operator, inputs: Sequence[Any]) -> None:
 
 def _as_declared(formal: Parameter, value: Any) -> Type | None:
     """A value's type, as far as a schema cares. At run time an optional is its item, or None."""
+    if isinstance(value, np.ndarray) and not _takes_optionals(formal):
+        return type_of(value)
     if value is None and formal.optional:
         return None
     if isinstance(value, dict):  # Python's numbers have no element type.
