@@ -67,11 +67,39 @@ def remembered_megabytes(step=5000, steps=4):
     tracemalloc.stop()
 
 
+def many_functions(count, callees):
+    """Functions that each have a node to spare, and call the next `callees` of a tree."""
+    imports = 'opset_import: ["" : 21, "local" : 1]'
+
+    def calling(numbers):
+        calls = [f"v{i + 1} = local.F{n}(v{i})" for i, n in enumerate(numbers)]
+        return f"{' '.join(calls)} a = Neg(v{len(calls)}) b = Neg(a) y = Tanh(b)"
+
+    text = f"<ir_version: 10, {imports}> g (float[N] v0) => (float[N] y)"
+    text += f"{{ {calling([0] if callees else range(count))} }}"
+    for i in range(count):
+        body = calling(range(count)[i * callees + 1 :][:callees])
+        text += f'<domain: "local", {imports}> F{i} (v0) => (y) {{ {body} }}'
+    return mk.parse(text)
+
+
+def functions_grow():
+    rule = mk.Rule(lambda x: x.Neg().Neg(), lambda x: x)
+    works = {"`simplify`": mk.simplify, "`rewrite`": partial(mk.rewrite, rules=rule)}
+    print("\n| Time for each function, of | 100 | 400 | 1,600 |\n|---|--:|--:|--:|")
+    for shape, callees in {"side by side": 0, "in a tree of calls": 2}.items():
+        models = {count: many_functions(count, callees) for count in (100, 400, 1600)}
+        for name, work in works.items():
+            each = (timed(partial(work, m), rounds=1, calls=1)[0] / n for n, m in models.items())
+            print(f"| {name}, {shape} |", *(f"{t * 1e3:.1f} ms |" for t in each), flush=True)
+
+
 def main():
     proto = with_helper(dense_layers([16] * 1001))
     for name, (ours, peer, target) in WORK.items():
         # A model remembers its check, so each call gets a new one.
         row(name, *timed(lambda ours=ours: ours(mk.Model(proto)), partial(peer, proto)), target)
+    functions_grow()
     print("\n| Different models built and checked | Memory |\n|--:|--:|")
     for count, size in remembered_megabytes():
         print(f"| {count:,} | {size:.1f} MB |", flush=True)

@@ -228,7 +228,10 @@ def submodel(
     writer.initializers((slot for slot in reads if slot not in given), graph)
     writer.add_nodes(nodes, graph)
     graph.output.extend(ValueInfoProto(name=slot.name) for slot in outputs)
-    return model_of(graph, draft.functions, draft.domains.current(), draft.constants.weights)
+    # A pass makes one for each fold, so it cannot go through all the model's functions.
+    calls = sorted(with_callees(draft.functions, map(callee_key, all_nodes(graph))))
+    functions = {key: draft.functions[key] for key in calls if key in draft.functions}
+    return model_of(graph, functions, draft.domains.current(), draft.constants.weights)
 
 
 def model_of(

@@ -22,7 +22,7 @@ from modelkit.graph.queries import is_output, label, result
 from modelkit.graph.write import in_dependency_order, needed
 from modelkit.infer.facts import Fact, map_sizes, merge
 from modelkit.model import Model, open_graph
-from modelkit.protos.functions import FunctionKey, called_functions, function_key, function_table
+from modelkit.protos.functions import FunctionKey, callee_key, function_table
 from modelkit.protos.types import Size, Type
 from modelkit.protos.walk import all_nodes
 
@@ -205,7 +205,7 @@ def rewrite_functions(main: Draft, make_driver: Callable[[Draft], _D]) -> list[_
     for key, function in reversed(function_table(main.functions.values()).items()):
         own = list(calls[key])
         if key in frozen or not 0 < len(own) <= MAX_CALLS or not _can_open(function, own):
-            frozen.update(map(function_key, called_functions(main.functions, all_nodes(function))))
+            frozen.update(map(callee_key, all_nodes(function)))  # Those pass it on in their turn.
             continue
         runs, rewritten = _rewritten(main, function, own, make_driver)
         for run in runs:

@@ -55,12 +55,11 @@ def product_and_bias(node: Node) -> Slot | None:
     for position in (0, 1):
         slot, bias = operand(node, position), operand(node, 1 - position)
         product = producer(slot, "MatMul")
-        if not product or not _is_foldable(product, node) or stored_data(bias) is None:
+        if not product or not _is_foldable(product, node):
             continue
         a, b = operand(product), operand(product, 1)
-        if len(shape_of(a) or ()) == len(shape_of(b) or ()) == 2 and has_shape_of(
-            slot, result(node)
-        ):
+        are_matrices = len(shape_of(a) or ()) == len(shape_of(b) or ()) == 2
+        if are_matrices and has_shape_of(slot, result(node)) and stored_data(bias) is not None:
             return add("Gemm", a, b, bias)
     return None
 

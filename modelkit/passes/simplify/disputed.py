@@ -7,7 +7,7 @@ takes in more nodes than it must.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -18,7 +18,6 @@ from modelkit.graph.functions import Signature, open_function
 from modelkit.graph.nodes import Node, in_order
 from modelkit.graph.queries import call_of, element_of, operand, producer, result, shape_of
 from modelkit.infer.call import all_numbers
-from modelkit.infer.facts import Fact
 from modelkit.ops import dims
 from modelkit.ops.contrib import MICROSOFT
 from modelkit.protos.elements import DTYPES, Array
@@ -29,30 +28,38 @@ _Test = Callable[[Node], bool | None]
 """It gives None where the attributes allow the case, and the data that would tell is not known."""
 
 
-def is_disputed(node: Node, *, in_sizes: bool = False) -> bool:
-    """Whether runtimes are known to differ on a node's results or, with `in_sizes`, their sizes."""
-    return any(_verdicts(node, in_sizes))
+def is_disputed(node: Node, *, in_sizes: bool = False, agreed: set[Hashable] | None = None) -> bool:
+    """Whether runtimes are known to differ on a node's results or, with `in_sizes`, their sizes.
+
+    `agreed` gathers the calls that are not disputed, so that no caller opens them again.
+    """
+    return any(_verdicts(node, in_sizes, set() if agreed is None else agreed))
 
 
 def may_be_disputed(node: Node) -> bool:
-    return any(verdict is not False for verdict in _verdicts(node, False))
+    return any(verdict is not False for verdict in _verdicts(node, False, set()))
 
 
-def _verdicts(outer: Node, in_sizes: bool) -> Iterator[bool | None]:
+def _verdicts(outer: Node, in_sizes: bool, agreed: set[Hashable]) -> Iterator[bool | None]:
     """For a node in which inference found no fault, and those in its bodies and functions."""
-    draft, nodes, opened = outer.block.draft, [outer], set()
+    draft, nodes, calls, opened = outer.block.draft, [outer], set(), set()
     for node in nodes:  # It grows on the way.
         nodes += (inner for body in node.bodies for inner in body.nodes if inner.is_alive)
         if function := draft.functions.get(node.key):
-            # Calls that differ only in their data are one, or a tree of calls would take for ever.
-            types = tuple(Fact(slot.fact.type) if slot else None for slot in node.inputs)
             call = Signature.of(node)
+            if (node.key, call, in_sizes) in agreed:
+                continue
+            calls.add((node.key, call, in_sizes))
+            # Calls that differ only in their data are one, or a tree of calls would take for ever.
+            types = tuple(slot and slot.fact.type for slot in node.inputs)
             if (key := (node.key, types, call.attributes)) not in opened:
                 opened.add(key)
                 nodes += open_function(draft, function, call).root.nodes
         elif node.operator:
             rows = _BY_OPERATOR.get(node.domain or node.op_type, ())
             yield from (test(node) for test, of_sizes in rows if of_sizes or not in_sizes)
+    if len(calls) == len(opened):  # Each was opened, and no verdict has ended the search.
+        agreed |= calls
 
 
 def _any(node: Node, test: Callable[[Array], Any], *positions: int) -> bool | None:

@@ -133,14 +133,11 @@ def as_node(slot: Slot, block: Block) -> Slot | None:
 def known_constant(slot: Slot) -> Slot | None:
     """The constant for integers that inference knows, and for a tensor that is always empty."""
     values, shape = known_values(slot), shape_of(slot)
-    if not all_numbers(shape) or element_of(slot) not in DTYPES:
-        return None
     # Inference does not tell 0.0 from -0.0, so floats are left to the engine.
-    if 0 in shape or (all_numbers(values) and has_kind(slot.fact.type, "biu")):
-        return slot.block.draft.constant(
-            np.array(values or (), DTYPES[element_of(slot)]).reshape(shape)
-        )
-    return None
+    is_known = 0 in (shape or ()) or (all_numbers(values) and has_kind(slot.fact.type, "biu"))
+    if not is_known or not all_numbers(shape) or (dtype := DTYPES.get(element_of(slot))) is None:
+        return None
+    return slot.block.draft.constant(np.array(values or (), dtype).reshape(shape))
 
 
 def is_pure(node: Node) -> bool:
@@ -158,7 +155,7 @@ def _calls(node: Node) -> Iterable[FunctionKey]:
     """The operators that a node runs, in its bodies and in the functions that it calls."""
     functions = node.block.draft.functions
     keys = {node.key, *(inner.key for body in node.bodies for inner in body.all_nodes())}
-    return with_callees(functions, keys) - functions.keys()
+    return (key for key in with_callees(functions, keys) if key not in functions)
 
 
 def _may_fold(node: Node) -> bool:

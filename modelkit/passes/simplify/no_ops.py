@@ -12,7 +12,7 @@ from modelkit.builder.value import Value
 from modelkit.graph import edit
 from modelkit.graph.draft import Draft
 from modelkit.graph.edit import copy_node
-from modelkit.graph.evaluate import stored_data
+from modelkit.graph.evaluate import is_constant, stored_data
 from modelkit.graph.functions import take_branch
 from modelkit.graph.nodes import Node, Output, Slot, in_order
 from modelkit.graph.queries import (
@@ -20,6 +20,7 @@ from modelkit.graph.queries import (
     call_of,
     element_of,
     is_output,
+    known_values,
     operand,
     producer,
     result,
@@ -266,6 +267,14 @@ def _holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
 
 def _same(x: Value) -> Value:
     return x
+
+
+def changes_scale(node: Node) -> bool:
+    """Whether a node is a Mul, Div or Pow with no 1 in it, which the rules are slow to find."""
+    if node.op_type not in ("Div", "Mul", "Pow"):
+        return False
+    known = ((slot, known_values(slot)) for slot in node.reads())
+    return not any(values[0] == 1 if values else is_constant(slot) for slot, values in known)
 
 
 RULES: dict[Name, list[Rule]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 
 from modelkit.errors import BuildError, BuildValueError, did_you_mean
 from modelkit.graph import edit
@@ -20,7 +21,13 @@ from modelkit.passes.rules.rules import RuleDriver
 from modelkit.passes.simplify import MAX_GROWTH, NAMES, Name, affine, layout, no_ops  # noqa: F401
 from modelkit.passes.simplify.disputed import may_be_disputed
 from modelkit.passes.simplify.folding import Folder, Sizes, as_node, is_pure
-from modelkit.passes.simplify.no_ops import BOUNDING, RULES, Zeros, drop_unread_results
+from modelkit.passes.simplify.no_ops import (
+    BOUNDING,
+    RULES,
+    Zeros,
+    changes_scale,
+    drop_unread_results,
+)
 from modelkit.passes.simplify.steps import STEPS, Knowledge, Step
 
 _MAX_ROUNDS = 8
@@ -72,7 +79,7 @@ def simplify(
         raise BuildValueError(f"no simplification is named {name!r}{hint}")
     model, names = as_model(model), {name for name in NAMES if name not in skipped}
     for _ in range(_MAX_ROUNDS):
-        model, drivers = rewritten(model, lambda g: Simplifier(g, names, max_growth, progress))
+        model, drivers = rewritten(model, partial(Simplifier, names, max_growth, progress, set()))
         if len(drivers) < 2:  # A simpler function may tell its callers more.
             break
     return model
@@ -81,14 +88,15 @@ def simplify(
 class Simplifier(RuleDriver):
     def __init__(
         self,
-        draft: Draft,
         names: set[Name],
         max_growth: int,
         progress: Callable[[str], object] | None,
+        agreed: set[Hashable],
+        draft: Draft,
     ) -> None:
         super().__init__(draft, [rule for name in RULES if name in names for rule in RULES[name]])
         self._names = names
-        self._knowledge, self._folder = Knowledge(), Folder(draft, max_growth)
+        self._knowledge, self._folder = Knowledge(agreed), Folder(draft, max_growth)
         self._progress, self._passes = progress, 0
 
     def run(self) -> None:
@@ -136,7 +144,8 @@ class Simplifier(RuleDriver):
         is_of_constants = all(map(is_constant, node.reads()))
         yield "constant_folding" if is_of_constants else "shape_folding", self._sizes.known
         yield "common_subexpressions", self._repeated
-        yield "constant_folding", self._folder.fold
+        if is_of_constants:
+            yield "constant_folding", self._folder.fold
         is_standard = not node.domain and node.key not in self.draft.functions
         if is_standard and not node.references and node.operator:
             if node.op_type in ("Add", "Sub"):
@@ -144,7 +153,8 @@ class Simplifier(RuleDriver):
             yield from STEPS.get(node.op_type, ())
             if node.op_type in _SHUFFLING:
                 yield "shape_folding", self._sizes.gathered
-            yield None, self._by_rule  # It has only the rules that are not skipped.
+            if self._rules_at(node) and not changes_scale(node):
+                yield None, self._by_rule  # It has only the rules that are not skipped.
             if node.op_type in BOUNDING:
                 yield "merge_clips", self._zeros.one_clip
 
@@ -163,7 +173,7 @@ class Simplifier(RuleDriver):
         except BuildError:  # An old opset lacks the operator that would do, for this type.
             return None
         slots = [found] if isinstance(found, Slot) else found or ()
-        for old, new in zip(node.outputs, slots, strict=False):
+        for old, new in zip(node.outputs, slots, strict=False) if any(slots) else ():
             if old and new and old.uses:
                 return Proposal(slots)
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from modelkit.builder.calls.append import apply
@@ -23,7 +23,8 @@ from modelkit.protos.types import TensorType
 
 
 class Knowledge:
-    def __init__(self) -> None:
+    def __init__(self, agreed: set[Hashable]) -> None:
+        self._agreed = agreed
         self._numbers: dict[Slot, int] = {}
         self._inferred_from: dict[Node, list[Fact | None]] = {}
         self._doubted: set[Node] = set()
@@ -71,7 +72,7 @@ class Knowledge:
     def _forget_if_disputed(self, node: Node) -> bool:
         """Inference takes the engine's side, and what it knows would be folded into other nodes."""
         slots = [*filter(None, node.outputs)]
-        if not is_disputed(node, in_sizes=not any(map(known_values, slots))):
+        if not is_disputed(node, in_sizes=not any(map(known_values, slots)), agreed=self._agreed):
             return False
         for slot in slots:
             type = slot.fact.type  # The rank of a sequence's items may be disputed too.
