@@ -1,11 +1,4 @@
-"""Beam search over a table of bigrams, as plain Python that becomes one model.
-
-Output:
-
-    python      the cat sat . (log probability -1.78)
-    modelkit    the cat sat . (log probability -1.78)
-    greedy      the dog ran . (log probability -2.21)
-"""
+"""Beam search over a table of bigrams, as plain Python that becomes one model."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,3 +47,8 @@ if __name__ == "__main__":
     show("python", *beam_search(**feeds))
     show("modelkit", *model.run(feeds).values())
     show("greedy", *model.run(feeds | {"width": np.array(1)}).values())
+
+# Output:
+# python      the cat sat . (log probability -1.78)
+# modelkit    the cat sat . (log probability -1.78)
+# greedy      the dog ran . (log probability -2.21)

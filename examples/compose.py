@@ -1,12 +1,4 @@
-"""Add pooling and normalisation to the published MiniLM, which is at opset 11. Downloads 90 MB.
-
-Output:
-
-    embedding: float[B,384] at opset 21
-     1.00  A cat sleeps on the sofa.
-     0.76  A kitten naps on the couch.
-     0.00  Interest rates rose.
-"""
+"""Add pooling and normalisation to the published MiniLM, which is at opset 11. Downloads 90 MB."""
 
 import numpy as np
 import onnxruntime
@@ -35,14 +27,20 @@ feeds = {
     "input_ids": np.array([encoded.ids for encoded in batch]),
     "attention_mask": np.array([encoded.attention_mask for encoded in batch]),
 }
-[embeddings] = onnxruntime.InferenceSession(model.proto.SerializeToString()).run(None, feeds)
+embeddings = np.asarray(onnxruntime.InferenceSession(model.to_bytes()).run(None, feeds)[0])
 for sentence, similarity in zip(sentences, embeddings @ embeddings[0], strict=True):
     print(f"{similarity:5.2f}  {sentence}")
 
 # The published model alone, with the pooling done in NumPy, gives the same embeddings.
 segments = {"token_type_ids": np.zeros_like(feeds["input_ids"])}
-[states] = onnxruntime.InferenceSession(published).run(None, feeds | segments)
+states = np.asarray(onnxruntime.InferenceSession(published).run(None, feeds | segments)[0])
 sums = (states * feeds["attention_mask"][..., None]).sum(axis=1)
 np.testing.assert_allclose(
     embeddings, sums / np.linalg.norm(sums, axis=1, keepdims=True), atol=1e-5
 )
+
+# Output:
+# embedding: float[B,384] at opset 21
+#  1.00  A cat sleeps on the sofa.
+#  0.76  A kitten naps on the couch.
+#  0.00  Interest rates rose.

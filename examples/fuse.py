@@ -1,10 +1,4 @@
-"""Fuse the Gelu and LayerNormalization of the published MiniLM, with two rules. Downloads 90 MB.
-
-Output:
-
-    320 nodes become 192: 6 of Gelu and 13 of LayerNormalization.
-    They agree on onnxruntime.
-"""
+"""Fuse the Gelu and LayerNormalization of the published MiniLM, with two rules. Downloads 90 MB."""
 
 from huggingface_hub import hf_hub_download
 
@@ -38,3 +32,7 @@ found = f"{counts[gelu]} of Gelu and {counts[normalization]} of LayerNormalizati
 print(f"{before} nodes become {after}: {found}.")
 mk.verify(fused, published, on="onnxruntime")
 print("They agree on onnxruntime.")
+
+# Output:
+# 320 nodes become 192: 6 of Gelu and 13 of LayerNormalization.
+# They agree on onnxruntime.

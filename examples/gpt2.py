@@ -1,12 +1,6 @@
 """Build distilgpt2 as one model that decodes greedily, with a key-value cache. Downloads 350 MB.
 
 The same Python runs on arrays, where it can be stepped through in a debugger, and is traced.
-
-Output:
-
-    eager       'The best way to learn a language is to learn it from the language itself.'
-    modelkit    'The best way to learn a language is to learn it from the language itself.'
-    onnxruntime 'The best way to learn a language is to learn it from the language itself.'
 """
 
 import numpy as np
@@ -99,3 +93,8 @@ if __name__ == "__main__":
     }
     for runner, tokens in results.items():
         print(f"{runner:12}{text + tokenizer.decode(tokens.tolist())!r}")
+
+# Output:
+# eager       'The best way to learn a language is to learn it from the language itself.'
+# modelkit    'The best way to learn a language is to learn it from the language itself.'
+# onnxruntime 'The best way to learn a language is to learn it from the language itself.'

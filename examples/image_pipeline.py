@@ -2,11 +2,6 @@
 
 The network is the opset-9 SqueezeNet that comes with onnx. Its weights are placeholders, so its
 classes mean nothing. Give the path of a trained network of the same shape to use that.
-
-Output:
-
-    <Model 'classify_photo' ('photo': uint8[H,W,3]) => ('scores': float[3], 'classes': int64[3])>
-    3 classes, best first
 """
 
 import sys
@@ -36,3 +31,7 @@ print(repr(model))
 results = model.run({"photo": np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)})
 assert (np.diff(results["scores"]) <= 0).all()
 print(len(results["classes"]), "classes, best first")
+
+# Output:
+# <Model 'classify_photo' ('photo': uint8[H,W,3]) => ('scores': float[3], 'classes': int64[3])>
+# 3 classes, best first

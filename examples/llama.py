@@ -2,17 +2,6 @@
 
 One model has standard operators. The other has onnxruntime's GroupQueryAttention and MatMulNBits.
 It downloads 270 MB. `python llama.py 4` builds only the first four layers, which talk nonsense.
-
-Output:
-
-    float  'The capital of France is Paris.', as in onnxruntime: True
-    4 bits 'The capital of France is Paris.', as in onnxruntime: True
-    layer0   10% from float
-    layer6    7% from float
-    layer12   7% from float
-    layer18   7% from float
-    layer24   7% from float
-    logits   35% from float
 """
 
 import sys
@@ -154,6 +143,7 @@ if __name__ == "__main__":
     question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 
     models = {"float": Llama(weights).build(layers), "4 bits": FourBitLlama(weights).build(layers)}
+    steps: list[Feeds] = []
     for label, model in models.items():
         tokens, steps = decode(model, tokenizer.encode(question).ids)
         # The prompt, and a step with a cache. Rounding builds up over 30 layers, to about 3e-5.
@@ -167,3 +157,13 @@ if __name__ == "__main__":
     rows = {row.name: row for row in report.profile}
     for name in [*(f"layer{index}" for index in range(0, layers, 6)), "logits"]:
         print(f"{name:8}{rows[name].error:4.0%} from float")
+
+# Output:
+# float  'The capital of France is Paris.', as in onnxruntime: True
+# 4 bits 'The capital of France is Paris.', as in onnxruntime: True
+# layer0   10% from float
+# layer6    7% from float
+# layer12   7% from float
+# layer18   7% from float
+# layer24   7% from float
+# logits   35% from float

@@ -1,10 +1,4 @@
-"""Build the all-MiniLM-L6-v2 sentence encoder from its published weights. Downloads 180 MB.
-
-Output:
-
-    last_hidden_state: float[B,S,384]
-    Both modelkit and onnxruntime are within 1e-4 of the published export.
-"""
+"""Build the all-MiniLM-L6-v2 sentence encoder from its published weights. Downloads 180 MB."""
 
 import math
 
@@ -70,10 +64,15 @@ if __name__ == "__main__":
     feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
     published = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    [expected] = onnxruntime.InferenceSession(published).run(None, feeds)
+    expected = np.asarray(onnxruntime.InferenceSession(published).run(None, feeds)[0])
     for session in (
         mk.Session(model),
         onnxruntime.InferenceSession(model.proto.SerializeToString()),
     ):
-        np.testing.assert_allclose(session.run(None, feeds)[0], expected, rtol=0, atol=1e-4)
+        states = np.asarray(session.run(None, feeds)[0])
+        np.testing.assert_allclose(states, expected, rtol=0, atol=1e-4)
     print("Both modelkit and onnxruntime are within 1e-4 of the published export.")
+
+# Output:
+# last_hidden_state: float[B,S,384]
+# Both modelkit and onnxruntime are within 1e-4 of the published export.

@@ -1,10 +1,4 @@
-"""Take square roots by Newton's method: a Loop around a function, traced from plain Python.
-
-Output:
-
-    on arrays: [ 1.4142135  3.        12.       ]
-    as a model: [ 1.4142135  3.        12.       ]
-"""
+"""Take square roots by Newton's method: a Loop around a function, traced from plain Python."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,3 +25,7 @@ data = np.array([2, 9, 144], np.float32)
 model = mk.trace(square_root, mk.float32["N"])
 print("on arrays:", square_root(data))
 print("as a model:", model.run({"x": data})["output"])
+
+# Output:
+# on arrays: [ 1.4142135  3.        12.       ]
+# as a model: [ 1.4142135  3.        12.       ]

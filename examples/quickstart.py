@@ -1,20 +1,4 @@
-"""Build a small classifier, print it as text, parse that back, and run it.
-
-Output:
-
-    <ir_version: 10, opset_import: ["" : 21], producer_name: "modelkit">
-    classifier (float[N,3] x) => (float[N,2] probs) <
-      float[3,2] weights = {0.5, -1.0, 2.0, 0.25, -0.5, 1.5},
-      float[2] bias = {0.1, -0.1}
-    > {
-      MatMul_0 = MatMul(x, weights)
-      Add_0 = Add(MatMul_0, bias)
-      Relu_0 = Relu(Add_0)
-      probs = Softmax(Relu_0) <axis = -1>
-    }
-
-    The parsed model agrees with NumPy.
-"""
+"""Build a small classifier, print it as text, parse that back, and run it."""
 
 import numpy as np
 
@@ -37,3 +21,17 @@ probs = mk.parse(text).run({"x": batch})["probs"]
 scores = np.exp(np.maximum(batch @ weights + bias, 0))
 np.testing.assert_allclose(probs, scores / scores.sum(axis=-1, keepdims=True), rtol=1e-5)
 print("The parsed model agrees with NumPy.")
+
+# Output:
+# <ir_version: 10, opset_import: ["" : 21], producer_name: "modelkit">
+# classifier (float[N,3] x) => (float[N,2] probs) <
+#   float[3,2] weights = {0.5, -1.0, 2.0, 0.25, -0.5, 1.5},
+#   float[2] bias = {0.1, -0.1}
+# > {
+#   MatMul_0 = MatMul(x, weights)
+#   Add_0 = Add(MatMul_0, bias)
+#   Relu_0 = Relu(Add_0)
+#   probs = Softmax(Relu_0) <axis = -1>
+# }
+#
+# The parsed model agrees with NumPy.

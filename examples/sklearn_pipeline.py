@@ -1,10 +1,4 @@
-"""Turn a fitted scikit-learn pipeline into a model, by tracing scikit-learn's own code.
-
-Output:
-
-    {'x': double[N,4]} {'label': int64[N], 'probabilities': double[N,3]}
-    as in scikit-learn: True
-"""
+"""Turn a fitted scikit-learn pipeline into a model, by tracing scikit-learn's own code."""
 
 import numpy as np
 from sklearn.datasets import load_iris
@@ -27,3 +21,7 @@ model = mk.trace(classify, mk.float64["N", 4])
 print(model.inputs, model.outputs)
 probabilities = model.run({"x": data})["probabilities"]
 print("as in scikit-learn:", np.allclose(probabilities, pipeline.predict_proba(data)))
+
+# Output:
+# {'x': double[N,4]} {'label': int64[N], 'probabilities': double[N,3]}
+# as in scikit-learn: True

@@ -1,9 +1,6 @@
-"""Edit the published MiniLM: change a weight and an attribute, and append pooling. Downloads 90 MB.
+"""Edit the published MiniLM: change a weight and an attribute, and append pooling.
 
-Output:
-
-    embedding: float[batch_size,384]
-    Both modelkit and onnxruntime are within 1e-5 of the same steps in NumPy.
+It downloads 90 MB.
 """
 
 import numpy as np
@@ -55,5 +52,10 @@ if __name__ == "__main__":
     feeds = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
     expected = by_hand(original, feeds)
     for session in (mk.Session(edited), onnxruntime.InferenceSession(edited.to_bytes())):
-        np.testing.assert_allclose(session.run(None, feeds)[0], expected, rtol=0, atol=1e-5)
+        embedding = np.asarray(session.run(None, feeds)[0])
+        np.testing.assert_allclose(embedding, expected, rtol=0, atol=1e-5)
     print("Both modelkit and onnxruntime are within 1e-5 of the same steps in NumPy.")
+
+# Output:
+# embedding: float[batch_size,384]
+# Both modelkit and onnxruntime are within 1e-5 of the same steps in NumPy.

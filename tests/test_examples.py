@@ -1,10 +1,8 @@
-"""Every file in examples/ runs, prints what its docstring shows, and passes mypy."""
+"""Every file in examples/ runs, prints what its last comment shows, and passes mypy."""
 
-import ast
 import re
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +20,10 @@ def marked(path):
 
 @pytest.mark.parametrize("path", [marked(path) for path in EXAMPLES if path != LLAMA])
 def test_an_example_prints_what_it_shows(path, tmp_path):
-    shown = ast.get_docstring(ast.parse(path.read_text())).split("Output:\n")[1]
+    shown = re.sub(r"(?m)^# ?", "", path.read_text().split("\n# Output:\n")[1])
     result = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.strip() == textwrap.dedent(shown).strip()
+    assert result.stdout.strip() == shown.strip()
 
 
 @pytest.mark.download
