@@ -8,46 +8,43 @@ theme:
   palette:
     primary: teal
 
+extra_css: [css/manual.css]
+
+validation:
+  anchors: warn
+  omitted_files: warn
+
 nav:
   - Start:
       - Tutorial: index.md
       - Recipes: recipes.md
-      - Examples: examples.md
       - Coming from other libraries: coming-from.md
-  - Author:
-      - Tensors and types: types.md
+  - Write:
       - Building: building.md
-      - Tracing Python: tracing.md
-      - NumPy on values: numpy.md
-      - The array API: array-api.md
       - Control flow and functions: control-flow.md
-      - Inference and checking: inference.md
-      - From an error to your line: errors.md
-  - Existing models:
-      - Composing and editing: existing-models.md
-      - Transforms: transforms.md
-      - Changing the opset: opsets.md
-      - Comparing models: diff.md
-      - Simplifying and rewriting: rewriting.md
-      - Precision and batch size: precision-and-batch.md
+      - Tracing Python: tracing.md
+      - Checking and debugging: checking.md
+  - Change:
+      - Editing: editing.md
+      - Optimizing: optimizing.md
+  - Store:
       - Files and large models: files.md
-  - Text:
-      - ONNX text: text.md
-      - Models as source files: source-files.md
+      - Models as text: text.md
       - Models in your documentation: sites.md
   - Run:
-      - The engine: engine.md
+      - Running: engine.md
       - Verifying: verifying.md
       - Accuracy: accuracy.md
-      - Shrinking: shrinking.md
       - The command line: command-line.md
   - Reference:
       - API: reference.md
+      - Limits: limits.md
       - Operators: operators.md
       - "NumPy's functions": numpy-functions.md
+      - Array API functions: array-api.md
       - Differences from onnxruntime: differences.md
-      - Limits: limits.md
       - Performance: performance.md
+  - Develop:
       - Architecture: architecture.md
       - Contributing: contributing.md
 
@@ -55,6 +52,7 @@ markdown_extensions:
   - modelkit
   - tables
   - md_in_html
+  - pymdownx.details
   - pymdownx.highlight
   - pymdownx.snippets:
       check_paths: true
@@ -74,6 +72,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [tools/docstring_examples.py]
             heading_level: 3
             members_order: source
             show_bases: false

@@ -3,7 +3,10 @@
 import contextlib
 import io
 import linecache
+import os
 import re
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -48,3 +51,29 @@ def test_the_models_in_the_pages_are_right(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, said = modelkit("test", *PAGES)
     assert status == 0, said
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_code_fits_the_content_column(page):
+    """What a block prints is not ours to break, and wraps on the site."""
+    for fence in FENCE.finditer(page.read_text()):
+        if fence[3] in ("python", "py", "sh", "yaml"):
+            assert [line for line in textwrap.dedent(fence[4]).splitlines() if len(line) > 80] == []
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_into_the_manual_lead_to_a_page_and_a_heading(name):
+    """MkDocs checks only the links between its own pages."""
+    for path, anchor in re.findall(r"\]\((docs/[^)#]+)#?([^)]*)\)", (ROOT / name).read_text()):
+        headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.MULTILINE)
+        anchors = {re.sub(r"[^\w -]", "", words).lower().replace(" ", "-") for words in headings}
+        assert not anchor or anchor in anchors, path
+
+
+def test_the_same_program_gives_the_same_bytes():
+    program = "import runpy, sys; print(runpy.run_path(sys.argv[1])['model'].to_bytes())"
+    command = [sys.executable, "-c", program, ROOT / "examples" / "newton.py"]
+    first, second = (
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"
+    )
+    assert first == second

@@ -74,7 +74,7 @@ def all_fields(descriptor, excused, seen):
 
 
 def test_every_field_can_be_set(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "building.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     table = manual.partition("### What the builder cannot set")[2].partition("\n#")[0]
     excused = {f"onnx.{name}" for name in re.findall(r"`(\w+Proto\.\w+)`", table)}
     mk.trace(lambda x: x + np.ones(999, np.float32), mk.float32).save(

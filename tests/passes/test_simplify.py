@@ -469,6 +469,6 @@ def test_an_unknown_name_to_skip_is_refused():
 
 
 def test_the_manual_lists_the_names_of_the_simplifications():
-    page = (Path(__file__).parents[2] / "docs" / "rewriting.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "optimizing.md").read_text()
     table = page.split("| Name | What happens |")[1].split("\n\n")[0]
     assert tuple(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == NAMES
