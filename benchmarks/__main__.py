@@ -15,11 +15,13 @@ from benchmarks import (
     target,
     text,
     timing,
+    tracing,
     verifying,
 )
 
 GROUPS = {
     "building": building,
+    "tracing": tracing,
     "editing": editing,
     "passes": passes,
     "running": running,

@@ -54,5 +54,6 @@ def calls(work, *arguments):
 
 def row(work, ours, peer, target=None):
     verdict = "" if target is None else f"{target}" + " (missed)" * (ours / peer > target)
-    times = f"{ours * 1e3:,.1f} ms | {peer * 1e3:,.1f} ms"
+    digits = 1 + (min(ours, peer) < 0.01) + (min(ours, peer) < 0.001)
+    times = f"{ours * 1e3:,.{digits}f} ms | {peer * 1e3:,.{digits}f} ms"
     print(f"| {work} | {times} | {ours / peer:.2f} | {verdict} |", flush=True)

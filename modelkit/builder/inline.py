@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -348,7 +347,7 @@ class _Inlining:
         )
 
     def _take_assumptions(self) -> None:
-        """What the model assumes of its sizes, the graph must assume of those that it passes."""
+        """The graph assumes of its inputs' sizes what the model does. Its guards check the rest."""
         draft = self._draft
         for formal, bounds in read_ranges(self._proto).items():
             size = self._sizes.get(formal)
@@ -360,8 +359,6 @@ class _Inlining:
                 raise BuildValueError(f"{needs}, which {size} is not")
             if size in draft.size_sources and draft.block is draft.root and not draft.parent:
                 draft.journal.put(draft.assumed, size, both)
-            else:
-                warnings.warn(f"{needs}, and nothing will check that here", stacklevel=6)
 
     def _take_functions(self) -> None:
         """Add the model's functions, under new names where the graph has others of theirs."""

@@ -32,6 +32,7 @@ from modelkit.tracing import builtins, source, text
 from modelkit.tracing.builtins import impersonating
 from modelkit.tracing.items import as_operand, holds_values, is_written_in_body
 from modelkit.tracing.lists import ListValue
+from modelkit.tracing.numbers import NumberOrScalar, combine
 from modelkit.tracing.places import (
     Maybe,
     find,
@@ -282,6 +283,9 @@ def _call_numpy(run: Run, function: Any, args: Any, kwargs: Any) -> Any:
     args = [as_operand(run, item) for item in args]
     kwargs = {key: as_operand(run, item) for key, item in kwargs.items() if key != "like"}
     if isinstance(function, np.ufunc) and (values := [x for x in args if isinstance(x, Value)]):
+        is_mixed = any(isinstance(x, NumberOrScalar) and x.dtype.kind == "f" for x in values)
+        if is_mixed and not kwargs and function.nargs == len(args) + 1:
+            return combine(function, *args)
         # A symbol beside numbers has arithmetic of its own.
         return values[0].__array_ufunc__(function, "__call__", *args, **kwargs)
     return call_numpy(run.draft, function, args, kwargs)

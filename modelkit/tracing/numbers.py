@@ -25,7 +25,7 @@ class PossibleNumber(Value):
 class NumberOrScalar(PossibleNumber):
     """One whose scalar type is too narrow for the number.
 
-    Beside a tensor it is the scalar. Beside a number it is computed wide, as Python would.
+    Beside a number or a wide tensor it is computed wide, as Python would. Else it is the scalar.
     """
 
     __slots__ = ("wide",)
@@ -53,16 +53,20 @@ def require_divisor(a: Any, b: Any) -> None:
             guards.add_guard(draft, is_usable, True, "ZeroDivisionError: division by zero")
 
 
-def combine(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """An operator, one of whose operands is a `NumberOrScalar`."""
-    typed = {x.dtype for x in (a, b) if isinstance(x, NumberOrScalar)}
-    if len(typed) > 1 or not all(is_number(x) or isinstance(x, NumberOrScalar) for x in (a, b)):
-        return operation(a, b)
-    [dtype], draft = typed, (a if isinstance(a, NumberOrScalar) else b)._draft
-    wide = [Value(x.wide) if isinstance(x, NumberOrScalar) else x for x in (a, b)]
+def combine(operation: Callable[..., Any], *operands: Any) -> Any:
+    """An operator or a ufunc, one of whose operands is a `NumberOrScalar`."""
+    mixed = [x for x in operands if isinstance(x, NumberOrScalar)]
+    dtype, draft = mixed[0].dtype, mixed[0]._draft
+    others = [x for x in operands if not (is_number(x) or isinstance(x, NumberOrScalar))]
+    is_scalar = not others and all(x.dtype == dtype for x in mixed)
+    is_widened = any(wide_dtype(dtype) == getattr(x, "dtype", bool) for x in others)
+    if not is_scalar and not (is_widened and draft.tracing.promotes):
+        return operation(*operands)
     with draft.promoting():
-        result = operation(*wide)
-    if result.dtype != wide_dtype(dtype):
+        result = operation(
+            *(Value(x.wide) if isinstance(x, NumberOrScalar) else x for x in operands)
+        )
+    if not is_scalar or result.dtype != wide_dtype(dtype):
         return result
     if dtype.kind in "iu":  # Only one of the two would wrap round, so neither may.
         as_slot(draft, Symbol(result._slot), dtype)

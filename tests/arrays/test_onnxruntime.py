@@ -1,10 +1,14 @@
 """What onnxruntime gets wrong, by default, in the plain translation of a function."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import modelkit as mk
 from tests.support.numpy_face import assert_like_numpy, operators_of, run_everywhere
+from tests.support.runtimes import runners
+from tests.support.scripts import check, count_nodes, free
 
 MATRIX = np.arange(9.0).reshape(3, 3)
 LARGE = np.array([[2**62 + 1, 3**20, -(2**53) - 1], [2**62 + 3, 3**19, 7]])
@@ -93,3 +97,63 @@ def test_einsum_of_nothing(shape):
 )
 def test_no_node_is_paid_where_the_fault_cannot_occur(expression, operators):
     assert operators_of(expression(mk.Graph("g").input("x", mk.float64[3, 3]))) == operators
+
+
+def on_both(function, *arrays):
+    """The results on each runtime, for arrays of any length."""
+    model = mk.trace(function, *map(free, arrays))
+    return [run(dict(zip(model.inputs, arrays, strict=True)))[0] for run in runners(model)]
+
+
+EDGES = np.float32([0, -0.0, 1e-45, 1e-30, 0.1, 1, 3, 2**24, 3e38, np.inf, np.nan])
+EDGES = np.concatenate([EDGES, -EDGES])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bits", [8, 20, 24, 28, 100])
+def test_floor_division_of_floats_has_numpys_bits(bits):
+    random = np.random.default_rng(bits)
+    b = np.float32(random.uniform(-2, 2, 3000).round(1))
+    b[b == 0] = 0.1
+    a = np.float32(b * (2 ** random.uniform(0, bits, 3000)).round() * random.choice([1, -1], 3000))
+    for result in on_both(np.floor_divide, a, b):
+        np.testing.assert_array_equal(result, a // b, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_floor_division_of_each_pair_of_edges_alone():
+    """One pair that needs the remainder would hide the faster formula from the others."""
+    model = mk.trace(np.floor_divide, mk.float32["N"], mk.float32["N"])
+    for run in runners(model):
+        for a, b in itertools.product(EDGES[:, None], repeat=2):
+            [result] = run(dict(zip(model.inputs, (a, b), strict=True)))
+            np.testing.assert_array_equal(result, a // b, f"{a} // {b}")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("function", [np.expm1, np.log1p])
+def test_formulas_near_one_keep_their_digits_at_every_size(function, dtype):
+    sizes = np.geomspace(1e-30, 88, 5000)
+    x = np.concatenate([sizes, -sizes, EDGES[abs(EDGES) != EDGES[2]]]).astype(dtype)
+    for result in on_both(function, x):
+        np.testing.assert_allclose(result, function(x), 8 * np.finfo(dtype).eps, strict=True)
+
+
+@pytest.mark.parametrize("function", [np.max, np.min])
+def test_an_extreme_is_nan_only_where_an_element_is(function):
+    x = np.float32([[np.inf, -np.inf, 0], [3e38, 3e38, -3e38], [1, np.nan, 2], [np.nan, 0, np.inf]])
+    for result in on_both(lambda x: function(x, -1), x):
+        np.testing.assert_array_equal(result, function(x, -1))
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[:, 1:-1], np.s_[1:, ::2], np.s_[-9:2, 1], np.s_[3:1], np.s_[::-2, None, -2:]]
+)
+def test_a_write_to_slices_moves_no_axis(index):
+    def function(x):
+        return assigned(x, index, x[index] * 2 + 1)
+
+    examples = [np.arange(4.0 * rows).reshape(rows, 4) for rows in (5, 1, 0)]
+    model = check(function, *examples)
+    assert count_nodes(model, "Transpose") == count_nodes(model, "ScatterND") == 0

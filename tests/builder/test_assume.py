@@ -96,8 +96,9 @@ def test_inlining_passes_the_ranges_on(model):
     assert outer.metadata == {"modelkit.assume": '{"K": [3, 9]}'}
     with pytest.raises(mk.BuildError, match="which 30 is not"):
         mk.trace(lambda a: mk.inline(model, a), mk.float32[30])
-    with pytest.warns(UserWarning, match="nothing will check"):
-        mk.trace(lambda a: mk.inline(model, a[1:]), mk.float32["K"])
+    shifted = mk.trace(lambda a: mk.inline(model, a[1:]), mk.float32["K"])
+    with pytest.raises(mk.RunError, match="assumes that N is"):
+        shifted.run({"a": [1, 2, 3]})
 
 
 @pytest.mark.parametrize("bounds", [(100, None), (0, 1)])

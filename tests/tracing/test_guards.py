@@ -317,3 +317,12 @@ def test_a_loop_or_a_branch_that_changes_nothing_can_fail():
 
     for function in (looping, branching):
         assert_fails(check(function, [1.0, 2.0]), [3.0, 0.0], match="Gather")
+
+
+@pytest.mark.parametrize("number", [1e-50, 1e50])
+def test_a_number_keeps_its_range_where_another_path_has_a_narrow_scalar(number):
+    def function(x):
+        y = x[0] if x[0] > 0 else number
+        return np.float64(1 / number) * y, np.log(y)
+
+    assert_agrees(mk.trace(function, mk.float32[1]), function, np.float32([[[-1]], [[2]]]))

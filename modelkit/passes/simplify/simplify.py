@@ -52,7 +52,7 @@ def simplify(
     Args:
         model: A `Model`, an `onnx.ModelProto` or a path.
         skip: The simplifications to leave out, such as `"constant_folding"` or `"fuse_gemm"`.
-            "Simplifying and rewriting" in the manual lists their names.
+            "Optimizing a model" in the manual lists their names.
         max_growth: The most bytes that folding one node may add to the model.
         progress: A function that is told each stage as it starts.
 
