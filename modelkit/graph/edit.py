@@ -5,8 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from itertools import count
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from onnx import (
@@ -42,9 +41,8 @@ def link(node: Node, inputs: Sequence[Slot | None]) -> None:
     """Give a node other inputs."""
     journal = _changing(node)
     node.block.draft.edits.is_rewired = True
-    for slot in node.inputs:
-        if slot and slot not in inputs:
-            journal.remove(slot.uses, node)
+    for slot in filter(None, {*node.inputs}.difference(inputs)):
+        journal.remove(slot.uses, node)
     for slot in filter(None, inputs):
         journal.put(slot.uses, node, None)
     journal.set(node, "inputs", list(inputs))
@@ -243,10 +241,11 @@ def sweep(block: Block, *, again: bool = False) -> Iterator[Node]:
                 done.append(node)
 
 
-def drop_unused(block: Block, kept: Collection[Slot] = ()) -> int:
+def drop_unused(block: Block, kept: Iterable[Slot] = ()) -> int:
     """Remove what came with the model unused, and return how much that was."""
-    unused = [slot for slot in block.kept.values() if slot not in kept]
-    block.draft.journal.set(block, "kept", {slot: slot for slot in kept})
+    remaining = {slot: slot for slot in kept}
+    unused = [slot for slot in block.kept.values() if slot not in remaining]
+    block.draft.journal.set(block, "kept", remaining)
     release(unused)
     return len(unused)
 
@@ -255,8 +254,7 @@ def set_name(node: Node, name: str) -> None:
     """Name a node. onnxruntime refuses two nodes of one name in one graph."""
     checked_text("a node's name", name)
     draft = node.block.draft
-    holder = node.block.node_names.get(name)
-    if name and holder and holder is not node and holder.is_alive and holder.name == name:
+    if name and (holder := _other_holder(node, name)) and holder.name == name:
         raise BuildValueError(
             printable(f"another {holder.op_type} node is named '{name}'; choose another name")
         )
@@ -267,13 +265,16 @@ def set_name(node: Node, name: str) -> None:
 
 def free_name(node: Node, wanted: str) -> None:
     """Give a node a name like this one that no node beside it has."""
-    taken, name = node.block.node_names, wanted
-    for number in count(2):
-        holder = taken.get(name)
-        if holder is None or holder is node or not holder.is_alive:
-            set_name(node, name)
-            break
-        name = f"{wanted}_{number}"
+    block, name = node.block, wanted
+    while _other_holder(node, name):
+        block.draft.journal.put(block.last_numbers, wanted, block.last_numbers.get(wanted, 1) + 1)
+        name = f"{wanted}_{block.last_numbers[wanted]}"
+    set_name(node, name)
+
+
+def _other_holder(node: Node, name: str) -> Node | None:
+    holder = node.block.node_names.get(name)
+    return holder if holder and holder is not node and holder.is_alive else None
 
 
 def under_name(slot: Slot, name: str) -> Slot:
@@ -303,11 +304,17 @@ def drop_output(output: Output) -> None:
 def release(slots: Iterable[Slot]) -> None:
     """Take the nodes that have lost their last use out of the graph."""
     pending = list(slots)
+    # A node is met once for each output, so each search goes on where the last one stopped.
+    in_use: dict[Node, list[Slot | None]] = {}
     while pending:
         node = pending.pop().node
-        if node and node.is_alive and not any(slot.uses for slot in node.outputs if slot):
-            pending += node.reads()
-            retire(node)
+        if node and node.is_alive:
+            outputs = in_use[node] = in_use.get(node) or node.outputs.copy()
+            while outputs and not (outputs[-1] and outputs[-1].uses):
+                outputs.pop()
+            if not outputs:
+                pending += node.reads()
+                retire(node)
 
 
 def _unneeded_readers(slot: Slot) -> list[Node]:

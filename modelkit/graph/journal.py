@@ -136,13 +136,10 @@ class Journal:
     @contextmanager
     def trying(self) -> Iterator[None]:
         """Undo the changes of a `with` block, however it ends."""
-        mark = len(self._entries)
-        self.depth += 1
-        try:
+        with self.attempting():
+            mark = self.mark()
             yield
-        finally:
             self.undo(mark)
-            self.depth -= 1
 
     @contextmanager
     def attempting(self) -> Iterator[None]:

@@ -102,6 +102,11 @@ class Block:
         """An entry is stale once its node is dead, or has another name."""
         return {node.name: node for node in self.nodes if node.name}
 
+    @cached_property
+    def last_numbers(self) -> dict[str, int]:
+        """By name, the number that last set a node apart from the others of that name."""
+        return {}
+
     def outward(self) -> Iterator[Block]:
         """This block, then each that it lies in."""
         block: Block | None = self

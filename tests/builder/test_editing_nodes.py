@@ -262,3 +262,12 @@ def test_an_edit_does_not_depend_on_when_outputs_are_added(outputs_first):
             g.replace(a, floats(1, 2, 3))
         step()
     assert run_both(g.build(), x=floats(0, 0))[1].tolist() == [2, 3]
+
+
+def test_an_edit_is_linear_in_a_nodes_inputs_and_outputs():
+    parts = ", ".join(f"s{i}" for i in range(80_000))
+    nodes = f"{parts} = my.Split(x)  y = my.Sum({parts})"
+    g = mk.Graph.from_model(mk.parse(f"g (float x) => (float y) {{ {nodes} }}"))
+    total = g.value("y").producer
+    total.inputs = [g.value("s79999")]
+    assert [value.name for value in total.inputs] == ["s79999"]
