@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from modelkit.cli.files import STREAM, label, read_stdin
 from modelkit.cli.terminal import FINDING, MISUSE, UsageError, emit, explain, progress, say, tell
 from modelkit.doctests.run import Outcome, Settings, can_update, run_examples, updated
 from modelkit.errors import CheckError, ModelkitError, ParseError, Problem, StorageError, plural
+from modelkit.export.diff import hunks
 from modelkit.extras import import_extra
 from modelkit.model import load, parse_document
 from modelkit.storage.atomic import writing
@@ -118,12 +118,11 @@ def _format_file(path: str, check: bool) -> int:
 
 
 def _diff(old: str, new: str, name: str) -> list[str]:
-    lines = ([line + "\n" for line in text.split("\n")] for text in (old, new))
-    before, after = lines
+    before, after = ([line + "\n" for line in text.split("\n")] for text in (old, new))
     after.pop()
     if before.pop() != "\n":
         before.append(old.rpartition("\n")[2] + "\n\\ No newline at end of file\n")
-    return list(difflib.unified_diff(before, after, name, name, tofiledate="formatted"))
+    return [f"--- {name}\n+++ {name}\tformatted\n", "".join(hunks(before, after))]
 
 
 class Runtime(StrEnum):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from modelkit.protos.nodes import FIELDS, ITEM_KINDS, KIND_NAMES, describe_node
 from modelkit.protos.tensors import decode_text, element_count, tensor_type
 from modelkit.protos.types import from_proto
 from modelkit.protos.versions import canonical_domain
-from modelkit.protos.walk import all_nodes, bodies, copy_of
+from modelkit.protos.walk import PLAIN_KINDS, all_nodes, bodies, copy_of
 from modelkit.protos.weights import Weights, data_size, external_key, read
 
 # The facts about a model that fit on one screen.
@@ -72,12 +72,7 @@ def _parameters(model: Model) -> list[TensorProto]:
 
 _CHUNK = 2**20
 _SHOWN = 120
-_SHOWN_KINDS = {
-    AttributeProto.UNDEFINED,
-    AttributeProto.FLOAT,
-    AttributeProto.INT,
-    AttributeProto.STRING,
-}
+_SHOWN_KINDS = {AttributeProto.UNDEFINED, *PLAIN_KINDS}
 
 _STORAGE = {"raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data"}
 _STORAGE |= {"string_data", "external_data", "data_location"}
@@ -180,9 +175,7 @@ class _Comparison:
         def label(item: Any) -> str:
             return f"{noun} {name_of(item)!r}" if name_of(item) or noun != "opset" else noun
 
-        pairs: _Pairs = {}
-        for _ in _match(a, b, pairs, name_of, name_of):
-            pass
+        pairs = _pairs_by(name_of, a, b)
         for position, item in enumerate(a):
             if position in pairs:
                 yield from _within(label(item), self.messages(item, b[pairs[position]]))
@@ -255,7 +248,7 @@ class _Comparison:
         yield from self.fields(a, b, skip)
 
 
-def _match(
+def match(
     a: Sequence[Any],
     b: Sequence[Any],
     pairs: _Pairs,
@@ -273,6 +266,13 @@ def _match(
         if position not in pairs and (candidates := waiting.get(first_key(item))):
             pairs[position] = candidates.popleft()
             yield item, b[pairs[position]]
+
+
+def _pairs_by(key: Callable[[Any], Hashable], a: Sequence[Any], b: Sequence[Any]) -> _Pairs:
+    pairs: _Pairs = {}
+    for _ in match(a, b, pairs, key, key):
+        pass
+    return pairs
 
 
 def _match_nodes(a: list[NodeProto], b: list[NodeProto]) -> tuple[_Pairs, dict[str, str]]:
@@ -297,7 +297,7 @@ def _match_nodes(a: list[NodeProto], b: list[NodeProto]) -> tuple[_Pairs, dict[s
 
     keys = [(result, result), (renamed_call, call), (first_output, first_output), (name, name)]
     for first_key, second_key in keys:
-        for x, y in _match(a, b, pairs, first_key, second_key):
+        for x, y in match(a, b, pairs, first_key, second_key):
             renamed.update(zip(x.output, y.output, strict=False))
     return pairs, renamed
 
@@ -438,3 +438,51 @@ def _distances(x: Array, y: Array) -> Array:
     wide = np.complex128 if kind_of(x.dtype) == "c" else np.float64
     with np.errstate(all="ignore"):
         return np.asarray(np.abs(x.astype(wide) - y.astype(wide)))
+
+
+# The differences between two layouts of a text. difflib takes quadratic time to find them.
+
+_CONTEXT = 3
+_LAYOUT = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
+
+
+def hunks(a: list[str], b: list[str]) -> Iterator[str]:
+    """The lines of a unified diff, after its header."""
+    groups: list[list[tuple[int, int, int, int]]] = []
+    for change in _changes(a, b):
+        if not groups or change[0] - groups[-1][-1][1] > 2 * _CONTEXT:
+            groups.append([])
+        groups[-1].append(change)
+    for group in groups:
+        before, after = min(_CONTEXT, group[0][0]), min(_CONTEXT, len(a) - group[-1][1])
+        done, last = group[0][0] - before, group[-1][1] + after
+        yield f"@@ -{_range(done, last)} +{_range(group[0][2] - before, group[-1][3] + after)} @@\n"
+        for start, stop, new_start, new_stop in [*group, (last, last, 0, 0)]:
+            yield from (" " + line for line in a[done:start])
+            yield from ("-" + line for line in a[start:stop])
+            yield from ("+" + line for line in b[new_start:new_stop])
+            done = stop
+
+
+def _range(start: int, stop: int) -> str:
+    return str(stop) if stop - start == 1 else f"{start + (stop > start)},{stop - start}"
+
+
+def _changes(a: list[str], b: list[str]) -> Iterator[tuple[int, int, int, int]]:
+    """Where each run of changed lines starts and stops in `a`, and then in `b`."""
+    kept = _pairs_by(lambda key: key, _anchors(a), _anchors(b)).items()
+    for (i, j), (stop, new_stop) in pairwise([(-1, -1), *kept, (len(a), len(b))]):
+        i, j = i + 1, j + 1
+        while i < stop and j < new_stop and a[i] == b[j]:
+            i, j = i + 1, j + 1
+        while i < stop and j < new_stop and a[stop - 1] == b[new_stop - 1]:
+            stop, new_stop = stop - 1, new_stop - 1
+        if i < stop or j < new_stop:
+            yield i, stop, j, new_stop
+
+
+def _anchors(lines: list[str]) -> list[Hashable]:
+    """Each line that has letters or digits, with their count so far, which no layout changes."""
+    sizes = [len(line.encode(errors="ignore").translate(None, _LAYOUT)) for line in lines]
+    places = zip(lines, sizes, accumulate(sizes), strict=True)
+    return [(line, total) if size else None for line, size, total in places]

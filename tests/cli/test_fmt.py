@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections import Counter
+from difflib import unified_diff
 from pathlib import Path
 
 import pytest
@@ -106,3 +108,21 @@ def test_a_lone_function_is_formatted():
     assert mk.text.format(tidy.replace(" = ", "=")) == tidy
     with pytest.raises(mk.ParseError, match=":3:"):
         mk.text.format(tidy.replace("Elu(x)", "Elu(x]"))
+
+
+@pytest.mark.parametrize("node", ["v{} = Relu(x)", "v = Relu(x)"])
+def test_check_shows_only_what_changes_in_a_long_file(node):
+    lines = [f"{' ' if i % 3 else ''} {node.format(i)}\n" for i in range(60_000)]
+    Path("m.onnxtxt").write_text(f"g (x) => (y) {{\n{''.join(lines)}}}\n")
+    marks = Counter(line[0] for line in modelkit("fmt", "--check", "m.onnxtxt")[1].splitlines()[2:])
+    assert marks == {"@": 1, "-": 20_000, "+": 20_000, " ": 40_002}
+
+
+def test_check_writes_a_unified_diff():
+    tidy = ["g (x) => (y) {\n", *(f"  v{i} = Neg(x)\n" for i in range(30)), "}\n"]
+    messy = [
+        line.replace(" ", "") if i in (0, 7, 15, 16, 29) else line for i, line in enumerate(tidy)
+    ]
+    Path("m.onnxtxt").write_text("".join(["\n", *messy]))
+    diff = unified_diff(["\n", *messy], tidy, "m.onnxtxt", "m.onnxtxt", tofiledate="formatted")
+    assert modelkit("fmt", "--check", "m.onnxtxt") == (1, "".join(diff))
