@@ -23,6 +23,7 @@ from pygments.lexers.special import TextLexer
 from modelkit.doctests.blocks import Block, Checked, Fences, check_block, find_fences
 from modelkit.doctests.run import Outcome, Settings
 from modelkit.errors import CheckError, ModelkitError, Problem
+from modelkit.export.diff import match
 from modelkit.export.draw import draw
 from modelkit.export.python import to_python
 from modelkit.model import Model, source_of
@@ -79,10 +80,11 @@ class _CheckedFences(Fences):
         file = self._mkdocs_file()
         # MkDocs takes off the front matter, so only the file has the true lines.
         written = list(find_fences(read_text(file), str(file))) if file else []
-        originals = {block: _take_like(block, written) for block in self.found.values()}
+        seen = list(self.found.values())
+        originals = dict(match(seen, written, {}, _words, _words))
         problems: list[Problem] = []
         pieces = []
-        for block in map(originals.__getitem__, blocks):
+        for block in map(originals.get, blocks, blocks):
             checked = check_block(block, file.parent if file else Path(), Settings())
             found = [*checked.problems, *(p for each in checked.outcomes for p in each.problems)]
             try:
@@ -122,19 +124,13 @@ class _CheckedFences(Fences):
         return f'<div class="modelkit-tabs">{_STYLE}{panels}</div>'
 
 
-def _take_like(block: Block, written: list[Block]) -> Block:
-    """Remove and return the first of `written` that reads like `block`, if there is one."""
-    position = next((i for i, other in enumerate(written) if _words(other) == _words(block)), None)
-    return block if position is None else written.pop(position)
-
-
 def _labelled(html: str, options: dict[str, str]) -> str:
     labels = "".join(f' {k}="{escape(options[k])}"' for k in ("id", "class") if k in options)
     return f"<div{labels}>{html}</div>" if labels else html
 
 
-def _words(block: Block) -> list[str]:
-    return f"{block.fence.text} {block.body.text}".split()
+def _words(block: Block) -> tuple[str, ...]:
+    return tuple(f"{block.fence.text} {block.body.text}".split())
 
 
 def _failure(problems: list[Problem], in_mkdocs: bool) -> Exception:

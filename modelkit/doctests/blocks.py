@@ -93,11 +93,17 @@ def _all_fences(page: str, filename: str) -> Iterator[Block]:
     """Those of any language. A fence inside another's block is only text."""
     lines = [line.rstrip("\r") for line in Document.of_file(page).text.split("\n")]
     last = -1
+    # How far a search for each closing fence has gone, so that no line is searched twice.
+    searched: dict[tuple[str, str], int] = {}
     for first, line in enumerate(lines):
         if first <= last or not (opening := _OPENING.match(line)):
             continue
         margin, marks, info = opening.groups()
-        inside = _inside(lines, first, margin, marks)
+        indent = re.sub(r"[^>\t]", " ", margin)
+        stop = _end_of_block(lines, max(first + 1, searched.get((indent, marks), 0)), indent, marks)
+        searched[indent, marks] = stop
+        is_closed = stop < len(lines) and lines[stop].rstrip() == indent + marks
+        inside = [line[len(indent) :] for line in lines[first + 1 : stop + 1]] if is_closed else []
         last = first + len(inside)
         body = "".join(line + "\n" for line in inside[:-1])
         fence = Document(info, filename, first, opening.start(3))
@@ -105,17 +111,13 @@ def _all_fences(page: str, filename: str) -> Iterator[Block]:
         yield Block(first, [line[len(margin) :], *inside], margin, marks, fence, text)
 
 
-def _inside(lines: list[str], first: int, margin: str, marks: str) -> list[str]:
-    """The lines after an opening fence, to the same fence at its margin. Empty if unclosed."""
-    indent, inside = re.sub(r"[^>\t]", " ", margin), []
-    for position in range(first + 1, len(lines)):
+def _end_of_block(lines: list[str], start: int, indent: str, marks: str) -> int:
+    """The next line that is the same fence at this margin, or that lacks the margin."""
+    for position in range(start, len(lines)):
         line = lines[position]
-        if not line.startswith(indent) and line.strip(" \t>"):
-            break
-        inside.append(line[len(indent) :])
-        if inside[-1].rstrip() == marks:
-            return inside
-    return []
+        if line.rstrip() == indent + marks or (not line.startswith(indent) and line.strip(" \t>")):
+            return position
+    return len(lines)
 
 
 class Fences:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from typing import Any
 
 from modelkit.engine.steps import NodeError, TripLimitError
@@ -36,6 +38,8 @@ from modelkit.verification.report import Mismatch
 from modelkit.verification.runs import MAX_TRIPS
 
 _Values = dict[str, Any]
+
+_HINTS = 20  # Each takes a search through all the names of the model.
 
 
 @dataclass(frozen=True)
@@ -90,43 +94,56 @@ class _Runner:
         self._budget.allow_for(stored_bytes(model.bundle.proto))
         self._session = cache(lambda: metered_session(model, self._budget, settings.max_trips))
         self._peer = cache(self._load_peer)
+        self._inputs, self._outputs = model.inputs, model.outputs
+        self._values = defined_names(model.bundle.proto.graph)
+        required = (n for n, type in self._inputs.items() if not isinstance(type, OptionalType))
+        self._needed = [name for name in required if name not in model.weights]
+        self._unknown_names = count()
 
     def faults_of_names(self, example: Example) -> Iterator[tuple[int, str]]:
-        graph, inputs = self._model.bundle.proto.graph, self._model.inputs
-        sides = ("input", example.inputs, inputs), ("value", example.expected, defined_names(graph))
+        sides = ("input", example.inputs, self._inputs), ("value", example.expected, self._values)
         for role, statements, known in sides:
             for name, statement in statements.items():
                 if name not in known:
-                    hint = did_you_mean(name, known)
+                    hint = did_you_mean(name, known) if next(self._unknown_names) < _HINTS else ""
                     yield statement.start, f"the model has no {role} {name!r}{hint}"
-        if example.inputs.keys() <= inputs.keys():
-            for name, type in inputs.items():
-                is_needed = name not in self._model.weights and not isinstance(type, OptionalType)
-                if is_needed and name not in example.inputs:
+        if example.inputs.keys() <= self._inputs.keys():
+            for name in self._needed:
+                if name not in example.inputs:
                     yield example.start, f"this example does not give the input {name!r}"
 
     def run(self, outcome: Outcome) -> None:
         example = outcome.example
-        names = list(example.expected or self._model.outputs)
-        feeds: _Values = {}
-        place = example.start
+        given = list(example.inputs.values())
+        feeds = self._feeds(given)
+        if isinstance(feeds, RunError):
+            self._judge_error(outcome, *self._first_fault(given))
+            return
         try:
-            for name, statement in example.inputs.items():  # One more each time, to know the line.
-                place = statement.start
-                feeds = checked_feeds(feeds | {name: statement.value}, self._model.inputs)
-            place = example.start
-            outcome.values = self._prepared(names)(feeds)
+            outcome.values = self._results(list(example.expected or self._outputs), feeds)
         except RunError as error:
-            self._judge_error(outcome, error, place)
+            self._judge_error(outcome, error, example.start)
         else:
             self._judge_values(outcome, feeds, outcome.values)
 
-    def _prepared(self, names: list[str]) -> Callable[[_Values], _Values]:
+    def _feeds(self, given: list[Statement]) -> _Values | RunError:
+        try:
+            return checked_feeds({each.name: each.value for each in given}, self._inputs)
+        except RunError as error:
+            return error
+
+    def _first_fault(self, given: list[Statement]) -> tuple[Any, int]:
+        """The error and the offset of the first input that does not go with those above it."""
+        sizes = range(len(given))
+        size = bisect_left(sizes, True, key=lambda n: isinstance(self._feeds(given[:n]), RunError))
+        return self._feeds(given[:size]), given[size - 1].start
+
+    def _results(self, names: list[str], feeds: _Values) -> _Values:
         if not self._settings.on_onnxruntime:
             self._budget.refill()
-            return lambda feeds: dict(zip(names, self._session().run(names, feeds), strict=True))
-        peer = self._peer(tuple(name for name in names if name not in self._model.outputs))
-        return lambda feeds: {name: value for name, value in peer(feeds).items() if name in names}
+            return dict(zip(names, self._session().run(names, feeds), strict=True))
+        peer, wanted = self._peer(tuple(n for n in names if n not in self._outputs)), set(names)
+        return {name: value for name, value in peer(feeds).items() if name in wanted}
 
     def _load_peer(self, inner_values: tuple[str, ...]) -> Loaded:
         proto, weights = copy_of(self._model.bundle.proto), self._model.bundle.weights

@@ -11,6 +11,7 @@ import markdown
 import pytest
 
 import modelkit as mk
+from modelkit.doctests.blocks import find_fences
 from tests.support.commands import modelkit
 
 RELU = "g (float[N] x) => (float[N] y) {\n  y = Relu(x)\n}\n"
@@ -234,3 +235,7 @@ def test_update_keeps_an_edit_made_meanwhile():
     Path("page.md").write_text(page := block("#> x = float {2}\n", "file=net.py"))
     status, said = modelkit("test", "--update", "page.md")
     assert (status, Path("page.md").read_text()) == (2, page + "typed\n") and "changed" in said
+
+
+def test_finding_blocks_is_linear_in_fences_that_are_never_closed():
+    assert not any(block.is_closed for block in find_fences("```onnx\n" * 50_000))

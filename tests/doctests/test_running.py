@@ -196,3 +196,14 @@ def test_the_reproducer_of_a_node_gives_its_inputs_and_its_result():
     example = r"\n\n#> t = float\[2\] \{-1.0, 1.0\}\n#< y = float\[2\] \{-?nan, 0.0\}\n$"
     assert re.search(example, Path("nan.onnxtxt").read_text())
     assert modelkit("test", "nan.onnxtxt")[0] == modelkit("test", "nan.onnxtxt", *ON_PEER)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("prefix", "wrong", "message"),
+    [("x", -1, "1 passed"), ("x", 2500, ":2502:1: input 'x2500'"), ("xx", -1, "no input 'xx3999'")],
+)
+def test_an_example_is_linear_in_its_inputs(prefix, wrong, message):
+    inputs = ", ".join(f"float x{i}" for i in range(4000))
+    given = (f"#> {prefix}{i} = float{'[1]' * (i == wrong)} {{1}}\n" for i in range(4000))
+    model = f"g ({inputs}) => (float y) {{ y = Neg(x0) }}\n"
+    assert message in tried(model + "".join(given) + "#< y = float {-1}\n")[1]
