@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from pygments import token
 from pygments.lexer import RegexLexer, bygroups, words
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
@@ -45,10 +46,11 @@ class OnnxLexer(RegexLexer):
             ),
             (words(sorted(_KEYS), suffix=r"(?=\s*:)"), Keyword),
             (words(sorted({*syntax.TYPE_WORDS, *syntax.KINDS}), suffix=r"\b"), Keyword.Type),
-            (r"(?:unpacked|training_info|[A-Z]\w+Proto)(?=\s*\{)|list(?=\s*\[)", Keyword),
+            (r"(?:unpacked|training_info|[A-Z][A-Za-z0-9_]+Proto)(?=\s*\{)|list(?=\s*\[)", Keyword),
             (r"(?:true|false)\b", Keyword.Constant),
             (IDENTIFIER, Name),
             (r"=>|[=?]", Operator),
             (r"[()\[\]{}<>,:.]", Punctuation),
+            (syntax.LOOSE_ESCAPE, token.Error),
         ]
     }

@@ -12,18 +12,18 @@ from typing import Any
 from modelkit.errors import FieldPath, ParseError
 from modelkit.text import syntax
 from modelkit.text.scanner import CLOSERS, END, SPACE, Document, Scanner
-from modelkit.text.syntax import IDENTIFIER, STRING, pattern
+from modelkit.text.syntax import IDENTIFIER, LOOSE_ESCAPE, STRING, pattern
 
 # Where to read on after a syntax error, so that the next one reported is a new one.
 # The parser gives up the item that it was reading, and goes on at the next thing in the same list
 # that plainly starts an item. Where the list itself is not closed, it gives up the item around
-# that.
+# that. A start is looked for at every item, so what it may repeat is bounded.
 
 _NAME = rf'(?:{IDENTIFIER}|b?"(?:[^"\\\n]|\\.)*+")'
-_ANNOTATIONS = r"(?:#[^\n]*+\s*+)*+"
+_ANNOTATIONS = r"(?:#[^\n]*+\s*+){0,50}+"
 _SIGNATURE = r"\s*+\((?:[^()]++|\((?:[^()]++|\([^()]*+\))*+\))*+\)\s*+=>"
 _NODE = (
-    rf"(?:\[[^\]\n]*+\]\s*+)?(?:{_NAME}[ ,]*+)*+=\s*+{_NAME}(?:[.:]{_NAME})*+"
+    rf"(?:\[[^\]\n]{{0,999}}+\]\s*+)?(?:{_NAME}[ ,]*+){{0,50}}+=\s*+{_NAME}(?:[.:]{_NAME})*+"
     rf"(?!{_SIGNATURE})\s*+[(<]"
 )
 _HEADER = rf"""<\s*+(?:{"|".join(syntax.FUNCTION_KEYS)})\s*+:\s*+["\[]"""
@@ -37,7 +37,7 @@ SETTING = rf"{IDENTIFIER}\s*+:"
 DEFINITION = rf"{_ANNOTATIONS}(?:{_DEFINITION})"
 
 _BODY = rf"\{{{SPACE}{NODE}"
-_LANDMARK = r"""#[^\n]*+|[=-]>|["()<>\[\]{}]|\n[ \t]*+"""
+_LANDMARK = rf"""#[^\n]*+|[=-]>|{LOOSE_ESCAPE}|["()<>\[\]{{}}]|\n[ \t]*+"""
 _OPENERS = {closer: opener for opener, closer in CLOSERS.items()}
 
 
@@ -103,6 +103,8 @@ class Outline:
                 end, is_balanced = quote + 1, False
             elif here in self._closers:
                 last, end = text[self._closers[here]], self._closers[here] + 1
+            elif escape := pattern(LOOSE_ESCAPE).match(text, here):
+                end = escape.end()
             elif last in CLOSERS:
                 is_balanced = False
             scanner.jump(end)
@@ -128,7 +130,7 @@ class Outline:
                     offset = string.end()
                 else:
                     self.stray_quotes.append(match.start())
-            elif match[0][0] not in "#=-":
+            elif match[0][0] not in "#=-\\":
                 found.append((match.start(), match[0]))
         return found
 

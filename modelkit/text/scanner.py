@@ -281,7 +281,8 @@ class Scanner:
         )
 
     def _last_offset(self) -> int:
-        return len(self.text[: self.stop].rstrip(" \t\r\n"))
+        ends = (end for end in range(self.stop, 0, -1) if self.text[end - 1] not in " \t\r\n")
+        return next(ends, 0)
 
     def _found(self) -> str:
         token = self.token

@@ -52,6 +52,8 @@ TOO_DEEP = (
 
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*+"
 STRING = r'"[^"\\]*+(?:\\[\s\S][^"\\]*+)*+"'
+LOOSE_ESCAPE = r'\\["\\]'
+"""What is passed over in a string that is not closed, or each of its quotes would open another."""
 WELL_ESCAPED = r"""(?:[^\\]++|\\[nrt\\"']|\\x[0-9a-fA-F]{2})*+"""
 NUMBER = r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?"
 NAN_WITH_BITS = r"nan\(0x[0-9a-fA-F]++\)"

@@ -122,3 +122,8 @@ def test_the_error_is_the_first_and_carries_the_rest():
     assert [(p.line, p.column) for p in error.problems] == [(1, 4), (1, 34), (1, 47)]
     assert (error.line, error.column, str(error)) == (1, 4, error.problems[0].message)
     assert error.__notes__ == [problem.message for problem in error.problems[1:]]
+
+
+@pytest.mark.parametrize("piece", ['"\\', "#@ a\n", "a,", '"a",', "[,", "{", "1", "\\"])
+def test_recovery_is_linear_in_what_is_never_closed(piece):
+    assert error_lines(f"g () => () {{ y = Op() <!{piece * 100_000}> }}")[0] == 1

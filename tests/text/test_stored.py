@@ -55,3 +55,9 @@ def test_the_lexer_knows_every_token():
         (Number.Integer, "21"),
         (Comment.Preproc, '#@ doc_string: "About the node."'),
     }
+
+
+@pytest.mark.parametrize("piece", ['"\\', "A\u00e9"])
+def test_the_lexer_is_linear_in_what_is_never_closed(piece):
+    text = piece * 100_000 + "\n"
+    assert "".join(value for _, value in OnnxLexer().get_tokens(text)) == text
