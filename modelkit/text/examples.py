@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from modelkit.protos.tensors import from_array, to_array
 from modelkit.text import layout, syntax
 from modelkit.text.layout import Comment
 from modelkit.text.read_values import ValueReader
-from modelkit.text.scanner import NAME, NUMBER, Document, Token, tokens
+from modelkit.text.scanner import NAME, NUMBER, Document, tokens
 from modelkit.text.syntax import TYPE_WORDS, pattern
 from modelkit.text.write_values import ValueWriter
 
@@ -92,21 +92,16 @@ def read_examples(document: Document) -> list[Example]:
     """The examples in a text. Raises a `ParseError` with every fault in them."""
     if GIVEN not in document.text and EXPECTED not in document.text:
         return []
-    paragraphs = list(_paragraphs(document))
+    paragraphs = _paragraphs(document)
     reader = _Reader(document, [c for paragraph in paragraphs for c in paragraph])
     with reader.reporting():
         found = [reader.example(paragraph) for paragraph in paragraphs]
     return [example for example in found if example]
 
 
-def _paragraphs(document: Document) -> Iterator[list[Comment]]:
-    for is_comment, run in groupby(tokens(document), _is_comment):
-        if is_comment:
-            yield [comment for comment in run if isinstance(comment, Comment)]
-
-
-def _is_comment(element: Token | Comment) -> bool:
-    return isinstance(element, Comment) and bool(element.text)
+def _paragraphs(document: Document) -> list[list[Comment]]:
+    runs = groupby(tokens(document), lambda each: isinstance(each, Comment) and bool(each.text))
+    return [[c for c in run if isinstance(c, Comment)] for is_comment, run in runs if is_comment]
 
 
 class _Reader(ValueReader):

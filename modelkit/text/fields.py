@@ -19,6 +19,7 @@ from onnx import AttributeProto, FunctionProto, ModelProto, TensorProto
 
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import Array
+from modelkit.protos.nodes import FIELDS
 from modelkit.protos.walk import copy_of
 from modelkit.protos.weights import Weights, embed, external_key
 from modelkit.text import syntax
@@ -33,7 +34,7 @@ _SPELT = {
     + " name input output attribute | attribute_proto value_info node",
     "GraphProto": "name | input output value_info initializer sparse_initializer node",
     "NodeProto": "name input output domain op_type overload | attribute",
-    "AttributeProto": "name type ref_attr_name " + " ".join(syntax.KIND_FIELDS.values()),
+    "AttributeProto": "name type ref_attr_name " + " ".join(FIELDS.values()),
     "ValueInfoProto": "name type",
     "TensorProto": "name data_type dims segment data_location external_data raw_data float_data "
     "int32_data int64_data uint64_data double_data string_data",

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from operator import attrgetter
+from re import Match
 
 from onnx import FunctionProto
 
@@ -64,23 +66,43 @@ def format(text: str) -> str:
 
 
 def format_document(document: Document) -> str:
-    _require_syntax(document)
     parts: Parts = []
-    for unit in _split(_tree(tokens(document)), lambda last, _: last == "{"):
+    stream = tokens(document, dict(_lines(_plain_nodes(document))))
+    for unit in _split(_tree(stream), lambda last, _: last == "{"):
         parts += [newline(), newline()] if parts and _code(unit) else []
         parts += _unit(unit)
-    return "".join(layout.chunks(layout.place_comments(parts)))
+    return "".join(layout.chunks([*parts, newline()]))
 
 
-def _require_syntax(document: Document) -> None:
+def _plain_nodes(document: Document) -> list[Match[str]]:
     """What is neither a model nor a function has the errors of the reading that got further."""
+    parser = Parser(document, raw_above=0)
+    parser.plain_nodes = []
     try:
-        Parser(document, raw_above=0).model()
+        parser.model()
     except ParseError as as_model:
         try:
             read_part(document, FunctionProto(), Parser.function, "function")
         except ParseError as as_function:
             raise max(as_model, as_function, key=attrgetter("line", "column")) from None
+        return []
+    return parser.plain_nodes
+
+
+def _lines(nodes: list[Match[str]]) -> Iterator[tuple[int, tuple[str, int]]]:
+    """A node that the parser read with one match is laid out here, and then moves as one token."""
+
+    @cache
+    def laid_out(attributes: str) -> str:
+        node = _node(_tree(tokens(Document(f"= (){attributes}"))), "")
+        return "".join(map(str, node)).removeprefix("= ()")
+
+    for match in nodes:
+        name, outputs, domain, op_type, before, inputs, after, gap = match.groups("")
+        if "\n" not in (attributes := before or after):
+            call = f"{outputs} = {domain}{op_type}({inputs})".replace(", ", ",").replace(",", ", ")
+            line = (name and f"[{name}] ") + call + (attributes and laid_out(attributes))
+            yield match.start(), (line, match.end() - len(gap))
 
 
 # Finding the parts
@@ -93,7 +115,7 @@ def _tree(stream: Iterator[Token | Comment]) -> _Phrase:
             phrase.append(element)
         elif element.text in CLOSERS:
             phrase.append(_Group(element.text, element.line_feeds, _tree(stream)))
-        elif element.text in ("", *CLOSERS.values()):
+        elif element.text in ("", ")", ">", "]", "}"):
             break
         else:
             phrase.append(element)
@@ -106,7 +128,10 @@ def _code(phrase: _Phrase) -> list[Token | _Group]:
 
 def _find(phrase: _Phrase, text: str) -> int:
     """The position of the first such token or group, or -1."""
-    return next((index for index, element in enumerate(phrase) if element.text == text), -1)
+    for index, element in enumerate(phrase):
+        if element.text == text:
+            return index
+    return -1
 
 
 def _first_word(phrase: _Phrase) -> int:
@@ -237,16 +262,19 @@ def _graph(phrase: _Phrase, indent: str) -> Parts:
 
 
 def _nodes(phrase: _Phrase) -> list[_Phrase]:
-    """A node ends with its inputs, or with the attributes after them."""
-    return _split(phrase, lambda last, next: last in ("(", "<") and next not in ("(", "<"))
+    """A node ends with its inputs, or with the attributes after them, or is one of `_lines`."""
+
+    def is_boundary(last: str, next: str) -> bool:
+        return last[-1] in "(<)>" and last[0] != "#" and next not in ("(", "<")
+
+    return _split(phrase, is_boundary)
 
 
 def _node(phrase: _Phrase, indent: str) -> Parts:
-    phrase = [e for e in phrase if not (isinstance(e, _Group) and e.text == "<" and not e.inside)]
-    sign, start = _find(phrase, "="), _first_word(phrase)
+    if (sign := _find(phrase, "=")) < 0:
+        return _words(phrase, indent)
+    start = _first_word(phrase)
     parts = _words(phrase[:start], indent)
-    if sign < 0:
-        return parts
     if isinstance(name := phrase[start], _Group):
         parts += ["[", *_words(name.inside, indent), "] "]
         start += 1
@@ -266,6 +294,7 @@ def _node(phrase: _Phrase, indent: str) -> Parts:
 
 def _attributes_last(call: _Phrase) -> _Phrase:
     """Attributes follow the inputs, unless that would change the order of comments."""
+    call = [e for e in call if not (isinstance(e, _Group) and e.text == "<" and not e.inside)]
     attributes, inputs = _find(call, "<"), _find(call, "(")
     if 0 <= attributes < inputs == len(call) - 1:
         if not _has_comments(call[inputs]):

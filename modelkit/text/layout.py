@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 WIDTH = 100
@@ -95,14 +95,14 @@ def _width(items: list[Parts]) -> int:
 
 
 def chunks(parts: Parts) -> Iterator[str]:
-    """The text of parts that hold no comment, or whose comments were placed."""
+    """The text of some parts, in pieces."""
     group: Any
-    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+    parts = _place_comments(parts) if Comment in map(type, parts) else parts
+    for is_text, group in groupby(parts, str.__instancecheck__):
         if is_text:
             yield "".join(group)
         else:
-            for stream in group:
-                yield from stream
+            yield from chain.from_iterable(group)
 
 
 # Comments
@@ -116,7 +116,7 @@ class _Line:
     inside: list[Comment] = field(default_factory=list)
 
 
-def place_comments(parts: Parts) -> Parts:
+def _place_comments(parts: Parts) -> Parts:
     """Whole lines, with each comment above or after the line that it fell in, in the same order."""
     lines = _lines(parts)
     placed: Parts = []

@@ -25,17 +25,21 @@ from onnx import (
 from modelkit.errors import BuildTypeError
 from modelkit.protos.arrays import as_ir_model
 from modelkit.protos.elements import DTYPES
+from modelkit.protos.nodes import FIELDS, ITEM_KINDS
 from modelkit.protos.types import Type
 from modelkit.protos.weights import Bundle, Weights
 from modelkit.text import fields, layout, syntax
 from modelkit.text.comments import ByIdentity, Comments
 from modelkit.text.floats import format_float32
 from modelkit.text.layout import STEP, Parts, block, listed, newline
-from modelkit.text.syntax import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, TYPE_WORDS
+from modelkit.text.syntax import KIND_NAMES, TYPE_WORDS
 from modelkit.text.write_values import Irregular, ValueWriter
 
 _PLAIN_KINDS = {syntax.KINDS[one + s] for one in ("int", "float", "string") for s in ("", "s")}
-_VALUE_FIELDS = frozenset(KIND_FIELDS.values())
+_VALUE_FIELDS = frozenset(FIELDS.values())
+
+_INFO_NOTES = attrgetter(*fields.leftover_fields(ValueInfoProto.DESCRIPTOR))
+_NODE_NOTES = attrgetter(*fields.leftover_fields(NodeProto.DESCRIPTOR))
 
 Write = Callable[[Any, str], Parts]
 
@@ -81,8 +85,7 @@ def model_chunks(
     `shorten` cuts large tensors short, with a marker that the parser refuses.
     """
     beside = comments.by_identity(bundle.proto) if comments else {}
-    parts = Printer(bundle.weights, portable, shorten, beside).anything(bundle.proto)
-    return layout.chunks(layout.place_comments(parts) if beside else parts)
+    return layout.chunks(Printer(bundle.weights, portable, shorten, beside).anything(bundle.proto))
 
 
 class Printer(ValueWriter):
@@ -93,9 +96,6 @@ class Printer(ValueWriter):
     ) -> None:
         super().__init__(weights, portable, shorten)
         self._comments = comments or {}
-        self._is_plain = (
-            True  # Whether items have nothing but known fields, which allows shortcuts.
-        )
         self._unknown = False  # Whether there are fields that the installed onnx does not know.
         # Models repeat these, so their texts are kept by the bytes of the proto.
         self._attribute_texts: dict[bytes, str] = {}
@@ -119,7 +119,6 @@ class Printer(ValueWriter):
                 f"not {type(proto).__name__}"
             )
         self._unknown = fields.has_unknown_fields(proto)
-        self._is_plain = not (self._unknown or self._comments)
         return self._annotated(writers[type(proto)], proto, "")
 
     def _annotated(self, write: Write, proto: Any, indent: str) -> Parts:
@@ -233,12 +232,11 @@ class Printer(ValueWriter):
         def write(tensor: TensorProto, _: str) -> Parts:
             return self.tensor(tensor, self.name(tensor.name), True)
 
-        small: dict[int, str] = {}
-        if tensors and self._is_plain:
-            for code in (TensorProto.FLOAT, TensorProto.INT64):
-                small |= self.small_initializers(tensors, code)
+        plain = {} if self._unknown else self.plain_initializers(tensors)
         return [
-            [small[position]] if position in small else self._annotated(write, tensor, indent)
+            self._commented([plain[position]], tensor)
+            if position in plain
+            else self._annotated(write, tensor, indent)
             for position, tensor in enumerate(tensors)
         ]
 
@@ -250,11 +248,11 @@ class Printer(ValueWriter):
     def _infos(self, infos: Sequence[ValueInfoProto], indent: str) -> list[Parts]:
         """Like `_each`, but a tensor type that needs no annotation is spelt only once."""
         items: list[Parts] = []
-        leftovers = attrgetter(*fields.leftover_fields(ValueInfoProto.DESCRIPTOR))
         for info in infos:
             key = info.type.SerializeToString()
-            if key in self._type_texts and self._is_plain and not any(leftovers(info)):
-                items.append([f"{self._type_texts[key]} {self.name(info.name)}"])
+            if key in self._type_texts and not (self._unknown or any(_INFO_NOTES(info))):
+                text = f"{self._type_texts[key]} {self.name(info.name)}"
+                items.append(self._commented([text], info))
                 continue
             items.append(self._annotated(self._info, info, indent + STEP))
             element = info.type.tensor_type.elem_type
@@ -273,11 +271,10 @@ class Printer(ValueWriter):
         parts: Parts = [" ", *block("<>", entries, indent), " {"] if entries else [" {"]
         nodes: Parts = []
         inner = indent + STEP
-        line = newline(inner)
-        leftovers = attrgetter(*fields.leftover_fields(NodeProto.DESCRIPTOR))
+        line, is_plain = newline(inner), not (self._unknown or self._comments)
         for node in body.node:
             nodes.append(line)
-            if self._is_plain and not any(leftovers(node)):
+            if is_plain and not any(_NODE_NOTES(node)):
                 nodes += self._node(node, inner)
             else:
                 nodes += self._annotated(self._node, node, inner)
@@ -287,19 +284,17 @@ class Printer(ValueWriter):
     # Nodes
 
     def _node(self, node: NodeProto, indent: str) -> Parts:
-        name = self.name
-        operator = name(node.op_type)
+        operator = self.name(node.op_type)
         if node.domain:
             operator = f"{self.dotted(node.domain)}.{operator}"
         if node.overload:
-            operator = f"{operator}:{name(node.overload)}"
-        outputs, inputs = map(name, node.output[:]), map(name, node.input[:])
-        line = f"{', '.join(outputs)} = {operator}({', '.join(inputs)})".lstrip()
-        if node.name:
-            line = f"[{name(node.name)}] {line}"
-        if not (attributes := node.attribute[:]):
+            operator = f"{operator}:{self.name(node.overload)}"
+        line = f"{self.names(node.output[:])} = {operator}({self.names(node.input[:])})".lstrip()
+        if name := node.name:
+            line = f"[{self.name(name)}] {line}"
+        if not (attributes := node.attribute):
             return [line]
-        texts = list(map(self._plain_attribute, attributes))
+        texts = [*map(self._plain_attribute, attributes[:])]
         if all(texts):
             return [f"{line} <{', '.join(texts)}>"]
         items = self._each(self._attribute, attributes, indent)
@@ -308,12 +303,12 @@ class Printer(ValueWriter):
     def _plain_attribute(self, attribute: AttributeProto) -> str:
         """The text of an attribute that is a name, a kind and numbers or strings; else nothing."""
         kind = attribute.type
-        if kind not in _PLAIN_KINDS or not self._is_plain:
+        if kind not in _PLAIN_KINDS or self._unknown or (id(attribute),) in self._comments:
             return ""
         key = attribute.SerializeToString()
         if (text := self._attribute_texts.get(key)) is None:
             given = [field.name for field, _ in attribute.ListFields()]
-            is_plain = given == ["name", KIND_FIELDS[kind], "type"]
+            is_plain = given == ["name", FIELDS[kind], "type"]
             text = "".join(map(str, self._valued(attribute, ""))) if is_plain else ""
             self._attribute_texts[key] = text
         return text
@@ -324,7 +319,7 @@ class Printer(ValueWriter):
         if attribute.ref_attr_name and not given:
             stated = f": {KIND_NAMES[kind]}" if kind else ""
             return [f"{name}{stated} = @{self.name(attribute.ref_attr_name)}"]
-        if not kind or attribute.ref_attr_name or given - {KIND_FIELDS[kind]}:
+        if not kind or attribute.ref_attr_name or given - {FIELDS[kind]}:
             raise Irregular(f"the attribute {name}, whose fields do not agree with its kind")
         if not given and kind not in ITEM_KINDS and kind not in _PLAIN_KINDS:
             raise Irregular(f"the attribute {name}, which has no value")
@@ -332,7 +327,7 @@ class Printer(ValueWriter):
 
     def _valued(self, attribute: AttributeProto, indent: str) -> Parts:
         name, kind = self.name(attribute.name), attribute.type
-        value = getattr(attribute, KIND_FIELDS[kind])
+        value = getattr(attribute, FIELDS[kind])
         if kind == AttributeProto.FLOAT and math.isnan(value):
             return [f"{name} = {self.floats(fields.float_field(attribute, 'f'))}"]
         if kind not in ITEM_KINDS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
@@ -21,12 +22,13 @@ from onnx import (
 )
 
 from modelkit.errors import FieldPath, ParseError
+from modelkit.protos.nodes import FIELDS, ITEM_KINDS, LIST_KINDS
 from modelkit.text import read_lists, syntax
 from modelkit.text.fields import annotate, at_literal, merge_floats, read_literal, take_annotations
 from modelkit.text.floats import FLOAT32, BadNumber, read_float32, read_floats
-from modelkit.text.read_values import ValueReader, read_data, read_plain_list
+from modelkit.text.read_values import ValueReader, read_plain_list
 from modelkit.text.scanner import END, NAME, NUMBER, SPACE, Document, brief, integer_of
-from modelkit.text.syntax import ITEM_KINDS, KIND_FIELDS, KIND_NAMES, LIST_KINDS, TYPE_WORDS
+from modelkit.text.syntax import KIND_NAMES, PLAIN_NAME, TYPE_WORDS
 
 # Reading attributes.
 
@@ -85,13 +87,13 @@ class AttributeReader(ValueReader, ABC):
             values.append((value, start))
         if not values and stated not in ITEM_KINDS:
             raise self.error("an empty list needs a list kind, as in axes: ints = []", opening)
-        attribute.type = LIST_KINDS[wanted]
+        attribute.type = LIST_KINDS[wanted]  # type: ignore[assignment]
         if wanted in (_INT, _FLOAT, _STRING):
             self._store(attribute, wanted, values)
 
     def _store(self, attribute: AttributeProto, kind: int, literals: list[tuple[Any, int]]) -> None:
         """Convert numbers or strings, each with its offset, and put them in the attribute."""
-        field = KIND_FIELDS[attribute.type]
+        field = FIELDS[attribute.type]
         values = [self._scalar(kind, literal, start) for literal, start in literals]
         if kind == _FLOAT and any(map(math.isnan, values)):
             merge_floats(attribute, field, read_floats([word for word, _ in literals], FLOAT32))
@@ -125,8 +127,8 @@ class AttributeReader(ValueReader, ABC):
 
         def slot(kind: int) -> Any:
             if in_list:
-                return getattr(attribute, KIND_FIELDS[LIST_KINDS[kind]]).add()
-            return getattr(attribute, KIND_FIELDS[kind])
+                return getattr(attribute, FIELDS[LIST_KINDS[kind]]).add()
+            return getattr(attribute, FIELDS[kind])
 
         start, type = self.start, TypeProto()
         if is_graph:
@@ -162,16 +164,13 @@ def _mismatch(wanted: int, found: int) -> str:
 
 
 # An ordinary node on one line: nearly all of a large graph, and read with a single match.
-_NAME = rf'(?:{syntax.IDENTIFIER}|"[ !#-+\--\[\]-~]*+")'
-_NAMES = rf"({_NAME}(?:, ?{_NAME})*+)"
+_NAMES = rf"({PLAIN_NAME}(?:, ?{PLAIN_NAME})*+)"
 _ATTRIBUTES = r'(<(?:[^<>"#(]{1,400}+|"[^"\\]{0,400}+"){1,40}+(?<!=)>)'
 _NODE_LINE = (
-    rf"{SPACE}(?:\[({_NAME})\] *+)?{_NAMES} *+= *+((?:{syntax.IDENTIFIER}\.)*+)"
+    rf"(?:\[({PLAIN_NAME})\] *+)?{_NAMES} *+= *+((?:{syntax.IDENTIFIER}\.)*+)"
     rf"({syntax.IDENTIFIER}) *+{_ATTRIBUTES}? *+\({_NAMES}?\)(?(5)|(?: *+{_ATTRIBUTES})?+)"
-    rf"(?!{SPACE}<)"
+    rf"({SPACE})(?!<)"
 )
-# The start of an ordinary initializer, of which a graph may have as many as it has nodes.
-_TENSOR_HEAD = rf"(\w++)(?:\[([0-9]{{1,9}}+(?:,[0-9]{{1,9}}+)*+)\])? ({_NAME}) = (?=\{{)"
 
 
 class Parser(AttributeReader):
@@ -192,6 +191,8 @@ class Parser(AttributeReader):
         self.spans = None if places is None else {}
         self.header_keys: set[str] = set()
         """The keys that the model's header gave."""
+        self.plain_nodes: list[re.Match[str]] | None = None
+        """If there is a list, it gets each match of `_NODE_LINE`."""
         self._attribute_lists: dict[str, list[AttributeProto]] = {}
 
     def _mark(self, path: FieldPath, offset: int | None = None) -> None:
@@ -354,20 +355,9 @@ class Parser(AttributeReader):
                 self.jump(start)
                 raise self.unknown_type()
 
-    def _plain_initializer(self, graph: GraphProto) -> bool:
-        """Read an ordinary initializer, if one comes next. `_entry` gives the same, more slowly."""
-        match = syntax.pattern(_TENSOR_HEAD).match(self.text, self.start)
-        if not match or not (code := syntax.ELEMENT_CODES.get(match[1])):
-            return False
-        dims = list(map(int, match[2].split(","))) if match[2] else None
-        tensor = graph.initializer.add(dims=dims, data_type=code, name=match[3].strip('"'))
-        self.jump(match.end())
-        read_data(self, tensor, self._raw_above)
-        return True
-
     def _entry(self, graph: GraphProto, path: FieldPath, field: str) -> FieldPath:
         """An input or a value_info, or with a value, an initializer."""
-        if field != "input" and self._places is None and self._plain_initializer(graph):
+        if field != "input" and self._places is None and self.plain_initializers(graph):
             return ()
         spans, start, place = take_annotations(self), self.start, path
 
@@ -422,7 +412,7 @@ class Parser(AttributeReader):
         text, offset, add = self.text, self.start, nodes.add
         match_line, lists = syntax.pattern(_NODE_LINE).match, self._attribute_lists
         while match := match_line(text, offset):
-            name, outputs, domain, op_type, before, inputs, after = match.groups()
+            name, outputs, domain, op_type, before, inputs, after, _ = match.groups()
             node = add(
                 input=_split(inputs) if inputs else None,
                 output=_split(outputs),
@@ -439,6 +429,8 @@ class Parser(AttributeReader):
                 else:
                     del nodes[-1]  # It is read again, slowly, to report its faults.
                     break
+            if self.plain_nodes is not None:
+                self.plain_nodes.append(match)
             offset = match.end()
         if offset != self.start:
             self.jump(offset)
@@ -492,4 +484,4 @@ def _split(names: str) -> list[str]:
     """The names in a match of `_NAMES`, where a quoted one has no comma and no escape."""
     if '"' in names:
         return [name.strip('"') for name in names.replace(", ", ",").split(",")]
-    return names.replace(" ", "").split(",")
+    return names.replace(" ", "").split(",") if "," in names else [names]

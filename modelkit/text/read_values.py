@@ -5,13 +5,15 @@ from __future__ import annotations
 import locale
 import math
 import re
-from functools import cache
+from collections import defaultdict
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx.parser
-from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, helper
+from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, TypeProto, helper
 
 from modelkit.errors import FieldPath, ParseError, did_you_mean
 from modelkit.protos.elements import (
@@ -23,7 +25,7 @@ from modelkit.protos.elements import (
     element_name,
     kind_of,
 )
-from modelkit.protos.tensors import from_array
+from modelkit.protos.tensors import from_array, little_endian
 from modelkit.protos.walk import copy_of
 from modelkit.text import syntax
 from modelkit.text.fields import merge_floats, read_literal
@@ -36,12 +38,15 @@ from modelkit.text.syntax import CONTAINER_DEPTH, ELEMENT_CODES, TYPE_WORDS, is_
 
 _PIECE = 1 << 18  # Characters that are converted at a time, to bound the memory used.
 _SHORT = 100  # Fewer characters than this are quicker to read token by token.
+_SEVERAL = 4  # So many tensors are quicker to convert one by one.
 
-_FEW = r"\{{({0}(?:, ?{0}){{0,31}}+)\}}"
-_FEW_FLOATS = _FEW.format(syntax.NUMBER)
-_FEW_INTEGERS = _FEW.format(r"-?[0-9]{1,18}+")
+_INTEGER = r"-?[0-9]{1,18}+"
+_FEW: dict[int, str] = {
+    code: rf"\{{({number}(?:, ?{number}){{0,31}}+)\}}"
+    for code, number in [(TensorProto.FLOAT, syntax.NUMBER), (TensorProto.INT64, _INTEGER)]
+}
 _RUN = r"{0}[ \t-\r]*+(?:,[ \t-\r]*+{0}[ \t-\r]*+)*+"
-_INTEGER_RUN = _RUN.format(r"-?[0-9]{1,18}+")
+_INTEGER_RUN = _RUN.format(_INTEGER)
 _NUMBER_RUN = _RUN.format(rf"(?:{syntax.NUMBER}|-?inf|-?nan)")
 _DECIMAL_RUN = _RUN.format(rf"(?![+-]?[0-9]++(?![.eE]))(?:{syntax.NUMBER}|-?inf|-?nan)")
 
@@ -52,7 +57,8 @@ def read_data(scanner: Scanner, tensor: TensorProto, raw_above: float) -> None:
     The values go in the typed field, as in onnx's parser, unless they take over `raw_above` bytes.
     """
     code, start = tensor.data_type, scanner.start
-    if _read_few(scanner, tensor):
+    if end := _read_few(scanner.text, start, tensor):
+        scanner.jump(end)
         return
     if code in (TensorProto.STRING, TensorProto.UNDEFINED):
         strings = [scanner.data() for _ in scanner.items("{")]
@@ -69,35 +75,34 @@ def read_data(scanner: Scanner, tensor: TensorProto, raw_above: float) -> None:
     if bit_width(code) < 8 and not is_packed and (is_large or bit_width(code) != 6):
         unpacked = items.astype(DTYPES[code]) if items.dtype.kind == "i" else items
         items = np.frombuffer(from_array(unpacked.view(DTYPES[code])).raw_data, np.uint8)
-    field = helper.tensor_dtype_to_field(code)
-    if is_large or numbers.has_payload:  # onnx would quieten a signalling NaN in a typed field.
-        tensor.raw_data = items.astype(items.dtype.newbyteorder("<"), copy=False).tobytes()
-    elif items.dtype.kind == "f":
+    # onnx would quieten a signalling NaN in a typed field.
+    _store(tensor, items, is_large or numbers.has_payload)
+
+
+def _store(tensor: TensorProto, items: Array, as_raw: bool) -> None:
+    field = helper.tensor_dtype_to_field(tensor.data_type)
+    if as_raw:
+        tensor.raw_data = little_endian(items).tobytes()
+    elif items.dtype.kind == "f" and len(items) > _SHORT:
         merge_floats(tensor, field, items)
     else:
         getattr(tensor, field).extend(items.tolist())
 
 
-def _read_few(scanner: Scanner, tensor: TensorProto) -> bool:
-    """Read a few plain floats or int64s, as most tensors hold, without NumPy's fixed costs."""
-    is_float = tensor.data_type == TensorProto.FLOAT
-    if not is_float and tensor.data_type != TensorProto.INT64:
-        return False
-    match = pattern(_FEW_FLOATS if is_float else _FEW_INTEGERS).match(scanner.text, scanner.start)
-    if not match or len(tensor.dims) > 8:
-        return False
-    words = match[1].split(",")
-    if len(words) != math.prod(tensor.dims[:]):
-        return False
+def _read_few(text: str, start: int, tensor: TensorProto) -> int | None:
+    """Read a few plain floats or int64s without NumPy's fixed costs, and say where they end."""
+    few = _FEW.get(code := tensor.data_type)
+    match, dims = few and pattern(few).match(text, start), tensor.dims[:]
+    if not match or len(dims) > 8 or len(words := match[1].split(",")) != math.prod(dims):
+        return None
     try:
-        if is_float:
+        if code == TensorProto.FLOAT:
             tensor.float_data.extend([read_float32(word.strip()) for word in words])
         else:
             tensor.int64_data.extend(list(map(int, words)))
     except BadNumber:
-        return False
-    scanner.jump(match.end())
-    return True
+        return None
+    return match.end()
 
 
 def read_plain_list(scanner: Scanner, attribute: AttributeProto) -> bool:
@@ -150,7 +155,7 @@ class _Numbers:
         self._kind = kind_of(DTYPES[code])
         self._is_small_float = self._kind == "f" and bit_width(code) <= 16
         self.has_payload = False
-        self.are_values = not self._is_small_float and bit_width(code) >= 8
+        self.are_values = bit_width(code) >= 8
         """Whether the literals are values, and not bit patterns or packed bytes."""
 
     def read(self) -> Array:
@@ -171,7 +176,7 @@ class _Numbers:
             stop = text.find("}", start, limit)
             if stop < 0:
                 stop = text.rfind(",", start, limit)
-            part = self._convert_run(text[start:stop]) if stop - start > _SHORT else None
+            part = self.convert_run(text[start:stop]) if stop > start else None
             if part is None:
                 part = self._read_tokens(stop if stop > start else start + _PIECE)
             else:
@@ -239,8 +244,10 @@ class _Numbers:
                 raise BadNumber(index, f"is out of range for {meaning} ({low} to {high})")
         return np.array(integers, storage)
 
-    def _convert_run(self, run: str) -> Array | None:
-        """The numbers in a stretch of text, or None if it is anything but plain and right."""
+    def convert_run(self, run: str) -> Array | None:
+        """The numbers in a stretch of text, or None unless it is long, plain and right."""
+        if len(run) <= _SHORT:
+            return None
         if not self._are_floats:
             if not pattern(_INTEGER_RUN).fullmatch(run):
                 return None
@@ -295,6 +302,24 @@ def _convert_float32_run(run: str) -> Array | None:
 
 _SHAPED_TYPE = r"[a-z0-9]++\[[\w,? ]*+\]"
 
+# The start of an ordinary initializer, of which a graph may have as many as it has nodes.
+_SIZES = r"[0-9]{1,9}+(?:,[0-9]{1,9}+){0,63}+"
+_TENSOR_HEAD = rf"(\w++)(?:\[({_SIZES})\])? ({syntax.PLAIN_NAME}) = (?=\{{)"
+_NEXT_TENSOR = rf",[ \t-\r]*+{_TENSOR_HEAD}"
+_NUMBER_CODES = {
+    ELEMENT_NAMES[code]: code
+    for code, dtype in DTYPES.items()
+    if kind_of(dtype) in "biuf" and bit_width(code) >= 8
+}
+
+_PlainTensor = tuple[re.Match[str], int, list[int], str]
+"""A match of `_TENSOR_HEAD`, the element type, the sizes, and the text between the braces."""
+
+
+@lru_cache(256)
+def _dims(sizes: str | None) -> list[int]:
+    return list(map(int, sizes.split(","))) if sizes else []
+
 
 class ValueReader(ListReader):
     """Tensors of more than `raw_above` bytes are stored in `raw_data`."""
@@ -334,6 +359,51 @@ class ValueReader(ListReader):
                 self.type(container.elem_type)
         self.close()
         self.depth -= CONTAINER_DEPTH
+
+    def plain_initializers(self, graph: GraphProto) -> bool:
+        """Read the ordinary initializers that come next, if any. `tensor` is slower, but alike."""
+        text, limit, found = self.text, self.start + _PIECE, []
+        head = None if self.errors else pattern(_TENSOR_HEAD).match(text, self.start)
+        match_next = pattern(_NEXT_TENSOR).match
+        while head and (code := _NUMBER_CODES.get(head[1])):
+            stop = text.find("}", start := head.end(), limit)
+            if stop < 0 or "#" in (run := text[start + 1 : stop]):
+                break
+            found.append((head, code, _dims(head[2]), run))
+            head = match_next(text, stop + 1)
+        if not found:
+            return False
+        arrays = self._convert_together(found) if len(found) > _SEVERAL else {}
+        add, raw_above, end = graph.initializer.add, self._raw_above, 0
+        for head, code, dims, run in found:
+            tensor = add(dims=dims or None, data_type=code, name=head[3].strip('"'))
+            start = head.end()
+            if (items := arrays.get(head)) is not None:
+                _store(tensor, items, items.nbytes > raw_above)
+            elif not (
+                _read_few(text, start, tensor)
+                or self.is_faultless(start, read_data, self, tensor, raw_above)
+            ):
+                del graph.initializer[-1]  # It is read again, slowly, to report its faults.
+                break
+            end = start + len(run) + 2
+        self.jump(end or self.start)
+        return bool(end)
+
+    def _convert_together(self, tensors: list[_PlainTensor]) -> dict[re.Match[str], Array]:
+        """The values of those that need no care, converted with one call for each type."""
+        groups = defaultdict(list)
+        for head, code, dims, run in tensors:
+            # An `inf` or a `nan` would slow the conversion of all the rest.
+            if "n" not in run and (count := run.count(",") + 1) == math.prod(dims):
+                groups[code].append((head, run, count))
+        arrays = {}
+        for code, group in groups.items():
+            heads, runs, counts = zip(*group, strict=True)
+            if (items := _Numbers(self, code).convert_run(",".join(runs))) is not None:
+                for head, count, stop in zip(heads, counts, accumulate(counts), strict=True):
+                    arrays[head] = items[stop - count : stop]
+        return arrays
 
     def unknown_type(self) -> ParseError:
         word = brief(self.token)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from modelkit.errors import BuildTypeError, FieldPath, ParseError, Problem, did_you_mean, printable
@@ -317,7 +317,7 @@ def integer_of(word: str) -> int | None:
 
 # A text as tokens and comments, for the work that must see what the parser skips.
 
-_NUMBERS = r"\{\s*+([-+.\w][-+.\w\s,()]*+)\}"
+_NUMBERS = r"(?a)\{\s*+([-+.\w][-+.0-9A-Za-z \t-\r,()]*+)\}"
 
 
 class Token(NamedTuple):
@@ -331,25 +331,31 @@ class Token(NamedTuple):
         return self.text.startswith("#")
 
 
-def tokens(document: Document) -> Iterator[Token | Comment]:
+def tokens(
+    document: Document, phrases: Mapping[int, tuple[str, int]] | None = None
+) -> Iterator[Token | Comment]:
     """Everything in order, up to an empty token at the end. Blank lines show only by comments.
 
-    Numbers in braces with no comment among them are one token, since there may be millions.
+    Numbers in braces with no comment among them are one token, since there may be millions. So is
+    each of `phrases`, which gives a text and an end for some starts.
     """
-    scanner, text, end = Scanner(document), document.text, 0
-    while True:
-        token, start, gap = scanner.token, scanner.start, text[end : scanner.start]
-        if "#" in gap:
+    text, end, match_token = document.text, 0, pattern(_TOKEN).match
+    while match := match_token(text, end):
+        kind = match.lastindex or 0
+        token, start = match[kind], match.start(kind)
+        if "#" in (gap := text[end:start]):
             yield from _comments(gap, end)
-        end = scanner.end
-        if token == "{" and (numbers := pattern(_NUMBERS).match(text, start)):
-            token, end = "{" + ", ".join(numbers[1].replace(",", " ").split()) + "}", numbers.end()
-        elif scanner.kind == ANNOTATION:
+        end = match.end()
+        if phrases and start in phrases:
+            token, end = phrases[start]
+        elif token == "{" and (numbers := pattern(_NUMBERS).match(text, start)):
+            packed = numbers[1].encode().translate(None, b" \t\n\v\f\r").rstrip(b",")
+            token, end = "{" + packed.replace(b",", b", ").decode() + "}", numbers.end()
+        elif kind == ANNOTATION:
             token = token.rstrip()
         yield Token(token, start, gap.count("\n"))
-        if scanner.kind == END:
+        if kind == END:
             return
-        scanner.jump(end)
 
 
 def _comments(gap: str, offset: int) -> Iterator[Comment]:

@@ -6,26 +6,18 @@ import re
 from functools import cache
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, TensorProto
+from onnx import GraphProto, TensorProto
 
 from modelkit.errors import BuildValueError
+from modelkit.protos import nodes
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, bit_width, kind_of
 from modelkit.protos.tensors import decode_text, encode_text
 
 ELEMENT_CODES = {name: code for code, name in ELEMENT_NAMES.items()}
 TYPE_WORDS = frozenset([*ELEMENT_CODES, "seq", "optional", "map", "sparse_tensor", "opaque"])
 
-KINDS: dict[str, Any] = {
-    name.lower(): kind for name, kind in AttributeProto.AttributeType.items() if kind
-}
-KIND_NAMES = {kind: name for name, kind in KINDS.items()}
-LIST_KINDS = {kind: KINDS[name + "s"] for name, kind in KINDS.items() if name + "s" in KINDS}
-ITEM_KINDS = {many: one for one, many in LIST_KINDS.items()}
-KIND_FIELDS = {
-    kind: {"float": "f", "int": "i", "string": "s", "tensor": "t", "graph": "g"}.get(name, name)
-    for name, kind in KINDS.items()
-} | {AttributeProto.TYPE_PROTO: "tp"}
-"""The field of an attribute that holds each kind of value."""
+KIND_NAMES = {kind: name.lower() for kind, name in nodes.KIND_NAMES.items()}
+KINDS: dict[str, Any] = {name: kind for kind, name in KIND_NAMES.items()}
 
 MODEL_KEYS = (
     "ir_version",
@@ -52,6 +44,8 @@ TOO_DEEP = (
 
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*+"
 STRING = r'"[^"\\]*+(?:\\[\s\S][^"\\]*+)*+"'
+PLAIN_NAME = rf'(?:{IDENTIFIER}|"[ !#-+\--\[\]-~]*+")'
+"""A name with no comma and no escape."""
 LOOSE_ESCAPE = r'\\["\\]'
 """What is passed over in a string that is not closed, or each of its quotes would open another."""
 WELL_ESCAPED = r"""(?:[^\\]++|\\[nrt\\"']|\\x[0-9a-fA-F]{2})*+"""

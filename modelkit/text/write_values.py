@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx import SparseTensorProto, TensorProto, TypeProto, helper
 
 from modelkit.errors import BuildValueError
 from modelkit.protos.elements import DTYPES, ELEMENT_NAMES, Array, bit_width, byte_count, kind_of
-from modelkit.protos.tensors import decode_text, from_array, to_array
+from modelkit.protos.tensors import decode_text, from_array, little_endian, to_array
 from modelkit.protos.weights import Weights, external_array, external_key
 from modelkit.text import syntax
 from modelkit.text.floats import bits_of, join_floats
@@ -21,6 +22,9 @@ from modelkit.text.layout import Parts
 _SHORTEN_ABOVE = 64
 _SHOWN = 8
 _BLOCK = 1 << 14  # Elements that are spelt at a time: few enough to stay in the processor's cache.
+_MODEST = 1 << 11  # Up to so many, spelling a tensor alone would be mostly NumPy's fixed costs.
+_WIDTHS = {c: t.itemsize for c, t in DTYPES.items() if kind_of(t) in "iuf" and bit_width(c) >= 8}
+_EXACT_FIELDS: dict[int, str] = {TensorProto.FLOAT: "float_data", TensorProto.INT64: "int64_data"}
 _STORAGE = ("float_data", "int32_data", "int64_data", "uint64_data", "double_data", "string_data")
 
 
@@ -51,6 +55,13 @@ class ValueWriter:
         if type(name) is str and name.isidentifier() and name.isascii():
             return name
         return self.string(name)
+
+    def names(self, names: list[str]) -> str:
+        """With commas. Most need no quotes, which is quicker to see here than by calling `name`."""
+        for name in names:
+            if not (type(name) is str and name.isidentifier() and name.isascii()):
+                return ", ".join(map(self.name, names))
+        return ", ".join(names)
 
     def dotted(self, name: str) -> str:
         parts = syntax.checked_text(name).split(".")
@@ -127,30 +138,41 @@ class ValueWriter:
         needs_sign = is_entry or name == "unpacked"
         return [head + (" = " if needs_sign else " "), *self._values(proto, stored)]
 
-    def small_initializers(self, tensors: Sequence[TensorProto], code: int) -> dict[int, str]:
-        """By position, the small and plain tensors of float or int64, spelt together for speed."""
-        dtype, typed = DTYPES[code].newbyteorder("<"), helper.tensor_dtype_to_field(code)
-        found, data = [], bytearray()
+    def plain_initializers(self, tensors: Sequence[TensorProto]) -> dict[int, str]:
+        """By position, those of modest size with nothing but data, spelt together for speed."""
+        groups, total, most = defaultdict(list), 0, _SHORTEN_ABOVE if self.shorten else _MODEST
         for position, tensor in enumerate(tensors):
-            if tensor.data_type != code:
+            code, name, dims = tensor.data_type, tensor.name, tensor.dims[:]
+            if not (name and code in _WIDTHS and 0 < (count := math.prod(dims)) <= most):
                 continue
-            dims = tensor.dims[:]
-            count = math.prod(dims)
-            if not 0 < count <= _SHORTEN_ABOVE or (dims and min(dims) < 0) or len(dims) > 64:
+            if dims and (min(dims) < 0 or len(dims) > 64):
                 continue
-            own = tensor.raw_data or np.array(getattr(tensor, typed)[:], dtype).tobytes()
-            is_plain = tensor.name and len(tensor.ListFields()) == 3 + bool(dims)
-            if is_plain and len(own) == count * dtype.itemsize:
+            if len(data := self._only_data(tensor, 3 if dims else 2)) == count * _WIDTHS[code]:
                 shape = str(dims).replace(" ", "") if dims else ""
-                found.append((position, f"{shape} {self.name(tensor.name)}", count))
-                data += own
-        values = np.frombuffer(data, dtype).astype(DTYPES[code])
-        spell = self.floats if code == TensorProto.FLOAT else _join_integers
-        words, element = iter(spell(values).split(", ")), _element(code)
-        return {
-            position: f"{element}{head} = {{{', '.join(islice(words, count))}}}"
-            for position, head, count in found
-        }
+                head = f"{ELEMENT_NAMES[code]}{shape} {self.name(name)}"
+                groups[code, total // _BLOCK].append((position, head, count, data))
+                total += count
+        texts = {}
+        for (code, _), group in groups.items():
+            positions, heads, counts, pieces = zip(*group, strict=True)
+            text = self._spell(little_endian(np.frombuffer(b"".join(pieces), DTYPES[code])), code)
+            if "(" not in text:  # A NaN with a payload may have to be refused.
+                for position, head, run in zip(positions, heads, _cut(text, counts), strict=True):
+                    texts[position] = f"{head} = {{{run}}}"
+        return texts
+
+    def _only_data(self, tensor: TensorProto, others: int) -> bytes:
+        """The bytes of a tensor, or none unless it has just so many other fields."""
+        fields = len(tensor.ListFields()) - others
+        if fields == 1 and (raw := tensor.raw_data):
+            return raw
+        if fields == 1 and (field := _EXACT_FIELDS.get(tensor.data_type)):
+            array = np.array(getattr(tensor, field)[:], DTYPES[tensor.data_type])
+        elif fields == 2 and (key := external_key(tensor)) and key in self.weights:
+            array = external_array(key, self.weights)
+        else:
+            return b""
+        return little_endian(array).tobytes()
 
     def sparse_tensor(self, proto: SparseTensorProto, name: str, is_entry: bool) -> Parts:
         self.beyond_upstream(f"the sparse tensor {name}".rstrip())
@@ -201,15 +223,15 @@ class ValueWriter:
         for index, block in enumerate(_blocks(data, code, count)):
             if index:
                 yield ", "
-            is_float = kind_of(block.dtype) == "f"
-            if self.portable and bit_width(code) in (2, 4):
-                yield _join_integers(np.frombuffer(from_array(block).raw_data, np.uint8))
-            elif not is_float:
-                yield _join_integers(block.astype(np.int8) if bit_width(code) < 8 else block)
-            elif self.portable and block.itemsize < 4:
-                yield _join_integers(bits_of(block))
-            else:
-                yield join_floats(block)
+            yield self._spell(block, code)
+
+    def _spell(self, block: Array, code: int) -> str:
+        if self.portable and bit_width(code) in (2, 4):
+            return _join_integers(np.frombuffer(from_array(block).raw_data, np.uint8))
+        if kind_of(block.dtype) != "f":
+            return _join_integers(block.astype(np.int8) if bit_width(code) < 8 else block)
+        are_bits = self.portable and block.itemsize < 4
+        return _join_integers(bits_of(block)) if are_bits else join_floats(block)
 
 
 def _element(code: int) -> str:
@@ -227,6 +249,15 @@ def _shaped(code: int, dims: Any) -> str:
 
 def _join_integers(values: Array) -> str:
     return str(values.tolist())[1:-1]
+
+
+def _cut(text: str, counts: Sequence[int]) -> list[str]:
+    """A list with commas, as lists of these lengths."""
+    if len(counts) == 1:
+        return [text]
+    commas = (np.frombuffer(f"{text},".encode(), np.uint8) == ord(",")).nonzero()[0]
+    stops = commas[[total - 1 for total in accumulate(counts)]].tolist()
+    return [text[start + 2 : stop] for start, stop in pairwise([-2, *stops])]
 
 
 def _own_data(proto: TensorProto, stored: list[str], count: int, shown: int) -> Array:

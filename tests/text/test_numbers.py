@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from modelkit.errors import ParseError
 from modelkit.protos.elements import DTYPES, bit_width, byte_count, element_name, kind_of
 from modelkit.protos.tensors import from_array, to_array
 from modelkit.protos.weights import to_bundle
@@ -87,3 +88,24 @@ def test_a_large_tensor_is_the_same_held_typed_or_read_by_token(code):
     assert to_array(by_token).tobytes() == values.tobytes()
     if bit_width(code) <= 16:
         assert_comes_back(model, portable=True)
+
+
+@pytest.mark.parametrize("code", NUMERIC, ids=element_name)
+@pytest.mark.parametrize("portable", [False, True])
+def test_many_small_tensors_are_written_and_read_as_each_alone(code, portable):
+    model = parse_model("<ir_version: 11, opset_import: []> g () => () {}")
+    for count in range(0, 400, 7):
+        values = (np.arange(count) % 2 + (code != TensorProto.BOOL)).astype(DTYPES[code])
+        model.graph.initializer.append(from_array(values, f"w{count}"))
+    text = assert_comes_back(model, portable=portable)
+    for tensor in model.graph.initializer:
+        assert to_text(tensor, portable=portable).replace(tensor.name, f"{tensor.name} =") in text
+    assert parse_model(text) == parse_model(text.replace("= ", "=  "))
+
+
+def test_a_fault_among_many_small_tensors_keeps_its_line():
+    lines = [f"float[2] w{i} = {{0.123456, 1.5}}," for i in range(20)]
+    lines[7], lines[12] = "float[2] a = {1e99, 1},", "float[2] b = {1},"
+    with pytest.raises(ParseError) as caught:
+        parse_model("\n".join(["g () => () <", *lines, "> {}"]))
+    assert [problem.line for problem in caught.value.problems] == [9, 14]
