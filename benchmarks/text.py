@@ -53,7 +53,7 @@ def reprinted(text):
 def main():
     cases = [
         ("a deep transformer", deep_transformer(), 2.5),
-        ("30,000 nodes", many_nodes(), 10),
+        ("30,000 nodes", many_nodes(), 3.5),
         ("2 million float32 weights", many_weights(), 1.5),
     ]
     for label, proto, target in cases:
