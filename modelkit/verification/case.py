@@ -12,6 +12,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from modelkit.engine.steps import NodeEvent
 from modelkit.errors import RunError
@@ -215,11 +216,14 @@ class Case:
         return ours.astype(wide), theirs.astype(wide)
 
     def _with_steps(self, found: Mismatch, ours: Any, theirs: Any) -> Mismatch:
-        for node in self.model.bundle.proto.graph.node:
-            is_maker = found.index is not None and found.name in node.output
-            if is_maker and is_one_step_off(ours, theirs, step_of(node, ours, self.grids)):
-                return found.because(ONE_STEP)
+        node = None if found.index is None else self._makers.get(found.name)
+        if node and is_one_step_off(ours, theirs, step_of(node, ours, self.grids)):
+            return found.because(ONE_STEP)
         return found
+
+    @cached_property
+    def _makers(self) -> dict[str, NodeProto]:
+        return {name: node for node in self.model.bundle.proto.graph.node for name in node.output}
 
 
 def _are_floats(*values: Any) -> bool:
