@@ -266,7 +266,7 @@ class Graph:
         output anew: as `type` or, without one, as whatever is inferred after later edits.
 
         Args:
-            name: The output's name, which the value takes.
+            name: The output's name. A value that has a name of its own gets an Identity.
             value: A value, or anything that can be a constant.
             type: What is known beyond the inferred type. It must agree with that.
             doc: Its doc string.

@@ -201,10 +201,18 @@ def register(draft: Draft, definition: FunctionProto) -> str:
         known = draft.functions.get(function_key(definition))
         if known is None:
             draft.journal.put(draft.functions, function_key(definition), definition)
-        if known is None or known.SerializeToString() == definition.SerializeToString():
+        if known is None or _is_written_as(known, definition, draft):
             break
         definition.name = f"{base}_{number}"
     return definition.name
+
+
+def _is_written_as(known: FunctionProto, definition: FunctionProto, draft: Draft) -> bool:
+    """A new definition gets the graph's opsets when it is written."""
+    imports = {} if definition.opset_import else opsets_of(known.opset_import)
+    if imports and imports.items() <= draft.domains.current().items():
+        (known := copy_of(known)).ClearField("opset_import")
+    return known.SerializeToString() == definition.SerializeToString()
 
 
 # `mk.inline`: another model as part of a graph.

@@ -168,8 +168,8 @@ class Draft:
     opened: Opened | None = None
     training: Sequence[Node] = ()
     """For each `training_info`, a node that is in no block and has its graphs as bodies."""
-    is_function = False
-    """Whether it is a function of a model, which a pass has opened."""
+    function: FunctionKey | None = None
+    """The function of a model that it is, if a pass has opened one."""
     needs_checker = False
     """Whether it has what calls check only in part, such as a user's protos."""
     allows_for_empty = False

@@ -40,7 +40,7 @@ def open_function(main: Draft, function: FunctionProto, call: Signature | None =
     draft = Draft(function.name, main.opset, main)
     imports = [*(main.opened.header.opset_import if main.opened else ()), *function.opset_import]
     draft.domains = Domains(opsets_of(imports), main.journal)
-    draft.is_function, draft.allows_for_empty = True, main.allows_for_empty
+    draft.function, draft.allows_for_empty = function_key(function), main.allows_for_empty
     reader = Reader(draft.root, origins=main.origins, scope=(function_key(function),))
     if call is not None:
         given = (*function.attribute_proto, *map(decoded, call.attributes))

@@ -314,7 +314,8 @@ def _explain_misfit(
     alike = [other for other in allowed_types(parameter) if other.__class__ is type.__class__]
     if not alike:
         nouns = {_NOUNS[other.__class__]: None for other in allowed_types(parameter)}
-        return f"{name} does not take {type}{role}: it takes {' or '.join(nouns)}", ""
+        fix = "read it with OptionalGetElement" if isinstance(type, OptionalType) else ""
+        return f"{name} does not take {type}{role}: it takes {' or '.join(nouns)}", fix
     *most, last = map(_brief, alike)
     listed = f"{', '.join(most)} or {last}" if most else last
     fix = f"convert it with {_ASTYPE}" if is_tensor else ""

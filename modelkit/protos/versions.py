@@ -20,7 +20,7 @@ from onnx import (
     helper,
 )
 
-from modelkit.errors import BuildValueError
+from modelkit.errors import BuildTypeError, BuildValueError
 from modelkit.protos.elements import element_name
 from modelkit.protos.walk import PLAIN_KINDS, Sample, all_nodes, sampled
 
@@ -70,6 +70,8 @@ def min_ir_version(opsets: Mapping[str, int]) -> int:
         >>> mk.min_ir_version({"": 18, "ai.onnx.ml": 4})
         9
     """
+    if not isinstance(opsets, Mapping):
+        raise BuildTypeError(f'min_ir_version takes opsets such as {{"": 18}}, not {opsets!r}')
     return max((version for version, _ in _opset_needs(opsets)), default=_OLDEST)
 
 

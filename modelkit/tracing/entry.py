@@ -17,6 +17,7 @@ from modelkit.builder.memory import WATCHER
 from modelkit.builder.operators import EagerArray
 from modelkit.builder.value import Value
 from modelkit.errors import (
+    MIXED_TYPES,
     RAISED,
     BuildError,
     BuildTypeError,
@@ -244,7 +245,7 @@ def _explained(run: Run, error: Exception) -> Exception:
         from modelkit.tracing.library import samples
 
         message = message if message.startswith(name) else f"{name}: {message}"
-        if error.is_refusal:
+        if error.is_refusal and error.code != MIXED_TYPES:
             message = samples.advice(error.summary, [frame for frame, _ in foreign]) or message
     lines = (
         Line.read(frame.f_code.co_filename, number) for frame, number in own[:1] + foreign[-1:]

@@ -371,3 +371,14 @@ def test_a_fused_operator_need_not_overflow_where_its_pattern_does():
         mk.trace(pattern, mk.float16["N"]), mk.Rule(pattern, lambda x: x.HardSwish())
     )
     assert operators(fused) == "HardSwish"
+
+
+def test_a_pattern_can_become_a_call_of_a_function_that_is_the_pattern():
+    def silu(x):
+        return x * x.Sigmoid()
+
+    rule = mk.Rule(silu, mk.function(silu, domain="my"))
+    once = mk.rewrite(mk.trace(silu, mk.float32["N"]), rule)
+    for model in (once, mk.rewrite(once, rule)):
+        [call], [function] = model.proto.graph.node, model.proto.functions
+        assert call.domain == "my" and [n.op_type for n in function.node] == ["Sigmoid", "Mul"]

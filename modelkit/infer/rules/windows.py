@@ -167,7 +167,8 @@ def _need_image(call: Call, x: Shape) -> None:
 def _need_channels(call: Call, second: int, have: Size, want: Size) -> None:
     if clash(have, want):
         operands = f"{call.type(0)} with {call.type(second)}"
-        call.fail(f"cannot filter {operands}: its channels are {have}, not {want}")
+        groups = f" in {count} groups" if (count := call.attribute("group")) != 1 else ""
+        call.fail(f"cannot filter {operands}{groups}: its channels are {have}, not {want}")
 
 
 def _need_bias(call: Call, position: int, filters: Size) -> None:

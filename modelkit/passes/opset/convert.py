@@ -309,7 +309,7 @@ class _Conversion:
             self._rewrite(node, operator)
         for body in node.bodies if node.is_alive else ():
             self._convert_block(body)
-            if node.op_type == "Scan" and not body.draft.is_function:
+            if node.op_type == "Scan" and not body.draft.function:
                 _declare_outputs(body)
 
     def _rewrite(self, node: Node, operator: Operator) -> None:
@@ -435,7 +435,7 @@ class _Conversion:
         nodes, stored = needed(draft.root.ends())
         constants = [node for node in nodes if node.key == ("", "Constant", "")]
         misfits = [node for node in constants if element_of(result(node)) not in _FLOATS]
-        if not draft.is_function:
+        if not draft.function:
             for node in misfits:
                 if "value" in attributes_of(node):
                     edit.store_as_initializer(node)
@@ -480,7 +480,7 @@ class _Conversion:
 
     def _refuse(self, node: Node, reason: str) -> None:
         draft = node.block.draft
-        place = f" in function {draft.root.name}" if draft.is_function else ""
+        place = f" in function {draft.root.name}" if draft.function else ""
         self._refused.setdefault((node.op_type, reason), {})[label(node) + place] = None
 
     def _report(self) -> str:

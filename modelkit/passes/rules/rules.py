@@ -30,6 +30,7 @@ from modelkit.passes.rules.checking import Checker
 from modelkit.passes.rules.driver import Driver, Proposal, rewritten
 from modelkit.passes.rules.matching import Match, Miss, family, matches, may_match, sketches_at
 from modelkit.passes.rules.patterns import Pattern
+from modelkit.protos.functions import with_callees
 
 _SHOWN = 3
 _MAX_FAILURES = 120  # At one node: the orders of five terms. Each takes a check, which is slow.
@@ -174,6 +175,10 @@ class Rule:
         return slots
 
 
+class _CallsItself(Exception):
+    """The match is in the body of a function that the replacement calls."""
+
+
 class RuleDriver(Driver):
     """Applies the first rule that matches at each node.
 
@@ -209,6 +214,8 @@ class RuleDriver(Driver):
                 continue
             try:
                 slots = self.draft.journal.attempt(self._apply, rule, match, node)
+            except _CallsItself:
+                continue
             except (BuildError, VerificationError) as error:
                 errors.append(error)
                 if len(errors) == _MAX_FAILURES:
@@ -240,6 +247,9 @@ class RuleDriver(Driver):
         except BuildError as error:
             error.args = (f"{what} cannot be applied: {error}",)
             raise
+        own = self.draft.function
+        if own and own in with_callees(self.draft.functions, (new.key for new in self.made())):
+            raise _CallsItself
         if rule.exact and self._checker:
             pairs = [
                 (old, new) for old, new in zip(node.outputs, slots, strict=True) if old and new

@@ -98,7 +98,7 @@ def known_type(node: Node) -> Slot | None:
 def one_over(node: Node) -> Slot | None:
     """Runtimes fuse normalizations that divide. In a function the 1 would take a node."""
     draft, element = node.block.draft, element_of(operand(node))
-    if draft.is_function or draft.opset < 7 or element not in DTYPES:
+    if draft.function or draft.opset < 7 or element not in DTYPES:
         return None
     return add("Div", draft.constant(np.ones((), DTYPES[element])), operand(node))
 
@@ -216,7 +216,7 @@ class Zeros:
 
     def _shows_sign(self, use: Node | Output, slot: Slot, unsigned: set[Slot]) -> bool:
         if isinstance(use, Output):
-            return use.block.owner is not None or self._draft.is_function
+            return use.block.owner is not None or self._draft.function is not None
         if use.bodies or use.domain not in NEWEST_OPSETS or use.operator is None:
             return True
         if (position := use.traits.sign_of_zero) is not None and use.inputs[position] is slot:

@@ -101,7 +101,7 @@ class Simplifier(RuleDriver):
 
     def run(self) -> None:
         super().run()
-        if "dead_code" in self._names and self.draft.functions and not self.draft.is_function:
+        if "dead_code" in self._names and self.draft.functions and not self.draft.function:
             drop_functions(self.draft, list(self.draft.functions))
 
     def enter(self, block: Block) -> None:
