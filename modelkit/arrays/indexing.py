@@ -284,6 +284,9 @@ def _part_of(x: Value, parts: list[Part], result: Value) -> View:
 
 def _select(x: Value, parts: list[Part]) -> Value:
     arrays = [part for part in parts if part.kind in ("array", "mask")]
+    while not arrays and parts and parts[0].kind == "scalar":  # So `x[i, 1:]` copies one row.
+        x = node("Gather", x, parts[0].key)
+        parts = [part._replace(axis=part.axis - 1) for part in parts[1:]]
     if len(arrays) > 1 or (arrays and not _is_compressible(arrays[0])):
         x, parts = without_masks(x, parts)
     if len(arrays) > 1:

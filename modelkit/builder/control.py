@@ -275,10 +275,11 @@ def with_sizes(draft: Draft, items: Slot) -> Slot:
     sizes = [0 if isinstance(size, int) else measured(draft, size) for size in shape]
     if not any(isinstance(size, Value) for size in sizes):
         return items
-    target = [0, *(0 if size is None else size for size in sizes)]
+    wanted = [0, *(0 if size is None else size for size in sizes)]
     # Its optimizer would put -1 for a size that it can see, which fails for an empty tensor.
-    hidden = apply(draft, "Abs", as_slot(draft, target, np.dtype(np.int64)))
-    return with_shape_of(apply(draft, "Reshape", items, hidden), items)
+    given = apply(draft, "Shape", items)
+    target = apply(draft, "Where", apply(draft, "Equal", given, 0), wanted, given)
+    return with_shape_of(apply(draft, "Reshape", items, target), items)
 
 
 def _build_scan(draft: Draft, body: Step, state: Any, elements: Any) -> tuple[Any, Any]:

@@ -34,7 +34,15 @@ from modelkit.tracing import conditions, joining, operators, steps, text
 from modelkit.tracing.conditions import all_of, any_of, is_same, negate, truth
 from modelkit.tracing.items import item_of, look_up, set_item
 from modelkit.tracing.joining import Mismatch
-from modelkit.tracing.lists import ListValue, Packed, as_tensor, collected, length, stacked
+from modelkit.tracing.lists import (
+    ListValue,
+    Packed,
+    along_new_axis,
+    as_tensor,
+    collected,
+    length,
+    stacked,
+)
 from modelkit.tracing.numbers import NumberOrScalar, PossibleNumber, as_number, is_number
 from modelkit.tracing.places import MISSING, Maybe
 from modelkit.tracing.run import current_run
@@ -362,8 +370,12 @@ def _item(value: Value, *index: Any) -> Any:
 def _joined(function: Any, new_axis: int, items: Any, axis: Any = 0, **keywords: Any) -> Any:
     reason = "need at least one array to concatenate"
     guards.require(items._draft, length(items) > 0, ValueError, reason)
-    is_mixed = Packed.NUMBERS in getattr(items, "packed", Packed.NONE) and new_axis
-    joined = stacked(items) if is_mixed else items.ConcatFromSequence(axis=axis, new_axis=new_axis)
+    if not new_axis:
+        joined = items.ConcatFromSequence(axis=axis, new_axis=0)
+    elif Packed.NUMBERS in getattr(items, "packed", Packed.NONE):
+        joined = stacked(items)
+    else:
+        joined = along_new_axis(items, axis)
     return joined.astype(keywords["dtype"]) if keywords.get("dtype") else joined
 
 

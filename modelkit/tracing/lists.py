@@ -240,9 +240,18 @@ def _joined(sequence: Value) -> Value:
     if item.shape is None or not all(
         isinstance(size, int) or size in draft.size_sources for size in item.shape
     ):
-        return sequence.ConcatFromSequence(axis=0, new_axis=1)
+        return along_new_axis(sequence, 0)
     padded = sequence.SequenceInsert(Value(zeros(draft, item.dtype, item.shape)))
     return padded.ConcatFromSequence(axis=0, new_axis=1)[:-1].copy()
+
+
+def along_new_axis(sequence: Value, axis: Any) -> Value:
+    """onnxruntime passes over an empty item whatever its shape, and leaves its place unset."""
+    result, shape = sequence.ConcatFromSequence(axis=axis, new_axis=1), item_type(sequence).shape
+    if shape and None in shape:
+        is_full = result.Size() == sequence.ConcatFromSequence(axis=shape.index(None)).Size()
+        guards.require(sequence._draft, is_full, ValueError, "the items must have one shape")
+    return result
 
 
 def zeros(draft: Draft, dtype: Any, shape: Any) -> Slot:

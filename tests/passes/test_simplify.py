@@ -154,9 +154,8 @@ def test_a_weight_is_transposed_or_cut_but_not_stored_twice():
     row = mk.float32[100]
     assert left(using(lambda x, w: x @ w.T), row) == "MatMul"
     assert left(using(lambda x, w: x @ w.T @ w), row) == "Transpose MatMul MatMul"
-    assert (
-        left(using(lambda x, w: (cut(w, 0, 50) @ x, cut(w, 50, 100) @ x)), row) == "MatMul MatMul"
-    )
+    halves = using(lambda x, w: (cut(w, 0, 50).MatMul(x), cut(w, 50, 100).MatMul(x)))
+    assert left(halves, row) == "MatMul MatMul"
 
 
 def test_equal_weights_become_one_and_unused_ones_go():

@@ -106,8 +106,45 @@ def broken_off(x):
     return y
 
 
+def backwards(x):
+    y = x * 2
+    for i in range(len(x) - 2, -1, -1):
+        y[i] += y[i + 1] / 2
+    return y
+
+
+def along_columns(x):
+    y = x.copy()
+    for j in range(1, x.shape[1]):
+        y[:, j] += y[:, j - 1] / 2
+    return y
+
+
+def several_writes(x):
+    y = np.zeros((len(x), 3), np.float32)
+    for i in range(len(x)):
+        for j in (0, 2, 0):
+            y[i, j] = x[i].sum() + j
+    return y
+
+
+def filtered(x):
+    y, kept, signed = x * 0, [], []
+    for i, row in enumerate(x):
+        if row[0] < -0.2:
+            signed.append(-row)
+        else:
+            signed.append(row)
+            if row[1] > 0:
+                kept.append(row)
+        if row[0] > 0.3:
+            break
+        y[i] = row
+    return y, *(np.array(items, np.float32).ravel() for items in (kept, signed))
+
+
 TAKE_EMPTY = [appended, comprehension, rows, columns, recurrence, from_the_last_row, nested]
-TAKE_EMPTY += [overwritten, broken_off]
+TAKE_EMPTY += [overwritten, broken_off, backwards, along_columns, several_writes, filtered]
 
 
 @pytest.mark.parametrize("function", [*TAKE_EMPTY, joined, appended_until])
@@ -116,6 +153,23 @@ def test_an_iteration_copies_nothing_that_earlier_ones_made(function):
     assert_agrees(model, function, EXAMPLES + EMPTY * (function in TAKE_EMPTY), exact_types=True)
     assert not in_loops(model) & {"SequenceInsert", "ScatterND", "Transpose"}
     assert "Sequence" not in model.to_text()
+    examples = EXAMPLES + EMPTY * (function in TAKE_EMPTY)
+    for changed in (mk.simplify(model), model.with_opset(13)):
+        assert_agrees(changed, function, examples)
+
+
+def test_what_is_seldom_kept_is_not_stacked_in_every_iteration():
+    def function(x, steps):
+        kept, last = [x], np.zeros((2, *x.shape), np.float32)
+        for step in range(steps):
+            x = x / 2
+            last[step % 2] = x
+            if step % 1000 == 0:
+                kept.append(x)
+        return np.array(kept), last
+
+    model = mk.trace(function, MATRIX, mk.int64)
+    assert in_loops(model) >= {"SequenceInsert", "ScatterND"}
 
 
 def test_rows_that_fill_an_array_are_the_array():
@@ -199,6 +253,29 @@ def test_a_failed_write_leads_to_its_line():
         mk.trace(function, MATRIX).run({"x": EXAMPLES[0][0]})
 
 
+@pytest.mark.parametrize("join", [np.stack, np.array])
+def test_an_empty_item_cannot_be_stacked_with_others(join):
+    def function(x):
+        return join([row[row > 0] for row in x])
+
+    model = mk.trace(function, MATRIX)
+    assert_agrees(model, function, np.float32([[[[1, -1], [-1, 2]]], [[[0, 0], [0, 0]]]]))
+    assert_fails(model, np.float32([[1, -1], [-1, -1], [2, -1]]), match="(?i)shape|dimension|size")
+
+
+def test_python_source_builds_a_list_that_starts_empty():
+    def function(x):
+        rising = []
+        for number in x:
+            while rising and rising[-1] < number:
+                rising.pop()
+            rising.append(number)
+        return np.array(rising)
+
+    exec(mk.to_python(mk.trace(function, mk.float32["N"])), scope := {})
+    assert_agrees(scope["build"](), function, [[np.float32([1, 3, 2])]])
+
+
 def test_no_items_cannot_be_stacked():
     model = mk.trace(lambda x: np.stack([row for row in x]), MATRIX)  # noqa: C416
     assert_fails(model, *EMPTY[0], match="(?i)ind|empty")
@@ -206,7 +283,9 @@ def test_no_items_cannot_be_stacked():
 
 def test_a_graph_can_go_on_after_it_is_built():
     g = mk.Graph("g")
-    items = mk.script(lambda x: [row * 2 for row in x])(g.input("x", MATRIX))
+    x = g.input("x", MATRIX)
+    items = mk.script(lambda x: [row * 2 for row in x])(x)
+    g.output("more", mk.script(joined)(x)[0]).output("rows", mk.script(recurrence)(x)[1])
     first = g.output("y", items.ConcatFromSequence(axis=0, new_axis=1)).build()
     assert "Sequence" not in first.to_text() and first.proto == g.build().proto
     results = g.output("z", items.SequenceAt(0)).build().run({"x": [[1, 2], [3, 4]]})
@@ -229,6 +308,7 @@ def test_a_loop_that_is_written_as_an_operator_stays_as_it_is():
     assert "SequenceInsert" in in_loops(model)
 
 
+RANGES = ["n", "1, n", "n - 1", "n - 1, -1, -1", "0, n, 2", "-n, n"]
 PLACES = ["i", "i + 1", "i - 1", "i - 2", "-1 - i", "i // 2", "0", "n - 1"]
 STEPS = [
     "y[{0}] = y[{1}] + x[i]",
@@ -237,6 +317,9 @@ STEPS = [
     "y[{0}, 1] = s[0] + i",
     "y[:, ({0}) % 2] = s[0] + i",
     "s = s + y[{0}]",
+    "if s[1] > x[i, 0]: y[{0}] = s",
+    "if s[1] < x[i, 1]: continue",
+    "y[{0}, 1:] = s[1] - i",
     "s = s * 0.5 + x[i]",
     "z = y.copy()",
     "items.append(s + i)",
@@ -256,10 +339,10 @@ def generated(seed):
     return "\n    ".join(
         [
             "def f(x):",
-            "n, s = len(x), np.ones(2, np.float32)",
-            f"y, items = {choice(['x + 1', 'np.ones((n + 1, 2), np.float32)'])}, [s * 3]",
+            "n, s = len(x), np.ones(x.shape[1], np.float32)",
+            f"y, items = {choice(['x + 1', 'np.ones((n + 1, len(s)), x.dtype)'])}, [s * 3]",
             "z = y * 0",
-            f"for i in range({choice(['n', '1, n', 'n - 1', 'n - 1, -1, -1'])}):",
+            f"for i in range({choice(RANGES)}):",
             *(f"    {step}" for step in steps),
             f"return y, z, s, {choice(['np.array', 'np.stack', 'np.concatenate'])}(items)\n",
         ]
@@ -267,9 +350,10 @@ def generated(seed):
 
 
 def test_generated_loops_agree_with_python_or_fail_with_it():
-    for seed in seeds(150):
+    for seed in seeds(100):
         function = defined(text := generated(seed), f"<loop {seed}>", np=np)["f"]
-        model = mk.trace(function, mk.float32["N", 2])
+        model = mk.trace(function, mk.float32["N", 2 if seed % 2 else "D"])
+        simple = mk.simplify(model)
         for n in (0, 1, 4):
             x = np.float32(np.sin(np.arange(2 * n) + seed).reshape(n, 2))
             try:
@@ -279,6 +363,7 @@ def test_generated_loops_agree_with_python_or_fail_with_it():
                     assert_fails(model, x, match=".")
                 else:
                     assert_agrees(model, function, [[x]])
+                    assert_agrees(simple, function, [[x]])
             except BaseException as error:
                 error.add_note(f"seed {seed}, {n} rows:\n{text}")
                 raise

@@ -233,6 +233,8 @@ class Tracer:
 
         facts = [Fact(_INT64), Fact(_BOOL)]
         facts += (fact or _entering(slot.fact) for slot, fact in zip_longest(initial, known))
+        if len(declared := as_subgraph(body).inputs or ()) == len(facts):
+            facts = list(map(_as_declared, facts, declared))
         slots = self._settle("Loop", inputs, {}, body, facts, close)
         if len(inputs) > 2 + len(initial):
             passed = slots.pop(len(initial))
@@ -430,6 +432,17 @@ def scanned_types(types: Sequence[Type], axes: Sequence[int]) -> list[Type]:
 def _entering(fact: Fact) -> Fact:
     """Only of a sequence does the first iteration know more than the type: that it is empty."""
     return fact if isinstance(fact.type, SequenceType) else Fact(fact.type)
+
+
+def _as_declared(first: Fact, info: ValueInfoProto | None) -> Fact:
+    """A size that is declared unknown need not be that of the first iteration."""
+    declared, own = info and from_proto(info.type), first.type
+    if not (isinstance(declared, TensorType) and isinstance(own, TensorType) and own.shape):
+        return first
+    if len(declared.shape or ()) != len(own.shape):
+        return first
+    sizes = zip(own.shape, declared.shape or (), strict=True)
+    return Fact(TensorType(own.element, tuple(None if b is None else a for a, b in sizes)))
 
 
 def _covering(traced: Fact, inferred: Fact) -> Fact:

@@ -88,6 +88,15 @@ def _may_stop_itself(loop: Node) -> bool:
     return condition is not in_order(body.inputs)[1] and condition.fact.values != (True,)
 
 
+def _may_stack_nothing(loop: Node) -> bool:
+    """Whether it may have no iteration to show the sizes of its items."""
+    call = call_of(loop)
+    count, starts = (call.values(i) or (None,) if call.has(i) else (1,) for i in (0, 1))
+    stacks = (shape_of(slot) for slot in loop.outputs[len(loop.inputs[2:]) :] if slot)
+    is_open = any(shape and not all_numbers(shape[1:]) for shape in stacks)
+    return is_open and not (dims.at_most(1, count[0]) and starts[0])
+
+
 def _goes_back_to_the_largest_end(node: Node) -> bool | None:
     call = call_of(node)
     pairs = zip(call.argument("ends") or (), call.argument("steps") or (), strict=False)
@@ -170,6 +179,7 @@ _SIZES, _VALUES = True, False
 
 _TABLE: list[tuple[str, bool, _Test]] = [
     ("Loop", _SIZES, lambda n: not call_of(n).has(1) and _may_stop_itself(n)),
+    ("Loop", _SIZES, _may_stack_nothing),
     ("Slice", _SIZES, _goes_back_to_the_largest_end),
     ("Reshape", _SIZES, _infers_beside_an_empty_axis),
     ("NonZero", _SIZES, lambda n: call_of(n).shape(0) == ()),

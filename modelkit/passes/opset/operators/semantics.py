@@ -9,6 +9,7 @@ import numpy as np
 from onnx import AttributeProto, TensorProto
 
 from modelkit.builder.value import Value
+from modelkit.graph.queries import producer
 from modelkit.passes.opset.adapter import Rewrite, Unconvertible, down, up
 from modelkit.passes.opset.operators.arguments import spread, to_input
 from modelkit.passes.opset.operators.formulas import OLD_HAMMING
@@ -128,6 +129,15 @@ def count_indices_from_the_front(call: Rewrite) -> None:
         size = call.cast(call.size(0, call.get("axis")).Squeeze([0]), call.element(1))
         is_negative = call.constant(np.less(indices, 0).reshape(shape), DTYPES[call.element(1)])
         call.set_input(1, call.input(1).Add(is_negative.Mul(size)))
+
+
+@down(18, "ScatterElements")
+def keep_the_last_of_rising_updates(call: Rewrite) -> None:
+    """Assignment finds the last write to each place so. Older runtimes take updates in order."""
+    zeros, rising = (producer(call.input(i)._slot, op) for i, op in ((0, "Expand"), (2, "Range")))
+    ends = [*zeros.inputs[:1], *rising.inputs[::2]] if zeros and rising else []
+    if call.get("reduction") == "max" and [x and x.fact.values for x in ends] == [(0,), (0,), (1,)]:
+        call.drop("reduction")
 
 
 @down(11, "ScatterElements")
