@@ -134,9 +134,6 @@ def _with_neutral(op_type: str, x: Value, axis: int) -> Value:
 
 _INT8 = np.dtype(np.int8)
 
-_WORTH_A_BRANCH = 4096
-"""A tensor of fewer elements gains less from a faster formula than an If costs."""
-
 _ROUND_KEEPS_INTEGERS = np.round(_integers := np.arange(2)) is _integers
 """In older versions of NumPy, rounding an array of integers gives the array itself."""
 
@@ -391,8 +388,8 @@ def _floor_divide_floats(a: Value, b: Value) -> Value:
         return quotient if known and all(known) else where(b == 0, a / b, quotient)
 
     shape = broadcast_sizes(sizes(a), sizes(b)) if has_rank(a) and has_rank(b) else ()
-    count = math.prod(size if isinstance(size, int) else _MOST_ELEMENTS for size in shape)
-    if a.dtype == FLOAT64 or count < _WORTH_A_BRANCH:
+    # With fixed sizes the batch may yet be freed, which an If on all the samples would prevent.
+    if a.dtype == FLOAT64 or all(isinstance(size, int) for size in shape):
         return by_remainder()
     # Mod is slow. float64 has the digits to do without, while NumPy's own rounding plays no part.
     divisor = clip(cast(b, FLOAT64), -1e200, 1e200)  # So that `-1 // inf` is -1.

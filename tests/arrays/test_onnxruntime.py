@@ -157,3 +157,8 @@ def test_a_write_to_slices_moves_no_axis(index):
     examples = [np.arange(4.0 * rows).reshape(rows, 4) for rows in (5, 1, 0)]
     model = check(function, *examples)
     assert count_nodes(model, "Transpose") == count_nodes(model, "ScatterND") == 0
+
+
+def test_floor_division_leaves_a_fixed_batch_to_be_freed():
+    model = mk.with_batch(mk.trace(lambda x: x // 0.3, mk.float32[1, 5000]), "N")
+    assert model.outputs == {"output": mk.float32["N", 5000]}

@@ -308,6 +308,17 @@ def test_a_loop_that_is_written_as_an_operator_stays_as_it_is():
     assert "SequenceInsert" in in_loops(model)
 
 
+def test_a_list_that_a_body_declares_stays_a_sequence():
+    def again(_, going, held):
+        return going, held.SequenceInsert(held.SequenceAt(0))
+
+    g, declared = mk.Graph("g"), mk.sequence_of(mk.float32[2])
+    items = mk.script(lambda x: [row * 2 for row in x])(g.input("x", mk.float32["N", 2]))
+    body = mk.subgraph(again, "again", inputs=[None, None, declared], outputs=[None, declared])
+    model = g.output("y", op.Loop(1, None, items, body=body).ConcatFromSequence(axis=0)).build()
+    assert_agrees(model, lambda x: np.tile(x[0] * 2, 2), [[np.float32([[1, 2]])]])
+
+
 RANGES = ["n", "1, n", "n - 1", "n - 1, -1, -1", "0, n, 2", "-n, n"]
 PLACES = ["i", "i + 1", "i - 1", "i - 2", "-1 - i", "i // 2", "0", "n - 1"]
 STEPS = [

@@ -88,6 +88,9 @@ def _hold_as_tensor(slots: list[Slot]) -> None:
     makers = [slot.node or slot.block.owner for slot in slots]
     if not all(maker and is_call(maker, *_MAKERS, *_CARRIERS) for maker in makers):
         return
+    bodies = {slot.block for slot in slots} - {draft.root}
+    if any(slot.label for slot in slots) or any(body.header or body.rest for body in bodies):
+        return  # A user or an opened model may have declared it a sequence.
     steps = [maker for maker in makers if maker and maker.op_type in _MAKERS]
     types = {item.fact.type for step in steps for item in _items_in(step)}
     if len(types) != 1 or not is_stackable(item := types.pop(), draft):
