@@ -15,6 +15,7 @@ from modelkit.arrays.core import (
     axes_in,
     cast,
     convert,
+    draft,
     has_rank,
     integer,
     is_positive,
@@ -41,7 +42,9 @@ def matmul(x1: Any, x2: Any, /) -> Value:
     if isinstance(x2, list | tuple):
         x1, x2 = operands(x1, x2)
     # onnxruntime multiplies by a vector one row at a time, and forgets a Transpose of the matrix.
-    if getattr(x2, "ndim", None) == 1 and getattr(x1, "ndim", 2) > 1:
+    # The pattern of a rule is never run, and must match the MatMul that exporters write.
+    is_by_vector = getattr(x2, "ndim", None) == 1 and getattr(x1, "ndim", 2) > 1
+    if is_by_vector and not draft().tracing.intercept:
         x, y = operands(x1, x2)
         return node("Squeeze", compute("MatMul", x, expand_dims(y, 1)), axes=[-1])
     return compute("MatMul", x1, x2)

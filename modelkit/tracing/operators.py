@@ -49,8 +49,6 @@ def binary(run: Run, operation: str, a: Any, b: Any) -> Any:
     if type(a) in _ORDINARY and type(b) in _ORDINARY and run.draft.tracing.promotes:
         return function(a, b)
     a, b = run.operand(a), run.operand(b)
-    if type(a) in (Value, View) and type(b) is np.ndarray:  # A weight.
-        return function(a, b)
     if operation == "Mod" and isinstance(a, str):
         return text.made_by(run, operator.mod, a, b)
     for own, other, name in ((a, b, _NAMES[operation]), (b, a, f"r{_NAMES[operation]}")):

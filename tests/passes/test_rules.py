@@ -382,3 +382,9 @@ def test_a_pattern_can_become_a_call_of_a_function_that_is_the_pattern():
     for model in (once, mk.rewrite(once, rule)):
         [call], [function] = model.proto.graph.node, model.proto.functions
         assert call.domain == "my" and [n.op_type for n in function.node] == ["Sigmoid", "Mul"]
+
+
+def test_a_product_in_a_pattern_matches_one_with_a_vector():
+    rule = mk.Rule(lambda a, b: (a @ b).Neg(), lambda a, b: a.MatMul(b.Neg()))
+    model = mk.trace(lambda a, b: a.MatMul(b).Neg(), mk.float32[2, 3], mk.float32[3])
+    assert [node.op_type for node in mk.rewrite(model, rule).proto.graph.node] == ["Neg", "MatMul"]

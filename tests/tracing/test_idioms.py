@@ -198,3 +198,11 @@ def test_a_dataclass_names_a_lone_nested_key():
     state = dataclasses.make_dataclass("State", ["h", "cache"])
     model = mk.trace(lambda s: s.h + s.cache["k"], state(mk.float32, {"k": mk.float32}))
     assert list(model.inputs) == ["h", "cache_k"]
+
+
+def test_a_mask_counts_as_numbers_beside_an_array_without_promotion():
+    def function(x):
+        return (x > 0) * np.float32([1, 2])
+
+    model = mk.trace(function, mk.float32["N", 2], promote=False)
+    assert_agrees(model, function, EXAMPLES, exact_types=True)
