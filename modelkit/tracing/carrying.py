@@ -106,8 +106,10 @@ def situation_of(run: Run, body: Any) -> object:
     def outline(item: Any) -> object:
         if isinstance(item, Slot) or has_slot(item):
             return joining.kind_of_item(item), item.fact if isinstance(item, Slot) else item._fact
-        if isinstance(item, np.ndarray | State):
-            return (item.dtype, item.shape) if isinstance(item, np.ndarray) else repr(item.text)
+        if isinstance(item, np.ndarray):
+            return item.dtype, item.shape
+        if isinstance(item, State):
+            return repr(item.text)
         is_plain = is_atom(item) or isinstance(item, _COMPARABLE)
         return type(item), item if is_plain else getattr(item, "__code__", None)
 

@@ -15,11 +15,7 @@ from modelkit.graph.nodes import Node
 from modelkit.tracing.carrying import Plan, loop, situation_of
 from modelkit.tracing.conditions import all_of, negate, truth
 from modelkit.tracing.lists import ListValue, length
-from modelkit.tracing.places import (
-    can_hold_values,
-    find,
-    refusal,
-)
+from modelkit.tracing.places import can_hold_values, find, refusal
 from modelkit.tracing.steps import Steps, as_steps
 
 if TYPE_CHECKING:

@@ -1,11 +1,13 @@
 """Hypothesis strategies for the attributes of convolution and pooling."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from modelkit.engine.kernels import convolution, pooling
 from modelkit.engine.kernels import windows as window_kernels
 from tests.support.engine import sample
 
@@ -42,7 +44,17 @@ def windows(draw, *, dilated=True, auto_pads=("VALID", "SAME_UPPER", "SAME_LOWER
 def sweeps(draw):
     """A context in which even a small input is swept, in blocks of some size."""
     room = draw(st.sampled_from([1, 300, 3000, 2**19]))
-    return patch.multiple(window_kernels, SWEEP_BYTES=room, _suits_sweep=lambda *_: True)
+    return _sweeping(room)
+
+
+@contextmanager
+def _sweeping(room):
+    with (
+        patch.object(window_kernels, "SWEEP_BYTES", room),
+        patch.object(convolution, "suits_sweep", lambda *_: True),
+        patch.object(pooling, "suits_sweep", lambda *_: True),
+    ):
+        yield
 
 
 @st.composite

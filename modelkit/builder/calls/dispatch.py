@@ -20,7 +20,7 @@ from modelkit.builder.calls.arguments import (
     split_notes,
 )
 from modelkit.builder.calls.bodies import Subgraph
-from modelkit.builder.handles import Handle, Wrap, slot_of
+from modelkit.builder.handles import Handle, Wrap, has_slot, slot_of
 from modelkit.errors import BuildError, BuildTypeError, BuildValueError, unheard
 from modelkit.graph.draft import Draft
 from modelkit.graph.edit import note_node
@@ -78,7 +78,7 @@ def add_plain(
     facts, block, has_arrays = [], draft.block, False
     operand: Any
     for operand in (*args, *constants) if constants else args:
-        if type(operand) is value_type or _is_tensor(operand):
+        if type(operand) is value_type or (has_slot(operand) and not operand._is_weak):
             slot = operand._slot
             if slot.block is not block and not (slot.block.is_open and slot.block.draft is draft):
                 return None
@@ -130,7 +130,7 @@ def _remember(key: tuple[Any, ...], keywords: Mapping[str, Any]) -> _Form:
         with suppress(BuildError), unheard():
             inputs, attributes, outputs = bind(operator, [...] * count, keywords)
             encoded = encode_attributes(operator, attributes)
-            constants = [_as_vector(operator, *given) for given in enumerate(inputs)][count:]
+            constants = [_as_vector(operator, *given) for given in enumerate(inputs[count:], count)]
             is_plain = inputs[:count] == [...] * count and all(x is not None for x in constants)
             if is_plain and outputs == 1 and is_remembered(encoded):
                 vectors = (i for i in range(count) if operator.input_at(i).name in VECTORS)
@@ -146,10 +146,6 @@ def _as_vector(operator: Operator, position: int, given: Any) -> Any:
     is_int64 = operator.input_at(position).allowed == {"tensor(int64)"} and type(given) is list
     is_small = is_int64 and all(type(x) is int and abs(x) < 2**63 for x in given)
     return np.array(given, np.int64) if is_small else None
-
-
-def _is_tensor(operand: Any) -> bool:
-    return isinstance(operand, Handle) and not (operand._is_weak or operand._has_parts)
 
 
 def _is_short_list(value: Any) -> bool:

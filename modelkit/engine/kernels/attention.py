@@ -16,9 +16,9 @@ import numpy as np
 from modelkit.engine.binding import widened
 from modelkit.engine.checks import check_broadcasts_to, check_size
 from modelkit.engine.kernels import elementwise as functions
+from modelkit.engine.kernels.convolution import convolve
 from modelkit.engine.kernels.elementwise import softmax, swish
 from modelkit.engine.kernels.indexing import reverse_sequence
-from modelkit.engine.kernels.windows import convolve
 from modelkit.engine.registry import kernel
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 

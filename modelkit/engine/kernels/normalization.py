@@ -19,7 +19,8 @@ from modelkit.engine.checks import (
     normal_axis,
 )
 from modelkit.engine.kernels.elementwise import log_softmax
-from modelkit.engine.kernels.windows import reduce_windows, slide, spatial_shape
+from modelkit.engine.kernels.pooling import reduce_windows
+from modelkit.engine.kernels.windows import slide, spatial_shape
 from modelkit.engine.registry import Stream, kernel
 from modelkit.protos.elements import DTYPES, Array, element_name, kind_of
 

@@ -13,8 +13,9 @@ import numpy as np
 from modelkit.engine.binding import widened
 from modelkit.engine.checks import check_broadcasts_to, normal_axis
 from modelkit.engine.kernels.casts import cast
+from modelkit.engine.kernels.convolution import add_bias, convolve
 from modelkit.engine.kernels.products import matmul
-from modelkit.engine.kernels.windows import Ints, add_bias, convolve
+from modelkit.engine.kernels.windows import Ints
 from modelkit.engine.registry import Constants, Run, kernel, kernel_factory
 from modelkit.protos.elements import DTYPES, Array, element_code, element_name, kind_of
 

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from modelkit.engine.checks import as_ints, check_size
+from modelkit.engine.kernels.convolution import add_bias, check_filters
 from modelkit.engine.kernels.layout import folded
 from modelkit.engine.kernels.resize import (
     Taps,
@@ -20,7 +21,7 @@ from modelkit.engine.kernels.resize import (
     taps_around,
     to_blendable,
 )
-from modelkit.engine.kernels.windows import Ints, add_bias, check_filters, slide, spatial_shape
+from modelkit.engine.kernels.windows import Ints, slide, spatial_shape
 from modelkit.engine.registry import Run, kernel, kernel_factory
 from modelkit.protos.elements import Array
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modelkit.arrays.assignment import last_updates
-from modelkit.arrays.core import node
+from modelkit.arrays.core import node, sizes
 from modelkit.arrays.logic import where
 from modelkit.arrays.shapes import reshape
 from modelkit.builder.symbols import COUNTED
@@ -40,7 +40,7 @@ from modelkit.tracing.stacking.states import (
 
 def assign_after_loops(loops: Sequence[Node]) -> None:
     # Those whose positions may repeat. They are mended last, as an outer loop may take one over.
-    scatters: dict[Node, None] = {}
+    scatters: list[Node] = []
     for loop in filter(_is_bounded, loops):
         for state in reversed(states_of(loop)):
             # An index that is out of range must fail the run even if nothing reads the array.
@@ -58,7 +58,7 @@ def _is_bounded(loop: Node) -> bool:
     return loop.inputs[0] is not None and not (isinstance(count, int) and count > COUNTED)
 
 
-def _assign_after(state: State, changes: Changes, scatters: dict[Node, None]) -> None:
+def _assign_after(state: State, changes: Changes, scatters: list[Node]) -> None:
     loop, [chain, *others] = state.loop, changes.chains
     order = _order_of(chain)
     if order is None or any(_order_of(other) != order for other in others):
@@ -78,14 +78,14 @@ def _assign_after(state: State, changes: Changes, scatters: dict[Node, None]) ->
         *places, updates = stack_instead(state, changes, items if first is None else [[update]])
     with in_place_of(scatter, loop):
         y = node("Transpose", state.start, perm=order) if order else Value(state.start)
-        is_whole = first == 0 and not loop.inputs[1] and updates.type == y.type
-        if is_whole and count_of(loop) is not None and is_blank(state.start):
+        is_whole = first == 0 and updates.type == y.type and sizes(y)[0] is not None
+        if is_whole and is_blank(state.start):
             y = updates
         else:
             places = places or [node("Range", first, updates.shape[0] + first, 1)[:, None]]
             y = node("ScatterND", y, *places, updates)
             if not (rows and rows.are_distinct) and y._slot.node:
-                scatters[y._slot.node] = None
+                scatters.append(y._slot.node)
         define(state.result, node("Transpose", y, perm=np.argsort(order).tolist()) if order else y)
 
 
@@ -107,8 +107,10 @@ def _as_one(writes: list[Node]) -> list[Slot]:
     pairs = [[operand(write, 1), operand(write, 2)] for write in writes]
     if not all(is_stackable(x.fact.type, x.block.draft) for pair in pairs for x in pair):
         return []
-    if len(writes) == 1 or len({Value(places).shape[-1] for places, _ in pairs}) > 1:
-        return pairs[0] if len(writes) == 1 else []
+    if len(writes) == 1:
+        return pairs[0]
+    if len({sizes(Value(places))[-1] for places, _ in pairs}) > 1:
+        return []
     with in_place_of(writes[-1]):
         flat = []
         for places, updates in ([*map(Value, pair)] for pair in pairs):
@@ -181,7 +183,7 @@ def _redirect_reads(state: State, changes: Changes, rows: _Rows | None, update: 
         elif gap == -rows.step:
             previous.append(use)
         elif not (rows.are_distinct if gap == 0 else gap > 0 and rows.first is not None):
-            return False  # Otherwise the row is still as it was at the start.
+            return False  # An earlier iteration may have written that row.
     for reader in current:
         edit.become(reader, "Identity", [update])
     if previous:

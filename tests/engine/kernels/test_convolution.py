@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from modelkit.engine.kernels import windows as window_kernels
+from modelkit.engine.kernels import convolution
 from modelkit.errors import RunError
 from tests.support.engine import (
     assert_matches_onnxruntime,
@@ -107,8 +107,8 @@ def test_conv_in_double_matches_the_definition(rank, depth, group, maps, data):
 
 @pytest.mark.parametrize("columns", [1, 11, 30, 70, 200])
 def test_blocks_of_any_size_give_the_same(columns, monkeypatch):
-    monkeypatch.setattr(window_kernels, "BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr(window_kernels, "BLOCK_COLUMNS", columns)
+    monkeypatch.setattr(convolution, "BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(convolution, "BLOCK_COLUMNS", columns)
     x, w = sample((3, 6, 7, 5), np.float64), sample((9, 2, 3, 2), np.float64)
     window = {"strides": [1, 2], "dilations": [1, 2], "pads": [1, 1, 1, 2], "group": 3}
     assert_same(run_op("Conv", 22, [x, w], **window), [naive_conv(x, w, **window)])

@@ -10,8 +10,8 @@ import numpy as np
 
 from modelkit.engine.checks import check_broadcasts_to
 from modelkit.engine.kernels import elementwise
+from modelkit.engine.kernels.convolution import convolve
 from modelkit.engine.kernels.products import gemm, matmul
-from modelkit.engine.kernels.windows import convolve
 from modelkit.engine.registry import all_kernels, kernel
 from modelkit.ops.contrib import FUSED_ACTIVATIONS, MICROSOFT
 from modelkit.protos.elements import Array

@@ -17,7 +17,7 @@ from modelkit.engine.checks import (
     normal_axes,
     normal_axis,
 )
-from modelkit.engine.kernels import elementwise, windows
+from modelkit.engine.kernels import elementwise, pooling, windows
 from modelkit.engine.kernels.attention import LSTM, recurrent
 from modelkit.engine.kernels.contrib.fused import plus, with_omitted
 from modelkit.engine.kernels.gguf import bit_fields
@@ -155,17 +155,17 @@ def average_pool(
 ) -> Array:
     def pool(x: Array) -> Array:
         if not count_include_pad:
-            return windows.average_pool(x, kernel_shape=kernel_shape, dilations=None, **window)
+            return pooling.average_pool(x, kernel_shape=kernel_shape, dilations=None, **window)
         # Unlike AveragePool, it counts what `ceil_mode` adds as padding too.
         axes = windows.slide(x.shape[2:], kernel_shape, **window)
-        return windows.reduce_windows(np.add, x, axes) / math.prod(kernel_shape)
+        return pooling.reduce_windows(np.add, x, axes) / math.prod(kernel_shape)
 
     return _through(partial(_in_layout, pool, channels_last=channels_last), *inputs)
 
 
 @_kernel("NhwcMaxPool")
 def max_pool(x: Array, **window: Any) -> Array:
-    pool: Run = partial(windows.max_pool, outputs=1, **window)
+    pool: Run = partial(pooling.max_pool, outputs=1, **window)
     return _in_layout(pool, x, channels_last=1)
 
 
